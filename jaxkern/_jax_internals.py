@@ -1,0 +1,49 @@
+"""Every use of JAX's private interface, so that a new release can break only this file."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax._src import core, dispatch, sharding_impls
+from jax._src.interpreters import mlir
+from jax._src.lax import lax
+from jax.extend.core import Primitive
+from jax.sharding import Mesh, PartitionSpec
+
+apply_primitive = dispatch.apply_primitive
+canonicalize_precision = lax.canonicalize_precision
+
+
+def match_varying_axes(arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
+    """Inside `shard_map`, casts each array to vary over every mesh axis that any of them does."""
+    return core.auto_insert_reshard(*arrays)
+
+
+def require_devices_during_lowering(primitive: Primitive) -> None:
+    """Lets the primitive's lowering use `custom_partitioning`."""
+    dispatch.prim_requires_devices_during_lowering.add(primitive)
+
+
+def lowering_devices(ctx: mlir.LoweringRuleContext) -> Sequence[Any]:
+    """The devices that a program is lowered for. Empty inside `shard_map`, which hides them."""
+    return getattr(ctx.module_context.axis_context, "device_assignment", None) or ()
+
+
+def compiler_partitions(ctx: mlir.LoweringRuleContext) -> bool:
+    """Whether this is a program for several devices, outside any `shard_map`."""
+    context = ctx.module_context.axis_context
+    return isinstance(context, sharding_impls.ShardingContext) and context.num_devices > 1
+
+
+def ordered_devices(sharding: jax.sharding.Sharding) -> Sequence[Any]:
+    """A sharding's devices, in the order in which the compiler numbers them."""
+    return sharding._device_assignment
+
+
+def spec_on_mesh(sharding: jax.sharding.Sharding, ndim: int, mesh: Mesh) -> PartitionSpec | None:
+    """One of the compiler's shardings in terms of the mesh's axes, if they can express it."""
+    tiling = sharding._to_xla_hlo_sharding(ndim)
+    try:
+        return sharding_impls.parse_flatten_op_sharding(tiling, mesh)[0]
+    except (AssertionError, NotImplementedError, StopIteration, ValueError):
+        return None

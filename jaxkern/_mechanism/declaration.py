@@ -1,0 +1,152 @@
+"""What an operation declares, and the shapes that follow from it."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import jax
+import numpy as np
+
+Implementation = Literal["cuda", "xla"] | None
+Arrays = dict[str, jax.Array]
+# Anything with a shape and a dtype, by name.
+Shaped = Mapping[str, Any]
+
+GRAD = "_grad"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Pass:
+    """One direction of an operation: one primitive and one custom call."""
+
+    name: str
+    """The name of both."""
+    reference: Callable[[Arrays, Any], Arrays]
+    """The pass in plain JAX, from operands and options. It may return more results than were
+    asked for, in a wider dtype, and it leaves a broadcast operand's gradient unsummed."""
+    workspace: Callable[[Shaped], int] | None = None
+    """Bytes of scratch memory that the kernel needs for one device's operands."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Operation:
+    """A forward and a backward pass over named arrays with named axes.
+
+    All arrays of a call start with the same number of batch axes, which are independent. The
+    gradient or cotangent of `x` is called `x_grad`.
+    """
+
+    name: str
+    """The public function, for messages."""
+    forward: Pass
+    backward: Pass
+    axes: Mapping[str, str]
+    """Each array's axes after the batch axes, in the order of the custom call's buffers. `x_grad`
+    has the axes of `x` unless listed; any that it has beyond them are summed afterwards."""
+    independent: Collection[str] = ()
+    """Axes that devices may split. A result that lacks one is a sum over it, and so over the
+    devices. Every other axis stays whole."""
+    groups: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """Axes each of whose entries serves a run of entries of an independent axis."""
+    broadcast: Collection[str] = ()
+    """Operands that may have size 1 on any axis. Their gradients have the same shape."""
+    results: Callable[[Shaped, Any], Mapping[str, Any]]
+    """The dtype of each forward result, from operands and options."""
+    saved: Collection[str]
+    """The operands and results that the backward pass reads."""
+    required_grads: Collection[str]
+    """Gradients and cotangents that the backward pass always has. Others only when needed."""
+    uncovered: Callable[[Shaped, Any], str | None]
+    """Why no kernel covers these operands and options, or None if one does."""
+    attributes: Callable[[Any], Mapping[str, bool | int | float]]
+    """The options as attributes of the custom calls."""
+
+    def named_axes(self, name: str) -> tuple[str, ...]:
+        return tuple(self.axes[name if name in self.axes else name.removesuffix(GRAD)].split())
+
+    def all_axes(self, name: str, ndim: int) -> tuple[str, ...]:
+        """The names of all axes of an array, the batch axes included."""
+        named = self.named_axes(name)
+        return (*(f"batch{i}" for i in range(ndim - len(named))), *named)
+
+    def can_split(self, axis: str) -> bool:
+        return axis in self.independent or axis.removeprefix("batch").isdigit()
+
+    def axis_sizes(self, operands: Shaped) -> dict[str, int]:
+        sizes: dict[str, int] = {}
+        for name, operand in operands.items():
+            for axis, size in zip(self.all_axes(name, operand.ndim), operand.shape, strict=True):
+                if sizes.get(axis, 1) == 1:
+                    sizes[axis] = size
+        return sizes
+
+    def in_order(self, names: Collection[str]) -> tuple[str, ...]:
+        order = list(self.axes)
+        return tuple(
+            sorted(names, key=lambda x: (x.endswith(GRAD), order.index(x.removesuffix(GRAD))))
+        )
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """A result that a call asks for."""
+
+    name: str
+    dtype: np.dtype
+    summed: tuple[int, ...] = ()
+    """Axes summed to size 1. They count from the end, so that `vmap`'s new axis is never one."""
+
+
+class Dimension(NamedTuple):
+    """One dimension of one array."""
+
+    axis: str | None
+    """None where the array is broadcast or summed."""
+    size: int
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Call:
+    """Everything static about one use of a pass: the one parameter of its primitive."""
+
+    operation: Operation
+    direction: Pass
+    operands: tuple[str, ...]
+    results: tuple[Result, ...]
+    options: Hashable
+    implementation: Implementation
+
+    def __repr__(self) -> str:
+        results = ",".join(result.name for result in self.results)
+        return f"{','.join(self.operands)}->{results} {self.options}"
+
+    def named(self, operands: Sequence[Any]) -> dict[str, Any]:
+        return dict(zip(self.operands, operands, strict=True))
+
+    def dimensions(self, operands: Sequence[Any]) -> dict[str, tuple[Dimension, ...]]:
+        """The dimensions of every operand and result, by name."""
+        operation, named = self.operation, self.named(operands)
+        sizes = operation.axis_sizes(named)
+        dimensions = {}
+        for name, operand in named.items():
+            axes = operation.all_axes(name, operand.ndim)
+            dimensions[name] = tuple(
+                Dimension(axis if size == sizes[axis] else None, size)
+                for axis, size in zip(axes, operand.shape, strict=True)
+            )
+        batch_rank = operands[0].ndim - len(operation.named_axes(self.operands[0]))
+        for result in self.results:
+            ndim = batch_rank + len(operation.named_axes(result.name))
+            dimensions[result.name] = tuple(
+                Dimension(None, 1) if i in result.summed else Dimension(axis, sizes[axis])
+                for i, axis in enumerate(operation.all_axes(result.name, ndim), start=-ndim)
+            )
+        return dimensions
+
+    def result_shapes(self, operands: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
+        dimensions = self.dimensions(operands)
+        return [
+            jax.ShapeDtypeStruct(tuple(size for _, size in dimensions[result.name]), result.dtype)
+            for result in self.results
+        ]

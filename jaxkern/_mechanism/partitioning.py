@@ -1,0 +1,208 @@
+"""Splits a call over devices along its independent axes.
+
+Explicit mesh axes are known while tracing, so `shard_map` splits the call. Auto axes are known
+only to the compiler, which asks through `custom_partitioning`. Both follow one `Split`.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.custom_partitioning import SdyShardingRule, custom_partitioning
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+
+from jaxkern import _jax_internals
+from jaxkern._mechanism.declaration import Call
+
+# Maps a call's operands to its results.
+Function = Callable[..., list[jax.Array]]
+MeshAxes = tuple[str, ...]
+
+
+class Split:
+    """The mesh axes that split each axis of a call, chosen to leave the operands where they are."""
+
+    def __init__(
+        self,
+        call: Call,
+        operands: Sequence[Any],
+        specs: Sequence[PartitionSpec],
+        mesh: Mesh | AbstractMesh,
+    ) -> None:
+        self.call, self.mesh = call, mesh
+        self.dimensions = call.dimensions(operands)
+        self.mesh_axes: dict[str | None, MeshAxes] = {}
+        self.used: MeshAxes = ()
+        operation = call.operation
+        sizes = operation.axis_sizes(call.named(operands))
+
+        # Where operands disagree, the first one wins.
+        for name, spec in call.named(specs).items():
+            for (axis, _), entry in zip(self.dimensions[name], spec.partitions, strict=False):
+                if axis is None or not entry:
+                    continue
+                axis = operation.groups.get(axis, axis)
+                mesh_axes = entry if isinstance(entry, tuple) else (entry,)
+                free = axis not in self.mesh_axes and set(self.used).isdisjoint(mesh_axes)
+                if free and operation.can_split(axis) and sizes[axis] % self.count(mesh_axes) == 0:
+                    self.mesh_axes[axis] = mesh_axes
+                    self.used += mesh_axes
+
+        # A group axis follows its members for as long as it divides.
+        for group, members in operation.groups.items():
+            mesh_axes = self.mesh_axes.get(members, ())
+            while sizes[group] % self.count(mesh_axes):
+                mesh_axes = mesh_axes[:-1]
+            self.mesh_axes[group] = mesh_axes
+
+    def count(self, mesh_axes: MeshAxes) -> int:
+        return math.prod(self.mesh.shape[axis] for axis in mesh_axes)
+
+    def sharding(self, name: str) -> NamedSharding:
+        entries = (self.mesh_axes.get(axis) or None for axis, _ in self.dimensions[name])
+        return NamedSharding(self.mesh, PartitionSpec(*entries))
+
+    @property
+    def operand_shardings(self) -> tuple[NamedSharding, ...]:
+        return tuple(self.sharding(name) for name in self.call.operands)
+
+    @property
+    def result_shardings(self) -> list[NamedSharding]:
+        return [self.sharding(result.name) for result in self.call.results]
+
+    def run_shard(self, function: Function, *operands: jax.Array) -> list[jax.Array]:
+        """One device's part of the call, with the sums over devices that its results need."""
+        shards = []
+        for name, operand in self.call.named(operands).items():
+            for dim, _, indices in self._shared_groups(name):
+                operand = jnp.take(operand, indices, axis=dim, mode="clip")
+            shards.append(operand)
+        results = function(*_jax_internals.match_varying_axes(shards))
+        return [
+            self._sum_over_devices(result.name, value)
+            for result, value in zip(self.call.results, results, strict=True)
+        ]
+
+    def _shared_groups(self, name: str) -> list[tuple[int, int, jax.Array]]:
+        """For each group axis split less finely than its members (key heads fewer than devices):
+        its position, the entries that a device holds, and the indices of those that it needs."""
+        shared = []
+        for dim, (axis, size) in enumerate(self.dimensions[name]):
+            if axis is None or axis not in self.call.operation.groups:
+                continue
+            own = self.mesh_axes[axis]
+            sharing = self.mesh_axes.get(self.call.operation.groups[axis], ())[len(own) :]
+            held, devices = size // self.count(own), self.count(sharing)
+            if held > 1 and devices > 1:
+                # Cut the members into pieces that straddle neither a group nor a device.
+                pieces = math.lcm(held, devices)
+                mine = pieces // devices
+                indices = jax.lax.axis_index(sharing) * mine + jnp.arange(mine)
+                shared.append((dim, held, indices // (pieces // held)))
+        return shared
+
+    def _sum_over_devices(self, name: str, value: jax.Array) -> jax.Array:
+        kept = {x for axis, _ in self.dimensions[name] for x in self.mesh_axes.get(axis, ())}
+        summed = tuple(axis for axis in self.used if axis not in kept)
+        if not summed:
+            return value
+        total = value.astype(jnp.promote_types(value.dtype, jnp.float32))
+        for dim, held, indices in self._shared_groups(name):
+            zeros = jnp.zeros((*total.shape[:dim], held, *total.shape[dim + 1 :]), total.dtype)
+            total = zeros.at[(slice(None),) * dim + (indices,)].add(total)
+        return jax.lax.psum(total, summed).astype(value.dtype)
+
+
+def explicit_split(call: Call, avals: Sequence[Any]) -> Split | None:
+    """The split that the operands' types ask for, or None if no Explicit axis shards any."""
+    specs = [aval.sharding.spec for aval in avals]
+    for aval, spec in zip(avals, specs, strict=True):
+        if any(spec.partitions):
+            return Split(call, avals, specs, aval.sharding.mesh)
+    return None
+
+
+def reshard_operands(call: Call, operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
+    """Moves the operands to where the call needs them along Explicit axes."""
+    split = explicit_split(call, [jax.typeof(operand) for operand in operands])
+    if split is None:
+        return operands
+    with jax.sharding.use_abstract_mesh(split.mesh.abstract_mesh):
+        return [
+            operand if jax.typeof(operand).sharding == to else jax.sharding.reshard(operand, to)
+            for operand, to in zip(operands, split.operand_shardings, strict=True)
+        ]
+
+
+def over_explicit_axes(call: Call, function: Function, *operands: jax.Array) -> list[jax.Array]:
+    """Runs the function on each shard along Explicit axes. This is differentiable."""
+    split = explicit_split(call, [jax.typeof(operand) for operand in operands])
+    if split is None:
+        return function(*operands)
+    with jax.sharding.use_abstract_mesh(split.mesh.abstract_mesh):
+        return jax.shard_map(
+            functools.partial(split.run_shard, function),
+            in_specs=tuple(sharding.spec for sharding in split.operand_shardings),
+            out_specs=[sharding.spec for sharding in split.result_shardings],
+            axis_names=set(split.mesh.explicit_axes),
+        )(*reshard_operands(call, operands))
+
+
+def over_auto_axes(call: Call, function: Function, *operands: jax.Array) -> list[jax.Array]:
+    """Runs the function on each shard, once the compiler has settled on shardings."""
+
+    def partition(mesh: Mesh, shapes: Sequence[Any], _: Any) -> tuple[Any, ...]:
+        mesh = _finest_mesh(mesh, _jax_internals.ordered_devices(shapes[0].sharding))
+        specs = [
+            _jax_internals.spec_on_mesh(shape.sharding, shape.ndim, mesh) or PartitionSpec()
+            for shape in shapes
+        ]
+        split = Split(call, shapes, specs, mesh)
+
+        def run_shard(*shards: jax.Array) -> list[jax.Array]:
+            # The caller's `jax.set_mesh` is still in force here, and knows other axis names.
+            with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+                return split.run_shard(function, *shards)
+
+        return mesh, run_shard, split.result_shardings, split.operand_shardings
+
+    partitioned: Any = custom_partitioning(lambda *xs: over_explicit_axes(call, function, *xs))
+    partitioned.def_partition(
+        partition, decode_shardings=False, sharding_rule=_sharding_rule(call, operands)
+    )
+    return partitioned(*operands)
+
+
+def _sharding_rule(call: Call, operands: Sequence[jax.Array]) -> SdyShardingRule:
+    """Tells the compiler which dimensions to shard alike."""
+    operation = call.operation
+    sizes = operation.axis_sizes(call.named(operands))
+    same = {group: axis for group, axis in operation.groups.items() if sizes[group] == sizes[axis]}
+    factors: dict[str, Any] = {
+        name: tuple(
+            same.get(axis, axis) if axis else f"{name}_{dim}"
+            for dim, (axis, _) in enumerate(dimensions)
+        )
+        for name, dimensions in call.dimensions(operands).items()
+    }
+    whole = [x for x in sizes if not operation.can_split(x) and x not in operation.groups]
+    return SdyShardingRule(
+        tuple(factors[name] for name in call.operands),
+        tuple(factors[result.name] for result in call.results),
+        need_replication_factors=tuple(whole),
+    )
+
+
+def _finest_mesh(mesh: Mesh, devices: Sequence[Any]) -> Mesh:
+    """The mesh with its axes cut into primes, as the compiler may shard over part of an axis."""
+    sizes = []
+    for size in (len(devices),) if mesh.empty else mesh.axis_sizes:
+        for factor in range(2, size + 1):
+            while size % factor == 0:
+                sizes.append(factor)
+                size //= factor
+    return Mesh(np.array(devices).reshape(sizes), tuple(f"part{i}" for i in range(len(sizes))))

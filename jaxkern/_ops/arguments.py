@@ -1,0 +1,150 @@
+"""Checks that operations share. Each error gives the rule, the value received and the fix."""
+
+import math
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxkern._mechanism.declaration import Implementation
+
+INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
+
+_FLOATS = (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)
+
+
+def implementation(value: Any) -> Implementation:
+    if value is None or (isinstance(value, str) and value in ("cuda", "xla")):
+        return value  # type: ignore[return-value]
+    raise ValueError(
+        f'implementation must be None, "cuda" or "xla", but got {value!r}. '
+        "Pass None to run the kernel wherever it can run."
+    )
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, jax.core.Tracer):
+        return f"a traced {value.dtype} array of shape {value.shape}"
+    if isinstance(value, jax.Array | np.ndarray):
+        return f"a {value.dtype} array of shape {value.shape}"
+    return repr(value)
+
+
+def _refuse_static(name: str, kind: str, value: Any) -> TypeError:
+    return TypeError(
+        f"{name} must be a Python {kind}, but got {_describe(value)}. Pass a plain {kind}; under "
+        "jax.jit, close over it or name it in static_argnames."
+    )
+
+
+def is_python_int(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def is_python_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise _refuse_static(name, "bool", value)
+    return bool(value)
+
+
+def integer(name: str, value: Any) -> int:
+    if not is_python_int(value):
+        raise _refuse_static(name, "int", value)
+    return int(value)
+
+
+def number(name: str, value: Any) -> float:
+    if not is_python_number(value):
+        raise _refuse_static(name, "number", value)
+    if not math.isfinite(value):
+        raise ValueError(f"{name} must be finite, but got {value}. Pass a finite number.")
+    return float(value)
+
+
+def array(name: str, value: Any) -> jax.Array | np.ndarray:
+    """A JAX array as it is, and anything else as NumPy, which keeps 64-bit values whole."""
+    if isinstance(value, jax.Array):
+        return value
+    try:
+        converted = np.asarray(value)
+        if converted.dtype == bool or jnp.issubdtype(converted.dtype, jnp.number):
+            return converted
+    except (TypeError, ValueError):
+        pass
+    try:
+        # Sequences of tracers, and objects with `__jax_array__`.
+        return jnp.asarray(value)
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"{name} must be an array, but got {type(value).__name__}. Pass a JAX or NumPy array."
+        ) from None
+
+
+def floats(name: str, value: Any) -> jax.Array:
+    value = array(name, value)
+    if value.dtype not in _FLOATS:
+        raise TypeError(
+            f"{name} must be bfloat16, float16, float32 or float64, but got {value.dtype}. "
+            "Convert it with .astype."
+        )
+    return jnp.asarray(value)
+
+
+def reals(name: str, value: Any) -> jax.Array:
+    """Like `floats`, but converts integers."""
+    value = array(name, value)
+    return floats(name, value * 1.0 if jnp.issubdtype(value.dtype, jnp.integer) else value)
+
+
+def booleans(name: str, value: Any) -> jax.Array:
+    value = array(name, value)
+    if value.dtype != bool:
+        raise TypeError(
+            f"{name} must be boolean, but got {value.dtype}. Pass `{name} != 0`, or give numbers "
+            "that add to the scores as bias."
+        )
+    return jnp.asarray(value)
+
+
+def integers(name: str, value: Any) -> jax.Array | np.ndarray:
+    value = array(name, value)
+    if not jnp.issubdtype(value.dtype, jnp.integer):
+        raise TypeError(
+            f"{name} must hold integers, but got {value.dtype}. Convert it with .astype(int)."
+        )
+    return value
+
+
+def saturated_int32(name: str, value: Any) -> jax.Array:
+    """Integers of any width as int32. Those out of range stop at its ends and do not wrap."""
+    value = integers(name, value)
+    limits = jnp.iinfo(value.dtype)
+    if limits.max > INT32_MAX:
+        low, high = (value.dtype.type(x) for x in (max(limits.min, INT32_MIN), INT32_MAX))
+        value = value.clip(low, high)
+    return jnp.asarray(value.astype(np.int32))
+
+
+def require_shape(name: str, value: Any, shape: tuple[int, ...], meaning: str) -> None:
+    if value.shape != shape:
+        raise ValueError(
+            f"{name} must have the shape {shape}, {meaning}, but got {value.shape}. "
+            "Reshape or broadcast it."
+        )
+
+
+def broadcastable(name: str, value: jax.Array, shape: tuple[int, ...], axes: str) -> jax.Array:
+    """The array with leading axes of size 1 up to the rank of `shape`, and never expanded."""
+    pairs = zip(reversed(value.shape), reversed(shape), strict=False)
+    if value.ndim > len(shape) or any(size not in (1, full) for size, full in pairs):
+        raise ValueError(
+            f"{name} must broadcast to {axes} = {shape}, but got the shape {value.shape}. "
+            "Give it size 1 on each axis that it does not depend on."
+        )
+    return jnp.expand_dims(value, tuple(range(len(shape) - value.ndim)))
