@@ -5,13 +5,14 @@ from typing import Any
 
 import jax
 from jax._src import core, dispatch, sharding_impls
-from jax._src.interpreters import mlir
+from jax._src.interpreters import mlir, partial_eval
 from jax._src.lax import lax
 from jax.extend.core import Primitive
 from jax.sharding import Mesh, PartitionSpec
 
 apply_primitive = dispatch.apply_primitive
 canonicalize_precision = lax.canonicalize_precision
+dead_code_rules = partial_eval.dce_rules
 
 
 def match_varying_axes(arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:

@@ -49,7 +49,8 @@ class Operation:
     groups: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """Axes each of whose entries serves a run of entries of an independent axis."""
     broadcast: Collection[str] = ()
-    """Operands that may have size 1 on any axis. Their gradients have the same shape."""
+    """Operands whose axes of size 1 reach the passes as they are, and whose gradients have the
+    same shape. Those of other operands are expanded first."""
     results: Callable[[Shaped, Any], Mapping[str, Any]]
     """The dtype of each forward result, from operands and options."""
     saved: Collection[str]
@@ -87,7 +88,6 @@ class Operation:
         )
 
 
-@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Result:
     """A result that a call asks for."""

@@ -2,10 +2,11 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad
@@ -26,39 +27,47 @@ def apply(
         for name, dtype in operation.results(operands, options).items()
     )
     call = Call(operation, operation.forward, names, results, options, implementation)
-    # Outside `custom_vjp`, JAX transposes these two steps into the collectives that gradients need.
-    arrays = partitioning.reshard_operands(call, [operands[name] for name in names])
-    arrays = _jax_internals.match_varying_axes(arrays)
-    run = primitive.trace_reference if implementation == "xla" else _paired
-    return _by_name(call, run(call, *arrays))
+    # Outside `custom_vjp`, JAX transposes these steps into the collectives that gradients need.
+    expanded = partitioning.expand_operands(call, [operands[name] for name in names])
+    arrays = _jax_internals.match_varying_axes(partitioning.reshard_operands(call, expanded))
+    if implementation == "xla":
+        return _by_name(call, primitive.trace_reference(call, *arrays))
+    return _by_name(call, _paired(call, _gradients(call, arrays), *arrays))
 
 
 def _by_name(call: Call, results: list[Any]) -> dict[str, Any]:
     return {result.name: value for result, value in zip(call.results, results, strict=True)}
 
 
-def _forward(call: Call, *primals: Any) -> tuple[list[jax.Array], tuple[Arrays, list[Result]]]:
-    operation = call.operation
+def _gradients(call: Call, operands: Sequence[jax.Array]) -> tuple[Result, ...]:
+    """One for each floating operand. Dead-code elimination drops those that go unused.
+
+    `custom_vjp` could say which are needed, but under `jit` it hands the backward rule whatever
+    the forward rule noted when it was last traced, perhaps for other arguments.
+    """
+    dimensions = call.dimensions(operands)
+    gradients = []
+    for name, operand in call.named(operands).items():
+        if jnp.issubdtype(operand.dtype, jnp.floating):
+            dims = enumerate(dimensions[name], start=-operand.ndim)
+            summed = tuple(dim for dim, (axis, _) in dims if axis is None)
+            gradients.append(Result(name + GRAD, operand.dtype, summed))
+    return tuple(gradients)
+
+
+def _forward(
+    call: Call, gradients: tuple[Result, ...], *primals: Any
+) -> tuple[list[jax.Array], Arrays]:
     operands = [primal.value for primal in primals]
     results = primitive.bind(call, *operands)
-
     arrays = call.named(operands) | _by_name(call, results)
-    saved = {name: array for name, array in arrays.items() if name in operation.saved}
-    dimensions = call.dimensions(operands)
-    wanted = []
-    for name, primal in call.named(primals).items():
-        if primal.perturbed or name + GRAD in operation.required_grads:
-            dims = enumerate(dimensions[name], start=-primal.value.ndim)
-            summed = tuple(dim for dim, (axis, _) in dims if axis is None)
-            wanted.append(Result(name + GRAD, primal.value.dtype, summed))
-    return results, (saved, wanted)
+    return results, {name: x for name, x in arrays.items() if name in call.operation.saved}
 
 
 def _backward(
-    forward: Call, kept: tuple[Arrays, list[Result]], cotangents: list[Any]
+    forward: Call, gradients: tuple[Result, ...], saved: Arrays, cotangents: list[Any]
 ) -> tuple[jax.Array | None, ...]:
     operation = forward.operation
-    saved, wanted = kept
     operands = dict(saved)
     for name, cotangent in _by_name(forward, cotangents).items():
         if not isinstance(cotangent, SymbolicZero):
@@ -68,7 +77,7 @@ def _backward(
 
     names = operation.in_order(operands)
     call = dataclasses.replace(
-        forward, direction=operation.backward, operands=names, results=tuple(wanted)
+        forward, direction=operation.backward, operands=names, results=gradients
     )
     grads = _by_name(call, primitive.bind(call, *(operands[name] for name in names)))
     return tuple(
@@ -84,8 +93,8 @@ def _sum_shares(operation: Operation, name: str, grad: jax.Array) -> jax.Array:
     return grad.sum(extra) if extra else grad
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _paired(call: Call, *operands: jax.Array) -> list[jax.Array]:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _paired(call: Call, gradients: tuple[Result, ...], *operands: jax.Array) -> list[jax.Array]:
     return primitive.bind(call, *operands)
 
 

@@ -41,30 +41,35 @@ class Split:
         sizes = operation.axis_sizes(call.named(operands))
 
         # Where operands disagree, the first one wins.
+        found: dict[str, MeshAxes] = {}
         for name, spec in call.named(specs).items():
             for (axis, _), entry in zip(self.dimensions[name], spec.partitions, strict=False):
                 if axis is None or not entry:
                     continue
-                axis = operation.groups.get(axis, axis)
                 mesh_axes = entry if isinstance(entry, tuple) else (entry,)
+                found.setdefault(axis, mesh_axes)
+                axis = operation.groups.get(axis, axis)
                 free = axis not in self.mesh_axes and set(self.used).isdisjoint(mesh_axes)
                 if free and operation.can_split(axis) and sizes[axis] % self.count(mesh_axes) == 0:
                     self.mesh_axes[axis] = mesh_axes
                     self.used += mesh_axes
 
-        # A group axis follows its members for as long as it divides.
+        # A group axis is split like its members, else more coarsely if it already is, else not.
         for group, members in operation.groups.items():
-            mesh_axes = self.mesh_axes.get(members, ())
-            while sizes[group] % self.count(mesh_axes):
-                mesh_axes = mesh_axes[:-1]
-            self.mesh_axes[group] = mesh_axes
+            full, own = self.mesh_axes.get(members, ()), found.get(group, ())
+            choices = (full, own if own == full[: len(own)] else (), ())
+            self.mesh_axes[group] = next(x for x in choices if sizes[group] % self.count(x) == 0)
 
     def count(self, mesh_axes: MeshAxes) -> int:
         return math.prod(self.mesh.shape[axis] for axis in mesh_axes)
 
+    def sharding_of(self, axes: Sequence[str | None]) -> NamedSharding:
+        return NamedSharding(
+            self.mesh, PartitionSpec(*(self.mesh_axes.get(x) or None for x in axes))
+        )
+
     def sharding(self, name: str) -> NamedSharding:
-        entries = (self.mesh_axes.get(axis) or None for axis, _ in self.dimensions[name])
-        return NamedSharding(self.mesh, PartitionSpec(*entries))
+        return self.sharding_of([axis for axis, _ in self.dimensions[name]])
 
     @property
     def operand_shardings(self) -> tuple[NamedSharding, ...]:
@@ -124,6 +129,21 @@ def explicit_split(call: Call, avals: Sequence[Any]) -> Split | None:
         if any(spec.partitions):
             return Split(call, avals, specs, aval.sharding.mesh)
     return None
+
+
+def expand_operands(call: Call, operands: Sequence[jax.Array]) -> list[jax.Array]:
+    """Broadcasts the axes of size 1 in operands that the primitives take only in full."""
+    operation, named = call.operation, call.named(operands)
+    sizes = operation.axis_sizes(named)
+    split = explicit_split(call, [jax.typeof(operand) for operand in operands])
+    for name, operand in named.items():
+        axes = operation.all_axes(name, operand.ndim)
+        shape = tuple(sizes[axis] for axis in axes)
+        if name not in operation.broadcast and operand.shape != shape:
+            # Resharding afterwards would put an all-gather into the gradient.
+            sharding = split.sharding_of(axes) if split else None
+            named[name] = jnp.broadcast_to(operand, shape, out_sharding=sharding)
+    return list(named.values())
 
 
 def reshard_operands(call: Call, operands: Sequence[jax.Array]) -> Sequence[jax.Array]:

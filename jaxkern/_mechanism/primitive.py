@@ -1,5 +1,6 @@
 """Makes a JAX primitive of a pass: abstract evaluation, batching, JVP and lowering."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -8,28 +9,40 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jaxkern import _jax_internals
 from jaxkern._mechanism import dispatch, partitioning
-from jaxkern._mechanism.declaration import Call, Operation
+from jaxkern._mechanism.declaration import GRAD, Call, Operation
 
+# Each pass has a twin for calls that Auto axes may split. Only the twin needs real devices to be
+# lowered, so that every other program can be exported over an abstract mesh.
 _primitives: dict[str, Primitive] = {}
+_auto_primitives: dict[str, Primitive] = {}
 
 
 def register(operation: Operation) -> Operation:
-    """Defines the operation's two primitives."""
+    """Defines the primitives of the operation's two passes."""
     for direction in (operation.forward, operation.backward):
-        primitive = _primitives[direction.name] = Primitive(direction.name)
-        primitive.multiple_results = True
-        primitive.def_impl(functools.partial(_jax_internals.apply_primitive, primitive))
-        primitive.def_abstract_eval(_abstract_eval)
-        batching.fancy_primitive_batchers[primitive] = _batch
-        ad.primitive_jvps[primitive] = _jvp
-        mlir.register_lowering(primitive, functools.partial(_lower, on_cuda=False))
-        mlir.register_lowering(primitive, functools.partial(_lower, on_cuda=True), platform="cuda")
-        _jax_internals.require_devices_during_lowering(primitive)
+        _primitives[direction.name] = _define(direction.name, auto=False)
+        _auto_primitives[direction.name] = _define(direction.name, auto=True)
     return operation
+
+
+def _define(name: str, auto: bool) -> Primitive:
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_impl(functools.partial(_jax_internals.apply_primitive, primitive))
+    primitive.def_abstract_eval(_abstract_eval)
+    batching.fancy_primitive_batchers[primitive] = _batch
+    ad.primitive_jvps[primitive] = _jvp
+    _jax_internals.dead_code_rules[primitive] = _drop_unused_gradients
+    for platform in (None, "cuda"):
+        rule = functools.partial(_lower, on_cuda=platform == "cuda", auto=auto)
+        mlir.register_lowering(primitive, rule, platform=platform)
+    if auto:
+        _jax_internals.require_devices_during_lowering(primitive)
+    return primitive
 
 
 def export_checks() -> list[jax.export.DisabledSafetyCheck]:
@@ -41,7 +54,10 @@ def export_checks() -> list[jax.export.DisabledSafetyCheck]:
 
 
 def bind(call: Call, *operands: jax.Array) -> list[jax.Array]:
-    return _primitives[call.direction.name].bind(*operands, call=call)
+    mesh = _mesh([jax.typeof(operand) for operand in operands])
+    has_auto_axes = mesh.empty or any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
+    primitives = _auto_primitives if has_auto_axes and not mesh.manual_axes else _primitives
+    return primitives[call.direction.name].bind(*operands, call=call)
 
 
 def trace_reference(call: Call, *operands: jax.Array) -> list[jax.Array]:
@@ -50,11 +66,16 @@ def trace_reference(call: Call, *operands: jax.Array) -> list[jax.Array]:
     return partitioning.over_explicit_axes(call, reference, *operands)
 
 
+def _mesh(avals: Sequence[Any]) -> AbstractMesh:
+    """The mesh of the operands, of which constants may have none."""
+    return max((aval.sharding.mesh for aval in avals), key=lambda mesh: len(mesh.axis_names))
+
+
 def _abstract_eval(*avals: Any, call: Call) -> list[Any]:
     split = partitioning.explicit_split(call, avals)
+    whole = NamedSharding(_mesh(avals), PartitionSpec())
     results = []
     for result, shaped in zip(call.results, call.result_shapes(avals), strict=True):
-        whole = NamedSharding(avals[0].sharding.mesh, PartitionSpec())
         sharding = split.sharding(result.name) if split else whole
         # Starting from an operand carries over the varying axes, which all operands share.
         results.append(avals[0].update(shaped.shape, shaped.dtype, False, sharding=sharding))
@@ -91,15 +112,30 @@ def _jvp(
     return bind(call, *operands), result_tangents
 
 
-def _lower(ctx: mlir.LoweringRuleContext, *values: Any, call: Call, on_cuda: bool) -> Any:
+def _drop_unused_gradients(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
+    if not any(used):
+        return [False] * len(equation.invars), None
+    call = equation.params["call"]
+    kept = [
+        i
+        for i, result in enumerate(call.results)
+        if used[i] or not result.name.endswith(GRAD) or result.name in call.operation.required_grads
+    ]
+    return [True] * len(equation.invars), equation.replace(
+        outvars=[equation.outvars[i] for i in kept],
+        params={"call": dataclasses.replace(call, results=tuple(call.results[i] for i in kept))},
+    )
+
+
+def _lower(
+    ctx: mlir.LoweringRuleContext, *values: Any, call: Call, on_cuda: bool, auto: bool
+) -> Any:
     avals: Sequence[Any] = ctx.avals_in
     kernel = dispatch.use_kernel(call, avals, _jax_internals.lowering_devices(ctx), on_cuda)
     run = functools.partial(dispatch.run_kernel if kernel else dispatch.run_reference, call)
 
     # `custom_partitioning` rules out export and the compilation cache, so it is the last resort.
-    mesh = avals[0].sharding.mesh
-    has_auto_axes = mesh.empty or any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
-    if has_auto_axes and _jax_internals.compiler_partitions(ctx) and not dispatch.is_empty(avals):
+    if auto and _jax_internals.compiler_partitions(ctx) and not dispatch.is_empty(avals):
         over_devices = partitioning.over_auto_axes
     else:
         over_devices = partitioning.over_explicit_axes

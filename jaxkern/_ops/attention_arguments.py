@@ -62,7 +62,7 @@ def query_key_value(query: Any, key: Any, value: Any) -> Arrays:
 
 
 def scale(value: Any, query: jax.Array) -> float | jax.Array:
-    """A Python number, or an array of the batch shape."""
+    """A Python number, or an array that broadcasts to the batch shape."""
     if value is None:
         head_size = query.shape[-1]
         if not jax.export.is_symbolic_dim(head_size):
@@ -73,17 +73,18 @@ def scale(value: Any, query: jax.Array) -> float | jax.Array:
     value = arguments.reals("scale", value)
     arguments.require_shape("scale", value, (), "one number for all scores")
     wide = jnp.promote_types(query.dtype, jnp.float32)
-    return jnp.broadcast_to(value.astype(wide), query.shape[:-3])
+    return value.astype(wide).reshape((1,) * (query.ndim - 3))
 
 
 def query_offset(value: Any, batch: Shape) -> int | jax.Array:
-    """A Python int, or an array of the batch shape."""
+    """A Python int, or an array that broadcasts to the batch shape."""
     if arguments.is_python_int(value):
         return min(max(int(value), arguments.INT32_MIN), arguments.INT32_MAX)
     value = arguments.saturated_int32("query_offset", value)
     if value.ndim:
         arguments.require_shape("query_offset", value, batch, "one per batch entry, or be a scalar")
-    return jnp.broadcast_to(value, batch)
+        return value
+    return value.reshape((1,) * len(batch))
 
 
 def lengths(name: str, value: Any, batch: Shape) -> jax.Array:

@@ -1,0 +1,73 @@
+"""Decides where tests run. With JAXKERN_REQUIRE_GPU=1, kernels that cannot run are a failure."""
+
+import os
+
+# Several test processes share one GPU and the cores, and none of them needs tuned XLA code.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+import types
+
+import jax
+import pytest
+
+from jaxkern import _extension
+from jaxkern.__main__ import report
+
+jax.config.update("jax_num_cpu_devices", 8)
+if jax.config.jax_platforms and "cpu" not in jax.config.jax_platforms:
+    jax.config.update("jax_platforms", f"{jax.config.jax_platforms},cpu")
+pytest.register_assert_rewrite("rounding", "attention_trial")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs the kernels, and is skipped without them")
+    config.addinivalue_line("markers", "host: runs on the CPU even where there is a GPU")
+    config.addinivalue_line("markers", "falls_back: makes calls that no kernel covers")
+    config.addinivalue_line("filterwarnings", "error::jaxkern.FallbackWarning")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("falls_back"):
+            item.add_marker(pytest.mark.filterwarnings("ignore::jaxkern.FallbackWarning"))
+
+
+@pytest.fixture(scope="session")
+def implementation():
+    """`"cuda"` where the kernels run, so that no test passes on the reference; else None."""
+    gpus = _extension.local_gpus()
+    if gpus and _extension.obstacle(gpus) is None:
+        return "cuda"
+    if os.environ.get("JAXKERN_REQUIRE_GPU") == "1":
+        pytest.fail(f"JAXKERN_REQUIRE_GPU=1, but:\n{report()}", pytrace=False)
+    return None
+
+
+@pytest.fixture(autouse=True)
+def _placement(request, implementation):
+    if implementation is None and request.node.get_closest_marker("gpu"):
+        pytest.skip("needs the kernels and a GPU that runs them")
+    if implementation is None or request.node.get_closest_marker("host"):
+        # This also keeps the suite off a GPU that the kernels do not support.
+        with jax.default_device(jax.devices("cpu")[0]):
+            yield
+    else:
+        yield
+
+
+@pytest.fixture
+def extension(monkeypatch):
+    """The extension, or a stand-in that is enough to lower for CUDA, and no GPU in sight."""
+    if _extension.kernels is None:
+        stand_in = types.SimpleNamespace(
+            architectures="sm_90a",
+            cuda_version=13000,
+            driver_version=lambda: 0,
+            attention_forward_workspace=lambda: 4,
+            attention_backward_workspace=lambda *sizes: sum(sizes),
+        )
+        monkeypatch.setattr(_extension, "kernels", stand_in)
+    monkeypatch.setattr(_extension, "local_gpus", lambda: ())
+    return _extension.kernels

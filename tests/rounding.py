@@ -1,0 +1,70 @@
+"""How close a result must be. Every bound follows from a dtype or from the reference's error."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+# How many times the reference's error a kernel's may be.
+MULTIPLE = 3
+# With fewer elements than this, the reference's error is too much a matter of luck to compare with.
+ENOUGH_ELEMENTS = 64
+
+
+class Exact(NamedTuple):
+    """A float64 result of an oracle."""
+
+    value: np.ndarray
+    terms: np.ndarray
+    """The root sum of squares of each element's terms, which sets its error where they cancel."""
+    condition: float
+    """How much the operation amplifies a rounding error of its wide arithmetic."""
+
+    def take(self, index):
+        return Exact(self.value[index], self.terms[index], self.condition)
+
+
+def _rms(x):
+    return float(np.sqrt(np.mean(np.square(x)))) if x.size else 0.0
+
+
+def _largest(x):
+    return float(np.max(x, initial=0))
+
+
+def assert_accurate(name, actual, reference, exact, dtype):
+    """Checks that the reference is right to the rounding of `dtype`, and `actual` about as good."""
+    assert actual.shape == exact.value.shape, name
+    assert actual.dtype == reference.dtype, name
+    actual, reference = np.asarray(actual, float), np.asarray(reference, float)
+    finite = np.isfinite(exact.value)
+    for result in (actual, reference):
+        np.testing.assert_array_equal(np.isfinite(result), finite, f"where {name} is finite")
+        np.testing.assert_array_equal(result[~finite], exact.value[~finite], name)
+    value = exact.value[finite]
+    size = np.maximum(abs(value), exact.terms[finite])
+    error, reference_error = abs(actual[finite] - value), abs(reference[finite] - value)
+
+    narrow, wide = jnp.finfo(dtype), jnp.finfo(jnp.promote_types(dtype, jnp.float32))
+    rounding = float(narrow.eps) * size
+    floor = MULTIPLE * float(wide.eps) * exact.condition * size + float(narrow.smallest_subnormal)
+    assert _rms(reference_error) <= _rms(2 * rounding + floor), f"the reference's {name}"
+    if value.size < ENOUGH_ELEMENTS:
+        assert _rms(error) <= _rms(2 * rounding + floor), name
+        return
+    assert _rms(error) <= MULTIPLE * _rms(reference_error) + _rms(floor), f"typical error of {name}"
+    worst = max(_largest(reference_error), _largest(rounding) / 2)
+    assert _largest(error) <= MULTIPLE * worst + _largest(floor), f"largest error of {name}"
+
+
+def assert_same(actual, expected, dtype):
+    """Checks two trees of results that differ only in the order of their sums and roundings."""
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    # A 16-bit result is rounded a few times, and a wider one at every term of its sums.
+    roundings = 2 if jnp.dtype(dtype).itemsize == 2 else 64
+    for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert (a.shape, a.dtype) == (e.shape, e.dtype)
+        a, e = np.asarray(a, float), np.asarray(e, float)
+        tolerance = roundings * float(jnp.finfo(dtype).eps) * _largest(abs(e[np.isfinite(e)]))
+        np.testing.assert_allclose(a, e, rtol=0, atol=tolerance, equal_nan=False)

@@ -1,0 +1,222 @@
+"""What the kernels cover, against the oracle. Without a GPU, a few of these check the reference."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxkern as jk
+from attention_trial import check, inputs, run, with_residual_grad
+from rounding import assert_same
+
+gpu = pytest.mark.gpu
+causal_or_full = pytest.mark.parametrize("is_causal", [False, True], ids=["full", "causal"])
+both_dtypes = pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16], ids=["bf16", "f16"])
+# One head size for each family of tiles.
+each_kernel = pytest.mark.parametrize("D", [64, 128, 256])
+
+TILE_ROWS = (64, 80, 128, 176, 192)
+EDGES = [rows + step for rows in TILE_ROWS for step in (-1, 0, 1)]
+
+
+@both_dtypes
+@causal_or_full
+@pytest.mark.parametrize("D", [64, pytest.param(128, marks=gpu), pytest.param(256, marks=gpu)])
+def test_several_tiles(implementation, D, is_causal, dtype):
+    check(inputs(400, D=D, dtype=dtype), implementation, is_causal=is_causal)
+
+
+@gpu
+@each_kernel
+@pytest.mark.parametrize("length", [1, 2, *EDGES])
+def test_lengths_around_tile_edges(implementation, length, D):
+    # Past the last key, full attention needs a mask that the causal one would supply by itself.
+    check(inputs(length, D=D), implementation, is_causal=length in TILE_ROWS)
+
+
+@gpu
+@causal_or_full
+@pytest.mark.parametrize(
+    ("T", "S", "D"),
+    [
+        (1, 1000, 128),
+        (385, 1, 64),
+        (65, 353, 128),
+        (353, 65, 128),
+        (193, 257, 64),
+        (385, 129, 64),
+        (129, 241, 256),
+        (257, 81, 256),
+    ],
+)
+def test_unequal_lengths(implementation, T, S, D, is_causal):
+    check(inputs(T, S, D=D), implementation, is_causal=is_causal)
+
+
+@gpu
+@pytest.mark.parametrize(
+    ("D", "E"),
+    [
+        *((size, size) for size in (8, 40, 72, 96, 136, 192)),
+        *((192, 128), (64, 128), (128, 64), (8, 256), (256, 8), (72, 40)),
+    ],
+)
+def test_head_sizes(implementation, D, E):
+    dtype = jnp.float16 if D % 16 else jnp.bfloat16
+    check(inputs(200, 210, 3, D=D, E=E, dtype=dtype), implementation, is_causal=E % 64 == 0)
+
+
+@causal_or_full
+@pytest.mark.parametrize(
+    ("batch", "T", "H", "K", "D"),
+    [
+        (2, 70, 6, 2, 64),
+        pytest.param(1, 100, 32, 1, 128, marks=gpu),
+        pytest.param(1, 300, 14, 2, 256, marks=gpu),
+        pytest.param(20, 150, 8, 4, 128, marks=gpu),
+    ],
+)
+def test_grouped_heads(implementation, batch, T, H, K, D, is_causal):
+    check(inputs(T, H=H, K=K, D=D, batch=(batch,)), implementation, is_causal=is_causal)
+
+
+@gpu
+@causal_or_full
+@each_kernel
+def test_many_more_tiles_than_multiprocessors(implementation, D, is_causal):
+    check(inputs(200, H=13, D=D, batch=(17,)), implementation, is_causal=is_causal)
+
+
+@pytest.mark.parametrize("batch", [(), (2, 1, 3)], ids=str)
+def test_any_number_of_batch_axes(implementation, batch):
+    offsets = np.arange(np.prod(batch), dtype=np.int32).reshape(batch)
+    check(inputs(batch=batch) | {"query_offset": offsets}, implementation, is_causal=True)
+
+
+@pytest.mark.parametrize("traced", [False, True], ids=["static", "traced"])
+@pytest.mark.parametrize("scale", [0.0, -0.2, pytest.param(1.0, marks=gpu)])
+def test_scale(implementation, scale, traced):
+    arrays = inputs(150, 200)
+    if traced:
+        check(arrays | {"scale": np.float32(scale)}, implementation, is_causal=True)
+    else:
+        check(arrays, implementation, is_causal=True, scale=scale)
+
+
+@gpu
+@each_kernel
+def test_gradients_of_scale_and_residual(implementation, D):
+    arrays = with_residual_grad(inputs(210, 270, 4, 2, D, dtype=jnp.float16))
+    check(arrays | {"scale": np.float32(0.1)}, implementation)
+
+
+def test_gradient_of_the_residual_alone(implementation):
+    arrays = with_residual_grad(inputs())
+    arrays["out_grad"] = np.zeros_like(arrays["out_grad"])
+    expected = check(arrays, implementation)
+
+    def residual(query):
+        return jk.dot_product_attention(
+            query,
+            arrays["key"],
+            arrays["value"],
+            return_residual=True,
+            implementation=implementation,
+        )[1]
+
+    grad = jax.jit(lambda x: jax.vjp(residual, x)[1](arrays["residual_grad"])[0])(arrays["query"])
+    assert_same(grad, expected["query_grad"], grad.dtype)
+
+
+@pytest.mark.parametrize(
+    "offset",
+    [-70, 110, *(pytest.param(x, marks=gpu) for x in (1, -1, -200, -299, 500, 2**40, -(2**40)))],
+)
+def test_static_query_offset(implementation, offset):
+    check(inputs(200, 310), implementation, is_causal=True, query_offset=offset)
+
+
+@pytest.mark.parametrize("D", [64, pytest.param(128, marks=gpu), pytest.param(256, marks=gpu)])
+def test_query_offset_for_each_batch_entry(implementation, D):
+    offsets = np.array([0, 60, -1, -129, -260, 319, 2**31 - 1, -(2**31)], np.int32)
+    arrays = with_residual_grad(inputs(260, 320, 2, 1, D, batch=offsets.shape))
+    results = check(arrays | {"query_offset": offsets}, implementation, is_causal=True)
+    for name in ("out", "query_grad"):
+        assert not results[name][3, :129].any()
+    for name in ("key_grad", "value_grad"):
+        assert not results[name][4].any()
+
+
+@pytest.mark.parametrize(
+    "offsets", [np.array([2**32, -(2**32)]), np.array([2**32 - 1, 0], np.uint32)], ids=str
+)
+def test_wide_offsets_saturate(implementation, offsets):
+    check(inputs(), implementation, is_causal=True, query_offset=offsets)
+
+
+@gpu
+def test_query_offset_changes_nothing_in_full_attention(implementation):
+    check(inputs(150), implementation, query_offset=-100)
+
+
+@both_dtypes
+def test_large_scores(implementation, dtype):
+    check(inputs(200, 300, dtype=dtype), implementation, scale=4.0)
+
+
+@both_dtypes
+@pytest.mark.parametrize("is_causal", [False, pytest.param(True, marks=gpu)])
+def test_all_scores_very_negative(implementation, is_causal, dtype):
+    # Padding keys, which score 0, would take over every row here.
+    arrays = inputs(130, 200, dtype=dtype)
+    arrays["query"][..., 0], arrays["key"][..., 0] = 40, -40
+    results = check(arrays, implementation, is_causal=is_causal)
+    assert results["residual"].max() < -150
+
+
+@gpu
+def test_scores_that_keep_growing_along_the_keys(implementation):
+    arrays = inputs(130, 900, D=128)
+    arrays["query"][..., 0] = 8
+    arrays["key"][..., 0] = np.linspace(-40, 40, 900)[:, None]
+    check(arrays, implementation)
+
+
+@gpu
+@each_kernel
+def test_nan_stays_in_its_own_batch_entry_and_head(implementation, D):
+    arrays = inputs(70, H=3, D=D - 8, batch=(3,))
+    for array in arrays.values():
+        array[::2] = array[:, :, ::2] = np.nan
+    for name, result in run(arrays, implementation=implementation).items():
+        assert np.isfinite(result[1, :, 1].astype(float)).all(), name
+
+
+@gpu
+@causal_or_full
+def test_forward_repeats_bit_for_bit(implementation, is_causal):
+    arrays = jax.device_put(inputs(700, H=16, K=4, D=128, batch=(4,)))
+    del arrays["out_grad"]
+    options = {"is_causal": is_causal, "return_residual": True, "implementation": implementation}
+    first = jax.device_get(jk.dot_product_attention(**arrays, **options))
+    for _ in range(10):
+        again = jax.device_get(jk.dot_product_attention(**arrays, **options))
+        assert all(a.tobytes() == b.tobytes() for a, b in zip(first, again, strict=True))
+
+
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(x, marks=gpu) for x in range(2, 24))])
+def test_random_call(implementation, seed):
+    rng = np.random.default_rng(seed)
+    T, S = (int(rng.choice([rng.choice(EDGES), rng.integers(1, 420)])) for _ in range(2))
+    batch, K, group = (int(x) for x in rng.integers(1, 4, 3))
+    D = 8 * int(rng.integers(1, 33))
+    E = D if rng.random() < 0.6 else 8 * int(rng.integers(1, 33))
+    dtype = (jnp.bfloat16, jnp.float16)[rng.integers(2)]
+    arrays = inputs(T, S, K * group, K, D, E, (batch,), dtype, seed)
+    if rng.random() < 0.5:
+        arrays = with_residual_grad(arrays)
+    if rng.random() < 0.5:
+        arrays["query_offset"] = rng.integers(-T // 2, S, batch, np.int32)
+    if rng.random() < 0.3:
+        arrays["scale"] = np.float32(rng.uniform(-2, 2) * D**-0.5)
+    check(arrays, implementation, is_causal=bool(rng.random() < 0.6))

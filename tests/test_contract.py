@@ -1,0 +1,183 @@
+"""The rules that every operation keeps under JAX's transformations."""
+
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+
+import jaxkern as jk
+from contract_rows import both_passes, every_row
+from rounding import assert_same
+
+pytestmark = every_row
+
+
+@functools.cache
+def plain(row, implementation):
+    return jax.jit(both_passes(row.bound(implementation)))
+
+
+def stack(trees):
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
+
+
+def loss_of(function):
+    return lambda *xs: sum(jnp.sin(x.astype(jnp.float32)).sum() for x in function(*xs))
+
+
+def test_gradients_have_their_arguments_types(row, implementation):
+    arguments = row.arguments()
+    results, grads = plain(row, implementation)(*arguments)
+    assert results[0].dtype == row.dtype
+    for argument, grad in zip(arguments, grads, strict=True):
+        assert (grad.shape, grad.dtype) == (argument.shape, argument.dtype)
+        assert np.any(grad)
+
+
+def test_agrees_with_differentiating_the_reference(row, implementation):
+    arguments = row.arguments()
+    results, grads = plain(row, implementation)(*arguments)
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = jax.device_get(plain(row, "xla")(*arguments))
+    assert_same((results, grads), expected, row.dtype)
+
+
+def test_eager_on_numpy_arrays(row, implementation):
+    arguments = row.arguments()
+    actual = both_passes(row.bound(implementation))(*arguments)
+    assert_same(actual, plain(row, implementation)(*arguments), row.dtype)
+
+
+def test_with_jit_disabled(row, implementation):
+    arguments = row.arguments()
+    with jax.disable_jit():
+        actual = row.bound(implementation)(*arguments)
+    assert_same(actual, plain(row, implementation)(*arguments)[0], row.dtype)
+
+
+def test_gradient_of_one_argument_alone(row, implementation):
+    arguments, function = row.arguments(), row.bound(implementation)
+    _, grads = plain(row, implementation)(*arguments)
+    first = jax.jit(both_passes(lambda x: function(x, *arguments[1:])))(arguments[0])
+    last = jax.jit(both_passes(lambda x: function(*arguments[:-1], x)))(arguments[-1])
+    assert_same(first[1] + last[1], (grads[0], grads[-1]), row.dtype)
+
+    # What JAX has cached by now must not leak into a later call that needs every gradient.
+    stacked = [x[None] for x in arguments]
+    _, again = jax.jit(both_passes(jax.vmap(function)))(*stacked)
+    assert_same(tuple(x[0] for x in again), grads, row.dtype)
+
+
+def test_vmap_over_subsets_of_the_arguments(row, implementation):
+    entries = [row.arguments(seed) for seed in range(3)]
+    count = len(row.shapes)
+    # Every subset of the first three, and the other arguments together.
+    subsets = [set(x) for n in (1, 2, 3) for x in itertools.combinations(range(min(count, 3)), n)]
+    for mapped in [*subsets, set(range(3, count)) or {0}]:
+        calls = [[(x if i in mapped else entries[0])[i] for i in range(count)] for x in entries]
+        axes = [-1 if i in mapped else None for i in range(count)]
+        arguments = [
+            column[0] if axis is None else np.stack(column, axis)
+            for column, axis in zip(zip(*calls, strict=True), axes, strict=True)
+        ]
+        actual = jax.jit(jax.vmap(both_passes(row.bound(implementation)), axes))(*arguments)
+        assert_same(actual, stack([plain(row, implementation)(*x) for x in calls]), row.dtype)
+
+
+def test_vmap_over_the_cotangent_alone(row, implementation):
+    results, vjp = jax.vjp(row.bound(implementation), *row.arguments())
+    rng = np.random.default_rng(1)
+    cotangents = [
+        tuple(rng.normal(size=x.shape).astype(x.dtype) for x in results) for _ in range(3)
+    ]
+    expected = stack([vjp(x) for x in cotangents])
+    assert_same(jax.vmap(vjp)(stack(cotangents)), expected, row.dtype)
+
+
+def test_gradient_through_nested_vmaps_sums_shared_arguments(row, implementation):
+    rest = row.arguments()[1:]
+    firsts = [row.arguments(seed)[0] for seed in range(4)]
+    axes = (0, *(None for _ in rest))
+    nested = jax.vmap(jax.vmap(row.bound(implementation), axes), axes)
+    _, grads = jax.jit(both_passes(nested))(np.reshape(firsts, (2, 2, *firsts[0].shape)), *rest)
+    each = stack([plain(row, implementation)(first, *rest)[1][1:] for first in firsts])
+    expected = tuple(x.astype(np.float32).sum(0).astype(x.dtype) for x in each)
+    assert_same(grads[1:], expected, row.dtype)
+
+
+def test_vmap_over_nothing(row, implementation):
+    arguments = row.arguments()
+    empty = [np.zeros((0, *x.shape), x.dtype) for x in arguments]
+    actual = jax.jit(jax.vmap(both_passes(row.bound(implementation))))(*empty)
+    expected = jax.eval_shape(plain(row, implementation), *arguments)
+    assert jax.tree.map(np.shape, actual) == jax.tree.map(lambda x: (0, *x.shape), expected)
+
+
+def test_checkpoint_inside_scan(row, implementation):
+    entries = [row.arguments(seed) for seed in range(3)]
+    step = jax.checkpoint(row.bound(implementation))
+
+    def scanned(*stacked):
+        return jax.lax.scan(lambda _, xs: (None, step(*xs)), None, stacked)[1]
+
+    actual = jax.jit(both_passes(scanned))(*stack(entries))
+    assert_same(actual, stack([plain(row, implementation)(*x) for x in entries]), row.dtype)
+
+
+def test_gradient_of_a_gradient(row, implementation):
+    def second(implementation):
+        first = jax.grad(loss_of(row.bound(implementation)), (0, 1))
+        return jax.jit(jax.grad(loss_of(first), range(len(row.shapes))))(*row.arguments())
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = jax.device_get(second("xla"))
+    assert_same(second(implementation), expected, row.dtype)
+
+
+def test_hessian(row, implementation):
+    def hessian(implementation):
+        loss = loss_of(row.bound(implementation))
+        return jax.jit(jax.hessian(loss, len(row.shapes) - 1))(*row.arguments())
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = jax.device_get(hessian("xla"))
+    assert_same(hessian(implementation), expected, row.dtype)
+
+
+@pytest.mark.host
+def test_forward_mode_under_xla(row):
+    loss, last = loss_of(row.bound("xla")), len(row.shapes) - 1
+    forward, reverse = (jax.jit(x(loss, last))(*row.arguments()) for x in (jax.jacfwd, jax.grad))
+    assert_same(forward, reverse, row.dtype)
+
+
+@pytest.mark.parametrize("kind", ["auto", "explicit", "manual"])
+def test_mesh_of_one_device(row, implementation, kind):
+    arguments = row.arguments()
+    expected = plain(row, implementation)(*arguments)
+    axis_types = (AxisType.Auto if kind == "auto" else AxisType.Explicit,) * 2
+    devices = list(expected[0][0].devices())
+    mesh = jax.make_mesh((1, 1), ("data", "model"), axis_types, devices=devices)
+    function = row.bound(implementation)
+    if kind == "manual":
+        function = jax.shard_map(function, in_specs=row.specs, out_specs=row.result_specs)
+    with jax.set_mesh(mesh):
+        placed = jax.device_put(arguments, tuple(NamedSharding(mesh, x) for x in row.specs))
+        actual = jax.jit(both_passes(function))(*placed)
+    assert_same(actual, expected, row.dtype)
+
+
+def test_export_and_run(row, implementation):
+    arguments, function = row.arguments(), plain(row, implementation)
+    platform = "cuda" if implementation and row.custom_calls else "cpu"
+    export = jax.export.export(function, platforms=[platform], disabled_checks=jk.export_checks())
+    assert_same(export(*arguments).call(*arguments), function(*arguments), row.dtype)
+
+
+def test_unknown_implementation_is_refused(row):
+    with pytest.raises(ValueError, match='must be None, "cuda" or "xla", but got \'cudnn\''):
+        jax.eval_shape(functools.partial(row.function, implementation="cudnn"), *row.arguments())

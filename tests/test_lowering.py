@@ -1,0 +1,254 @@
+"""Programs lowered for CUDA, read without running them, and the choice of kernel or reference."""
+
+import functools
+import re
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxkern as jk
+from attention_trial import both_passes, inputs, with_residual_grad
+from contract_rows import both_passes as both_passes_of
+from contract_rows import rows_with_kernels
+from jaxkern import _extension
+from jaxkern._mechanism import dispatch
+from rounding import assert_same
+
+pytestmark = [pytest.mark.host, pytest.mark.usefixtures("extension")]
+
+FORWARD, BACKWARD = "jaxkern_attention_forward", "jaxkern_attention_backward"
+
+
+def lower(function, *arguments):
+    traced = jax.jit(lambda *xs: function(*xs)).trace(*arguments)
+    return traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+def lower_attention(arrays, **options):
+    return lower(functools.partial(both_passes, **options), arrays)
+
+
+def custom_calls(text):
+    return re.findall(r"stablehlo\.custom_call @(jaxkern_\w+)", text)
+
+
+def parse(text, name):
+    """A custom call's attributes as text, and the types of its operands and results by name."""
+    (line,) = (x for x in text.splitlines() if f"custom_call @{name}" in x)
+    config = re.search(r"backend_config = \{(.*?)\}", line)[1]
+    attributes = dict(re.findall(r'(\w+) = ("[^"]*"|[^,]+)', config))
+    signature = line.rsplit(" : ", 1)[1].split(" -> ")
+    operands, results = (
+        dict(zip(attributes.pop(x)[1:-1].split(","), re.findall(r"<(\w+)>", types), strict=True))
+        for x, types in zip(("operands", "results"), signature, strict=True)
+    )
+    return attributes, operands, results
+
+
+def test_plain_call_is_two_custom_calls_and_nothing_else(extension):
+    text = lower_attention(inputs(5, 7, 4, 2, 16, 8, (3, 2)), is_causal=True, query_offset=-2)
+    assert re.findall(r"stablehlo\.\w+", text) == ["stablehlo.custom_call"] * 2
+
+    attributes = {"is_causal": "true", "query_offset": "-2 : i64", "scale": "2.500000e-01 : f32"}
+    qkv = {"query": "3x2x5x4x16xbf16", "key": "3x2x7x2x16xbf16", "value": "3x2x7x2x8xbf16"}
+    saved = {"out": "3x2x5x4x8xbf16", "residual": "3x2x5x4xf32"}
+    scratch = extension.attention_forward_workspace()
+    assert parse(text, FORWARD) == (attributes, qkv, saved | {"workspace": f"{scratch}xui8"})
+    scratch = extension.attention_backward_workspace(6, 5, 7, 4, 2, 16, 8)
+    assert parse(text, BACKWARD) == (
+        attributes,
+        qkv | saved | {"out_grad": saved["out"]},
+        {f"{name}_grad": x for name, x in qkv.items()} | {"workspace": f"{scratch}xui8"},
+    )
+
+
+def test_traced_values_are_operands():
+    traced = {"scale": np.float16(1), "query_offset": np.int8(1)}
+    text = lower_attention(with_residual_grad(inputs(5)) | traced)
+    for name in (FORWARD, BACKWARD):
+        attributes, operands, results = parse(text, name)
+        assert attributes == {"is_causal": "false"}
+        assert (operands["scale"], operands["query_offset"]) == ("2xf32", "2xi32")
+    assert operands["residual_grad"] == results["scale_grad"] == "2x5x2xf32"
+
+
+def test_scale_gradient_is_left_out_unless_needed():
+    def query_grad(x, scale):
+        return jax.grad(lambda q: jk.dot_product_attention(q, x, x, scale=scale).sum())(x)
+
+    _, operands, results = parse(lower(query_grad, inputs()["query"], 0.5), BACKWARD)
+    assert "scale" in operands
+    assert "residual_grad" not in operands
+    assert "scale_grad" not in results
+
+
+def test_vmap_adds_a_batch_axis_and_no_copy():
+    text = lower(jax.vmap(both_passes), inputs(5, batch=(3, 2)))
+    assert re.findall(r"stablehlo\.\w+", text) == ["stablehlo.custom_call"] * 2
+    assert parse(text, FORWARD)[1]["query"] == "3x2x5x2x64xbf16"
+
+
+def test_precision_never_causes_a_fallback():
+    assert custom_calls(lower_attention(inputs(), precision="highest")) == [FORWARD, BACKWARD]
+    with jax.default_matmul_precision("highest"):
+        assert custom_calls(lower_attention(inputs())) == [FORWARD, BACKWARD]
+
+
+def test_default_precision_reaches_a_reference_that_is_lowered_later():
+    query = inputs(dtype=np.float32)["query"]
+
+    def attend(x):
+        with jax.default_matmul_precision("highest"):
+            return jk.dot_product_attention(x, x, x)
+
+    with pytest.warns(jk.FallbackWarning):
+        assert lower(attend, query).count("precision = [HIGHEST, HIGHEST]") == 2
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options", "cause"),
+    [
+        ({"dtype": np.float32}, {}, "the inputs are float32"),
+        ({"D": 12}, {}, "query has 12"),
+        ({"E": 264}, {}, "value has 264"),
+        ({}, {"bias": np.zeros(40, np.float32)}, "bias"),
+        ({}, {"mask": np.ones(40, bool)}, "mask"),
+        ({}, {"query_seq_lengths": [1, 2]}, "query_seq_lengths"),
+        ({}, {"key_value_seq_lengths": [1, 2]}, "key_value_seq_lengths"),
+        ({}, {"local_window_size": 0}, "local_window_size"),
+        ({}, {"segment_ids": np.ones((2, 40), int)}, "segment_ids"),
+        ({}, {"softcap": 30}, "softcap"),
+        ({}, {"alibi_slopes": np.ones(2)}, "alibi_slopes"),
+        ({}, {"sinks": np.ones(2)}, "sinks"),
+        ({}, {"dropout_rate": 0.1, "dropout_rng": np.zeros(2, np.uint32)}, "dropout"),
+        ({}, {"reproducible": True}, "reproducible=True"),
+    ],
+    ids=lambda x: x if isinstance(x, str) else "",
+)
+def test_uncovered_call_warns_once_or_raises(sizes, options, cause):
+    with pytest.warns(jk.FallbackWarning, match=f"dot_product_attention.*{cause}") as caught:
+        assert custom_calls(lower_attention(inputs(**sizes), **options)) == []
+    assert len(caught) == 1
+    with pytest.raises(ValueError, match=f'implementation="cuda".*{cause}'):
+        lower_attention(inputs(**sizes), implementation="cuda", **options)
+
+
+def fake_gpu(capability):
+    return types.SimpleNamespace(compute_capability=capability, device_kind="Some GPU")
+
+
+@rows_with_kernels
+@pytest.mark.parametrize(
+    ("capability", "driver", "cause"),
+    [
+        ("8.0", 13000, "Some GPU has 8.0"),
+        ("10.0", 13000, "Some GPU has 10.0"),
+        ("9.0", 11080, "driver supports only CUDA 11.8"),
+        ("9.0", None, "not built"),
+    ],
+)
+def test_unfit_machine_warns_or_raises(row, extension, monkeypatch, capability, driver, cause):
+    monkeypatch.setattr(_extension, "local_gpus", lambda: [fake_gpu(capability)])
+    monkeypatch.setattr(extension, "driver_version", lambda: driver)
+    if driver is None:
+        monkeypatch.setattr(_extension, "kernels", None)
+        monkeypatch.setattr(_extension, "load_failure", "not built")
+    with pytest.warns(jk.FallbackWarning, match=cause):
+        assert custom_calls(lower(row.bound(None), *row.arguments())) == []
+    with pytest.raises(RuntimeError, match=cause):
+        lower(row.bound("cuda"), *row.arguments())
+
+
+@rows_with_kernels
+def test_driver_of_the_same_major_version_is_enough(row, extension, monkeypatch):
+    monkeypatch.setattr(_extension, "local_gpus", lambda: [fake_gpu("9.0")])
+    monkeypatch.setattr(extension, "cuda_version", 13020)
+    monkeypatch.setattr(extension, "driver_version", lambda: 13000)
+    assert custom_calls(lower(row.bound("cuda"), *row.arguments())) == [row.custom_calls[0]]
+
+
+@rows_with_kernels
+def test_cuda_is_refused_on_another_back_end(row):
+    with pytest.raises(RuntimeError, match="need an NVIDIA GPU"):
+        row.bound("cuda")(*row.arguments())
+
+
+@rows_with_kernels
+def test_xla_has_no_custom_call(row):
+    assert custom_calls(lower(both_passes_of(row.bound("xla")), *row.arguments())) == []
+
+
+def export(function, *arguments, platforms=("cuda",)):
+    checks = jk.export_checks()
+    return jax.export.export(jax.jit(function), platforms=platforms, disabled_checks=checks)(
+        *arguments
+    )
+
+
+@rows_with_kernels
+def test_export_for_two_platforms_runs_the_reference_on_the_cpu(row):
+    function, arguments = both_passes_of(row.bound(None)), row.arguments()
+    exported = export(function, *arguments, platforms=("cpu", "cuda"))
+    assert tuple(custom_calls(exported.mlir_module())) == row.custom_calls
+    assert_same(exported.call(*arguments), jax.jit(function)(*arguments), row.dtype)
+
+
+@rows_with_kernels
+def test_export_needs_the_checks(row):
+    with pytest.raises(ValueError, match=row.custom_calls[0]):
+        jax.export.export(jax.jit(row.bound(None)), platforms=["cuda"])(*row.arguments())
+
+
+@rows_with_kernels
+@pytest.mark.parametrize("manual", [True, False], ids=["shard_map", "explicit"])
+def test_export_over_devices_hands_the_kernel_one_shard(row, manual):
+    mesh = jax.sharding.AbstractMesh((2, 2), ("data", "model"), (AxisType.Explicit,) * 2)
+    shapes = [
+        jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, spec))
+        for shape, dtype, spec in zip(row.shapes, row.dtypes, row.specs, strict=True)
+    ]
+    function = row.bound("cuda")
+    if manual:
+        function = jax.shard_map(function, in_specs=row.specs, out_specs=row.result_specs)
+    with jax.sharding.use_abstract_mesh(mesh):
+        text = export(both_passes_of(function), *shapes).mlir_module()
+    text = re.sub(r" loc\(.*", "", text)
+    shard = "x".join(map(str, shapes[0].sharding.shard_shape(shapes[0].shape)))
+    for name in row.custom_calls:
+        assert next(iter(parse(text, name)[1].values())).startswith(f"{shard}x")
+
+
+def test_auto_axes_hand_the_kernel_one_shard(monkeypatch):
+    # The compiler asks for the shard's program, so that takes a CPU compilation to see.
+    seen = []
+
+    def spy(call, *shards):
+        seen.append(shards[0].shape)
+        return dispatch.run_reference(call, *shards)
+
+    monkeypatch.setattr(dispatch, "use_kernel", lambda *_: True)
+    monkeypatch.setattr(dispatch, "run_kernel", spy)
+    mesh = jax.make_mesh((2, 2), ("x", "y"), (AxisType.Auto,) * 2, devices=jax.devices("cpu")[:4])
+    arrays = jax.device_put(inputs(5), NamedSharding(mesh, P("x", None, "y")))
+    jax.jit(lambda x: both_passes(x)).lower(arrays).compile()
+    assert seen[-2:] == [(1, 5, 1, 64)] * 2
+
+
+def test_symbolic_shapes_export_the_reference():
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, t, 2, 8"), jnp.bfloat16)
+    with pytest.warns(jk.FallbackWarning, match="fixed shapes"):
+        exported = export(
+            lambda x: jk.dot_product_attention(x, x, x), shape, platforms=("cpu", "cuda")
+        )
+    x = inputs(D=8)["query"]
+    assert_same(exported.call(x), jk.dot_product_attention(x, x, x), x.dtype)
+
+
+@pytest.mark.parametrize("sizes", [{"T": 0, "S": 3}, {"S": 0}, {"batch": (0,)}], ids=str)
+def test_empty_arrays_reach_no_kernel(sizes):
+    assert custom_calls(lower_attention(inputs(**sizes), implementation="cuda")) == []

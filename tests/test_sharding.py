@@ -1,0 +1,195 @@
+"""Several CPU devices. The reference stands where the kernel would, inside the same partitioning."""
+
+import contextlib
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxkern as jk
+from attention_trial import inputs
+from contract_rows import both_passes, every_row
+from rounding import assert_same
+
+pytestmark = pytest.mark.host
+
+AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
+auto_or_explicit = pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=["auto", "explicit"])
+HEADS = P("data", None, "model")
+GATHERS = ("all-gather", "all-to-all", "collective-permute")
+
+
+def make_mesh(kind, shape=(2, 2)):
+    kinds = kind if isinstance(kind, tuple) else (kind, kind)
+    devices = jax.devices("cpu")[: np.prod(shape)]
+    return jax.make_mesh(shape, ("data", "model"), kinds, devices=devices)
+
+
+def place(mesh, arguments, specs):
+    return jax.device_put(tuple(arguments), tuple(NamedSharding(mesh, spec) for spec in specs))
+
+
+def qkv(**sizes):
+    arrays = inputs(**{"T": 6, "D": 4, "dtype": np.float32} | sizes)
+    return arrays["query"], arrays["key"], arrays["value"]
+
+
+@functools.cache
+def on_one_device(row):
+    return jax.device_get(jax.jit(both_passes(row.bound(None)))(*row.arguments()))
+
+
+def compare(function, mesh, arguments, specs, *, expected=None, set_mesh=True, banned=GATHERS):
+    """Checks both passes against one device's, and returns the results and gradients."""
+    if expected is None:
+        expected = jax.jit(both_passes(function))(*arguments)
+    placed = place(mesh, arguments, specs)
+    with jax.set_mesh(mesh) if set_mesh else contextlib.nullcontext():
+        compiled = jax.jit(both_passes(function)).lower(*placed).compile()
+    assert [name for name in banned if name in compiled.as_text()] == []
+    actual = compiled(*placed)
+    assert_same(actual, expected, arguments[0].dtype)
+    return actual
+
+
+def compare_row(row, function, mesh, **options):
+    expected = on_one_device(row)
+    return compare(function, mesh, row.arguments(), row.specs, expected=expected, **options)
+
+
+@every_row
+@pytest.mark.parametrize(
+    ("kind", "set_mesh", "implementation"),
+    [
+        pytest.param(AUTO, True, None, id="auto"),
+        pytest.param(AUTO, False, None, id="auto-no-context"),
+        pytest.param(EXPLICIT, True, None, id="explicit"),
+        pytest.param(EXPLICIT, False, None, id="explicit-no-context"),
+        pytest.param(EXPLICIT, True, "xla", id="explicit-xla"),
+        pytest.param((EXPLICIT, AUTO), True, None, id="mixed"),
+    ],
+)
+def test_sharded_jit(row, kind, set_mesh, implementation):
+    mesh = make_mesh(kind)
+    results, grads = compare_row(row, row.bound(implementation), mesh, set_mesh=set_mesh)
+    for array, spec in zip(results + grads, row.result_specs + row.specs, strict=True):
+        assert array.sharding.is_equivalent_to(NamedSharding(mesh, spec), array.ndim)
+
+
+@every_row
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_shard_map(row, check_vma):
+    function = jax.shard_map(
+        row.bound(None), in_specs=row.specs, out_specs=row.result_specs, check_vma=check_vma
+    )
+    compare_row(row, function, make_mesh(EXPLICIT))
+
+
+@every_row
+@auto_or_explicit
+def test_shard_map_over_some_axes(row, kind):
+    def only_data(specs):
+        return tuple(P(*(axis if axis == "data" else None for axis in spec)) for spec in specs)
+
+    function = jax.shard_map(
+        row.bound(None),
+        in_specs=only_data(row.specs),
+        out_specs=only_data(row.result_specs),
+        axis_names={"data"},
+    )
+    compare_row(row, function, make_mesh(kind), banned=GATHERS if kind == EXPLICIT else ())
+
+
+@every_row
+def test_scan_carry_inside_shard_map(row):
+    def twice(first, *rest):
+        step = jax.checkpoint(lambda x, _: (row.bound(None)(x, *rest)[0], None))
+        return jax.lax.scan(step, first, length=2)[0]
+
+    expected = jax.jit(both_passes(twice))(*row.arguments())
+    sharded = jax.shard_map(twice, in_specs=row.specs, out_specs=row.specs[0])
+    compare(sharded, make_mesh(EXPLICIT), row.arguments(), row.specs, expected=expected)
+
+
+@every_row
+@auto_or_explicit
+def test_vmap_over_a_sharded_axis(row, kind):
+    _, *rest = row.arguments()
+    firsts = np.stack([row.arguments(seed)[0] for seed in range(2)])
+    specs = [P(*(None if axis == "data" else axis for axis in spec)) for spec in row.specs]
+    function = jax.vmap(row.bound(None), (0, *(None for _ in rest)))
+    compare(function, make_mesh(kind), (firsts, *rest), (P("data", *specs[0]), *specs[1:]))
+
+
+@auto_or_explicit
+def test_gradient_of_a_gradient(kind):
+    function = jax.grad(lambda *xs: jnp.sin(jk.dot_product_attention(*xs)).sum())
+    compare(function, make_mesh(kind), qkv(), [HEADS] * 3)
+
+
+@auto_or_explicit
+def test_eager(kind):
+    mesh, arguments = make_mesh(kind), qkv()
+    out = jk.dot_product_attention(*place(mesh, arguments, [HEADS] * 3))
+    assert out.sharding.is_equivalent_to(NamedSharding(mesh, HEADS), out.ndim)
+    assert_same(out, jk.dot_product_attention(*arguments), np.float32)
+
+
+@auto_or_explicit
+def test_summed_output_hides_no_gather(kind):
+    mesh, arguments = make_mesh(kind, (4, 1)), qkv(batch=(4,))
+    grad = jax.jit(jax.grad(lambda *xs: jk.dot_product_attention(*xs).sum(), (0, 1, 2)))
+    expected = grad(*arguments)
+    with jax.set_mesh(mesh):
+        placed = place(mesh, arguments, [P("data")] * 3)
+        compiled = grad.lower(*placed).compile()
+    assert [name for name in (*GATHERS, "all-reduce") if name in compiled.as_text()] == []
+    assert_same(compiled(*placed), expected, np.float32)
+
+
+@auto_or_explicit
+@pytest.mark.parametrize(("H", "K"), [(4, 1), (8, 2), (12, 3)])
+def test_key_heads_that_the_devices_do_not_divide(kind, H, K):
+    specs = (HEADS, P("data"), P("data"))
+    compare(jk.dot_product_attention, make_mesh(kind, (2, 4)), qkv(H=H, K=K), specs)
+
+
+def test_key_heads_over_part_of_a_mesh_axis():
+    # Splitting a sharded projection into two heads leaves each on half of the axis.
+    def attend(query, packed):
+        key = packed.reshape(2, 6, 2, 4)
+        return jk.dot_product_attention(query, key, key)
+
+    query, key, _ = qkv(H=8, K=2)
+    compare(attend, make_mesh(AUTO, (2, 4)), (query, key.reshape(2, 6, 8)), [HEADS] * 2, banned=())
+
+
+@auto_or_explicit
+@pytest.mark.parametrize("spec", [P("data", "model"), P(None, None, "data", "model")], ids=str)
+def test_axes_that_cannot_be_split_are_gathered(kind, spec):
+    function = functools.partial(jk.dot_product_attention, is_causal=True)
+    compare(function, make_mesh(kind), qkv(), [spec] * 3, banned=())
+
+
+@auto_or_explicit
+def test_operands_sharded_differently(kind):
+    specs = (P("data"), P("model"), P(None, None, "model"))
+    compare(jk.dot_product_attention, make_mesh(kind), qkv(), specs, banned=())
+
+
+@auto_or_explicit
+def test_dropout_differs_between_shards_and_equals_one_devices(kind):
+    arguments = [np.tile(x, (4, 1, 2, 1)) for x in qkv(T=16, H=1, batch=(1,))]
+    function = functools.partial(
+        jk.dot_product_attention,
+        dropout_rate=0.5,
+        dropout_rng=np.array([0, 3], np.uint32),
+        key_value_seq_lengths=np.full(4, 15),
+        mask=~np.eye(16, dtype=bool),
+    )
+    out, _ = compare(function, make_mesh(kind), arguments, [HEADS] * 3)
+    assert len({x.tobytes() for x in np.asarray(out).swapaxes(1, 2).reshape(8, -1)}) == 8
