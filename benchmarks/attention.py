@@ -1,0 +1,133 @@
+"""The attention family: its shapes, its contenders and its oracle."""
+
+import functools
+import importlib.util
+
+import jax
+import jax.numpy as jnp
+
+import jaxkern as jk
+from harness import Case, Function
+from results import FORWARD, OURS, TRAINING
+
+K = 1024
+# XLA holds about four float32 arrays of scores, and an H100 gives JAX 60 GiB.
+XLA_MAX_SCORES = 2**31
+
+
+def oracle(query: jax.Array, key: jax.Array, value: jax.Array, *, is_causal: bool) -> jax.Array:
+    """Textbook attention, one head at a time so that long sequences fit."""
+    batch, length, heads, size = query.shape
+
+    def by_head(array: jax.Array) -> jax.Array:
+        array = jnp.repeat(array, heads // array.shape[2], axis=2)
+        return array.swapaxes(1, 2).reshape(batch * heads, -1, size)
+
+    @jax.checkpoint
+    def attend(head: list[jax.Array]) -> jax.Array:
+        q, k, v = head
+        scores = q @ k.T * size**-0.5
+        if is_causal:
+            scores = jnp.where(jnp.tri(*scores.shape, dtype=bool), scores, -jnp.inf)
+        return jax.nn.softmax(scores) @ v
+
+    output = jax.lax.map(attend, [by_head(array) for array in (query, key, value)])
+    return output.reshape(batch, heads, length, size).swapaxes(1, 2)
+
+
+def _contenders(head_size: int, scores: int) -> dict[str, Function]:
+    contenders = {
+        OURS: functools.partial(jk.dot_product_attention, implementation="cuda"),
+        "cuDNN": functools.partial(jax.nn.dot_product_attention, implementation="cudnn"),
+    }
+    # Its wheel is built for this one head size.
+    if head_size == 128 and importlib.util.find_spec("flash_attn3_jax"):
+        from flash_attn3_jax import flash_mha
+
+        contenders["FA3"] = flash_mha
+    if scores <= XLA_MAX_SCORES:
+        contenders["XLA"] = functools.partial(jax.nn.dot_product_attention, implementation="xla")
+    return contenders
+
+
+def case(
+    group: str,
+    label: str,
+    shape: tuple[int, int, int, int],
+    *,
+    causal: bool,
+    keys: int | None = None,
+    key_heads: int | None = None,
+    dtype: str = "bfloat16",
+    timed: bool = True,
+) -> Case:
+    """Attention of a `[batch, length, heads, head size]` query; by default over keys like it."""
+    batch, length, heads, size = shape
+    keys = keys or length
+    query = jax.ShapeDtypeStruct(shape, dtype)
+    key = jax.ShapeDtypeStruct((batch, keys, key_heads or heads, size), dtype)
+    scores = batch * heads * length * keys
+    operations = (2 if causal else 4) * scores * size
+    return Case(
+        group=group,
+        label=f"{label} {'causal' if causal else 'full'}",
+        inputs={"query": query, "key": key, "value": key},
+        output=query,
+        contenders={
+            name: functools.partial(function, is_causal=causal)
+            for name, function in _contenders(size, scores).items()
+        },
+        oracle=functools.partial(oracle, is_causal=causal) if timed else None,
+        work={FORWARD: operations, TRAINING: 3.5 * operations},
+        unit="TFLOP/s",
+    )
+
+
+def dense() -> list[Case]:
+    """16,384 tokens a batch at a width of 2,048, and Llama 3's grouped heads."""
+    grid = [
+        case(f"size {size}", f"{n}k", (16 // n, n * K, 2048 // size, size), causal=causal)
+        for size in (64, 128, 256)
+        for causal in (False, True)
+        for n in (1, 4, 16)
+    ]
+    grouped = [
+        case("grouped", "8k", (2, 8 * K, 32, 128), key_heads=8, causal=causal)
+        for causal in (False, True)
+    ]
+    return grid + grouped
+
+
+def off_grid() -> list[Case]:
+    """Shapes that fit no tile, or that leave part of the GPU without work."""
+    return [
+        case("size 64", "777", (21, 777, 32, 64), causal=False),
+        case("size 128", "3,000", (5, 3000, 16, 128), causal=True),
+        case("size 128", "12,345", (1, 12345, 16, 128), causal=True),
+        *(case(f"size {d}", "4k", (4, 4 * K, 16, d), causal=True) for d in (80, 96, 192)),
+        case("float16", "4k", (4, 4 * K, 16, 128), dtype="float16", causal=True),
+        case("one key head, batch 1", "4k", (1, 4 * K, 16, 128), key_heads=1, causal=True),
+        case("128 queries", "32k", (4, 128, 16, 128), keys=32 * K, causal=False),
+    ]
+
+
+def accuracy() -> list[Case]:
+    return [
+        case(f"{dtype}, size {size}", "2k", (2, 2 * K, 8, size), dtype=dtype, causal=True)
+        for dtype in ("bfloat16", "float16")
+        for size in (64, 128, 256)
+    ]
+
+
+def memory() -> list[Case]:
+    return [
+        case("size 128", f"{n}k", (1, n * K, 16, 128), causal=True, timed=False) for n in (32, 128)
+    ]
+
+
+SUITES = {
+    "attention-dense": dense,
+    "attention-off-grid": off_grid,
+    "attention-accuracy": accuracy,
+    "attention-memory": memory,
+}

@@ -1,0 +1,93 @@
+"""Measures jaxkern beside its peers on a GPU, and writes the results as JSON."""
+
+import argparse
+import importlib.metadata
+import json
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+
+import attention
+import harness
+import tables
+from results import OURS, PASSES, Row, Run, contenders, title
+
+SUITES = attention.SUITES
+PEERS = ("cuDNN", "FA3", "XLA")
+
+
+def describe_machine() -> Run:
+    device = jax.devices()[0]
+    if device.platform != "gpu":
+        sys.exit(f"error: the benchmark needs an NVIDIA GPU, but JAX runs on {device.platform}")
+    wanted = ("jaxkern", "jax", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13", "flash-attn3-jax")
+    versions = {
+        name: package.version
+        for name in wanted
+        for package in importlib.metadata.distributions(name=name)
+    }
+    return {"gpu": device.device_kind, "versions": versions, "suites": {}}
+
+
+def print_row(row: Row, *, with_kernels: bool) -> None:
+    cells = (
+        f"{name} " + "/".join(tables.speed_cell(row, pass_name, name) for pass_name in PASSES)
+        for name in contenders([row])
+    )
+    print(f"{title(row):<32}", *(f"{cell:<17}" for cell in cells), row["unit"], flush=True)
+    for pass_name, outcomes in row["outcomes"].items():
+        for name, outcome in outcomes.items():
+            if "failure" in outcome:
+                print(f"  {name}, {pass_name}: {outcome['reason']}")
+            elif with_kernels and "kernels" in outcome:
+                print(f"  {name}, {pass_name}:")
+                for kernel, ms in outcome["kernels"]:
+                    print(f"{ms:12.4f} ms  {kernel}")
+
+
+def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
+    parser.add_argument("--match", default="", help="a regular expression that selects shapes")
+    parser.add_argument("--kernels", action="store_true", help="print the time of each kernel")
+    parser.add_argument("--output", type=Path, help="the JSON file, rewritten after every shape")
+    return parser.parse_args(argv)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    options = parse_arguments(argv)
+    run = describe_machine()
+    selected = [
+        (suite, case)
+        for suite in options.suites
+        for case in SUITES[suite]()
+        if re.search(options.match, f"{case.group}, {case.label}")
+    ]
+    if not selected:
+        sys.exit(f"error: no shape matches {options.match!r}; one is named 'size 64, 1k causal'")
+    if options.output:
+        options.output.parent.mkdir(parents=True, exist_ok=True)
+
+    print(f"{tables.machine(run)}\nCompiling {len(selected)} shapes...", flush=True)
+    rows = harness.measure([case for _, case in selected], [OURS, *options.peers])
+    failures = []
+    for (suite, _), row in zip(selected, rows, strict=True):
+        run["suites"].setdefault(suite, []).append(row)
+        print_row(row, with_kernels=options.kernels)
+        if options.output:
+            options.output.write_text(json.dumps(run) + "\n")
+        if any("failure" in outcomes[OURS] for outcomes in row["outcomes"].values()):
+            failures.append(title(row))
+
+    for suite, measured in run["suites"].items():
+        print(f"\n{suite}\n{tables.overview(measured)}")
+    if failures:
+        sys.exit(f"error: {OURS} failed on {'; '.join(failures)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,45 @@
+"""GPU time of compiled programs, from CUPTI."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+
+REPEATS = 7
+
+Call = tuple[jax.stages.Compiled, Sequence[jax.Array]]
+
+
+class Kernel(NamedTuple):
+    name: str
+    ms: float
+
+
+def total_ms(kernels: Sequence[Kernel]) -> float:
+    return sum(kernel.ms for kernel in kernels)
+
+
+def trace_kernels(program: jax.stages.Compiled, arguments: Sequence[jax.Array]) -> list[Kernel]:
+    """Runs `program` once to warm up, then again to list every kernel that it launches."""
+    from jax.experimental.mosaic.gpu.profiler import Cupti
+
+    # Detaching CUPTI after each of hundreds of measurements would outlast the measurements.
+    _, kernels = Cupti(finalize=False).measure(program, aggregate=False)(*arguments)
+    if not kernels:
+        raise RuntimeError("CUPTI saw no kernel. Is another profiler attached?")
+    return [Kernel(*kernel) for kernel in kernels]
+
+
+def median_runs(calls: dict[str, Call]) -> dict[str, list[Kernel]]:
+    """The kernels of each call's median run.
+
+    The calls take turns, and each round starts with another, because a card at its power limit
+    slows down as it works.
+    """
+    names = list(calls)
+    runs: dict[str, list[list[Kernel]]] = {name: [] for name in names}
+    for repeat in range(REPEATS):
+        for turn in range(len(names)):
+            name = names[(repeat + turn) % len(names)]
+            runs[name].append(trace_kernels(*calls[name]))
+    return {name: sorted(runs[name], key=total_ms)[REPEATS // 2] for name in names}
