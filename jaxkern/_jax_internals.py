@@ -1,6 +1,6 @@
 """Every use of JAX's private interface, so that a new release can break only this file."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +12,6 @@ from jax.sharding import Mesh, PartitionSpec
 
 apply_primitive = dispatch.apply_primitive
 canonicalize_precision = lax.canonicalize_precision
-dead_code_rules = partial_eval.dce_rules
 
 
 def match_varying_axes(arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
@@ -23,6 +22,12 @@ def match_varying_axes(arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
 def require_devices_during_lowering(primitive: Primitive) -> None:
     """Lets the primitive's lowering use `custom_partitioning`."""
     dispatch.prim_requires_devices_during_lowering.add(primitive)
+
+
+def define_dead_code_rule(primitive: Primitive, rule: Callable[[list[bool], Any], Any]) -> None:
+    """Sets a rule from the used results and the equation to the used operands and a new one."""
+    # Newer releases pass one more argument between the two.
+    partial_eval.dce_rules[primitive] = lambda *arguments: rule(arguments[0], arguments[-1])
 
 
 def lowering_devices(ctx: mlir.LoweringRuleContext) -> Sequence[Any]:

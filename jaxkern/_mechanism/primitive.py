@@ -36,7 +36,7 @@ def _define(name: str, auto: bool) -> Primitive:
     primitive.def_abstract_eval(_abstract_eval)
     batching.fancy_primitive_batchers[primitive] = _batch
     ad.primitive_jvps[primitive] = _jvp
-    _jax_internals.dead_code_rules[primitive] = _drop_unused_gradients
+    _jax_internals.define_dead_code_rule(primitive, _drop_unused_gradients)
     for platform in (None, "cuda"):
         rule = functools.partial(_lower, on_cuda=platform == "cuda", auto=auto)
         mlir.register_lowering(primitive, rule, platform=platform)
