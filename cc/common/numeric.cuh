@@ -1,0 +1,67 @@
+// Conversions between float and pairs of 16-bit numbers, and base-2 exponentials.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <cuda/std/limits>
+#include <type_traits>
+
+#include "common/arithmetic.h"
+#include "common/runtime.h"
+
+namespace jaxkern {
+
+using bfloat16 = __nv_bfloat16;
+using float16 = __half;
+
+inline constexpr float kInfinity = cuda::std::numeric_limits<float>::infinity();
+inline constexpr float kLog2E = 1.4426950408889634f;
+inline constexpr float kLn2 = 0.6931471805599453f;
+
+// Calls run<T>() with the C++ type that `type` stands for.
+template <class Run>
+void with_element_type(ElementType type, Run run) {
+  if (type == ElementType::kBfloat16) return run.template operator()<bfloat16>();
+  return run.template operator()<float16>();
+}
+
+template <class T>
+JK_DEVICE uint32_t pack_pair(float low, float high) {
+  uint32_t pair;
+  if constexpr (std::is_same_v<T, bfloat16>) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+template <class T>
+JK_DEVICE float2 unpack_pair(uint32_t pair) {
+  if constexpr (std::is_same_v<T, bfloat16>) {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
+  } else {
+    return __half22float2(reinterpret_cast<const __half2&>(pair));
+  }
+}
+
+// The dot product of two vectors of eight numbers.
+template <class T>
+JK_DEVICE float dot(uint4 a, uint4 b) {
+  const auto of_pairs = [](uint32_t left, uint32_t right) {
+    const float2 x = unpack_pair<T>(left), y = unpack_pair<T>(right);
+    return x.x * y.x + x.y * y.y;
+  };
+  return of_pairs(a.x, b.x) + of_pairs(a.y, b.y) + of_pairs(a.z, b.z) + of_pairs(a.w, b.w);
+}
+
+// One instruction, where exp2f spends three more to keep denormal results.
+JK_DEVICE float fast_exp2(float x) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+  return power;
+}
+
+}  // namespace jaxkern

@@ -1,0 +1,47 @@
+// A thread's place in its warp, and exchanges within a quad: four adjacent lanes.
+#pragma once
+
+#include <cstdint>
+
+#include "common/arithmetic.h"
+
+namespace jaxkern {
+
+inline constexpr int kWarpSize = 32;
+inline constexpr unsigned kAllLanes = 0xffffffffu;
+
+JK_DEVICE int lane_index() { return threadIdx.x % kWarpSize; }
+JK_DEVICE int quad_index() { return lane_index() / 4; }
+JK_DEVICE int lane_in_quad() { return threadIdx.x % 4; }
+
+// Tells the compiler that all lanes agree, which moves what follows to the uniform datapath.
+JK_DEVICE int warp_uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+JK_DEVICE int warp_index() { return warp_uniform(threadIdx.x / kWarpSize); }
+
+JK_DEVICE float quad_max(float value) {
+  value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, 1));
+  return fmaxf(value, __shfl_xor_sync(kAllLanes, value, 2));
+}
+
+JK_DEVICE float quad_sum(float value) {
+  value += __shfl_xor_sync(kAllLanes, value, 1);
+  return value + __shfl_xor_sync(kAllLanes, value, 2);
+}
+
+// Transposes the 4 x 4 matrix of which each lane of a quad holds one row.
+JK_DEVICE uint4 quad_transpose(uint4 row) {
+  const auto exchange = [](uint32_t& first, uint32_t& second, int distance) {
+    const bool is_upper = threadIdx.x & distance;
+    const uint32_t received = __shfl_xor_sync(kAllLanes, is_upper ? first : second, distance);
+    first = is_upper ? received : first;
+    second = is_upper ? second : received;
+  };
+  exchange(row.x, row.y, 1);
+  exchange(row.z, row.w, 1);
+  exchange(row.x, row.z, 2);
+  exchange(row.y, row.w, 2);
+  return row;
+}
+
+}  // namespace jaxkern

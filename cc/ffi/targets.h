@@ -1,0 +1,12 @@
+// Each family of operations lists its custom calls.
+#pragma once
+
+#include <vector>
+
+#include "ffi/call.h"
+
+namespace jaxkern::ffi {
+
+std::vector<Target> attention_targets();
+
+}  // namespace jaxkern::ffi

@@ -1,0 +1,150 @@
+// Hand-overs between the warps of a block, and between them and the copy engine.
+#pragma once
+
+#include "common/warp.cuh"
+
+namespace jaxkern::sm90 {
+
+JK_DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// True in one lane of a converged warp, and always the same one.
+JK_DEVICE bool elect_one() {
+  uint32_t is_elected;
+  asm volatile(
+      "{\n"
+      ".reg .pred elected;\n"
+      "elect.sync _|elected, 0xffffffff;\n"
+      "selp.b32 %0, 1, 0, elected;\n"
+      "}"
+      : "=r"(is_elected));
+  return is_elected;
+}
+
+// Makes this thread's writes to shared memory visible to the tensor cores and the copy engine.
+JK_DEVICE void publish_to_async_units() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// An mbarrier. A phase ends when all arrivals, and all bytes announced with them, are in.
+class Barrier {
+ public:
+  JK_DEVICE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals));
+  }
+
+  JK_DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
+  JK_DEVICE void arrive_for_warp() {
+    asm volatile(
+        "{\n"
+        ".reg .pred elected;\n"
+        "elect.sync _|elected, 0xffffffff;\n"
+        "@elected mbarrier.arrive.shared::cta.b64 _, [%0];\n"
+        "}" ::"r"(address())
+        : "memory");
+  }
+
+  JK_DEVICE void arrive_expecting(uint32_t bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  JK_DEVICE void wait(uint32_t parity) {
+    asm volatile(
+        "{\n"
+        ".reg .pred ended;\n"
+        "retry:\n"
+        "mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;\n"
+        "@!ended bra.uni retry;\n"
+        "}" ::"r"(address()),
+        "r"(parity)
+        : "memory");
+  }
+
+  JK_DEVICE uint32_t address() const { return shared_address(&state_); }
+
+ private:
+  uint64_t state_;
+};
+
+// One party's position in a ring of buffers.
+template <int kStages>
+struct Cursor {
+  uint32_t stage = 0;
+  uint32_t lap_parity = 0;
+
+  JK_DEVICE void advance() {
+    if (++stage == kStages) {
+      stage = 0;
+      lap_parity ^= 1;
+    }
+  }
+};
+
+// The barriers of a ring of buffers that writers fill and readers drain in the same order.
+template <int kStages>
+class Ring {
+ public:
+  using Position = Cursor<kStages>;
+
+  JK_DEVICE void init(int writers, int reading_warps) {
+    for (int stage = 0; stage < kStages; ++stage) {
+      filled_[stage].init(writers);
+      drained_[stage].init(reading_warps);
+    }
+  }
+
+  // Waits until the stage may be written, and returns the barrier that its writers arrive on.
+  JK_DEVICE Barrier& acquire(Position at) {
+    drained_[at.stage].wait(at.lap_parity ^ 1);
+    return filled_[at.stage];
+  }
+
+  // The same for the one thread that has the copy engine write `bytes` to the stage.
+  JK_DEVICE Barrier& acquire_for_copy(Position at, uint32_t bytes) {
+    Barrier& filled = acquire(at);
+    filled.arrive_expecting(bytes);
+    return filled;
+  }
+
+  JK_DEVICE void wait(Position at) { filled_[at.stage].wait(at.lap_parity); }
+  JK_DEVICE void release(Position at) { drained_[at.stage].arrive_for_warp(); }
+
+ private:
+  Barrier filled_[kStages];
+  Barrier drained_[kStages];
+};
+
+// Carries small structs from one thread to every reading warp.
+template <class Message>
+class Mailbox {
+ public:
+  using Position = Cursor<2>;
+
+  JK_DEVICE void init(int reading_warps) { ring_.init(1, reading_warps); }
+
+  JK_DEVICE void send(Position& at, const Message& message) {
+    Barrier& filled = ring_.acquire(at);
+    messages_[at.stage] = message;
+    filled.arrive();
+    at.advance();
+  }
+
+  JK_DEVICE Message receive(Position& at) {
+    ring_.wait(at);
+    const Message message = messages_[at.stage];
+    __syncwarp();
+    ring_.release(at);
+    at.advance();
+    return message;
+  }
+
+ private:
+  Ring<2> ring_;
+  Message messages_[2];
+};
+
+}  // namespace jaxkern::sm90

@@ -1,0 +1,66 @@
+// Warp specialization: one producer warpgroup that loads, and consumer warpgroups that compute.
+#pragma once
+
+#include "sm90/pipeline.cuh"
+
+namespace jaxkern::sm90 {
+
+inline constexpr int kWarpsPerGroup = 4;
+inline constexpr int kWarpgroupSize = kWarpsPerGroup * kWarpSize;
+inline constexpr int kMaxSharedBytes = 227 * 1024;
+
+JK_DEVICE int warp_in_group() { return warp_index() % kWarpsPerGroup; }
+
+template <int kConsumers>
+struct Roles {
+  static_assert(kConsumers == 2 || kConsumers == 3);
+  static constexpr int kThreads = (1 + kConsumers) * kWarpgroupSize;
+  static constexpr int kConsumerWarps = kConsumers * kWarpsPerGroup;
+
+  // Sets up `Shared`, then runs produce(shared) on one thread and consume(shared, index) on each
+  // consumer warpgroup, which gets the registers that the producer gives up.
+  template <class Shared, class Produce, class Consume>
+  static JK_DEVICE void run(Produce produce, Consume consume) {
+    static_assert(sizeof(Shared) <= kMaxSharedBytes);
+    extern __shared__ __align__(1024) char shared_bytes[];
+    Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
+    if (threadIdx.x == 0) {
+      shared.init();
+      publish_to_async_units();
+    }
+    __syncthreads();
+
+    const int warpgroup = warp_uniform(threadIdx.x / kWarpgroupSize);
+    if (warpgroup == 0) {
+      asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kConsumers == 2 ? 24 : 32));
+      if (warp_index() == 0 && elect_one()) produce(shared);
+    } else {
+      asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kConsumers == 2 ? 240 : 160));
+      consume(shared, warpgroup - 1);
+    }
+  }
+};
+
+// Consumers issue their products in turn, so that one's softmax hides behind another's products.
+template <int kConsumers, bool kEnabled = true>
+class Turns {
+ public:
+  JK_DEVICE explicit Turns(int consumer)
+      : own_(1 + consumer), next_(1 + (consumer + 1) % kConsumers) {
+    if (consumer == kConsumers - 1) pass();
+  }
+
+  JK_DEVICE void wait() const {
+    if constexpr (kEnabled) asm volatile("bar.sync %0, %1;" ::"r"(own_), "n"(kPair));
+  }
+
+  JK_DEVICE void pass() const {
+    if constexpr (kEnabled) asm volatile("bar.arrive %0, %1;" ::"r"(next_), "n"(kPair));
+  }
+
+ private:
+  static constexpr int kPair = 2 * kWarpgroupSize;
+  int own_, next_;  // Named barriers. Number 0 belongs to __syncthreads.
+};
+
+}  // namespace jaxkern::sm90

@@ -1,0 +1,42 @@
+#include "sm90/tensor_map.h"
+
+#include "common/runtime.h"
+
+namespace jaxkern::sm90 {
+namespace {
+
+// Looked up at run time, so that the extension loads where there is no driver to link with.
+decltype(&cuTensorMapEncodeTiled) find_encoder() {
+  void* function = nullptr;
+  check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
+                                         cudaEnableDefault),
+        "find cuTensorMapEncodeTiled");
+  if (!function) throw std::runtime_error("the driver lacks cuTensorMapEncodeTiled; update it");
+  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+}
+
+}  // namespace
+
+CUtensorMap make_tensor_map(const void* data, std::array<int64_t, 4> sizes,
+                            std::array<int64_t, 3> strides, int tile_rows) {
+  static const auto encode = find_encoder();
+  cuuint64_t extents[4], byte_strides[3];
+  for (int axis = 0; axis < 4; ++axis) extents[axis] = sizes[axis];
+  for (int axis = 0; axis < 3; ++axis) byte_strides[axis] = strides[axis] * sizeof(uint16_t);
+  const cuuint32_t panel[] = {64, static_cast<cuuint32_t>(tile_rows), 1, 1};
+  const cuuint32_t steps[] = {1, 1, 1, 1};
+
+  CUtensorMap map;
+  const CUresult status =
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, const_cast<void*>(data), extents,
+             byte_strides, panel, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) {
+    throw std::runtime_error("CUDA could not describe an array to the copy engine (driver error " +
+                             std::to_string(status) +
+                             "); its address and strides must be multiples of 16 bytes");
+  }
+  return map;
+}
+
+}  // namespace jaxkern::sm90

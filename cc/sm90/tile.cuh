@@ -1,0 +1,94 @@
+// Matrices of 16-bit numbers in shared memory, in the one layout that all of Hopper's units read.
+//
+// A tile is a series of panels, each 64 columns (128 bytes) wide. Within a panel the 16-byte
+// pieces of row r are permuted by xor with r % 8, which keeps every access free of bank conflicts.
+#pragma once
+
+#include "common/fragment.cuh"
+#include "sm90/pipeline.cuh"
+
+namespace jaxkern::sm90 {
+
+inline constexpr int kPanelColumns = 64;
+inline constexpr int kPanelRowBytes = 128;
+
+// A tile as wgmma reads it. A product sums over the tile's columns, or its rows if `kSumsRows`.
+template <class T, bool kSumsRows, int kPanelBytes>
+class SharedOperand {
+ public:
+  JK_DEVICE explicit SharedOperand(uint32_t address) : start_(address >> 4) {}
+
+  // The matrix descriptor for the 16 terms of the sum from `term` on. Its fields count 16 bytes.
+  JK_DEVICE uint64_t descriptor(int term) const {
+    constexpr uint32_t kPanelStride = kPanelBytes >> 4 << 16;
+    constexpr uint32_t kEightRowStride = 8 * kPanelRowBytes >> 4;
+    constexpr uint32_t kSwizzle128 = 1u << 30;
+    const int offset = kSumsRows ? term * kPanelRowBytes
+                                 : term / kPanelColumns * kPanelBytes + term % kPanelColumns * 2;
+    uint64_t joined;
+    asm("mov.b64 %0, {%1, %2};"
+        : "=l"(joined)
+        : "r"(start_ + kPanelStride + (offset >> 4)), "n"(kEightRowStride | kSwizzle128));
+    return joined;
+  }
+
+ private:
+  uint32_t start_;
+};
+
+template <class T, int kRows, int kColumns>
+struct alignas(1024) Tile {
+  static_assert(sizeof(T) == 2 && kRows % 8 == 0);
+  static constexpr int kPanels = ceil_div(kColumns, kPanelColumns);
+  static constexpr int kPanelBytes = kRows * kPanelRowBytes;
+
+  T panels[kPanels][kRows][kPanelColumns];
+
+  // The rows from `first` on, a multiple of 8, in a product that sums over columns.
+  JK_DEVICE auto rows(int first = 0) const {
+    return SharedOperand<T, false, kPanelBytes>(shared_address(this) + first * kPanelRowBytes);
+  }
+
+  // The columns from `first` on, a multiple of 64, in a product that sums over rows.
+  JK_DEVICE auto columns(int first = 0) const {
+    return SharedOperand<T, true, kPanelBytes>(shared_address(this) + first * (kPanelBytes / 64));
+  }
+
+  // A warp reads the 16 rows from `row` on.
+  JK_DEVICE PackedFragment<T, kColumns> load(int row) const {
+    PackedFragment<T, kColumns> fragment;
+#pragma unroll
+    for (int column = 0; column < kColumns; column += 16) {
+      uint32_t* pairs = fragment.pairs + column / 4;
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+                   : "r"(lane_address(row, column))
+                   : "memory");
+    }
+    return fragment;
+  }
+
+  // A warp writes 16 rows, with their first element at (row, first_column).
+  template <int kWidth>
+  JK_DEVICE void store(const PackedFragment<T, kWidth>& fragment, int row, int first_column) {
+#pragma unroll
+    for (int column = 0; column < kWidth; column += 16) {
+      const uint32_t* pairs = fragment.pairs + column / 4;
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                       lane_address(row, first_column + column)),
+                   "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+                   : "memory");
+    }
+  }
+
+ private:
+  // The piece of the 16 x 16 square at (row, column) that this lane names to ldmatrix or stmatrix.
+  JK_DEVICE uint32_t lane_address(int row, int column) const {
+    const uint32_t lane = lane_index();
+    const uint32_t in_square = lane % 16 * kPanelRowBytes + (lane / 16 ^ lane % 8) * 16;
+    return shared_address(this) + column / kPanelColumns * kPanelBytes + row * kPanelRowBytes +
+           (in_square ^ column % kPanelColumns * 2);
+  }
+};
+
+}  // namespace jaxkern::sm90

@@ -1,0 +1,73 @@
+// Asynchronous matrix products of one warpgroup: 64 rows, a Fragment in each of its four warps.
+//
+// A product runs from its start until a finish() that covers it. In between, its result and any
+// operand in registers belong to the tensor cores. Products finish in the order of their starts.
+#pragma once
+
+#include "sm90/tile.cuh"
+#include "sm90/wgmma_instructions.cuh"
+
+namespace jaxkern::sm90 {
+
+inline constexpr int kWarpgroupRows = 64;
+
+// Keeps the compiler from moving any use of these registers across this point.
+template <int kColumns>
+JK_DEVICE void pin(Fragment<kColumns>& fragment) {
+  fragment.for_each([](float& value, int, int) { asm volatile("" : "+f"(value)); });
+}
+
+template <class T, int kColumns>
+JK_DEVICE void pin(PackedFragment<T, kColumns>& fragment) {
+#pragma unroll
+  for (int i = 0; i < kColumns / 4; ++i) asm volatile("" : "+r"(fragment.pairs[i]));
+}
+
+namespace detail {
+
+template <int kColumns, class T, bool kRowsOfA, int kBytesOfA, bool kRowsOfB, int kBytesOfB>
+JK_DEVICE void issue(Fragment<kColumns>& d, SharedOperand<T, kRowsOfA, kBytesOfA> a,
+                     SharedOperand<T, kRowsOfB, kBytesOfB> b, int term, bool adds) {
+  Wgmma<T, kColumns>::template issue<kRowsOfA, kRowsOfB>(d.values, a.descriptor(term),
+                                                         b.descriptor(term), adds);
+}
+
+template <int kColumns, class T, int kTerms, bool kRowsOfB, int kBytesOfB>
+JK_DEVICE void issue(Fragment<kColumns>& d, const PackedFragment<T, kTerms>& a,
+                     SharedOperand<T, kRowsOfB, kBytesOfB> b, int term, bool adds) {
+  Wgmma<T, kColumns>::template issue<kRowsOfB>(d.values, a.pairs + term / 4, b.descriptor(term),
+                                               adds);
+}
+
+template <int kTerms, int kColumns, class A, class B>
+JK_DEVICE void start(Fragment<kColumns>& d, A&& a, B b, bool adds) {
+  if constexpr (requires { pin(a); }) pin(a);
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#pragma unroll
+  for (int term = 0; term < kTerms; term += 16) issue(d, a, b, term, adds || term > 0);
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+}  // namespace detail
+
+// Starts d = a * b, a sum of kTerms terms. `a` is a SharedOperand or a PackedFragment.
+template <int kTerms, int kColumns, class A, class B>
+JK_DEVICE void start_product(Fragment<kColumns>& d, A&& a, B b) {
+  detail::start<kTerms>(d, a, b, false);
+}
+
+// Starts d += a * b, or d = a * b unless `adds`.
+template <int kTerms, int kColumns, class A, class B>
+JK_DEVICE void start_adding_product(Fragment<kColumns>& d, A&& a, B b, bool adds = true) {
+  pin(d);
+  detail::start<kTerms>(d, a, b, adds);
+}
+
+// Waits for all products but the newest kStillRunning, after which `results` may be read.
+template <int kStillRunning, class... Fragments>
+JK_DEVICE void finish(Fragments&... results) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kStillRunning) : "memory");
+  (pin(results), ...);
+}
+
+}  // namespace jaxkern::sm90
