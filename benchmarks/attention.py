@@ -86,7 +86,7 @@ def case(
 def dense() -> list[Case]:
     """16,384 tokens a batch at a width of 2,048, and Llama 3's grouped heads."""
     grid = [
-        case(f"size {size}", f"{n}k", (16 // n, n * K, 2048 // size, size), causal=causal)
+        case(f"head size {size}", f"{n}k", (16 // n, n * K, 2048 // size, size), causal=causal)
         for size in (64, 128, 256)
         for causal in (False, True)
         for n in (1, 4, 16)
@@ -101,10 +101,10 @@ def dense() -> list[Case]:
 def off_grid() -> list[Case]:
     """Shapes that fit no tile, or that leave part of the GPU without work."""
     return [
-        case("size 64", "777", (21, 777, 32, 64), causal=False),
-        case("size 128", "3,000", (5, 3000, 16, 128), causal=True),
-        case("size 128", "12,345", (1, 12345, 16, 128), causal=True),
-        *(case(f"size {d}", "4k", (4, 4 * K, 16, d), causal=True) for d in (80, 96, 192)),
+        case("head size 64", "777", (21, 777, 32, 64), causal=False),
+        case("head size 128", "3,000", (5, 3000, 16, 128), causal=True),
+        case("head size 128", "12,345", (1, 12345, 16, 128), causal=True),
+        *(case(f"head size {d}", "4k", (4, 4 * K, 16, d), causal=True) for d in (80, 96, 192)),
         case("float16", "4k", (4, 4 * K, 16, 128), dtype="float16", causal=True),
         case("one key head, batch 1", "4k", (1, 4 * K, 16, 128), key_heads=1, causal=True),
         case("128 queries", "32k", (4, 128, 16, 128), keys=32 * K, causal=False),
@@ -113,7 +113,7 @@ def off_grid() -> list[Case]:
 
 def accuracy() -> list[Case]:
     return [
-        case(f"{dtype}, size {size}", "2k", (2, 2 * K, 8, size), dtype=dtype, causal=True)
+        case(f"{dtype}, head size {size}", "2k", (2, 2 * K, 8, size), dtype=dtype, causal=True)
         for dtype in ("bfloat16", "float16")
         for size in (64, 128, 256)
     ]
@@ -121,7 +121,8 @@ def accuracy() -> list[Case]:
 
 def memory() -> list[Case]:
     return [
-        case("size 128", f"{n}k", (1, n * K, 16, 128), causal=True, timed=False) for n in (32, 128)
+        case("head size 128", f"{n}k", (1, n * K, 16, 128), causal=True, timed=False)
+        for n in (32, 128)
     ]
 
 

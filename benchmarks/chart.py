@@ -7,11 +7,12 @@ from pathlib import Path
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 
-from results import PASSES, Row, contenders, rate
+from results import OURS, PASSES, PEERS, Row, contenders, rate
 
-# Okabe and Ito's palette, which colour-blind readers can tell apart. Ours comes first.
-_COLORS = ("#d55e00", "#0072b2", "#56b4e9", "#b0b0b0")
+# Okabe and Ito's palette, which colour-blind readers can tell apart.
+_COLORS = dict(zip((OURS, *PEERS), ("#d55e00", "#0072b2", "#56b4e9", "#b0b0b0"), strict=True))
 
 
 def draw(rows: Sequence[Row], caption: str, path: Path) -> None:
@@ -31,19 +32,20 @@ def draw(rows: Sequence[Row], caption: str, path: Path) -> None:
         line[0].set_ylabel(f"{pass_name.capitalize()}\n{rows[0]['unit']}")
         for axes, group in zip(line, groups.values(), strict=True):
             places = np.arange(len(group))
-            for index, name in enumerate(names):
+            present = contenders(group)
+            for index, name in enumerate(present):
                 heights = [rate(row, pass_name, name) or 0 for row in group]
-                shift = (index - (len(names) - 1) / 2) * width
-                axes.bar(places + shift, heights, width, color=_COLORS[index], label=name)
+                shift = (index - (len(present) - 1) / 2) * width
+                axes.bar(places + shift, heights, width, color=_COLORS[name])
             axes.set_xticks(places, [row["label"].replace(" ", "\n") for row in group])
             axes.set_axisbelow(True)
             axes.grid(axis="y", color="#e6e6e6")
             axes.spines[["top", "right", "left"]].set_visible(False)
-            axes.tick_params(length=0, labelsize=9)
+            axes.tick_params(length=0, labelsize=8)
     for axes, group_name in zip(panels[0], groups, strict=True):
         axes.set_title(group_name.capitalize(), fontsize=11)
-    handles = panels[0, 0].get_legend_handles_labels()
-    figure.legend(*handles, loc="outside upper center", ncols=len(names), frameon=False)
+    handles = [Patch(color=_COLORS[name], label=name) for name in names]
+    figure.legend(handles=handles, loc="outside upper center", ncols=len(names), frameon=False)
     figure.supxlabel(caption, fontsize=8, color="#555555")
     # With no random ids and no date, the same results give the same file.
     with matplotlib.rc_context({"svg.hashsalt": "jaxkern"}):

@@ -13,10 +13,9 @@ import jax
 import attention
 import harness
 import tables
-from results import OURS, PASSES, Row, Run, contenders, title
+from results import OURS, PASSES, PEERS, Row, Run, contenders, title
 
 SUITES = attention.SUITES
-PEERS = ("cuDNN", "FA3", "XLA")
 
 
 def describe_machine() -> Run:
@@ -68,7 +67,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         if re.search(options.match, f"{case.group}, {case.label}")
     ]
     if not selected:
-        sys.exit(f"error: no shape matches {options.match!r}; one is named 'size 64, 1k causal'")
+        sys.exit(
+            f"error: no shape matches {options.match!r}; one is named 'head size 64, 1k causal'"
+        )
     if options.output:
         options.output.parent.mkdir(parents=True, exist_ok=True)
 

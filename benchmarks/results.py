@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple, TypedDict
 
 OURS = "jaxkern"
+PEERS = ("cuDNN", "FA3", "XLA")
 FORWARD = "forward"
 TRAINING = "forward and backward"
 PASSES = (FORWARD, TRAINING)
@@ -47,7 +48,8 @@ def title(row: Row) -> str:
 
 
 def contenders(rows: Sequence[Row]) -> list[str]:
-    return list(dict.fromkeys(name for row in rows for name in row["outcomes"][FORWARD]))
+    present = {name for row in rows for name in row["outcomes"][FORWARD]}
+    return [name for name in (OURS, *PEERS) if name in present]
 
 
 def rate(row: Row, pass_name: str, contender: str) -> float | None:
