@@ -1,0 +1,49 @@
+"""Flax's conventions for attention, which NNX and Linen share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxkern import dot_product_attention
+
+
+def attend(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    bias: jax.Array | None,
+    mask: jax.Array | None,
+    *,
+    broadcast_dropout: bool,
+    dropout_rng: jax.Array | None,
+    dropout_rate: float,
+    deterministic: bool,
+    sow: Callable[[jax.Array], object] | None,
+    **options: Any,
+) -> jax.Array:
+    """`dot_product_attention` with Flax's numeric masks, dropout switch and sown weights."""
+    if mask is not None:
+        mask = jnp.asarray(mask).astype(bool)
+    if sow is not None:
+        sow(_weights(query, key, bias, mask, options))
+    if dropout_rate and not deterministic:
+        options.update(
+            dropout_rate=dropout_rate, dropout_rng=dropout_rng, broadcast_dropout=broadcast_dropout
+        )
+    return dot_product_attention(query, key, value, bias, mask, **options)
+
+
+def _weights(
+    query: jax.Array,
+    key: jax.Array,
+    bias: jax.Array | None,
+    mask: jax.Array | None,
+    options: dict[str, Any],
+) -> jax.Array:
+    """The `[..., H, T, S]` probabilities that no kernel holds: attention over one-hot values."""
+    keys = key.shape[-3]
+    one_hot = jnp.broadcast_to(jnp.eye(keys, dtype=key.dtype)[:, None], (*key.shape[:-1], keys))
+    options = options | {"implementation": "xla"}
+    return dot_product_attention(query, key, one_hot, bias, mask, **options).swapaxes(-2, -3)
