@@ -13,8 +13,7 @@ function(add_kernels name architectures)
     CUDA_ARCHITECTURES "${architectures}"
     CUDA_COMPILER_LAUNCHER "sh;${CMAKE_CURRENT_SOURCE_DIR}/refuse_slow_code.sh")
   target_include_directories(${name} PRIVATE "${cc}")
-  target_compile_options(${name} PRIVATE
-    --expt-relaxed-constexpr --compress-mode=size -Xptxas=--warn-on-spills)
+  target_compile_options(${name} PRIVATE --expt-relaxed-constexpr --compress-mode=size)
 endfunction()
 
 add_library(handlers OBJECT ${host_sources})

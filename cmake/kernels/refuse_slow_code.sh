@@ -2,7 +2,7 @@
 # Runs an nvcc command, and fails if ptxas spilled registers, serialized wgmma or ignored setmaxnreg.
 # It reports the last two as information, which no flag turns into an error.
 
-log=$("$@" 2>&1)
+log=$("$@" -Xptxas=--warn-on-spills 2>&1)
 status=$?
 [ -z "$log" ] || printf '%s\n' "$log" >&2
 if printf '%s' "$log" | grep -qE 'Registers are spilled|Potential Performance Loss'; then
