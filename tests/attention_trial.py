@@ -50,7 +50,7 @@ def run_on_cpu(arrays, **options):
     """The reference, with every rounding that its source asks for."""
     program = jax.jit(
         lambda arrays: both_passes(arrays, **options),
-        compiler_options={"xla_allow_excess_precision": False},
+        compiler_options={"xla_allow_excess_precision": False, "xla_backend_optimization_level": 0},
     )
     cpu = jax.devices("cpu")[0]
     with jax.default_device(cpu):

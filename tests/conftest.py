@@ -58,6 +58,15 @@ def _placement(request, implementation):
 
 
 @pytest.fixture
+def quick_compiles(request, implementation):
+    """Halves the time to compile for the CPU, which is nearly all that a small program takes."""
+    on_cpu = implementation is None or request.node.get_closest_marker("host") is not None
+    jax.config.update("jax_disable_most_optimizations", on_cpu)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
+@pytest.fixture
 def extension(monkeypatch):
     """The extension, or a stand-in that is enough to lower for CUDA, and no GPU in sight."""
     if _extension.kernels is None:

@@ -9,7 +9,7 @@ import jaxkern as jk
 from attention_trial import assert_results, check, exact, inputs, run_on_cpu, with_residual_grad
 from rounding import assert_same
 
-pytestmark = pytest.mark.host
+pytestmark = [pytest.mark.host, pytest.mark.usefixtures("quick_compiles")]
 
 B, T, S, H = 3, 7, 9, 4
 _rng = np.random.default_rng(0)

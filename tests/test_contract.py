@@ -13,7 +13,7 @@ import jaxkern as jk
 from contract_rows import both_passes, every_row
 from rounding import assert_same
 
-pytestmark = every_row
+pytestmark = [every_row, pytest.mark.usefixtures("quick_compiles")]
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Several CPU devices. The reference stands where the kernel would, inside the same partitioning."""
+"""Several CPU devices. The reference stands in for the kernel, inside the same partitioning."""
 
 import contextlib
 import functools
@@ -15,7 +15,7 @@ from attention_trial import inputs
 from contract_rows import both_passes, every_row
 from rounding import assert_same
 
-pytestmark = pytest.mark.host
+pytestmark = [pytest.mark.host, pytest.mark.usefixtures("quick_compiles")]
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 auto_or_explicit = pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=["auto", "explicit"])
