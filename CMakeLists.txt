@@ -3,7 +3,6 @@ project(jaxkern LANGUAGES CXX)
 
 find_package(Python 3.11 REQUIRED
   COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
-find_package(nanobind CONFIG REQUIRED)
 include(cmake/toolchain.cmake)
 
 set(CMAKE_CXX_STANDARD 20)

@@ -1,4 +1,4 @@
-# Enables CUDA, and copies XLA's FFI headers to JAXKERN_XLA_INCLUDE_DIR.
+# Loads nanobind, enables CUDA, and copies XLA's FFI headers to JAXKERN_XLA_INCLUDE_DIR.
 
 # Evaluates `expression` on the metadata of an installed Python package; empty if it is missing.
 function(query_package result package expression)
@@ -8,6 +8,10 @@ function(query_package result package expression)
     OUTPUT_VARIABLE output OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
   set(${result} "${output}" PARENT_SCOPE)
 endfunction()
+
+# pip installs it apart from scikit-build-core, where CMake does not look by itself.
+query_package(nanobind_DIR nanobind "locate_file('nanobind/cmake')")
+find_package(nanobind CONFIG REQUIRED)
 
 find_program(nvcc_on_path nvcc NO_CACHE NO_DEFAULT_PATH PATHS ENV PATH)
 if(NOT nvcc_on_path AND NOT DEFINED ENV{CUDACXX})
