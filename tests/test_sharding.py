@@ -101,7 +101,9 @@ def test_shard_map_over_some_axes(row, kind):
         out_specs=only_data(row.result_specs),
         axis_names={"data"},
     )
-    compare_row(row, function, make_mesh(kind), banned=GATHERS if kind == EXPLICIT else ())
+    # In jax 0.10, such a shard_map itself gathers along the other axes, whatever its body.
+    in_place = kind == EXPLICIT and jax.__version_info__ >= (0, 11)
+    compare_row(row, function, make_mesh(kind), banned=GATHERS if in_place else ())
 
 
 @every_row
