@@ -7,6 +7,11 @@ from typing import TYPE_CHECKING
 from jaxkern._mechanism.dispatch import FallbackWarning
 from jaxkern._mechanism.primitive import export_checks
 from jaxkern._ops.attention import dot_product_attention
+from jaxkern._ops.attention_softmax import attention_softmax
+from jaxkern._ops.cross_entropy import cross_entropy
+from jaxkern._ops.linear_cross_entropy import linear_cross_entropy
+from jaxkern._ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from jaxkern._ops.softmax import log_softmax, softmax
 
 if TYPE_CHECKING:
     from jaxkern import linen as linen
@@ -14,7 +19,20 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-__all__ = ["FallbackWarning", "dot_product_attention", "export_checks"]
+__all__ = [
+    "FallbackWarning",
+    "add_layer_norm",
+    "add_rms_norm",
+    "attention_softmax",
+    "cross_entropy",
+    "dot_product_attention",
+    "export_checks",
+    "layer_norm",
+    "linear_cross_entropy",
+    "log_softmax",
+    "rms_norm",
+    "softmax",
+]
 
 
 def __getattr__(name: str) -> ModuleType:

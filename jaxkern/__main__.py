@@ -3,11 +3,14 @@
 import importlib.metadata
 import platform
 import shutil
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 
 import jaxkern
 from jaxkern import _extension
+from jaxkern._mechanism import primitive
 
 
 def _cuda_plugins() -> list[str]:
@@ -23,7 +26,7 @@ def _cuda_plugins() -> list[str]:
 def _why_no_gpu(driver: int, plugins: list[str]) -> str:
     # Without the extension, nvidia-smi is the only sign of a driver.
     if not driver and shutil.which("nvidia-smi") is None:
-        return "no NVIDIA driver was found. Use a machine with a Hopper GPU and its driver"
+        return "no NVIDIA driver was found. Use a machine with an NVIDIA GPU and its driver"
     extra = "cuda12" if 0 < driver < 13000 else "cuda13"
     if not plugins:
         return f'JAX has no CUDA plugin. Install it with: pip install "jax[{extra}]"'
@@ -53,13 +56,20 @@ def report() -> str:
     }
     lines = [f"{name + ':':<15}{value}" for name, value in facts.items()]
 
-    causes = [_extension.obstacle(gpus), None if gpus else _why_no_gpu(driver, plugins)]
-    if any(causes):
-        lines.append("\nThe kernels will not run here, so calls use the plain-JAX reference:")
-        lines += [f"- {cause}." for cause in causes if cause]
-    else:
-        lines.append("\nThe kernels will run here.")
-    return "\n".join(lines)
+    return "\n".join([*lines, "", *_verdict(gpus, None if gpus else _why_no_gpu(driver, plugins))])
+
+
+def _verdict(gpus: Sequence[Any], no_gpu: str | None) -> list[str]:
+    obstacles = {x.name: _extension.obstacle(gpus, x.generation) for x in primitive.operations}
+    blocked = {name: cause for name, cause in obstacles.items() if cause}
+    if no_gpu or len(blocked) == len(obstacles):
+        causes = dict.fromkeys(x for x in (*blocked.values(), no_gpu) if x)
+        heading = "The kernels will not run here, so calls use the plain-JAX reference:"
+        return [heading, *(f"- {cause}." for cause in causes)]
+    if blocked:
+        heading = "The kernels will run here, except that these use the plain-JAX reference:"
+        return [heading, *(f"- {name}: {cause}." for name, cause in blocked.items())]
+    return ["The kernels will run here."]
 
 
 if __name__ == "__main__":

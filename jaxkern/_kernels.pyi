@@ -1,7 +1,7 @@
 """The compiled extension. A build with JAXKERN_CUDA=OFF does not have it."""
 
 architectures: str
-"""The GPU architectures built, comma-separated: "sm_90a"."""
+"""The GPU architectures built, separated by spaces: "sm_80 sm_90 sm_90a compute_90"."""
 
 cuda_version: int
 """The toolkit that built the kernels: 13000 for CUDA 13.0."""
@@ -19,3 +19,14 @@ def attention_backward_workspace(
     batch: int, queries: int, keys: int, heads: int, key_heads: int, head_size: int, value_size: int
 ) -> int:
     """Bytes of scratch memory for the backward pass, given one device's shapes."""
+
+def row_workspace(rows: int, width: int) -> int:
+    """Bytes of scratch memory for a pass over the last axis."""
+
+def norm_backward_workspace(
+    groups: int, rows_per_group: int, width: int, wide_itemsize: int
+) -> int:
+    """Bytes of scratch memory for a norm's backward pass. A group's rows share their weights."""
+
+def strided_softmax_workspace(outer: int, width: int, inner: int) -> int:
+    """Bytes of scratch memory for either pass of a softmax over the middle axis."""

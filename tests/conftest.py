@@ -10,6 +10,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 import types
 
 import jax
+import numpy as np
 import pytest
 
 from jaxkern import _extension
@@ -23,6 +24,7 @@ pytest.register_assert_rewrite("rounding", "attention_trial")
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs the kernels, and is skipped without them")
+    config.addinivalue_line("markers", "ampere: its kernels run from Ampere on, not only on Hopper")
     config.addinivalue_line("markers", "host: runs on the CPU even where there is a GPU")
     config.addinivalue_line("markers", "falls_back: makes calls that no kernel covers")
     config.addinivalue_line("filterwarnings", "error::jaxkern.FallbackWarning")
@@ -34,11 +36,13 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.filterwarnings("ignore::jaxkern.FallbackWarning"))
 
 
-@pytest.fixture(scope="session")
-def implementation():
-    """`"cuda"` where the kernels run, so that no test passes on the reference; else None."""
+@pytest.fixture
+def implementation(request):
+    """`"cuda"` where the test's kernels run, so that none passes on the reference; else None."""
+    portable = request.node.get_closest_marker("ampere")
+    generation = _extension.AMPERE_OR_LATER if portable else _extension.HOPPER
     gpus = _extension.local_gpus()
-    if gpus and _extension.obstacle(gpus) is None:
+    if gpus and _extension.obstacle(gpus, generation) is None:
         return "cuda"
     if os.environ.get("JAXKERN_REQUIRE_GPU") == "1":
         pytest.fail(f"JAXKERN_REQUIRE_GPU=1, but:\n{report()}", pytrace=False)
@@ -71,11 +75,14 @@ def extension(monkeypatch):
     """The extension, or a stand-in that is enough to lower for CUDA, and no GPU in sight."""
     if _extension.kernels is None:
         stand_in = types.SimpleNamespace(
-            architectures="sm_90a",
+            architectures="sm_80 sm_90 sm_90a compute_90",
             cuda_version=13000,
             driver_version=lambda: 0,
             attention_forward_workspace=lambda: 4,
             attention_backward_workspace=lambda *sizes: sum(sizes),
+            row_workspace=lambda rows, width: 3 * rows + width,
+            norm_backward_workspace=lambda *sizes: int(np.dot(sizes, (7, 5, 3, 1))),
+            strided_softmax_workspace=lambda *sizes: int(np.dot(sizes, (5, 3, 1))),
         )
         monkeypatch.setattr(_extension, "kernels", stand_in)
     monkeypatch.setattr(_extension, "local_gpus", lambda: ())

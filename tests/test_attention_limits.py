@@ -77,7 +77,7 @@ def test_handler_error_is_an_exception_that_names_the_call(implementation):
         "operands": "query,key,value",
         "results": "out,residual,workspace",
         "is_causal": False,
-        "scale": np.float32(1),
+        "scale": np.float64(1),
         "query_offset": np.int64(0),
     }
     call = jax.ffi.ffi_call("jaxkern_attention_forward", results)

@@ -54,7 +54,7 @@ def test_plain_call_is_two_custom_calls_and_nothing_else(extension):
     text = lower_attention(inputs(5, 7, 4, 2, 16, 8, (3, 2)), is_causal=True, query_offset=-2)
     assert re.findall(r"stablehlo\.\w+", text) == ["stablehlo.custom_call"] * 2
 
-    attributes = {"is_causal": "true", "query_offset": "-2 : i64", "scale": "2.500000e-01 : f32"}
+    attributes = {"is_causal": "true", "query_offset": "-2 : i64", "scale": "2.500000e-01 : f64"}
     qkv = {"query": "3x2x5x4x16xbf16", "key": "3x2x7x2x16xbf16", "value": "3x2x7x2x8xbf16"}
     saved = {"out": "3x2x5x4x8xbf16", "residual": "3x2x5x4xf32"}
     scratch = extension.attention_forward_workspace()

@@ -7,6 +7,8 @@ from typing import Any, Literal, NamedTuple
 import jax
 import numpy as np
 
+from jaxkern._extension import Generation
+
 Implementation = Literal["cuda", "xla"] | None
 Arrays = dict[str, jax.Array]
 # Anything with a shape and a dtype, by name.
@@ -25,7 +27,23 @@ class Pass:
     """The pass in plain JAX, from operands and options. It may return more results than were
     asked for, in a wider dtype, and it leaves a broadcast operand's gradient unsummed."""
     workspace: Callable[[Shaped], int] | None = None
-    """Bytes of scratch memory that the kernel needs for one device's operands."""
+    """Bytes of scratch memory that the kernel needs for one device's operands and results."""
+    aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """Results that the kernel may write over an operand."""
+    composite: Callable[[Arrays, Any], Arrays] | None = None
+    """For a pass with no custom call of its own: the reference, built on others' kernels."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Derived:
+    """A gradient that plain JAX finds from one more result of the backward pass."""
+
+    source: str
+    """That result, in float32 or wider."""
+    rule: Callable[[Arrays, Any], jax.Array]
+    """The gradient, unsummed, from the source and the saved arrays, and the options."""
+    reads: Collection[str] = ()
+    """Operands that the rule needs and the backward pass does not."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -38,6 +56,7 @@ class Operation:
 
     name: str
     """The public function, for messages."""
+    generation: Generation
     forward: Pass
     backward: Pass
     axes: Mapping[str, str]
@@ -53,14 +72,20 @@ class Operation:
     same shape. Those of other operands are expanded first."""
     results: Callable[[Shaped, Any], Mapping[str, Any]]
     """The dtype of each forward result, from operands and options."""
-    saved: Collection[str]
-    """The operands and results that the backward pass reads."""
-    required_grads: Collection[str]
-    """Gradients and cotangents that the backward pass always has. Others only when needed."""
+    saved: Callable[[Shaped, Any], Collection[str]]
+    """The operands and results that the backward pass reads, from operands and options."""
+    required: Collection[str]
+    """Results, gradients and cotangents that a pass has even when unused or zero."""
+    equal_grads: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """Gradients with the values of another, which stands in for them if it has their dtype."""
+    derived: Mapping[str, Derived] = dataclasses.field(default_factory=dict)
+    """Gradients that the backward pass does not give itself."""
     uncovered: Callable[[Shaped, Any], str | None]
     """Why no kernel covers these operands and options, or None if one does."""
     attributes: Callable[[Any], Mapping[str, bool | int | float]]
     """The options as attributes of the custom calls."""
+    flat: "Operation | None" = None
+    """The operation that this one spreads over more axes. See `flattening`."""
 
     def named_axes(self, name: str) -> tuple[str, ...]:
         return tuple(self.axes[name if name in self.axes else name.removesuffix(GRAD)].split())

@@ -8,9 +8,10 @@ import jax
 import numpy as np
 
 from jaxkern import _extension
-from jaxkern._mechanism.declaration import Call
+from jaxkern._mechanism import flattening
+from jaxkern._mechanism.declaration import GRAD, Arrays, Call, Result
 
-_ATTRIBUTE_TYPES: dict[type, type] = {bool: bool, int: np.int64, float: np.float32}
+_ATTRIBUTE_TYPES: dict[type, type] = {bool: bool, int: np.int64, float: np.float64}
 
 
 class FallbackWarning(UserWarning):
@@ -19,29 +20,42 @@ class FallbackWarning(UserWarning):
     __module__ = "jaxkern"
 
 
+def finish(result: Result, value: jax.Array) -> jax.Array:
+    """Brings what plain JAX computed to the shape and dtype that were asked for."""
+    summed = value.sum(result.summed, keepdims=True) if result.summed else value
+    return summed.astype(result.dtype)
+
+
+def _select(call: Call, results: Arrays) -> list[jax.Array]:
+    return [finish(result, results[result.name]) for result in call.results]
+
+
+@flattening.on_flat_arrays
 def run_reference(call: Call, *operands: jax.Array) -> list[jax.Array]:
-    results = call.direction.reference(call.named(operands), call.options)
-    return [
-        results[result.name].sum(result.summed, keepdims=True).astype(result.dtype)
-        if result.summed
-        else results[result.name].astype(result.dtype)
-        for result in call.results
-    ]
+    return _select(call, call.direction.reference(call.named(operands), call.options))
 
 
+@flattening.on_flat_arrays
 def run_kernel(call: Call, *operands: jax.Array) -> list[jax.Array]:
+    if call.direction.composite is not None:
+        return _select(call, call.direction.composite(call.named(operands), call.options))
     names = [result.name for result in call.results]
     shapes = call.result_shapes(operands)
     if call.direction.workspace is not None:
-        size = call.direction.workspace(call.named(operands))
+        buffers = call.named(operands) | dict(zip(names, shapes, strict=True))
         names.append("workspace")
-        shapes.append(jax.ShapeDtypeStruct((size,), np.uint8))
+        shapes.append(jax.ShapeDtypeStruct((call.direction.workspace(buffers),), np.uint8))
+    aliases = {
+        call.operands.index(operand): names.index(result)
+        for result, operand in call.direction.aliases.items()
+        if result in names
+    }
     attributes = {
         name: _ATTRIBUTE_TYPES[type(value)](value)
         for name, value in call.operation.attributes(call.options).items()
     }
     # Naming the buffers spares absent ones a placeholder, and keeps old exports loadable.
-    results = jax.ffi.ffi_call(call.direction.name, shapes)(
+    results = jax.ffi.ffi_call(call.direction.name, shapes, input_output_aliases=aliases)(
         *operands, operands=",".join(call.operands), results=",".join(names), **attributes
     )
     return list(results[: len(call.results)])
@@ -68,7 +82,7 @@ def use_kernel(call: Call, operands: Sequence[Any], devices: Sequence[Any], on_c
         )
     if cause is None:
         gpus = [device for device in devices if device.platform == "gpu"]
-        cause = _extension.obstacle(gpus or _extension.local_gpus())
+        cause = _extension.obstacle(gpus or _extension.local_gpus(), call.operation.generation)
     if cause is None:
         return True
 
@@ -77,8 +91,8 @@ def use_kernel(call: Call, operands: Sequence[Any], devices: Sequence[Any], on_c
             f'jaxkern.{name} cannot run with implementation="cuda": {cause}. '
             "Pass implementation=None to allow the reference."
         )
-    # The backward pass falls back for the same cause, so one warning speaks for both.
-    if call.direction is call.operation.forward:
+    # Both passes fall back for the same cause, so the one that gives the values speaks for both.
+    if not all(result.name.endswith(GRAD) for result in call.results):
         warnings.warn(
             f"jaxkern.{name} runs its slower plain-JAX reference on this GPU: {cause}. "
             'Pass implementation="xla" to choose the reference without this warning.',
@@ -92,4 +106,4 @@ def _uncovered(call: Call, operands: Sequence[Any]) -> str | None:
     for name, operand in call.named(operands).items():
         if any(jax.export.is_symbolic_dim(size) for size in operand.shape):
             return f"the kernels need fixed shapes, but {name} has the shape {operand.shape}"
-    return call.operation.uncovered(call.named(operands), call.options)
+    return call.operation.uncovered(flattening.flat_shapes(call, operands), call.options)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -12,34 +12,54 @@ from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad
 
 from jaxkern import _jax_internals
-from jaxkern._mechanism import partitioning, primitive
+from jaxkern._mechanism import dispatch, partitioning, primitive
 from jaxkern._mechanism.declaration import GRAD, Arrays, Call, Implementation, Operation, Result
 
 
-@functools.partial(jax.jit, static_argnums=(0, 2, 3), inline=True)
+@functools.partial(jax.jit, static_argnums=(0, 2, 3, 4), inline=True)
 def apply(
-    operation: Operation, operands: Arrays, options: Hashable, implementation: Implementation
-) -> Arrays:
-    """The operation's results, by name. The operands must be in its canonical form."""
-    names = operation.in_order(operands)
+    operation: Operation,
+    operands: Arrays,
+    options: Hashable,
+    implementation: Implementation,
+    outputs: tuple[str, ...],
+) -> tuple[jax.Array, ...]:
+    """The results named in `outputs`. The operands must be in the operation's canonical form."""
+    call = forward_call(operation, operands, options, implementation, outputs)
+    arrays = place(call, operands)
+    if implementation == "xla":
+        results = primitive.trace_reference(call, *arrays)
+    else:
+        results = _paired(call, gradients_of(call, arrays), *arrays)
+    return tuple(_by_name(call, results)[name] for name in outputs)
+
+
+def forward_call(
+    operation: Operation,
+    operands: Arrays,
+    options: Hashable,
+    implementation: Implementation,
+    outputs: Collection[str],
+) -> Call:
     results = tuple(
         Result(name, np.dtype(dtype))
         for name, dtype in operation.results(operands, options).items()
+        if name in outputs
     )
-    call = Call(operation, operation.forward, names, results, options, implementation)
-    # Outside `custom_vjp`, JAX transposes these steps into the collectives that gradients need.
-    expanded = partitioning.expand_operands(call, [operands[name] for name in names])
-    arrays = _jax_internals.match_varying_axes(partitioning.reshard_operands(call, expanded))
-    if implementation == "xla":
-        return _by_name(call, primitive.trace_reference(call, *arrays))
-    return _by_name(call, _paired(call, _gradients(call, arrays), *arrays))
+    names = operation.in_order(operands)
+    return Call(operation, operation.forward, names, results, options, implementation)
 
 
-def _by_name(call: Call, results: list[Any]) -> dict[str, Any]:
-    return {result.name: value for result, value in zip(call.results, results, strict=True)}
+def place(call: Call, operands: Arrays) -> Sequence[jax.Array]:
+    """The operands in order, with the shapes, shardings and varying axes that the call needs.
+
+    Outside `custom_vjp`, JAX transposes these steps into the collectives that gradients need.
+    """
+    expanded = partitioning.expand_operands(call, [operands[name] for name in call.operands])
+    return _jax_internals.match_varying_axes(partitioning.reshard_operands(call, expanded))
 
 
-def _gradients(call: Call, operands: Sequence[jax.Array]) -> tuple[Result, ...]:
+def gradients_of(call: Call, operands: Sequence[jax.Array]) -> tuple[Result, ...]:
     """One for each floating operand. Dead-code elimination drops those that go unused.
 
     `custom_vjp` could say which are needed, but under `jit` it hands the backward rule whatever
@@ -55,31 +75,56 @@ def _gradients(call: Call, operands: Sequence[jax.Array]) -> tuple[Result, ...]:
     return tuple(gradients)
 
 
+def _by_name(call: Call, results: list[Any]) -> dict[str, Any]:
+    return {result.name: value for result, value in zip(call.results, results, strict=True)}
+
+
 def _forward(
     call: Call, gradients: tuple[Result, ...], *primals: Any
-) -> tuple[list[jax.Array], Arrays]:
-    operands = [primal.value for primal in primals]
-    results = primitive.bind(call, *operands)
-    arrays = call.named(operands) | _by_name(call, results)
-    return results, {name: x for name, x in arrays.items() if name in call.operation.saved}
+) -> tuple[list[jax.Array], tuple[Arrays, Arrays]]:
+    operation, operands = call.operation, call.named([primal.value for primal in primals])
+    outputs = [result.name for result in call.results]
+    saved = operation.saved(operands, call.options)
+    call = forward_call(operation, operands, call.options, call.implementation, {*outputs, *saved})
+    arrays = operands | _by_name(call, primitive.bind(call, *operands.values()))
+
+    def only(names: Collection[str]) -> Arrays:
+        return {name: x for name, x in arrays.items() if name in names}
+
+    rules = operation.derived
+    reads = [name for x in gradients if x.name in rules for name in rules[x.name].reads]
+    return [arrays[name] for name in outputs], (only(saved), only(reads))
 
 
 def _backward(
-    forward: Call, gradients: tuple[Result, ...], saved: Arrays, cotangents: list[Any]
+    forward: Call, gradients: tuple[Result, ...], kept: tuple[Arrays, Arrays], cotangents: list[Any]
 ) -> tuple[jax.Array | None, ...]:
-    operation = forward.operation
+    operation, (saved, read_by_derived) = forward.operation, kept
     operands = dict(saved)
     for name, cotangent in _by_name(forward, cotangents).items():
         if not isinstance(cotangent, SymbolicZero):
             operands[name + GRAD] = cotangent
-        elif name + GRAD in operation.required_grads:
+        elif name + GRAD in operation.required:
             operands[name + GRAD] = ad.zeros_like_aval(cotangent.aval)
+
+    dtypes = {x.name: x.dtype for x in gradients}
+    equal = {
+        x: y for x, y in operation.equal_grads.items() if x in dtypes and dtypes[x] == dtypes[y]
+    }
+    rules = operation.derived
+    derived = [x for x in gradients if x.name in rules]
+    wide = np.dtype(jnp.promote_types(gradients[0].dtype, jnp.float32))
+    results = [x for x in gradients if x.name not in equal and x not in derived]
+    results += dict.fromkeys(Result(rules[x.name].source, wide) for x in derived)
 
     names = operation.in_order(operands)
     call = dataclasses.replace(
-        forward, direction=operation.backward, operands=names, results=gradients
+        forward, direction=operation.backward, operands=names, results=tuple(results)
     )
     grads = _by_name(call, primitive.bind(call, *(operands[name] for name in names)))
+    known = saved | read_by_derived | grads
+    grads |= {x.name: dispatch.finish(x, rules[x.name].rule(known, call.options)) for x in derived}
+    grads |= {name: grads[other] for name, other in equal.items()}
     return tuple(
         _sum_shares(operation, name, grads[name + GRAD]) if name + GRAD in grads else None
         for name in forward.operands

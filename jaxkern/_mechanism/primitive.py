@@ -13,19 +13,23 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jaxkern import _jax_internals
 from jaxkern._mechanism import dispatch, partitioning
-from jaxkern._mechanism.declaration import GRAD, Call, Operation
+from jaxkern._mechanism.declaration import Call, Operation
 
 # Each pass has a twin for calls that Auto axes may split. Only the twin needs real devices to be
 # lowered, so that every other program can be exported over an abstract mesh.
 _primitives: dict[str, Primitive] = {}
 _auto_primitives: dict[str, Primitive] = {}
 
+operations: list[Operation] = []
+
 
 def register(operation: Operation) -> Operation:
-    """Defines the primitives of the operation's two passes."""
+    """Defines the primitives of the operation's two passes, unless another shares them."""
     for direction in (operation.forward, operation.backward):
-        _primitives[direction.name] = _define(direction.name, auto=False)
-        _auto_primitives[direction.name] = _define(direction.name, auto=True)
+        if direction.name not in _primitives:
+            _primitives[direction.name] = _define(direction.name, auto=False)
+            _auto_primitives[direction.name] = _define(direction.name, auto=True)
+    operations.append(operation)
     return operation
 
 
@@ -36,7 +40,7 @@ def _define(name: str, auto: bool) -> Primitive:
     primitive.def_abstract_eval(_abstract_eval)
     batching.fancy_primitive_batchers[primitive] = _batch
     ad.primitive_jvps[primitive] = _jvp
-    _jax_internals.define_dead_code_rule(primitive, _drop_unused_gradients)
+    _jax_internals.define_dead_code_rule(primitive, _drop_unused_results)
     for platform in (None, "cuda"):
         rule = functools.partial(_lower, on_cuda=platform == "cuda", auto=auto)
         mlir.register_lowering(primitive, rule, platform=platform)
@@ -50,7 +54,9 @@ def export_checks() -> list[jax.export.DisabledSafetyCheck]:
 
     A process that loads the artifact must `import jaxkern` before it runs it.
     """
-    return [jax.export.DisabledSafetyCheck.custom_call(name) for name in _primitives]
+    passes = (direction for x in operations for direction in (x.forward, x.backward))
+    names = dict.fromkeys(direction.name for direction in passes if direction.composite is None)
+    return [jax.export.DisabledSafetyCheck.custom_call(name) for name in names]
 
 
 def bind(call: Call, *operands: jax.Array) -> list[jax.Array]:
@@ -112,14 +118,14 @@ def _jvp(
     return bind(call, *operands), result_tangents
 
 
-def _drop_unused_gradients(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
+def _drop_unused_results(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
     if not any(used):
         return [False] * len(equation.invars), None
     call = equation.params["call"]
     kept = [
         i
         for i, result in enumerate(call.results)
-        if used[i] or not result.name.endswith(GRAD) or result.name in call.operation.required_grads
+        if used[i] or result.name in call.operation.required
     ]
     return [True] * len(equation.invars), equation.replace(
         outvars=[equation.outvars[i] for i in kept],

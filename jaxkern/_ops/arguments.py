@@ -67,6 +67,23 @@ def number(name: str, value: Any) -> float:
     return float(value)
 
 
+def non_negative(name: str, value: Any) -> float:
+    if number(name, value) < 0:
+        raise ValueError(f"{name} must not be negative, but got {value}. Pass 0 or more.")
+    return float(value)
+
+
+def axis(name: str, value: Any, shape: tuple[int, ...]) -> int:
+    """An axis of an array, counted from the front."""
+    ndim = len(shape)
+    if not -ndim <= integer(name, value) < ndim:
+        raise ValueError(
+            f"{name} must lie in [{-ndim}, {ndim}) for the shape {shape}, but got {value}. "
+            "Pass -1 for the last axis."
+        )
+    return int(value) % ndim
+
+
 def array(name: str, value: Any) -> jax.Array | np.ndarray:
     """A JAX array as it is, and anything else as NumPy, which keeps 64-bit values whole."""
     if isinstance(value, jax.Array):
@@ -106,10 +123,23 @@ def booleans(name: str, value: Any) -> jax.Array:
     value = array(name, value)
     if value.dtype != bool:
         raise TypeError(
-            f"{name} must be boolean, but got {value.dtype}. Pass `{name} != 0`, or give numbers "
-            "that add to the scores as bias."
+            f"{name} must be boolean, but got {value.dtype}. Pass `{name} != 0`, or add numbers "
+            "to the scores as a bias."
         )
     return jnp.asarray(value)
+
+
+def float_dtype(name: str, value: Any) -> np.dtype:
+    try:
+        dtype = np.dtype(value)
+    except TypeError:
+        dtype = None
+    if dtype is None or dtype not in _FLOATS:
+        raise TypeError(
+            f"{name} must be bfloat16, float16, float32 or float64, but got "
+            f"{value if dtype is None else dtype}. Pass one of those, or None for the input's."
+        )
+    return jax.dtypes.canonicalize_dtype(dtype)
 
 
 def integers(name: str, value: Any) -> jax.Array | np.ndarray:
@@ -129,6 +159,19 @@ def saturated_int32(name: str, value: Any) -> jax.Array:
         low, high = (value.dtype.type(x) for x in (max(limits.min, INT32_MIN), INT32_MAX))
         value = value.clip(low, high)
     return jnp.asarray(value.astype(np.int32))
+
+
+def require_axes(name: str, value: Any, count: int, layout: str) -> None:
+    if value.ndim < count:
+        raise ValueError(
+            f"{name} must have the axes {layout}, but got the shape {value.shape}. "
+            f"Add an axis with {name}[None]."
+        )
+
+
+def with_batch_axes(value: jax.Array, count: int) -> jax.Array:
+    """Gives an array that all rows share that many leading axes of size 1."""
+    return value.reshape((1,) * count + value.shape)
 
 
 def require_shape(name: str, value: Any, shape: tuple[int, ...], meaning: str) -> None:

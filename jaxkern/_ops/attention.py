@@ -98,6 +98,7 @@ _AXES = {
 ATTENTION = primitive.register(
     Operation(
         name="dot_product_attention",
+        generation=_extension.HOPPER,
         forward=Pass("jaxkern_attention_forward", reference.forward, _forward_workspace),
         backward=Pass("jaxkern_attention_backward", reference.backward, _backward_workspace),
         axes=_AXES,
@@ -105,8 +106,8 @@ ATTENTION = primitive.register(
         groups={"key_heads": "heads"},
         broadcast={"bias", "mask", "alibi_slopes", "sinks", "dropout_seeds"},
         results=_results,
-        saved=set(_AXES),
-        required_grads={"query_grad", "key_grad", "value_grad", "out_grad"},
+        saved=lambda operands, options: _AXES,
+        required={"out", "residual", "query_grad", "key_grad", "value_grad", "out_grad"},
         uncovered=_uncovered,
         attributes=_attributes,
     )
@@ -206,6 +207,7 @@ def dot_product_attention(  # type: ignore[misc]  # The overloads abbreviate the
     queries, heads = operands["query"].shape[-3:-1]
     keys = operands["key"].shape[-3]
 
+    scale = check.default_scale(operands["query"]) if scale is None else scale
     scale = check.scale(scale, operands["query"])
     query_offset = check.query_offset(query_offset, batch)
     options = reference.Options(
@@ -223,12 +225,7 @@ def dot_product_attention(  # type: ignore[misc]  # The overloads abbreviate the
     if not isinstance(query_offset, int):
         operands["query_offset"] = query_offset
 
-    scores = (*batch, heads, queries, keys), "[..., H, T, S]"
-    if bias is not None:
-        operands["bias"] = arguments.broadcastable("bias", arguments.reals("bias", bias), *scores)
-    if mask is not None:
-        mask = arguments.booleans("mask", mask)
-        operands["mask"] = arguments.broadcastable("mask", mask, *scores)
+    operands |= check.bias_and_mask(bias, mask, (*batch, heads, queries, keys))
     if query_seq_lengths is not None:
         operands["query_lengths"] = check.lengths("query_seq_lengths", query_seq_lengths, batch)
     if key_value_seq_lengths is not None:
@@ -243,5 +240,5 @@ def dot_product_attention(  # type: ignore[misc]  # The overloads abbreviate the
     shared = arguments.flag("broadcast_dropout", broadcast_dropout)
     operands |= check.dropout_seeds(dropout_rng, options.dropout_rate, shared, batch, heads)
 
-    results = pairing.apply(ATTENTION, operands, options, implementation)
-    return (results["out"], results["residual"]) if return_residual else results["out"]
+    out, residual = pairing.apply(ATTENTION, operands, options, implementation, ("out", "residual"))
+    return (out, residual) if return_residual else out

@@ -61,19 +61,31 @@ def query_key_value(query: Any, key: Any, value: Any) -> Arrays:
     return arrays
 
 
-def scale(value: Any, query: jax.Array) -> float | jax.Array:
-    """A Python number, or an array that broadcasts to the batch shape."""
-    if value is None:
-        head_size = query.shape[-1]
-        if not jax.export.is_symbolic_dim(head_size):
-            return max(head_size, 1) ** -0.5
-        value = jnp.asarray(head_size) ** -0.5
+def default_scale(query: jax.Array) -> float | jax.Array:
+    head_size = query.shape[-1]
+    if jax.export.is_symbolic_dim(head_size):
+        return jnp.asarray(head_size) ** -0.5
+    return max(head_size, 1) ** -0.5
+
+
+def scale(value: Any, like: jax.Array) -> float | jax.Array:
+    """A Python number, or an array that broadcasts to the batch shape of queries or scores."""
     if arguments.is_python_number(value):
         return arguments.number("scale", value)
     value = arguments.reals("scale", value)
     arguments.require_shape("scale", value, (), "one number for all scores")
-    wide = jnp.promote_types(query.dtype, jnp.float32)
-    return value.astype(wide).reshape((1,) * (query.ndim - 3))
+    wide = jnp.promote_types(like.dtype, jnp.float32)
+    return value.astype(wide).reshape((1,) * (like.ndim - 3))
+
+
+def bias_and_mask(bias: Any, mask: Any, scores: Shape) -> Arrays:
+    arrays = {}
+    if bias is not None:
+        arrays["bias"] = arguments.reals("bias", bias)
+    if mask is not None:
+        arrays["mask"] = arguments.booleans("mask", mask)
+    layout = "[..., H, T, S]"
+    return {name: arguments.broadcastable(name, x, scores, layout) for name, x in arrays.items()}
 
 
 def query_offset(value: Any, batch: Shape) -> int | jax.Array:

@@ -16,12 +16,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxkern.reference import dropout
+from jaxkern.reference import dropout, positions
 
 Arrays = dict[str, jax.Array]
-
-# An offset this large already puts every key on one side, and positions still fit 32 bits.
-_FARTHEST_OFFSET = 2**30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,11 +92,8 @@ def _scores(operands: Arrays, options: Options) -> jax.Array:
     if options.softcap is not None:
         scores = options.softcap * jnp.tanh(scores / options.softcap)
 
-    shape = (1,) * (scores.ndim - 2) + scores.shape[-2:]
-    i, j = (jax.lax.broadcasted_iota(jnp.int32, shape, scores.ndim + dim) for dim in (-2, -1))
-    offset = jnp.asarray(operands.get("query_offset", options.query_offset), jnp.int32)
-    offset = jnp.clip(offset, -_FARTHEST_OFFSET, _FARTHEST_OFFSET)
-    distance = i + offset.reshape(offset.shape + (1,) * (scores.ndim - offset.ndim)) - j
+    i, j = positions.indices(scores)
+    distance = positions.distance(scores, operands.get("query_offset", options.query_offset))
     if "bias" in operands:
         scores += operands["bias"]
     if "alibi_slopes" in operands:

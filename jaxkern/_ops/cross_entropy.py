@@ -1,0 +1,127 @@
+"""`cross_entropy`: the public function and the declaration of its primitives."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxkern import _extension
+from jaxkern._mechanism import pairing, primitive
+from jaxkern._mechanism.declaration import Implementation, Operation, Pass, Shaped
+from jaxkern._ops import arguments, attention_arguments, rows
+from jaxkern.reference import cross_entropy as reference
+from jaxkern.reference.rows import wide_dtype
+
+_PER_ROW = ("loss", "maximum", "log_sum")
+
+# What labels become when int32 cannot hold them or `ignore_index`.
+_IGNORED, _OUT_OF_RANGE = -1, -2
+
+
+def uncovered(dtype: np.dtype, classes: int) -> str | None:
+    if dtype == jnp.float64:
+        return "the kernels take bfloat16, float16 or float32, but the logits are float64"
+    return rows.too_long(classes)
+
+
+def _results(operands: Shaped, options: reference.Options) -> dict[str, Any]:
+    logits = operands["logits"]
+    fused = {"logits_grad": logits.dtype} if "loss_grad" in operands else {}
+    return dict.fromkeys(_PER_ROW, wide_dtype(logits)) | fused
+
+
+CROSS_ENTROPY = primitive.register(
+    Operation(
+        name="cross_entropy",
+        generation=_extension.AMPERE_OR_LATER,
+        forward=Pass(
+            "jaxkern_cross_entropy_forward",
+            reference.forward,
+            rows.workspace,
+            aliases={"logits_grad": "logits"},
+        ),
+        backward=Pass("jaxkern_cross_entropy_backward", reference.backward, rows.workspace),
+        axes={"logits": "classes", "labels": ""} | dict.fromkeys(_PER_ROW, ""),
+        results=_results,
+        saved=lambda operands, options: ("logits", "labels", "maximum", "log_sum"),
+        required={"loss", "logits_grad", "loss_grad"},
+        uncovered=lambda operands, _: uncovered(
+            operands["logits"].dtype, operands["logits"].shape[-1]
+        ),
+        attributes=rows.attributes,
+    )
+)
+
+
+def _as_int32(labels: Any, ignore_index: int) -> tuple[jax.Array, int]:
+    """Labels and an `ignore_index` in int32 that ignore, select and miss as those given do."""
+    limits = jnp.iinfo(labels.dtype)
+    fits = arguments.INT32_MIN <= ignore_index <= arguments.INT32_MAX
+    if fits and limits.max <= arguments.INT32_MAX:
+        return jnp.asarray(labels.astype(np.int32)), ignore_index
+    saturated = arguments.saturated_int32("labels", labels)
+    narrow = jnp.where(saturated < 0, _OUT_OF_RANGE, saturated)
+    if limits.min <= ignore_index <= limits.max:
+        narrow = jnp.where(labels == labels.dtype.type(ignore_index), _IGNORED, narrow)
+    return narrow, _IGNORED
+
+
+def labels_and_options(
+    labels: Any,
+    shape: tuple[int, ...],
+    ignore_index: Any,
+    label_smoothing: Any,
+    z_loss: Any,
+    softcap: Any,
+) -> tuple[jax.Array, reference.Options]:
+    labels = arguments.integers("labels", labels)
+    arguments.require_shape("labels", labels, shape, "one class index per row")
+    labels, ignore_index = _as_int32(labels, arguments.integer("ignore_index", ignore_index))
+    if not 0 <= arguments.number("label_smoothing", label_smoothing) <= 1:
+        raise ValueError(
+            f"label_smoothing must lie in [0, 1], but got {label_smoothing}. Pass the share of "
+            "the target to spread over all classes, or 0 for none."
+        )
+    z_loss, softcap = arguments.non_negative("z_loss", z_loss), attention_arguments.softcap(softcap)
+    return labels, reference.Options(ignore_index, float(label_smoothing), z_loss, softcap)
+
+
+def cross_entropy(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """The loss of each row of logits against its label.
+
+    With `p = softmax(logits)` after the softcap, it is
+    `(1 - label_smoothing) * -log p[label] + label_smoothing * mean(-log p)`, plus
+    `z_loss * logsumexp(logits) ** 2`.
+
+    Args:
+        logits: `[..., V]`.
+        labels: `[...]`, integers. One outside `[0, V)` gives its row a loss and gradient of NaN.
+        ignore_index: Rows with this label give a loss and gradient of 0, whatever they hold.
+        label_smoothing: The share of the target to spread over all classes, in `[0, 1]`.
+        z_loss: The weight of the squared log of the softmax denominator.
+        softcap: Turns a logit `s` into `softcap * tanh(s / softcap)`.
+        implementation: None runs the kernel on an NVIDIA GPU and the reference elsewhere.
+            `"xla"` always runs the reference. `"cuda"` runs the kernel or raises.
+
+    Returns:
+        The losses, `[...]`, in float32 or wider.
+    """
+    implementation = arguments.implementation(implementation)
+    logits = arguments.floats("logits", logits)
+    arguments.require_axes("logits", logits, 1, "[..., V]")
+    labels, options = labels_and_options(
+        labels, logits.shape[:-1], ignore_index, label_smoothing, z_loss, softcap
+    )
+    operands = {"logits": logits, "labels": labels}
+    return pairing.apply(CROSS_ENTROPY, operands, options, implementation, ("loss",))[0]

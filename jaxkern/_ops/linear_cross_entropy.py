@@ -1,0 +1,155 @@
+"""`linear_cross_entropy`: the public function and the declaration of its primitives."""
+
+import functools
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxkern import _extension
+from jaxkern._mechanism import dispatch, pairing, primitive, weighted_sum
+from jaxkern._mechanism.declaration import Arrays, Implementation, Operation, Pass, Shaped
+from jaxkern._ops import arguments, attention_arguments, cross_entropy
+from jaxkern.reference import linear_cross_entropy as reference
+from jaxkern.reference.rows import wide_dtype
+
+Reduction = Literal["none", "sum", "mean"]
+
+
+def _loss_kernel(operands: Arrays, options: Any) -> Arrays:
+    outputs = ("loss", "logits_grad")
+    call = pairing.forward_call(cross_entropy.CROSS_ENTROPY, operands, options, "cuda", outputs)
+    results = dispatch.run_kernel(call, *(operands[name] for name in call.operands))
+    return dict(zip(outputs, results, strict=False))
+
+
+def _pass(name: str, function: Any) -> Pass:
+    return Pass(name, function, composite=functools.partial(function, loss_pass=_loss_kernel))
+
+
+def _logits_dtype(operands: Shaped) -> Any:
+    return jnp.promote_types(operands["x"].dtype, operands["weight"].dtype)
+
+
+def _uncovered(operands: Shaped, options: reference.Options) -> str | None:
+    return cross_entropy.uncovered(_logits_dtype(operands), operands["weight"].shape[-2])
+
+
+_OPERANDS = {"x": "features", "weight": "classes features", "bias": "classes", "labels": ""}
+
+LINEAR_CROSS_ENTROPY = primitive.register(
+    Operation(
+        name="linear_cross_entropy",
+        generation=_extension.AMPERE_OR_LATER,
+        forward=_pass("jaxkern_linear_cross_entropy_forward", reference.forward),
+        backward=_pass("jaxkern_linear_cross_entropy_backward", reference.backward),
+        axes=_OPERANDS | {"loss": ""},
+        broadcast={"weight", "bias"},
+        results=lambda operands, _: {"loss": wide_dtype(operands["x"], operands["weight"])},
+        saved=lambda operands, options: _OPERANDS,
+        required={"loss_grad"},
+        uncovered=_uncovered,
+        attributes=lambda options: {},
+    )
+)
+
+
+def _linear_operands(x: Any, weight: Any, bias: Any) -> Arrays:
+    x, weight = arguments.floats("x", x), arguments.floats("weight", weight)
+    arguments.require_axes("x", x, 1, "[..., D]")
+    if weight.ndim != 2 or weight.shape[1] != x.shape[-1]:
+        raise ValueError(
+            f"weight must be [V, D] for x of shape [..., D], but got {weight.shape} and {x.shape}. "
+            "Transpose a weight that is laid out as [D, V]."
+        )
+    shared = {"weight": weight}
+    if bias is not None:
+        shared["bias"] = arguments.reals("bias", bias)
+        arguments.require_shape("bias", shared["bias"], weight.shape[:1], "one number per class")
+    return {"x": x} | {name: arguments.with_batch_axes(shared[name], x.ndim - 1) for name in shared}
+
+
+def _token_weights(value: Any, counted: jax.Array, dtype: Any) -> jax.Array:
+    """Each token's weight, and 0 for ignored tokens."""
+    if value is None:
+        return counted.astype(dtype)
+    value = arguments.array("token_weights", value)
+    value = jnp.asarray(value) if value.dtype == bool else arguments.reals("token_weights", value)
+    arguments.require_shape("token_weights", value, counted.shape, "one weight per token")
+    return jnp.where(counted, value.astype(dtype), 0)
+
+
+def _chunk_size(value: Any) -> int | None:
+    if value is not None and arguments.integer("chunk_size", value) < 1:
+        raise ValueError(
+            f"chunk_size must be positive, but got {value}. Pass a number of tokens, or None."
+        )
+    return None if value is None else int(value)
+
+
+def linear_cross_entropy(
+    x: ArrayLike,
+    weight: ArrayLike,
+    labels: ArrayLike,
+    *,
+    bias: ArrayLike | None = None,
+    token_weights: ArrayLike | None = None,
+    reduction: Reduction = "mean",
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+    chunk_size: int | None = None,
+    precision: jax.lax.PrecisionLike = None,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """The `cross_entropy` of `x @ weight.T + bias`, holding the logits of one chunk at a time.
+
+    The logits have the dtype of `x @ weight.T`, so cast a float32 weight to get 16-bit products.
+
+    Args:
+        x: `[..., D]`.
+        weight: `[V, D]`.
+        labels: `[...]`, integers.
+        bias: `[V]`.
+        token_weights: `[...]`. Multiplies each token's loss.
+        reduction: `"none"`, `"sum"`, or `"mean"`, which divides the sum by the summed weight of the
+            tokens that are not ignored, and gives 0 if that is 0. `"none"` has to compute the
+            logits again for the gradients.
+        ignore_index: As in `cross_entropy`, like the next three.
+        label_smoothing: The share of the target to spread over all classes.
+        z_loss: The weight of the squared log of the softmax denominator.
+        softcap: Turns a logit `s` into `softcap * tanh(s / softcap)`.
+        chunk_size: Tokens per chunk on each device. By default a quarter of them, kept between
+            1,024 and 2,048, or 4,096 with gradients.
+        precision: For float32 products, as in `jnp.dot`.
+        implementation: None runs the kernel on an NVIDIA GPU and the reference elsewhere.
+            `"xla"` always runs the reference. `"cuda"` runs the kernel or raises.
+
+    Returns:
+        A scalar, or `[...]` under `"none"`, in float32 or wider.
+    """
+    implementation = arguments.implementation(implementation)
+    if not isinstance(reduction, str) or reduction not in ("none", "sum", "mean"):
+        raise ValueError(
+            f'reduction must be "none", "sum" or "mean", but got {reduction!r}. '
+            'Pass "none" for one loss per token.'
+        )
+    operands = _linear_operands(x, weight, bias)
+    tokens = operands["x"].shape[:-1]
+    operands["labels"], loss_options = cross_entropy.labels_and_options(
+        labels, tokens, ignore_index, label_smoothing, z_loss, softcap
+    )
+    precision = attention_arguments.precision(precision, _logits_dtype(operands))
+    options = reference.Options(loss_options, len(tokens), _chunk_size(chunk_size), precision)
+    counted = operands["labels"] != loss_options.ignore_index
+    weights = _token_weights(token_weights, counted, wide_dtype(operands["x"], operands["weight"]))
+
+    if reduction == "none":
+        (loss,) = pairing.apply(LINEAR_CROSS_ENTROPY, operands, options, implementation, ("loss",))
+        return loss if token_weights is None else loss * weights
+    if reduction == "mean":
+        total = weights.sum()
+        weights = jnp.where(total == 0, 0, weights / jnp.where(total == 0, 1, total))
+    return weighted_sum.apply(LINEAR_CROSS_ENTROPY, operands, weights, options, implementation)

@@ -1,0 +1,72 @@
+"""The softmax of attention scores in plain JAX.
+
+    x, out [..., H, T, S]
+    bias, mask [..., H, T, S]     alibi_slopes [..., H]     scale, query_offset [...]
+
+Those in the last line are optional, and may have size 1 on any axis.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from jaxkern.reference import positions, rows, softmax
+from jaxkern.reference.rows import Arrays
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The Python values of a call. `scale` and `query_offset` are None when they are operands."""
+
+    scale: float | None
+    query_offset: int | None
+    left: int | None
+    """How many keys before its own position a query sees, or None for all."""
+    right: int | None
+
+
+def forward(operands: Arrays, options: Options) -> Arrays:
+    x = operands["x"].astype(rows.wide_dtype(operands["x"]))
+    distance = _distance(x, operands, options)
+    visible = ~jnp.isneginf(x) & operands.get("mask", True)
+    if options.left is not None:
+        visible &= distance <= options.left
+    if options.right is not None:
+        visible &= distance >= -options.right
+
+    # Clearing hidden scores first keeps a NaN among them out of the scale's gradient.
+    logits = jnp.where(visible, x, 0) * _scale(operands, options)
+    if "bias" in operands:
+        logits += operands["bias"].astype(x.dtype)
+    if "alibi_slopes" in operands:
+        logits -= operands["alibi_slopes"][..., None, None] * abs(distance).astype(x.dtype)
+    return {"out": softmax.probabilities(jnp.where(visible, logits, -jnp.inf), -1)}
+
+
+def backward(operands: Arrays, options: Options) -> Arrays:
+    logit_grad = softmax.logit_grad(operands["out"], operands["out_grad"], -1)
+    return {"x_grad": logit_grad * _scale(operands, options), "logit_grad": logit_grad}
+
+
+def bias_grad(arrays: Arrays, options: Options) -> jax.Array:
+    return arrays["logit_grad"]
+
+
+def scale_grad(arrays: Arrays, options: Options) -> jax.Array:
+    x = jnp.where(arrays["out"] == 0, 0, arrays["x"]).astype(arrays["logit_grad"].dtype)
+    return (arrays["logit_grad"] * x).sum((-3, -2, -1))
+
+
+def alibi_slopes_grad(arrays: Arrays, options: Options) -> jax.Array:
+    logit_grad = arrays["logit_grad"]
+    distance = abs(_distance(logit_grad, arrays, options)).astype(logit_grad.dtype)
+    return -(logit_grad * distance).sum((-2, -1))
+
+
+def _scale(operands: Arrays, options: Options) -> jax.Array | float:
+    return operands["scale"][..., None, None, None] if options.scale is None else options.scale
+
+
+def _distance(scores: jax.Array, operands: Arrays, options: Options) -> jax.Array:
+    return positions.distance(scores, operands.get("query_offset", options.query_offset))

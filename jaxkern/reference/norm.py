@@ -1,0 +1,60 @@
+"""Layer norm and RMS norm, with or without a residual, in plain JAX.
+
+    x, residual, total, out [..., W]     mean, variance [...]
+    scale, bias, input_bias [..., W], with size 1 on any leading axis
+
+RMS norm has no `mean`, and its `variance` is the mean square.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from jaxkern.reference import rows
+from jaxkern.reference.rows import Arrays
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    centers: bool
+    epsilon: float
+
+
+def forward(operands: Arrays, options: Options) -> Arrays:
+    wide = rows.wide_dtype(*operands.values())
+    arrays = {name: x.astype(wide) for name, x in operands.items()}
+    x, results = arrays["x"], {}
+    if "residual" in arrays:
+        x = x + arrays["residual"] + arrays.get("input_bias", 0)
+        # The norm is that of the total as returned, and XLA may skip a mere pair of casts.
+        digits = jnp.finfo(operands["residual"].dtype).nmant
+        x = results["total"] = jax.lax.reduce_precision(x, jnp.finfo(wide).nexp, digits)
+    if options.centers:
+        mean = rows.mean(x)
+        x, results["mean"] = x - mean, mean[..., 0]
+    variance = rows.mean(x * x)
+    out = x * jax.lax.rsqrt(variance + options.epsilon)
+    out = out * arrays.get("scale", 1) + arrays.get("bias", 0)
+    return results | {"out": out, "variance": variance[..., 0]}
+
+
+def backward(operands: Arrays, options: Options) -> Arrays:
+    """The gradients. Those of the weights hold each row's share."""
+    arrays = {name: x.astype(operands["variance"].dtype) for name, x in operands.items()}
+    x = arrays["total" if "total" in arrays else "x"]
+    if options.centers:
+        x = x - arrays["mean"][..., None]
+    inverse = jax.lax.rsqrt(arrays["variance"][..., None] + options.epsilon)
+    normed, normed_grad = x * inverse, arrays["out_grad"] * arrays.get("scale", 1)
+
+    x_grad = normed_grad - normed * rows.mean(normed * normed_grad)
+    if options.centers:
+        x_grad -= rows.mean(normed_grad)
+    x_grad = x_grad * inverse + arrays.get("total_grad", 0)
+    if "mean_grad" in arrays:
+        x_grad += arrays["mean_grad"][..., None] / x.shape[-1]
+    if "variance_grad" in arrays:
+        x_grad += arrays["variance_grad"][..., None] * 2 * x / x.shape[-1]
+    weight_grads = {"scale_grad": arrays["out_grad"] * normed, "bias_grad": arrays["out_grad"]}
+    return weight_grads | dict.fromkeys(("x_grad", "residual_grad", "input_bias_grad"), x_grad)

@@ -1,0 +1,31 @@
+"""What the references of all operations on rows share."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Arrays = dict[str, jax.Array]
+
+
+def wide_dtype(*arrays: Any) -> np.dtype:
+    """The dtype of sums: float64 if any array has it, else float32."""
+    return np.dtype(np.float64 if any(x.dtype == np.float64 for x in arrays) else np.float32)
+
+
+def mean(x: jax.Array) -> jax.Array:
+    """Over the last axis, which is kept. An empty row gives 0."""
+    return x.sum(-1, keepdims=True) if x.shape[-1] == 0 else x.mean(-1, keepdims=True)
+
+
+def log_sum_exp(x: jax.Array, axis: int) -> tuple[jax.Array, jax.Array]:
+    """Two terms with `axis` kept: the maximum, and the log of the sum of `exp(x - maximum)`.
+
+    Their sum would lose the second beside a huge first. A row of `-inf` gives 0 and `-inf`.
+    """
+    maximum = jax.lax.stop_gradient(x).max(axis, keepdims=True, initial=-jnp.inf)
+    empty = jnp.isneginf(maximum)
+    maximum = jnp.where(empty, 0, maximum)
+    total = jnp.where(empty, 1, jnp.exp(x - maximum).sum(axis, keepdims=True))
+    return maximum, jnp.where(empty, -jnp.inf, jnp.log(total))
