@@ -25,6 +25,12 @@ class Row:
     result_specs: tuple[P, ...]
     custom_calls: tuple[str, ...] = ()
     """The forward and the backward call, or nothing if no kernel covers the row."""
+    ampere: bool = True
+    """Whether the kernels run from Ampere on, and not on Hopper alone."""
+    result_dtype: object = None
+    """The first result's, if not the first argument's."""
+    kernel_shard: tuple[int, ...] | None = None
+    """The shape that the first custom call reads under `specs`, if not the first argument's."""
 
     @property
     def dtype(self):
@@ -71,7 +77,60 @@ def _attention_with_weights(query, key, value, bias, sinks, *, implementation):
     return (out,)
 
 
+def _layer_norm(x, scale, bias, *, implementation):
+    return jk.layer_norm(x, scale, bias, return_stats=True, implementation=implementation)
+
+
+def _rms_norm(x, scale, *, implementation):
+    return (jk.rms_norm(x, scale, begin_axis=-2, implementation=implementation),)
+
+
+def _add_layer_norm(x, residual, input_bias, *, implementation):
+    return jk.add_layer_norm(x, residual, input_bias=input_bias, implementation=implementation)
+
+
+def _softmax(x, *, implementation):
+    return (jk.softmax(x, where=x > -1, implementation=implementation),)
+
+
+def _log_softmax(x, *, implementation):
+    return (jk.log_softmax(x, 1, implementation=implementation),)
+
+
+def _attention_softmax(scores, bias, scale, slopes, *, implementation):
+    options = {"is_causal": True, "query_offset": 2, "implementation": implementation}
+    return (jk.attention_softmax(scores, bias, scale=scale, alibi_slopes=slopes, **options),)
+
+
+def _labels(x):
+    # Made from an argument, they are mapped and split along with it.
+    return x.argmax(-1).astype(jnp.int32)
+
+
+def _cross_entropy(logits, *, implementation):
+    options = {"ignore_index": 1, "label_smoothing": 0.1, "z_loss": 0.01, "softcap": 5.0}
+    return (jk.cross_entropy(logits, _labels(logits), implementation=implementation, **options),)
+
+
+def _token_losses(x, weight, bias, *, implementation, reduction="none"):
+    options = {"ignore_index": 1, "chunk_size": 4, "precision": "highest", "reduction": reduction}
+    loss = jk.linear_cross_entropy(
+        x, weight / 4, _labels(x), bias=bias, implementation=implementation, **options
+    )
+    return (loss,)
+
+
+def _sequence_losses(x, weight, bias, *, implementation):
+    mean = functools.partial(_token_losses, implementation=implementation, reduction="mean")
+    return jax.vmap(mean, (0, None, None))(x, weight, bias)
+
+
+def _calls(name):
+    return f"jaxkern_{name}_forward", f"jaxkern_{name}_backward"
+
+
 _HEADS = P("data", None, "model", None)
+_TOKENS = P("data", "model")
 
 ROWS = [
     Row(
@@ -81,7 +140,8 @@ ROWS = [
         dtypes=(jnp.bfloat16,) * 3 + (jnp.float32,),
         specs=(_HEADS, _HEADS, _HEADS, P()),
         result_specs=(_HEADS, P("data", None, "model")),
-        custom_calls=("jaxkern_attention_forward", "jaxkern_attention_backward"),
+        custom_calls=_calls("attention"),
+        ampere=False,
     ),
     Row(
         "attention_with_weights",
@@ -91,11 +151,112 @@ ROWS = [
         specs=(_HEADS, _HEADS, _HEADS, P(), P("model")),
         result_specs=(_HEADS,),
     ),
+    Row(
+        "layer_norm",
+        _layer_norm,
+        shapes=((2, 4, 24), (24,), (24,)),
+        dtypes=(jnp.bfloat16, jnp.float32, jnp.float32),
+        specs=(_TOKENS, P(), P()),
+        result_specs=(_TOKENS,) * 3,
+        custom_calls=_calls("norm"),
+    ),
+    Row(
+        "rms_norm",
+        _rms_norm,
+        shapes=((2, 4, 3, 5), (3, 5)),
+        dtypes=(jnp.float32,) * 2,
+        specs=(_TOKENS, P()),
+        result_specs=(_TOKENS,),
+        custom_calls=_calls("norm"),
+        kernel_shard=(1, 2, 15),
+    ),
+    Row(
+        "add_layer_norm",
+        _add_layer_norm,
+        shapes=((2, 4, 9), (2, 4, 9), (9,)),
+        dtypes=(jnp.float32,) * 3,
+        specs=(_TOKENS, _TOKENS, P()),
+        result_specs=(_TOKENS,) * 2,
+        custom_calls=_calls("norm"),
+    ),
+    Row(
+        "add_rms_norm",
+        jk.add_rms_norm,
+        shapes=((2, 4, 16), (2, 4, 16), (16,)),
+        dtypes=(jnp.bfloat16, jnp.float32, jnp.float32),
+        specs=(_TOKENS, _TOKENS, P()),
+        result_specs=(_TOKENS,) * 2,
+        custom_calls=_calls("norm"),
+    ),
+    Row(
+        "softmax",
+        _softmax,
+        shapes=((2, 4, 7),),
+        dtypes=(jnp.float32,),
+        specs=(_TOKENS,),
+        result_specs=(_TOKENS,),
+        custom_calls=_calls("softmax"),
+    ),
+    Row(
+        "log_softmax",
+        _log_softmax,
+        shapes=((2, 5, 3, 4),),
+        dtypes=(jnp.float32,),
+        specs=(P("data", None, None, "model"),),
+        result_specs=(P("data", None, None, "model"),),
+        custom_calls=_calls("strided_softmax"),
+        kernel_shard=(1, 5, 6),
+    ),
+    Row(
+        "attention_softmax",
+        _attention_softmax,
+        shapes=((2, 4, 5, 7), (5, 7), (), (4,)),
+        dtypes=(jnp.float32,) * 4,
+        specs=(_TOKENS, P(), P(), P("model")),
+        result_specs=(_TOKENS,),
+        custom_calls=_calls("attention_softmax"),
+    ),
+    Row(
+        "cross_entropy",
+        _cross_entropy,
+        shapes=((2, 4, 7),),
+        dtypes=(jnp.bfloat16,),
+        specs=(_TOKENS,),
+        result_specs=(_TOKENS,),
+        custom_calls=_calls("cross_entropy"),
+        result_dtype=jnp.float32,
+    ),
+    Row(
+        "linear_cross_entropy",
+        _token_losses,
+        shapes=((2, 12, 8), (11, 8), (11,)),
+        dtypes=(jnp.float32,) * 3,
+        specs=(_TOKENS, P(), P()),
+        result_specs=(_TOKENS,),
+        custom_calls=("jaxkern_cross_entropy_forward",),
+        kernel_shard=(2, 11),
+    ),
+    Row(
+        "linear_cross_entropy_mean",
+        _sequence_losses,
+        shapes=((2, 4, 8), (11, 8), (11,)),
+        dtypes=(jnp.float32,) * 3,
+        specs=(P("data"), P(), P()),
+        result_specs=(P("data"),),
+        custom_calls=("jaxkern_cross_entropy_forward",),
+        kernel_shard=(1, 4, 11),
+    ),
 ]
 
+
+def _marks(row):
+    if not row.custom_calls:
+        return pytest.mark.host
+    return pytest.mark.ampere if row.ampere else ()
+
+
 every_row = pytest.mark.parametrize(
-    "row",
-    [pytest.param(x, id=x.name, marks=() if x.custom_calls else pytest.mark.host) for x in ROWS],
+    "row", [pytest.param(x, id=x.name, marks=_marks(x)) for x in ROWS]
 )
 rows_with_kernels = pytest.mark.parametrize(
     "row", [x for x in ROWS if x.custom_calls], ids=lambda row: row.name

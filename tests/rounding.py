@@ -10,6 +10,8 @@ import numpy as np
 MULTIPLE = 3
 # With fewer elements than this, the reference's error is too much a matter of luck to compare with.
 ENOUGH_ELEMENTS = 64
+# A 16-bit result is rounded a few times, and a wider one at every term of its sums.
+_NARROW_ROUNDINGS, _SUM_ROUNDINGS = 2, 64
 
 
 class Exact(NamedTuple):
@@ -58,11 +60,21 @@ def assert_accurate(name, actual, reference, exact, dtype):
     assert _largest(error) <= MULTIPLE * worst + _largest(floor), f"largest error of {name}"
 
 
+def assert_as_accurate(actual, reference, exact):
+    """Checks two trees of results against a float64 one, where no oracle knows their terms."""
+    for a, r, e in zip(*map(jax.tree.leaves, (actual, reference, exact)), strict=True):
+        assert (a.shape, a.dtype) == (r.shape, r.dtype)
+        assert e.size >= ENOUGH_ELEMENTS
+        for measure in (_rms, _largest):
+            error, reference_error = (measure(abs(np.asarray(x, float) - e)) for x in (a, r))
+            floor = _SUM_ROUNDINGS * float(np.finfo(np.float32).eps) * measure(abs(e))
+            assert error <= max(MULTIPLE * reference_error, floor)
+
+
 def assert_same(actual, expected, dtype):
     """Checks two trees of results that differ only in the order of their sums and roundings."""
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
-    # A 16-bit result is rounded a few times, and a wider one at every term of its sums.
-    roundings = 2 if jnp.dtype(dtype).itemsize == 2 else 64
+    roundings = _NARROW_ROUNDINGS if jnp.dtype(dtype).itemsize == 2 else _SUM_ROUNDINGS
     for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         assert (a.shape, a.dtype) == (e.shape, e.dtype)
         a, e = np.asarray(a, float), np.asarray(e, float)

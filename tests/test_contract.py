@@ -11,7 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 
 import jaxkern as jk
 from contract_rows import both_passes, every_row
-from rounding import assert_same
+from rounding import ENOUGH_ELEMENTS, assert_as_accurate, assert_same
 
 pytestmark = [every_row, pytest.mark.usefixtures("quick_compiles")]
 
@@ -26,13 +26,34 @@ def stack(trees):
 
 
 def loss_of(function):
-    return lambda *xs: sum(jnp.sin(x.astype(jnp.float32)).sum() for x in function(*xs))
+    def loss(*arguments):
+        widened = (x.astype(jnp.promote_types(x.dtype, jnp.float32)) for x in function(*arguments))
+        return sum(jnp.sin(x).sum() for x in widened)
+
+    return loss
+
+
+def check_second_derivative(row, implementation, differentiate):
+    """Roundings compound here, so the judge is the same derivative in float64."""
+    # Enough draws that even a scalar's error is no matter of luck.
+    draws = [row.arguments(seed) for seed in range(ENOUGH_ELEMENTS)]
+
+    def run(implementation, draws, **compiler_options):
+        function = differentiate(loss_of(row.bound(implementation)))
+        program = jax.jit(function, compiler_options=compiler_options)
+        return stack(jax.device_get([program(*arguments) for arguments in draws]))
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        reference = run("xla", draws, xla_allow_excess_precision=False)
+        with jax.enable_x64():
+            exact = run("xla", jax.tree.map(lambda x: x.astype(np.float64), draws))
+    assert_as_accurate(run(implementation, draws), reference, exact)
 
 
 def test_gradients_have_their_arguments_types(row, implementation):
     arguments = row.arguments()
     results, grads = plain(row, implementation)(*arguments)
-    assert results[0].dtype == row.dtype
+    assert results[0].dtype == (row.result_dtype or row.dtype)
     for argument, grad in zip(arguments, grads, strict=True):
         assert (grad.shape, grad.dtype) == (argument.shape, argument.dtype)
         assert np.any(grad)
@@ -77,7 +98,7 @@ def test_vmap_over_subsets_of_the_arguments(row, implementation):
     count = len(row.shapes)
     # Every subset of the first three, and the other arguments together.
     subsets = [set(x) for n in (1, 2, 3) for x in itertools.combinations(range(min(count, 3)), n)]
-    for mapped in [*subsets, set(range(3, count)) or {0}]:
+    for mapped in filter(None, [*subsets, set(range(3, count))]):
         calls = [[(x if i in mapped else entries[0])[i] for i in range(count)] for x in entries]
         axes = [-1 if i in mapped else None for i in range(count)]
         arguments = [
@@ -129,30 +150,23 @@ def test_checkpoint_inside_scan(row, implementation):
 
 
 def test_gradient_of_a_gradient(row, implementation):
-    def second(implementation):
-        first = jax.grad(loss_of(row.bound(implementation)), (0, 1))
-        return jax.jit(jax.grad(loss_of(first), range(len(row.shapes))))(*row.arguments())
-
-    with jax.default_device(jax.devices("cpu")[0]):
-        expected = jax.device_get(second("xla"))
-    assert_same(second(implementation), expected, row.dtype)
+    every = tuple(range(len(row.shapes)))
+    check_second_derivative(
+        row, implementation, lambda loss: jax.grad(loss_of(jax.grad(loss, every[:2])), every)
+    )
 
 
 def test_hessian(row, implementation):
-    def hessian(implementation):
-        loss = loss_of(row.bound(implementation))
-        return jax.jit(jax.hessian(loss, len(row.shapes) - 1))(*row.arguments())
-
-    with jax.default_device(jax.devices("cpu")[0]):
-        expected = jax.device_get(hessian("xla"))
-    assert_same(hessian(implementation), expected, row.dtype)
+    last = len(row.shapes) - 1
+    check_second_derivative(row, implementation, lambda loss: jax.hessian(loss, last))
 
 
 @pytest.mark.host
 def test_forward_mode_under_xla(row):
     loss, last = loss_of(row.bound("xla")), len(row.shapes) - 1
     forward, reverse = (jax.jit(x(loss, last))(*row.arguments()) for x in (jax.jacfwd, jax.grad))
-    assert_same(forward, reverse, row.dtype)
+    # A forward-mode derivative has the result's dtype.
+    assert_same(forward.astype(reverse.dtype), reverse, row.dtype)
 
 
 @pytest.mark.parametrize("kind", ["auto", "explicit", "manual"])

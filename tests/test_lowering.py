@@ -17,6 +17,7 @@ from contract_rows import both_passes as both_passes_of
 from contract_rows import rows_with_kernels
 from jaxkern import _extension
 from jaxkern._mechanism import dispatch
+from lowering import custom_calls, lower, parse
 from rounding import assert_same
 
 pytestmark = [pytest.mark.host, pytest.mark.usefixtures("extension")]
@@ -24,30 +25,8 @@ pytestmark = [pytest.mark.host, pytest.mark.usefixtures("extension")]
 FORWARD, BACKWARD = "jaxkern_attention_forward", "jaxkern_attention_backward"
 
 
-def lower(function, *arguments):
-    traced = jax.jit(lambda *xs: function(*xs)).trace(*arguments)
-    return traced.lower(lowering_platforms=("cuda",)).as_text()
-
-
 def lower_attention(arrays, **options):
     return lower(functools.partial(both_passes, **options), arrays)
-
-
-def custom_calls(text):
-    return re.findall(r"stablehlo\.custom_call @(jaxkern_\w+)", text)
-
-
-def parse(text, name):
-    """A custom call's attributes as text, and the types of its operands and results by name."""
-    (line,) = (x for x in text.splitlines() if f"custom_call @{name}" in x)
-    config = re.search(r"backend_config = \{(.*?)\}", line)[1]
-    attributes = dict(re.findall(r'(\w+) = ("[^"]*"|[^,]+)', config))
-    signature = line.rsplit(" : ", 1)[1].split(" -> ")
-    operands, results = (
-        dict(zip(attributes.pop(x)[1:-1].split(","), re.findall(r"<(\w+)>", types), strict=True))
-        for x, types in zip(("operands", "results"), signature, strict=True)
-    )
-    return attributes, operands, results
 
 
 def test_plain_call_is_two_custom_calls_and_nothing_else(extension):
@@ -146,8 +125,7 @@ def fake_gpu(capability):
 @pytest.mark.parametrize(
     ("capability", "driver", "cause"),
     [
-        ("8.0", 13000, "Some GPU has 8.0"),
-        ("10.0", 13000, "Some GPU has 10.0"),
+        ("7.5", 13000, "Some GPU has 7.5"),
         ("9.0", 11080, "driver supports only CUDA 11.8"),
         ("9.0", None, "not built"),
     ],
@@ -165,11 +143,23 @@ def test_unfit_machine_warns_or_raises(row, extension, monkeypatch, capability, 
 
 
 @rows_with_kernels
+@pytest.mark.parametrize("capability", ["8.0", "8.9", "10.0", "12.0"])
+def test_other_generations_run_only_portable_kernels(row, extension, monkeypatch, capability):
+    monkeypatch.setattr(_extension, "local_gpus", lambda: [fake_gpu(capability)])
+    monkeypatch.setattr(extension, "driver_version", lambda: 13000)
+    if row.ampere:
+        assert row.custom_calls[0] in custom_calls(lower(row.bound(None), *row.arguments()))
+        return
+    with pytest.warns(jk.FallbackWarning, match=f"Some GPU has {capability}"):
+        assert custom_calls(lower(row.bound(None), *row.arguments())) == []
+
+
+@rows_with_kernels
 def test_driver_of_the_same_major_version_is_enough(row, extension, monkeypatch):
     monkeypatch.setattr(_extension, "local_gpus", lambda: [fake_gpu("9.0")])
     monkeypatch.setattr(extension, "cuda_version", 13020)
     monkeypatch.setattr(extension, "driver_version", lambda: 13000)
-    assert custom_calls(lower(row.bound("cuda"), *row.arguments())) == [row.custom_calls[0]]
+    assert set(custom_calls(lower(row.bound("cuda"), *row.arguments()))) == {row.custom_calls[0]}
 
 
 @rows_with_kernels
@@ -194,7 +184,7 @@ def export(function, *arguments, platforms=("cuda",)):
 def test_export_for_two_platforms_runs_the_reference_on_the_cpu(row):
     function, arguments = both_passes_of(row.bound(None)), row.arguments()
     exported = export(function, *arguments, platforms=("cpu", "cuda"))
-    assert tuple(custom_calls(exported.mlir_module())) == row.custom_calls
+    assert set(custom_calls(exported.mlir_module())) == set(row.custom_calls)
     assert_same(exported.call(*arguments), jax.jit(function)(*arguments), row.dtype)
 
 
@@ -218,7 +208,7 @@ def test_export_over_devices_hands_the_kernel_one_shard(row, manual):
     with jax.sharding.use_abstract_mesh(mesh):
         text = export(both_passes_of(function), *shapes).mlir_module()
     text = re.sub(r" loc\(.*", "", text)
-    shard = "x".join(map(str, shapes[0].sharding.shard_shape(shapes[0].shape)))
+    shard = "x".join(map(str, row.kernel_shard or shapes[0].sharding.shard_shape(shapes[0].shape)))
     for name in row.custom_calls:
         assert next(iter(parse(text, name)[1].values())).startswith(f"{shard}x")
 

@@ -109,7 +109,13 @@ def test_shard_map_over_some_axes(row, kind):
 @every_row
 def test_scan_carry_inside_shard_map(row):
     def twice(first, *rest):
-        step = jax.checkpoint(lambda x, _: (row.bound(None)(x, *rest)[0], None))
+        @jax.checkpoint
+        def step(x, _):
+            out = row.bound(None)(x, *rest)[0]
+            if out.shape != x.shape:
+                out = x + out.reshape(out.shape + (1,) * (x.ndim - out.ndim)).astype(x.dtype)
+            return out, None
+
         return jax.lax.scan(step, first, length=2)[0]
 
     expected = jax.jit(both_passes(twice))(*row.arguments())
@@ -195,3 +201,34 @@ def test_dropout_differs_between_shards_and_equals_one_devices(kind):
     )
     out, _ = compare(function, make_mesh(kind), arguments, [HEADS] * 3)
     assert len({x.tobytes() for x in np.asarray(out).swapaxes(1, 2).reshape(8, -1)}) == 8
+
+
+@auto_or_explicit
+@pytest.mark.parametrize("dtype", [np.float32, np.float16], ids=["float32", "float16"])
+def test_mean_loss_over_split_tokens(kind, dtype):
+    rng = np.random.default_rng(0)
+    shapes = ((2, 12, 8), (11, 8), (2, 12))
+    x, weight, token_weights = (rng.uniform(size=shape).astype(dtype) for shape in shapes)
+
+    def loss(x, weight, token_weights):
+        options = {"token_weights": token_weights, "ignore_index": 1, "chunk_size": 4}
+        return jk.linear_cross_entropy(x, weight, x.argmax(-1), **options)
+
+    tokens = P("data", "model")
+    compare(loss, make_mesh(kind), (x, weight, token_weights), (tokens, P(), tokens))
+
+
+@auto_or_explicit
+@pytest.mark.parametrize(
+    ("function", "weight_shape", "weight_spec"),
+    [
+        (lambda x, w: jk.layer_norm(x, w, begin_axis=1), (24,), P("model")),
+        (lambda x, w: jk.softmax(x * w, (1, 2)), (6,), P("model")),
+        (lambda x, w: jk.linear_cross_entropy(x, w, np.ones((2, 4), int)), (8, 6), P("data")),
+    ],
+    ids=["layer_norm", "softmax", "linear_cross_entropy"],
+)
+def test_split_rows_and_weights_are_gathered(kind, function, weight_shape, weight_spec):
+    rng = np.random.default_rng(0)
+    arguments = [rng.normal(size=x).astype(np.float32) for x in ((2, 4, 6), weight_shape)]
+    compare(function, make_mesh(kind), arguments, (HEADS, weight_spec), banned=())

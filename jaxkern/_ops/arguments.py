@@ -190,4 +190,4 @@ def broadcastable(name: str, value: jax.Array, shape: tuple[int, ...], axes: str
             f"{name} must broadcast to {axes} = {shape}, but got the shape {value.shape}. "
             "Give it size 1 on each axis that it does not depend on."
         )
-    return jnp.expand_dims(value, tuple(range(len(shape) - value.ndim)))
+    return with_batch_axes(value, len(shape) - value.ndim)

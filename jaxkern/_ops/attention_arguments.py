@@ -108,7 +108,7 @@ def lengths(name: str, value: Any, batch: Shape) -> jax.Array:
 def per_head(name: str, value: Any, batch: Shape, heads: int) -> jax.Array:
     value = arguments.reals(name, value)
     arguments.require_shape(name, value, (heads,), "one number per query head")
-    return jnp.expand_dims(value, tuple(range(len(batch))))
+    return arguments.with_batch_axes(value, len(batch))
 
 
 def segments(value: Any, batch: Shape, queries: int, keys: int) -> Arrays:
