@@ -72,7 +72,7 @@ def case(
         group=group,
         label=f"{label} {'causal' if causal else 'full'}",
         inputs={"query": query, "key": key, "value": key},
-        output=query,
+        outputs={"output": query},
         contenders={
             name: functools.partial(function, is_causal=causal)
             for name, function in _contenders(size, scores).items()

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import timing
 from results import FORWARD, PASSES, TRAINING, Outcome, Row
 
-Function = Callable[..., jax.Array]
+Function = Callable[..., Any]
 Program = Future[jax.stages.Compiled]
 
-# A result with a relative L2 error above this many epsilons of its dtype is wrong, not imprecise.
+# A relative L2 error above this many epsilons of the first input's dtype is wrong, not imprecise.
 WRONG_ABOVE_EPSILONS = 2
 
 # Only XLA's compiler runs in parallel: a peer's Python need not be safe in threads.
@@ -30,132 +30,167 @@ class Case:
     group: str
     label: str
     inputs: dict[str, jax.ShapeDtypeStruct]
-    output: jax.ShapeDtypeStruct
+    outputs: dict[str, jax.ShapeDtypeStruct]
     contenders: dict[str, Function]
     # Called in float64. A case too large to have one is run once and not timed.
     oracle: Function | None
-    # Operations or bytes of each pass, and the name of 10^12 of them a second.
-    work: dict[str, float]
+    # Operations or bytes of each pass, and the name of 10^12 of them a second; or None and "ms".
+    work: dict[str, float] | None
     unit: str
+    # Groups that are summarized together.
+    family: str = ""
+    no_gradient: Collection[str] = ()
+    # Inputs are standard normal, unless a function here makes something else of that.
+    from_normal: dict[str, Function] = dataclasses.field(default_factory=dict)
+
+    @property
+    def differentiated(self) -> list[str]:
+        return [name for name in self.inputs if name not in self.no_gradient]
 
 
-def with_gradients(function: Function) -> Callable[..., tuple[jax.Array, ...]]:
-    """Turns `function` into `(*inputs, cotangent) -> (output, *gradients)`."""
+def with_gradients(function: Function, case: Case) -> Callable[..., list[jax.Array]]:
+    """Turns `function` into `(*inputs, *cotangents) -> [*outputs, *gradients]`."""
 
-    def both_passes(*arguments: jax.Array) -> tuple[jax.Array, ...]:
-        *inputs, cotangent = arguments
-        # In a model other layers lie between the passes, so XLA may not fuse them here either.
-        (output, pullback), cotangent = jax.lax.optimization_barrier(
-            (jax.vjp(function, *inputs), cotangent)
-        )
-        return output, *pullback(cotangent)
+    def both_passes(*arguments: jax.Array) -> list[jax.Array]:
+        inputs = dict(zip(case.inputs, arguments, strict=False))
+
+        def forward(*varied: jax.Array) -> list[jax.Array]:
+            given = inputs | dict(zip(case.differentiated, varied, strict=True))
+            return jax.tree.leaves(function(*given.values()))
+
+        outputs, pullback = jax.vjp(forward, *(inputs[name] for name in case.differentiated))
+        # As in a model, cotangents come after the outputs. The residuals stay outside the barrier,
+        # which would force XLA to store float32 arrays that it prefers to recompute.
+        outputs, cotangents = jax.lax.optimization_barrier((outputs, [*arguments[len(inputs) :]]))
+        return [*outputs, *pullback(cotangents)]
 
     return both_passes
 
 
-def _compile(
-    function: Callable[..., Any], shapes: Sequence[Any], **options: Any
-) -> jax.stages.Compiled:
+def _compile(function: Function, shapes: Sequence[Any], **options: Any) -> jax.stages.Compiled:
     with _TRACING:
         lowered = jax.jit(function).lower(*shapes)
     return lowered.compile(options or None)
 
 
-def _compile_oracle(oracle: Function, shapes: Sequence[Any]) -> jax.stages.Compiled:
+_compile_untuned = functools.partial(_compile, xla_gpu_autotune_level=0)
+
+
+def _compile_oracle(case: Case, shapes: Sequence[Any]) -> jax.stages.Compiled:
     def in_float64(*arguments: jax.Array) -> list[jax.Array]:
-        exact = with_gradients(oracle)(*(array.astype(jnp.float64) for array in arguments))
-        return [array.astype(jnp.float32) for array in exact]
+        wide = (x.astype(float) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in arguments)
+        return [x.astype(jnp.float32) for x in with_gradients(case.oracle, case)(*wide)]
 
     with jax.enable_x64(True):
-        return _compile(in_float64, shapes, xla_gpu_autotune_level=0)
+        return _compile_untuned(in_float64, shapes)
 
 
-def _random_arrays(shapes: Sequence[jax.ShapeDtypeStruct], key: jax.Array) -> list[jax.Array]:
-    # Drawn in float32, since a 16-bit draw takes only a few hundred distinct values.
-    keys = jax.random.split(key, len(shapes))
-    return [
-        jax.random.normal(key, shape.shape, jnp.float32).astype(shape.dtype)
-        for key, shape in zip(keys, shapes, strict=True)
-    ]
+def _compile_draw(like: jax.ShapeDtypeStruct, from_normal: Function | None) -> jax.stages.Compiled:
+    def draw(key: jax.Array) -> jax.Array:
+        # Drawn in float32, since a 16-bit draw takes only a few hundred distinct values.
+        normal = jax.random.normal(key, like.shape, jnp.float32)
+        return (from_normal(normal) if from_normal else normal).astype(like.dtype)
+
+    return _compile_untuned(draw, [jax.random.key(0)])
 
 
-@jax.jit
-def _relative_error(actual: jax.Array, expected: jax.Array) -> jax.Array:
-    difference = actual.astype(jnp.float32) - expected
-    return jnp.sqrt(jnp.sum(difference**2) / jnp.sum(expected**2))
+def _compile_error(like: jax.ShapeDtypeStruct) -> jax.stages.Compiled:
+    def relative_error(actual: jax.Array, expected: jax.Array) -> jax.Array:
+        difference = actual.astype(jnp.float32) - expected
+        return jnp.sqrt(jnp.sum(difference**2) / jnp.sum(expected**2))
+
+    return _compile_untuned(relative_error, [like, jax.ShapeDtypeStruct(like.shape, jnp.float32)])
 
 
-def _refusal(error: Exception) -> Outcome:
+def _refusal(error: Exception, context: str = "") -> Outcome:
     first_line = str(error).strip().partition("\n")[0]
-    return {"failure": "refused", "reason": f"{type(error).__name__}: {first_line}"}
+    return {"failure": "refused", "reason": f"{context}{type(error).__name__}: {first_line}"}
 
 
 class _Trial:
     """The programs of one case, which start compiling at construction."""
 
-    def __init__(self, case: Case, names: Sequence[str], pool: ThreadPoolExecutor) -> None:
-        start = functools.partial(pool.submit, _compile)
+    def __init__(
+        self, case: Case, names: Sequence[str], start: Function, start_once: Function
+    ) -> None:
         self.case = case
-        shapes = [*case.inputs.values(), case.output]
-        self.key = jax.random.key(0)
-        self.draw = start(functools.partial(_random_arrays, shapes), [self.key])
-        self.oracle = case.oracle and pool.submit(_compile_oracle, case.oracle, shapes)
-        contenders = {name: case.contenders[name] for name in names if name in case.contenders}
-        self.programs = {
-            FORWARD: {name: start(f, shapes[:-1]) for name, f in contenders.items()},
-            TRAINING: {name: start(with_gradients(f), shapes) for name, f in contenders.items()},
-        }
+        self.names = [name for name in names if name in case.contenders]
+        inputs = list(case.inputs.values())
+        shapes = [*inputs, *case.outputs.values()]
+        self.programs: dict[str, dict[str, Program]] = {FORWARD: {}, TRAINING: {}}
+        for name in self.names:
+            function = case.contenders[name]
+            self.programs[FORWARD][name] = start(_compile, function, inputs)
+            self.programs[TRAINING][name] = start(_compile, with_gradients(function, case), shapes)
+        self.draws = [
+            start_once(_compile_draw, like, case.from_normal.get(name))
+            for name, like in (*case.inputs.items(), *case.outputs.items())
+        ]
+        self.results = case.outputs | {name: case.inputs[name] for name in case.differentiated}
+        if case.oracle:
+            self.oracle = start(_compile_oracle, case, shapes)
+            self.errors = [start_once(_compile_error, like) for like in self.results.values()]
 
-    def _check(
-        self, program: Program, arguments: Sequence[jax.Array], expected: Sequence[jax.Array] | None
-    ) -> Outcome:
-        try:
-            compiled = program.result()
-            actual = jax.tree.leaves(jax.block_until_ready(compiled(*arguments)))
-        except Exception as error:  # Each library refuses a shape with a type of its own.
-            return _refusal(error)
-
-        outcome: Outcome = {"temporary_bytes": compiled.memory_analysis().temp_size_in_bytes}
-        for index, array in enumerate(actual):
-            name = ["output", *self.case.inputs][index]
+    def _compare(self, actual: list[jax.Array], expected: list[jax.Array] | None) -> Outcome:
+        dtype = next(iter(self.case.inputs.values())).dtype
+        errors = {}
+        for index, (name, array) in enumerate(zip(self.results, actual, strict=False)):
             if expected is None:
                 if not jnp.isfinite(array).all():
                     return {"failure": "wrong", "reason": f"{name} is not finite"}
                 continue
-            error = float(_relative_error(array, expected[index]))
-            if not error <= WRONG_ABOVE_EPSILONS * float(jnp.finfo(array.dtype).eps):
+            error = errors[name] = float(self.errors[index].result()(array, expected[index]))
+            if not error <= WRONG_ABOVE_EPSILONS * float(jnp.finfo(dtype).eps):
                 return {"failure": "wrong", "reason": f"relative error of {error:.1e} in {name}"}
-            outcome.setdefault("errors", {})[name] = error
-        return outcome
+        return {"errors": errors} if errors else {}
 
-    def run(self) -> Row:
-        case = self.case
-        arrays = self.draw.result()(self.key)
-        expected = self.oracle.result()(*arrays) if self.oracle else None
-        outcomes: dict[str, dict[str, Outcome]] = {}
-        for pass_name in PASSES:
-            arguments = arrays if pass_name == TRAINING else arrays[:-1]
-            programs = self.programs[pass_name]
+    def _check(
+        self, program: Program, arguments: list[jax.Array], expected: list[jax.Array] | None
+    ) -> Outcome:
+        try:
+            compiled = program.result()
+            actual = jax.tree.leaves(jax.block_until_ready(compiled(*arguments)))
+            outcome = self._compare(actual, expected)
+        except Exception as error:  # Each library refuses a shape with a type of its own.
+            return _refusal(error)
+        return outcome | {"temporary_bytes": compiled.memory_analysis().temp_size_in_bytes}
+
+    def _outcomes(self) -> dict[str, dict[str, Outcome]]:
+        arrays = [draw.result()(jax.random.key(seed)) for seed, draw in enumerate(self.draws)]
+        expected = self.case.oracle and jax.block_until_ready(self.oracle.result()(*arrays))
+        outcomes = {}
+        for pass_name, programs in self.programs.items():
+            arguments = arrays if pass_name == TRAINING else arrays[: len(self.case.inputs)]
             checked = {name: self._check(programs[name], arguments, expected) for name in programs}
-            right = [name for name in programs if "errors" in checked[name]]
-            calls = {name: (programs[name].result(), arguments) for name in right}
+            ran = [name for name in programs if checked[name].get("failure") != "refused"]
+            calls = {name: (programs[name].result(), arguments) for name in ran if expected}
             for name, kernels in timing.median_runs(calls).items():
                 checked[name]["ms"] = timing.total_ms(kernels)
                 checked[name]["kernels"] = [(k.name[:80], round(k.ms, 5)) for k in kernels]
             outcomes[pass_name] = checked
+        return outcomes
+
+    def run(self) -> Row:
+        try:
+            outcomes = self._outcomes()
+        except Exception as error:  # One shape that runs out of memory must not cost the others.
+            refusal = _refusal(error, "the oracle or the timing failed with ")
+            outcomes = {pass_name: dict.fromkeys(self.names, refusal) for pass_name in PASSES}
         return {
-            "group": case.group,
-            "label": case.label,
-            "work": case.work,
-            "unit": case.unit,
+            "family": self.case.family,
+            "group": self.case.group,
+            "label": self.case.label,
+            "work": self.case.work,
+            "unit": self.case.unit,
             "outcomes": outcomes,
         }
 
 
 def measure(cases: Sequence[Case], contenders: Sequence[str]) -> Iterator[Row]:
-    """Yields one row for each case. A contender is timed only if its values are right."""
+    """Yields one row for each case. A contender with wrong values is marked, and still timed."""
     # Compilation ends before any timing starts, because XLA's autotuner uses the GPU.
     with ThreadPoolExecutor() as pool:
-        trials = [_Trial(case, contenders, pool) for case in cases]
+        start_once = functools.cache(pool.submit)
+        trials = [_Trial(case, contenders, pool.submit, start_once) for case in cases]
     while trials:
         yield trials.pop(0).run()

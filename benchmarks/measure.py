@@ -12,10 +12,18 @@ import jax
 
 import attention
 import harness
+import rows
 import tables
-from results import OURS, PASSES, PEERS, Row, Run, contenders, title
+from results import COPY, OURS, PASSES, PEERS, Row, Run, contenders, outcome, title
 
-SUITES = attention.SUITES
+SUITES = attention.SUITES | rows.SUITES
+# The tables printed at the end, where `summary` does not say most about a suite.
+OVERVIEWS = {
+    "attention-memory": [tables.memory],
+    "rows-linear-loss": [tables.summary, tables.memory],
+    "rows-shapes": [tables.families],
+    "rows-widths": [tables.ceiling],
+}
 
 
 def describe_machine() -> Run:
@@ -36,14 +44,14 @@ def print_row(row: Row, *, with_kernels: bool) -> None:
         f"{name} " + "/".join(tables.speed_cell(row, pass_name, name) for pass_name in PASSES)
         for name in contenders([row])
     )
-    print(f"{title(row):<32}", *(f"{cell:<17}" for cell in cells), row["unit"], flush=True)
+    print(f"{title(row):<36}", *(f"{cell:<17}" for cell in cells), row["unit"], flush=True)
     for pass_name, outcomes in row["outcomes"].items():
-        for name, outcome in outcomes.items():
-            if "failure" in outcome:
-                print(f"  {name}, {pass_name}: {outcome['reason']}")
-            elif with_kernels and "kernels" in outcome:
+        for name, measured in outcomes.items():
+            if "failure" in measured:
+                print(f"  {name}, {pass_name}: {measured['reason']}")
+            if with_kernels and "kernels" in measured:
                 print(f"  {name}, {pass_name}:")
-                for kernel, ms in outcome["kernels"]:
+                for kernel, ms in measured["kernels"]:
                     print(f"{ms:12.4f} ms  {kernel}")
 
 
@@ -74,18 +82,19 @@ def main(argv: Sequence[str] | None = None) -> None:
         options.output.parent.mkdir(parents=True, exist_ok=True)
 
     print(f"{tables.machine(run)}\nCompiling {len(selected)} shapes...", flush=True)
-    rows = harness.measure([case for _, case in selected], [OURS, *options.peers])
+    measurements = harness.measure([case for _, case in selected], [OURS, *options.peers, COPY])
     failures = []
-    for (suite, _), row in zip(selected, rows, strict=True):
+    for (suite, _), row in zip(selected, measurements, strict=True):
         run["suites"].setdefault(suite, []).append(row)
         print_row(row, with_kernels=options.kernels)
         if options.output:
             options.output.write_text(json.dumps(run) + "\n")
-        if any("failure" in outcomes[OURS] for outcomes in row["outcomes"].values()):
+        if any("failure" in outcome(row, pass_name, OURS) for pass_name in PASSES):
             failures.append(title(row))
 
     for suite, measured in run["suites"].items():
-        print(f"\n{suite}\n{tables.overview(measured)}")
+        for table in OVERVIEWS.get(suite, [tables.summary]):
+            print(f"\n{suite}\n{table(measured)}")
     if failures:
         sys.exit(f"error: {OURS} failed on {'; '.join(failures)}")
 

@@ -1,7 +1,8 @@
 """Rewrites the tables and charts of the performance page from measured results. Needs no GPU.
 
 In the page, `<!-- speed attention-dense -->` ... `<!-- end -->` holds the `speed` table of the
-suite `attention-dense`. The other kinds are `summary`, `accuracy`, `memory`, `chart` and `machine`.
+suite `attention-dense`. The other kinds are `machine`, the charts `bars` and `curves`, and the
+rest of `tables.BY_NAME`.
 """
 
 import argparse
@@ -17,6 +18,10 @@ from results import Run
 
 _HERE = Path(__file__).resolve().parent
 _BLOCK = re.compile(r"(<!-- (\w+) ([\w-]+) -->\n).*?(<!-- end -->)", re.DOTALL)
+_CHARTS = {
+    "bars": (chart.bars, "Throughput of each contender, by shape"),
+    "curves": (chart.curves, "Bandwidth against row width, beside a copy's"),
+}
 
 
 def load_runs(folder: Path) -> dict[str, Run]:
@@ -34,9 +39,10 @@ def render(kind: str, suite: str, run: Run, folder: Path) -> str:
     rows = run["suites"][suite]
     if kind == "machine":
         return tables.machine(run)
-    if kind == "chart":
-        chart.draw(rows, tables.machine(run), folder / f"{suite}.svg")
-        return f"![Throughput of each contender, by shape]({suite}.svg)"
+    if kind in _CHARTS:
+        draw, description = _CHARTS[kind]
+        chart.save(draw(rows), tables.machine(run), folder / f"{suite}.svg")
+        return f"![{description}]({suite}.svg)"
     return tables.BY_NAME[kind](rows)
 
 

@@ -1,31 +1,34 @@
 """The format of a results file, and the figures derived from it."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple, TypedDict
 
 OURS = "jaxkern"
 PEERS = ("cuDNN", "FA3", "XLA")
+# The contender, in a row of its own, that measures the memory's bandwidth.
+COPY = "copy"
 FORWARD = "forward"
 TRAINING = "forward and backward"
 PASSES = (FORWARD, TRAINING)
 
 
 class Outcome(TypedDict, total=False):
-    """One contender on one pass: a failure with its reason, or measurements."""
+    """One contender on one pass. Wrong values leave out the errors, a refusal every measurement."""
 
     failure: Literal["refused", "wrong"]
     reason: str
     temporary_bytes: int
-    errors: dict[str, float]  # Of the output, and of the gradient of each input.
+    errors: dict[str, float]  # Of each output, and of the gradient of each input.
     ms: float
     kernels: list[tuple[str, float]]
 
 
 class Row(TypedDict):
+    family: str
     group: str
     label: str
-    work: dict[str, float]
+    work: dict[str, float] | None
     unit: str
     outcomes: dict[str, dict[str, Outcome]]  # By pass, then by contender.
 
@@ -36,8 +39,8 @@ class Run(TypedDict):
     suites: dict[str, list[Row]]
 
 
-class Speedup(NamedTuple):
-    shapes: int
+class Ratios(NamedTuple):
+    count: int
     geometric_mean: float
     worst: float
     worst_shape: str
@@ -47,25 +50,65 @@ def title(row: Row) -> str:
     return f"{row['group']}, {row['label']}"
 
 
+def swept_width(row: Row) -> int:
+    return int(row["label"].replace(",", ""))
+
+
+def split(rows: Sequence[Row], field: Literal["family", "group"]) -> dict[str, list[Row]]:
+    return {row[field]: [other for other in rows if other[field] == row[field]] for row in rows}
+
+
 def contenders(rows: Sequence[Row]) -> list[str]:
     present = {name for row in rows for name in row["outcomes"][FORWARD]}
-    return [name for name in (OURS, *PEERS) if name in present]
+    return [name for name in (OURS, *PEERS, COPY) if name in present]
+
+
+def outcome(row: Row, pass_name: str, contender: str) -> Outcome:
+    return row["outcomes"][pass_name].get(contender, {})
+
+
+def milliseconds(row: Row, pass_name: str, contender: str) -> float | None:
+    """The time that counts: a peer's does even when its values are wrong, but ours does not."""
+    measured = outcome(row, pass_name, contender)
+    return None if contender == OURS and "failure" in measured else measured.get("ms")
 
 
 def rate(row: Row, pass_name: str, contender: str) -> float | None:
-    """Throughput in the row's unit, if the contender was timed."""
-    ms = row["outcomes"][pass_name].get(contender, {}).get("ms")
-    return row["work"][pass_name] / ms / 1e9 if ms else None
+    """Throughput in the row's unit, if the contender's time counts."""
+    ms = milliseconds(row, pass_name, contender)
+    return row["work"][pass_name] / ms / 1e9 if ms and row["work"] else None
 
 
-def speedup(rows: Sequence[Row], pass_name: str, peer: str) -> Speedup | None:
-    """Our speed over a peer's, on the shapes where both were timed."""
-    ratios = [
-        (ours / theirs, title(row))
-        for row in rows
-        if (ours := rate(row, pass_name, OURS)) and (theirs := rate(row, pass_name, peer))
-    ]
-    if not ratios:
+def copy_rate(rows: Sequence[Row]) -> float | None:
+    return next(filter(None, (rate(row, FORWARD, COPY) for row in rows)), None)
+
+
+def summarize(ratios: Iterable[tuple[float, str]]) -> Ratios | None:
+    """Takes each ratio with the name of its shape."""
+    if not (ratios := list(ratios)):
         return None
     mean = statistics.geometric_mean(ratio for ratio, _ in ratios)
-    return Speedup(len(ratios), mean, *min(ratios))
+    return Ratios(len(ratios), mean, *min(ratios))
+
+
+def speedup(rows: Sequence[Row], passes: Sequence[str], peer: str) -> Ratios | None:
+    """Our speed over a peer's, on the shapes where both were timed."""
+    return summarize(
+        (theirs / ours, title(row) if len(passes) == 1 else f"{title(row)}, {pass_name}")
+        for row in rows
+        for pass_name in passes
+        if (ours := milliseconds(row, pass_name, OURS))
+        and (theirs := milliseconds(row, pass_name, peer))
+    )
+
+
+def error_ratio(rows: Sequence[Row], passes: Sequence[str], peer: str) -> tuple[float, str] | None:
+    """The largest ratio of our error to a peer's, over shapes and arrays, and where it is."""
+    ratios = (
+        (ours / theirs, f"{title(row)}: {array}")
+        for row in rows
+        for pass_name in passes
+        for array, ours in outcome(row, pass_name, OURS).get("errors", {}).items()
+        if (theirs := outcome(row, pass_name, peer).get("errors", {}).get(array))
+    )
+    return max(ratios, default=None)

@@ -2,18 +2,23 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from results import OURS, PASSES, TRAINING, Outcome, Row, Run, contenders, rate, speedup, title
+import results
+from results import COPY, OURS, PASSES, PEERS, TRAINING, Row, Run, contenders, outcome, title
 
 _NOT_RUN = "-"
+_WRONG = "†"
+_FOOTNOTE = f"{_WRONG} Timed although its values were wrong. A peer's time counts all the same."
 
 
 def _markdown(header: Sequence[str], body: Iterable[Sequence[str]]) -> str:
     lines = [header, ["---"] * len(header), *body]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+    table = "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+    return f"{table}\n\n{_FOOTNOTE}" if _WRONG in table else table
 
 
-def _outcome(row: Row, pass_name: str, contender: str) -> Outcome:
-    return row["outcomes"][pass_name].get(contender, {})
+def _mark(rows: Sequence[Row], passes: Sequence[str], contender: str) -> str:
+    outcomes = (outcome(row, pass_name, contender) for row in rows for pass_name in passes)
+    return _WRONG if any("failure" in each and "ms" in each for each in outcomes) else ""
 
 
 def machine(run: Run) -> str:
@@ -22,32 +27,28 @@ def machine(run: Run) -> str:
 
 
 def speed_cell(row: Row, pass_name: str, contender: str) -> str:
-    value = rate(row, pass_name, contender)
-    if value is None:
-        return _outcome(row, pass_name, contender).get("failure", _NOT_RUN)
-    return f"{value:.0f}" if value >= 10 else f"{value:.2f}"
-
-
-def _error_cell(row: Row, contender: str, array: str) -> str:
-    outcome = _outcome(row, TRAINING, contender)
-    if "errors" not in outcome:
-        return outcome.get("failure", _NOT_RUN)
-    return f"{outcome['errors'][array] * 1e3:#.3g}"
+    measured = outcome(row, pass_name, contender)
+    if "ms" not in measured:
+        return measured.get("failure", _NOT_RUN)
+    value = row["work"][pass_name] / measured["ms"] / 1e9 if row["work"] else measured["ms"]
+    decimals = 0 if row["unit"] == "TFLOP/s" else 2
+    return f"{value:.{decimals}f}{_mark([row], [pass_name], contender)}"
 
 
 def _memory_cell(row: Row, pass_name: str, contender: str) -> str:
-    outcome = _outcome(row, pass_name, contender)
-    if "temporary_bytes" not in outcome:
-        return outcome.get("failure", _NOT_RUN)
-    return f"{outcome['temporary_bytes'] / 2**20:,.0f}"
+    measured = outcome(row, pass_name, contender)
+    if "failure" in measured or not measured:
+        return measured.get("failure", _NOT_RUN)
+    return f"{measured['temporary_bytes'] / 2**20:,.0f}"
+
+
+def _pair(cell: Callable[[Row, str, str], str], row: Row, contender: str) -> str:
+    return " / ".join(cell(row, pass_name, contender) for pass_name in PASSES)
 
 
 def _by_pass(rows: Sequence[Row], unit: str, cell: Callable[[Row, str, str], str]) -> str:
     names = contenders(rows)
-    body = (
-        [title(row), *(" / ".join(cell(row, p, name) for p in PASSES) for name in names)]
-        for row in rows
-    )
+    body = ([title(row), *(_pair(cell, row, name) for name in names)] for row in rows)
     return _markdown([unit, *names], body)
 
 
@@ -61,47 +62,80 @@ def memory(rows: Sequence[Row]) -> str:
 
 def accuracy(rows: Sequence[Row]) -> str:
     names = contenders(rows)
-    outcomes = (outcome for row in rows for outcome in row["outcomes"][TRAINING].values())
-    arrays = dict.fromkeys(array for outcome in outcomes for array in outcome.get("errors", {}))
-    body = (
-        [title(row), *(" / ".join(_error_cell(row, name, a) for a in arrays) for name in names)]
-        for row in rows
-    )
-    return _markdown([f"Error in thousandths: {' / '.join(arrays)}", *names], body)
+
+    def line(row: Row) -> list[str]:
+        outcomes = [outcome(row, TRAINING, name) for name in names]
+        arrays = next((each["errors"] for each in outcomes if "errors" in each), {})
+        cells = (
+            " / ".join(f"{error:.2e}".replace("e-0", "e-") for error in each["errors"].values())
+            if "errors" in each
+            else each.get("failure", _NOT_RUN)
+            for each in outcomes
+        )
+        return [title(row), " / ".join(arrays), *cells]
+
+    return _markdown(["Relative error", "Arrays", *names], map(line, rows))
 
 
-def _error_ratio(rows: Sequence[Row], pass_name: str, peer: str) -> float:
-    """The largest ratio of our error to a peer's, over shapes and arrays."""
-    return max(
-        ours / theirs
-        for row in rows
-        for array, ours in _outcome(row, pass_name, OURS).get("errors", {}).items()
-        if (theirs := _outcome(row, pass_name, peer).get("errors", {}).get(array))
-    )
-
-
-def summary(rows: Sequence[Row]) -> str:
-    body = [
-        [
-            peer,
-            pass_name,
-            f"{result.shapes} of {len(rows)}",
-            f"{result.geometric_mean:.2f}x",
-            f"{result.worst:.2f}x ({result.worst_shape})",
-            f"{_error_ratio(rows, pass_name, peer):.2f}x",
-        ]
-        for peer in contenders(rows)
-        for pass_name in PASSES
-        if peer != OURS and (result := speedup(rows, pass_name, peer))
-    ]
-    header = ["Against", "Pass", "Shapes", "Speed, geometric mean", "Worst shape", "Error, at most"]
+def _comparisons(first_column: str, parts: dict[str, tuple[Sequence[Row], Sequence[str]]]) -> str:
+    """One line for each peer and each part, which is some rows and some passes."""
+    body = []
+    for peer in PEERS:
+        for name, (rows, passes) in parts.items():
+            if ratios := results.speedup(rows, passes, peer):
+                error = results.error_ratio(rows, passes, peer)
+                body.append(
+                    [
+                        peer + _mark(rows, passes, peer),
+                        name,
+                        f"{ratios.count} of {len(rows) * len(passes)}",
+                        f"{ratios.geometric_mean:.2f}x",
+                        f"{ratios.worst:.2f}x ({ratios.worst_shape})",
+                        f"{error[0]:.2f}x ({error[1]})" if error else _NOT_RUN,
+                    ]
+                )
+    header = ["Against", first_column, "Timed", "Speed, geometric mean", "Worst", "Error, at most"]
     return _markdown(header, body)
 
 
-def overview(rows: Sequence[Row]) -> str:
-    """The one table that says most about `rows`."""
-    timed = any(rate(row, p, name) for row in rows for p in PASSES for name in contenders(rows))
-    return summary(rows) if timed else memory(rows)
+def summary(rows: Sequence[Row]) -> str:
+    return _comparisons("Pass", {pass_name: (rows, [pass_name]) for pass_name in PASSES})
 
 
-BY_NAME = {table.__name__: table for table in (summary, speed, accuracy, memory)}
+def families(rows: Sequence[Row]) -> str:
+    parts = {name: (family, PASSES) for name, family in results.split(rows, "family").items()}
+    return _comparisons("Family, both passes", parts)
+
+
+def widths(rows: Sequence[Row]) -> str:
+    swept = [row for row in rows if row["group"] != COPY]
+    groups = list(results.split(swept, "group"))
+    cells = {
+        (results.swept_width(row), row["group"]): _pair(speed_cell, row, OURS) for row in swept
+    }
+    body = (
+        [f"{width:,}", *(cells.get((width, group), _NOT_RUN) for group in groups)]
+        for width in sorted({width for width, _ in cells})
+    )
+    return _markdown([f"{rows[0]['unit']}, by width", *groups], body)
+
+
+def ceiling(rows: Sequence[Row]) -> str:
+    """Our bandwidth as a share of a copy's."""
+    if not (copy := results.copy_rate(rows)):
+        return "The copy was not timed."
+    body = []
+    for name, group in results.split(rows, "group").items():
+        for pass_name in PASSES:
+            rates = ((results.rate(row, pass_name, OURS), row["label"]) for row in group)
+            if shares := results.summarize((rate / copy, width) for rate, width in rates if rate):
+                timed, mean = f"{shares.count} of {len(group)}", f"{shares.geometric_mean:.0%}"
+                worst = f"{shares.worst:.0%} ({shares.worst_shape})"
+                body.append([name, pass_name, timed, mean, worst])
+    share = f"Share of a copy's {copy:.2f} {rows[0]['unit']}"
+    return _markdown([share, "Pass", "Timed", "Geometric mean", "Worst width"], body)
+
+
+BY_NAME = {
+    table.__name__: table for table in (summary, families, ceiling, speed, widths, accuracy, memory)
+}

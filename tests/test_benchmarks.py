@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import json
+import math
 import shutil
 from pathlib import Path
 
@@ -17,8 +18,10 @@ import jaxkern as jk
 import measure
 import report
 import results
+import rows
+import tables
 import timing
-from results import FORWARD, OURS, TRAINING
+from results import COPY, FORWARD, OURS, PASSES, TRAINING
 
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 
@@ -29,6 +32,17 @@ plain = functools.partial(jax.nn.dot_product_attention, is_causal=True)
 def small_case(contenders, **options):
     case = attention.case("size 16", "33", (2, 33, 4, 16), key_heads=2, causal=True, **options)
     return dataclasses.replace(case, contenders=contenders)
+
+
+def on_the_reference(case):
+    reference = functools.partial(case.contenders[OURS], implementation="xla")
+    return dataclasses.replace(case, contenders=case.contenders | {OURS: reference})
+
+
+def timed_row(label, ours, peer, family="f"):
+    outcomes = {pass_name: {OURS: ours, "XLA": peer} for pass_name in PASSES}
+    shape = {"family": family, "group": "g", "label": label}
+    return shape | {"work": dict.fromkeys(PASSES, 6e9), "unit": "TB/s", "outcomes": outcomes}
 
 
 def outcomes_of(contenders, **options):
@@ -42,7 +56,7 @@ def fake_clock(monkeypatch):
     monkeypatch.setattr(timing, "trace_kernels", lambda program, arguments: kernels)
 
 
-def test_only_right_values_are_timed(fake_clock):
+def test_wrong_values_are_marked_and_all_that_runs_is_timed(fake_clock):
     def refuses(query, key, value):
         raise NotImplementedError("odd length\nand a long trace")
 
@@ -55,19 +69,58 @@ def test_only_right_values_are_timed(fake_clock):
             "no key gradient": lambda q, k, v: plain(q, jax.lax.stop_gradient(k), v),
         }
     )
-    timed = {p: [name for name in outcomes[p] if "ms" in outcomes[p][name]] for p in outcomes}
-    assert timed == {FORWARD: ["right", "no key gradient"], TRAINING: ["right"]}
+    right = {
+        p: [name for name in outcomes[p] if "failure" not in outcomes[p][name]] for p in PASSES
+    }
+    assert right == {FORWARD: ["right", "no key gradient"], TRAINING: ["right"]}
     training = outcomes[TRAINING]
+    assert [name for name in training if "ms" not in training[name]] == ["refuses"]
     assert training["right"]["ms"] == 1.25
     assert list(training["right"]["errors"]) == ["output", "query", "key", "value"]
     assert training["refuses"] == {
         "failure": "refused",
         "reason": "NotImplementedError: odd length",
     }
-    assert training["no key gradient"] == {
-        "failure": "wrong",
-        "reason": "relative error of 1.0e+00 in key",
-    }
+    assert training["no key gradient"]["failure"] == "wrong"
+    assert training["no key gradient"]["reason"] == "relative error of 1.0e+00 in key"
+
+
+def test_a_broken_oracle_costs_only_its_own_shape(fake_clock):
+    good = rows.copy((2, 8))
+    broken = dataclasses.replace(good, oracle=lambda x: 1 / 0)
+    first, second = harness.measure([broken, good], [COPY])
+    assert "ZeroDivisionError" in first["outcomes"][FORWARD][COPY]["reason"]
+    assert second["outcomes"][FORWARD][COPY]["ms"] == 1.25
+
+
+@pytest.mark.parametrize(
+    ("case", "arrays"),
+    [
+        (rows.layer_norm((8, 33)), "output x scale bias"),
+        (rows.rms_norm((8, 33)), "output x scale"),
+        (rows.add_rms_norm((8, 33)), "output total x scale"),
+        (rows.softmax((8, 33)), "output x"),
+        (rows.inner_softmax((2, 9, 5)), "output x"),
+        (rows.causal_softmax((2, 2, 9, 9)), "output scores"),
+        (rows.cross_entropy((8, 33)), "loss logits"),
+        (rows.linear_cross_entropy(16, 8, 33), "loss x weight"),
+    ],
+    ids=lambda value: getattr(value, "group", ""),
+)
+def test_both_sides_of_a_row_case_agree_with_its_oracle(fake_clock, quick_compiles, case, arrays):
+    (row,) = harness.measure([on_the_reference(case)], [OURS, "XLA"])
+    for name in (OURS, "XLA"):
+        assert [row["outcomes"][p][name].get("reason") for p in PASSES] == [None, None]
+        assert list(row["outcomes"][TRAINING][name]["errors"]) == arrays.split()
+
+
+def test_row_arrays_outgrow_the_cache_and_bytes_are_the_fewest():
+    cases = {f"{case.group}, {case.label}": case for case in rows.model_shapes()}
+    assert len(cases) == 25
+    for case in (*cases.values(), *rows.widths()):
+        assert 2 * next(iter(case.inputs.values())).size >= 128 * 2**20
+    assert cases["softmax, 512"].work == {FORWARD: 2 * 2**28, TRAINING: 5 * 2**28}
+    assert cases["cross_entropy, 32,000"].work[FORWARD] == 2 * 8192 * 32000
 
 
 def test_a_case_without_an_oracle_must_be_finite_and_is_not_timed():
@@ -92,28 +145,48 @@ def test_contenders_take_turns_and_the_median_counts(monkeypatch):
 
 
 def test_speedup_covers_the_shapes_that_both_ran():
-    def row(label, ms, peer):
-        outcomes = {FORWARD: {OURS: {"ms": ms}, "peer": peer}}
-        return {"group": "g", "label": label, "work": {FORWARD: 6e9}, "outcomes": outcomes}
+    measured = [
+        timed_row("a", {"ms": 1}, {"ms": 8}),
+        timed_row("b", {"ms": 2}, {"ms": 1}),
+        timed_row("c", {"ms": 1}, {"failure": "refused"}),
+    ]
+    assert results.rate(measured[1], FORWARD, OURS) == 3
+    assert results.speedup(measured, [FORWARD], "XLA") == (2, pytest.approx(2), 0.5, "g, b")
 
-    rows = [row("a", 1, {"ms": 8}), row("b", 2, {"ms": 1}), row("c", 1, {"failure": "refused"})]
-    assert results.rate(rows[1], FORWARD, OURS) == 3
-    assert results.speedup(rows, FORWARD, "peer") == (2, pytest.approx(2), 0.5, "g, b")
+
+def test_a_wrong_peer_counts_against_us_and_our_wrong_time_does_not_count():
+    wrong = {"ms": 1, "failure": "wrong"}
+    measured = [timed_row("a", {"ms": 2}, wrong), timed_row("b", wrong, {"ms": 9})]
+    assert "| XLA† | forward | 1 of 2 | 0.50x | 0.50x (g, a) |" in tables.summary(measured)
+    assert "| g, a | 3.00 / 3.00 | 6.00† / 6.00† |" in tables.speed(measured)
+    assert tables.speed(measured).splitlines()[-1].startswith("† Timed although")
+
+
+def test_a_family_is_summarized_over_its_shapes_and_both_passes():
+    measured = [timed_row("a", {"ms": 1}, {"ms": 16}), timed_row("b", {"ms": 1}, {"ms": 3}, "h")]
+    measured[0]["outcomes"][TRAINING] = {OURS: {"ms": 2}, "XLA": {"ms": 2}}
+    table = tables.families(measured)
+    assert "| XLA | f | 2 of 2 | 4.00x | 1.00x (g, a, forward and backward) |" in table
+    assert "| XLA | h | 2 of 2 | 3.00x |" in table
 
 
 def test_the_dense_grid_has_20_shapes_of_16k_tokens():
     cases = attention.dense()
     assert len({(case.group, case.label) for case in cases}) == 20
-    assert {case.output.shape[0] * case.output.shape[1] for case in cases} == {16384}
+    assert {math.prod(case.inputs["query"].shape[:2]) for case in cases} == {16384}
     assert cases[0].work == {FORWARD: 2**37, TRAINING: 3.5 * 2**37}
     assert cases[3].work[FORWARD] == 2**36
 
 
-def test_measurements_fill_every_block_of_the_page(fake_clock, monkeypatch, tmp_path):
+def test_measurements_fill_every_block_of_the_page(
+    fake_clock, quick_compiles, monkeypatch, tmp_path
+):
     case = small_case({OURS: ours, "XLA": plain})
     run = {"gpu": "Test card", "versions": {"jax": "1"}, "suites": {}}
     monkeypatch.setattr(measure, "describe_machine", lambda: run)
-    monkeypatch.setattr(measure, "SUITES", dict.fromkeys(measure.SUITES, lambda: [case]))
+    suites = dict.fromkeys(measure.SUITES, lambda: [case])
+    sweep = [rows.copy((16, 32)), *(on_the_reference(rows.softmax((8, w))) for w in (32, 64))]
+    monkeypatch.setattr(measure, "SUITES", suites | {"rows-widths": lambda: sweep})
     measure.main(["--output", str(tmp_path / "run.json")])
 
     page = Path(shutil.copy(PAGE, tmp_path))
@@ -122,6 +195,8 @@ def test_measurements_fill_every_block_of_the_page(fake_clock, monkeypatch, tmp_
     text, chart = page.read_text("utf-8"), (tmp_path / "attention-dense.svg").read_bytes()
     assert "Test card; jax 1." in text
     assert "| XLA | forward | 1 of 1 | 1.00x | 1.00x (size 16, 33 causal) |" in text
+    assert "| softmax | forward | 2 of 2 | 71% | 50% (32) |" in text
+    assert (tmp_path / "rows-widths.svg").exists()
     assert "-->\n<!-- end -->" not in text
 
     report.main(arguments)
