@@ -6,7 +6,7 @@ import numpy as np
 
 import attention_oracle
 import jaxkern as jk
-from rounding import assert_accurate
+from rounding import EXACT_ROUNDING, assert_accurate
 
 DIFFERENTIABLE = ("query", "key", "value", "bias", "scale", "alibi_slopes", "sinks")
 
@@ -48,10 +48,7 @@ def run(arrays, **options):
 
 def run_on_cpu(arrays, **options):
     """The reference, with every rounding that its source asks for."""
-    program = jax.jit(
-        lambda arrays: both_passes(arrays, **options),
-        compiler_options={"xla_allow_excess_precision": False, "xla_backend_optimization_level": 0},
-    )
+    program = jax.jit(lambda x: both_passes(x, **options), compiler_options=EXACT_ROUNDING)
     cpu = jax.devices("cpu")[0]
     with jax.default_device(cpu):
         return jax.device_get(program(jax.device_put(arrays, cpu)))

@@ -10,6 +10,8 @@ import numpy as np
 MULTIPLE = 3
 # With fewer elements than this, the reference's error is too much a matter of luck to compare with.
 ENOUGH_ELEMENTS = 64
+# Compiler options under which the CPU keeps every rounding that the source asks for.
+EXACT_ROUNDING = {"xla_allow_excess_precision": False, "xla_backend_optimization_level": 0}
 # A 16-bit result is rounded a few times, and a wider one at every term of its sums.
 _NARROW_ROUNDINGS, _SUM_ROUNDINGS = 2, 64
 

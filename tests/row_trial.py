@@ -11,7 +11,7 @@ import numpy as np
 
 import jaxkern as jk
 import row_oracle
-from rounding import assert_accurate
+from rounding import EXACT_ROUNDING, assert_accurate
 
 FLOATS = (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)
 NORMS = ("layer_norm", "rms_norm", "add_layer_norm", "add_rms_norm")
@@ -160,9 +160,8 @@ def run(cases, implementation, **compiler_options):
 
 def run_on_cpu(cases, implementation=None):
     """The reference, with every rounding that its source asks for."""
-    options = {"xla_allow_excess_precision": False, "xla_backend_optimization_level": 0}
     with jax.default_device(jax.devices("cpu")[0]):
-        return run(cases, implementation, **options)
+        return run(cases, implementation, **EXACT_ROUNDING)
 
 
 def _rounded_to(case, name, result):

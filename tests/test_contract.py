@@ -11,7 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 
 import jaxkern as jk
 from contract_rows import both_passes, every_row
-from rounding import ENOUGH_ELEMENTS, assert_as_accurate, assert_same
+from rounding import ENOUGH_ELEMENTS, EXACT_ROUNDING, assert_as_accurate, assert_same
 
 pytestmark = [every_row, pytest.mark.usefixtures("quick_compiles")]
 
@@ -36,7 +36,7 @@ def loss_of(function):
 def check_second_derivative(row, implementation, differentiate):
     """Roundings compound here, so the judge is the same derivative in float64."""
     # Enough draws that even a scalar's error is no matter of luck.
-    draws = [row.arguments(seed) for seed in range(ENOUGH_ELEMENTS)]
+    draws = [row.arguments(seed) for seed in range(4 * ENOUGH_ELEMENTS)]
 
     def run(implementation, draws, **compiler_options):
         function = differentiate(loss_of(row.bound(implementation)))
@@ -44,9 +44,11 @@ def check_second_derivative(row, implementation, differentiate):
         return stack(jax.device_get([program(*arguments) for arguments in draws]))
 
     with jax.default_device(jax.devices("cpu")[0]):
-        reference = run("xla", draws, xla_allow_excess_precision=False)
+        reference = run("xla", draws, **EXACT_ROUNDING)
         with jax.enable_x64():
-            exact = run("xla", jax.tree.map(lambda x: x.astype(np.float64), draws))
+            exact = run(
+                "xla", jax.tree.map(lambda x: x.astype(np.float64), draws), **EXACT_ROUNDING
+            )
     assert_as_accurate(run(implementation, draws), reference, exact)
 
 

@@ -189,7 +189,8 @@ def test_holds_a_third_of_what_the_logits_would_take(implementation):
     logits = 16_384 * 128_256 * 2
     # Plain JAX holds the logits, and with gradients their cotangent too.
     for function, plain in ((loss, logits), (jax.value_and_grad(loss, (0, 1)), 2 * logits)):
-        compiled = jax.jit(function).lower(*shapes).compile()
+        # The suite turns off autotuning, which is what would pick cuBLAS for products this large.
+        compiled = jax.jit(function).lower(*shapes).compile({"xla_gpu_enable_triton_gemm": False})
         assert compiled.memory_analysis().temp_size_in_bytes <= plain / 3
 
 

@@ -1,6 +1,7 @@
 """Both sides of every width at which the kernels change how they hold a row."""
 
 import dataclasses
+import itertools
 
 import jax.numpy as jnp
 import numpy as np
@@ -96,19 +97,27 @@ def check_few_and_many(cases, implementation, monkeypatch):
             assert_repeats(case, results[len(cases) + i], references[i], oracles[i])
 
 
+# The widest rows are costly to check, so functions that share a kernel take turns there.
+SWEEP = [
+    *itertools.product(("rms_norm", "log_softmax", "cross_entropy"), [(20,)]),
+    *itertools.product(("layer_norm", "add_rms_norm", *FUNCTIONS[4:]), [(19,)]),
+    *itertools.product(("rms_norm", "add_layer_norm", *FUNCTIONS[4:]), [(18,)]),
+    *itertools.product(FUNCTIONS, [(16, 17), (14, 15), (12, 13), (9, 10, 11), (6, 7, 8), range(6)]),
+]
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("function", FUNCTIONS)
 @pytest.mark.parametrize(
-    "powers",
-    [(20,), (19,), (18,), (16, 17), (14, 15), (12, 13), (9, 10, 11), (6, 7, 8), range(6)],
-    ids=lambda powers: f"to_{2 ** powers[-1]}",
+    ("function", "powers"), SWEEP, ids=[f"{x}-to_{2 ** powers[-1]}" for x, powers in SWEEP]
 )
 def test_around_powers_of_two(implementation, monkeypatch, function, powers):
     check_few_and_many(around(function, powers), implementation, monkeypatch)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("function", FUNCTIONS[2:])
+@pytest.mark.parametrize(
+    "function", ["add_layer_norm", "softmax", "attention_softmax", "cross_entropy"]
+)
 def test_millions_in_a_row(implementation, function):
     trial.check([make(function, 3_000_017, jnp.bfloat16, 1)], implementation)
 
