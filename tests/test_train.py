@@ -23,14 +23,15 @@ def test_it_learns_and_the_curve_follows_plain_jax(implementation, capsys):
     text = train.read_text(None, TINY.context)
     _, ours = train.train(text, TINY, "jaxkern", seed=0)
     said = "CUDA kernels" if implementation == "cuda" else "plain-JAX reference"
-    assert said in capsys.readouterr().out
+    assert capsys.readouterr().out.count(said) == 3
     _, plain = train.train(text, TINY, "jax", seed=0)
+    assert "jaxkern" not in capsys.readouterr().out
     assert ours[-5:].mean() < ours[0] - 2
     np.testing.assert_allclose(ours, plain, rtol=float(jax.numpy.finfo("bfloat16").eps))
 
 
 def test_the_model_cannot_see_the_future():
-    model = train.GPT(TINY, train.ATTENTION["jaxkern"], nnx.Rngs(0))
+    model = train.GPT(TINY, train.OPS["jaxkern"], nnx.Rngs(0))
     tokens = np.tile(np.arange(TINY.context), (2, 1))
     tokens[1, 20] = 99
     first, second = np.asarray(nnx.jit(train.GPT.__call__)(model, tokens))
@@ -41,7 +42,7 @@ def test_the_model_cannot_see_the_future():
 def test_a_run_on_the_shortest_file_plots_compares_and_samples(tmp_path, capsys):
     file, plot = tmp_path / "text.txt", tmp_path / "loss.png"
     file.write_text("é" * 16 + "\n", encoding="utf-8", newline="\n")
-    train.main([str(file), "--steps", "2", "--attention", "both", "--plot", str(plot)])
+    train.main([str(file), "--steps", "2", "--ops", "both", "--plot", str(plot)])
     output = capsys.readouterr().out
     assert "33 bytes" in output
     assert re.search(r"loss \d\.\d+, [\d,]+ tokens/s", output)
@@ -51,12 +52,13 @@ def test_a_run_on_the_shortest_file_plots_compares_and_samples(tmp_path, capsys)
 
 
 def test_kernels_are_named_only_when_the_program_calls_them(extension):
-    model = train.GPT(TINY, train.ATTENTION["jaxkern"], nnx.Rngs(0))
+    model = train.GPT(TINY, train.OPS["jaxkern"], nnx.Rngs(0))
     tokens = np.zeros((1, TINY.context), np.int32)
-    traced = jax.jit(lambda: model(tokens)).trace()
+    traced = jax.jit(lambda: model.ops.cross_entropy(model(tokens), tokens)).trace()
     cuda, cpu = (traced.lower(lowering_platforms=(p,)).as_text() for p in ("cuda", "cpu"))
-    assert "CUDA kernels (jaxkern_attention_forward)" in train.describe_attention("jaxkern", cuda)
-    assert "reference" in train.describe_attention("jaxkern", cpu)
+    for part, kernel in train.KERNELS.items():
+        assert f"CUDA kernels ({kernel}_forward)" in train.describe(part, "jaxkern", cuda)
+        assert "reference" in train.describe(part, "jaxkern", cpu)
 
 
 @pytest.mark.parametrize(
