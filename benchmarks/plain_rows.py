@@ -27,7 +27,9 @@ def rms_norm(x: jax.Array, scale: jax.Array) -> jax.Array:
 
 
 def add_rms_norm(x: jax.Array, residual: jax.Array, scale: jax.Array) -> tuple[jax.Array, ...]:
-    total = x + residual
+    # The norm is that of the total as returned, and XLA would otherwise skip this rounding.
+    info = jnp.finfo(x.dtype)
+    total = jax.lax.reduce_precision(x + residual, info.nexp, info.nmant)
     return rms_norm(total, scale), total
 
 

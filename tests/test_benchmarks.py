@@ -187,6 +187,12 @@ def test_measurements_fill_every_block_of_the_page(
     suites = dict.fromkeys(measure.SUITES, lambda: [case])
     sweep = [rows.copy((16, 32)), *(on_the_reference(rows.softmax((8, w))) for w in (32, 64))]
     monkeypatch.setattr(measure, "SUITES", suites | {"rows-widths": lambda: sweep})
+    # Compiling is slow, so the one case that stands in for most suites is measured once.
+    distinct = [case, *sweep]
+    measured = dict(
+        zip(map(id, distinct), harness.measure(distinct, [OURS, "XLA", COPY]), strict=True)
+    )
+    monkeypatch.setattr(harness, "measure", lambda cases, _: [measured[id(c)] for c in cases])
     measure.main(["--output", str(tmp_path / "run.json")])
 
     page = Path(shutil.copy(PAGE, tmp_path))
