@@ -3,6 +3,7 @@
 
 #include "attention/attention.h"
 #include "ffi/targets.h"
+#include "rowwise/rowwise.h"
 
 namespace nb = nanobind;
 using namespace jaxkern;
@@ -20,8 +21,10 @@ NB_MODULE(_kernels, module) {
 
   module.def("handlers", [] {
     nb::dict handlers;
-    for (const ffi::Target& target : ffi::attention_targets()) {
-      handlers[target.name] = nb::capsule(reinterpret_cast<void*>(target.handler));
+    for (const auto& family : {ffi::attention_targets(), ffi::rowwise_targets()}) {
+      for (const auto& [name, handler] : family) {
+        handlers[name] = nb::capsule(reinterpret_cast<void*>(handler));
+      }
     }
     return handlers;
   });
@@ -35,4 +38,25 @@ NB_MODULE(_kernels, module) {
             batch, queries, keys, heads, key_heads, head_size, value_size));
       },
       "batch"_a, "queries"_a, "keys"_a, "heads"_a, "key_heads"_a, "head_size"_a, "value_size"_a);
+
+  using rowwise::checked_shape;
+  module.def(
+      "row_workspace",
+      [](int64_t rows, int64_t width) {
+        return rowwise::workspace_bytes(checked_shape(1, rows, width));
+      },
+      "rows"_a, "width"_a);
+  module.def(
+      "norm_backward_workspace",
+      [](int64_t groups, int64_t rows_per_group, int64_t width, int wide_itemsize) {
+        return rowwise::norm_backward_workspace_bytes(checked_shape(groups, rows_per_group, width),
+                                                      wide_itemsize);
+      },
+      "groups"_a, "rows_per_group"_a, "width"_a, "wide_itemsize"_a);
+  module.def(
+      "strided_softmax_workspace",
+      [](int64_t outer, int64_t width, int64_t inner) {
+        return rowwise::strided_workspace_bytes(checked_shape(1, outer, width), inner);
+      },
+      "outer"_a, "width"_a, "inner"_a);
 }

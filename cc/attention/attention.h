@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "common/arithmetic.h"
+#include "common/element.h"
 #include "common/runtime.h"
 
 namespace jaxkern::attention {

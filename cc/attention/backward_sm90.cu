@@ -29,7 +29,7 @@ void launch_main(const Problem& problem, const Gradients& gradients,
 void launch_backward(const Problem& problem, const Gradients& gradients, void* memory,
                      cudaStream_t stream) {
   const backward::Workspace workspace(problem.sizes, memory);
-  with_element_type(problem.type, [&]<class T>() {
+  with_floating_type<2>(problem.type, [&]<class T>() {
     backward::launch_prepare<T>(problem, gradients, workspace, stream);
     launch_main<T>(problem, gradients, workspace, stream);
     backward::launch_convert<T>(problem, gradients, workspace, stream);

@@ -48,7 +48,7 @@ void launch_for(const Problem& problem, int* counter, cudaStream_t stream) {
 }  // namespace
 
 void launch_forward(const Problem& problem, void* workspace, cudaStream_t stream) {
-  with_element_type(problem.type, [&]<class T>() {
+  with_floating_type<2>(problem.type, [&]<class T>() {
     launch_for<T>(problem, static_cast<int*>(workspace), stream);
   });
 }

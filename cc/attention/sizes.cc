@@ -1,3 +1,6 @@
+#include <stdexcept>
+#include <string>
+
 #include "attention/attention.h"
 #include "attention/backward_workspace.h"
 

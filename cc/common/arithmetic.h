@@ -8,6 +8,12 @@
 #define JK_HOST_DEVICE inline
 #endif
 
+#ifdef __CUDA_ARCH__
+#define JK_NO_UNROLL _Pragma("unroll 1")
+#else
+#define JK_NO_UNROLL
+#endif
+
 namespace jaxkern {
 
 template <class Int, class Step>

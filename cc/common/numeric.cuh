@@ -1,4 +1,4 @@
-// Conversions between float and pairs of 16-bit numbers, and base-2 exponentials.
+// Floating types on the device: conversions, and arithmetic that trades accuracy for speed.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -8,8 +8,7 @@
 #include <cuda/std/limits>
 #include <type_traits>
 
-#include "common/arithmetic.h"
-#include "common/runtime.h"
+#include "common/element.h"
 
 namespace jaxkern {
 
@@ -20,11 +19,18 @@ inline constexpr float kInfinity = cuda::std::numeric_limits<float>::infinity();
 inline constexpr float kLog2E = 1.4426950408889634f;
 inline constexpr float kLn2 = 0.6931471805599453f;
 
-// Calls run<T>() with the C++ type that `type` stands for.
-template <class Run>
-void with_element_type(ElementType type, Run run) {
-  if (type == ElementType::kBfloat16) return run.template operator()<bfloat16>();
-  return run.template operator()<float16>();
+// Calls run<T>() for the floating type that `type` stands for, which has at most kMaxBytes.
+#pragma nv_exec_check_disable
+template <int kMaxBytes, class Run>
+JK_HOST_DEVICE void with_floating_type(ElementType type, Run run) {
+  if constexpr (kMaxBytes >= 8) {
+    if (type == ElementType::kFloat64) return run.template operator()<double>();
+  }
+  if constexpr (kMaxBytes >= 4) {
+    if (type == ElementType::kFloat32) return run.template operator()<float>();
+  }
+  if (type == ElementType::kFloat16) return run.template operator()<float16>();
+  return run.template operator()<bfloat16>();
 }
 
 template <class T>
@@ -56,6 +62,10 @@ JK_DEVICE float dot(uint4 a, uint4 b) {
   };
   return of_pairs(a.x, b.x) + of_pairs(a.y, b.y) + of_pairs(a.z, b.z) + of_pairs(a.w, b.w);
 }
+
+// Within two units in the last place.
+JK_DEVICE float rough_quotient(float a, float b) { return __fdividef(a, b); }
+JK_DEVICE double rough_quotient(double a, double b) { return a / b; }
 
 // One instruction, where exp2f spends three more to keep denormal results.
 JK_DEVICE float fast_exp2(float x) {

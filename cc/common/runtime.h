@@ -3,46 +3,32 @@
 
 #include <cuda_runtime_api.h>
 
-#include <stdexcept>
-#include <string>
-
 namespace jaxkern {
 
-enum class ElementType { kBfloat16, kFloat16 };
+void check(cudaError_t status, const char* action);
 
-inline void check(cudaError_t status, const char* action) {
-  if (status == cudaSuccess) return;
-  cudaGetLastError();  // Or the next launch on this thread would report the error again.
-  throw std::runtime_error(std::string("CUDA could not ") + action + ": " +
-                           cudaGetErrorString(status));
-}
+// Of the current device.
+int multiprocessor_count();
+int max_shared_bytes();
 
-inline int multiprocessor_count() {
-  int device, count;
-  check(cudaGetDevice(&device), "find the current device");
-  check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device),
-        "count the multiprocessors");
-  return count;
-}
+// False before Hopper, and under JAXKERN_PORTABLE=1, which runs the older GPUs' paths anywhere.
+bool has_clusters();
 
 struct LaunchShape {
   unsigned blocks;
   unsigned threads;
-  unsigned shared_bytes = 0;
+  unsigned shared_bytes = 0;  // A kernel that asks for any has no static shared memory.
+  unsigned cluster_blocks = 1;
 };
+
+// How many blocks of this shape the device runs at once. 0 if not one cluster fits.
+int resident_blocks(const void* kernel, LaunchShape shape);
+
+void launch(const void* kernel, LaunchShape shape, cudaStream_t stream, void* params);
 
 template <class Params>
 void launch(void (*kernel)(Params), LaunchShape shape, cudaStream_t stream, Params params) {
-  const void* entry = reinterpret_cast<const void*>(kernel);
-  if (shape.shared_bytes > 0) {
-    // The limit belongs to a device, so it is set on every launch and not remembered.
-    check(cudaFuncSetAttribute(entry, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               shape.shared_bytes),
-          "reserve shared memory");
-  }
-  void* arguments[] = {&params};
-  check(cudaLaunchKernel(entry, shape.blocks, shape.threads, arguments, shape.shared_bytes, stream),
-        "launch the kernel");
+  launch(reinterpret_cast<const void*>(kernel), shape, stream, &params);
 }
 
 }  // namespace jaxkern

@@ -83,7 +83,7 @@ class Reader {
     if (void* array = call_.data_or_null("scale", DataType::F32, sizes_.batch)) {
       return {0, static_cast<const float*>(array)};
     }
-    return {call_.attribute<float>("scale"), nullptr};
+    return {float(call_.attribute<double>("scale")), nullptr};
   }
 
   PerBatch<int> query_offset() const {
@@ -99,30 +99,22 @@ class Reader {
   Sizes sizes_;
 };
 
-struct Forward {
-  static constexpr char kName[] = "jaxkern_attention_forward";
+void forward(const Call& call) {
+  launch_forward(Reader(call).problem(), call.workspace(forward_workspace_bytes()), call.stream());
+}
 
-  static void run(const Call& call) {
-    launch_forward(Reader(call).problem(), call.workspace(forward_workspace_bytes()),
-                   call.stream());
-  }
-};
-
-struct Backward {
-  static constexpr char kName[] = "jaxkern_attention_backward";
-
-  static void run(const Call& call) {
-    const Reader reader(call);
-    const Problem problem = reader.problem();
-    launch_backward(problem, reader.gradients(),
-                    call.workspace(backward_workspace_bytes(problem.sizes)), call.stream());
-  }
-};
+void backward(const Call& call) {
+  const Reader reader(call);
+  const Problem problem = reader.problem();
+  launch_backward(problem, reader.gradients(),
+                  call.workspace(backward_workspace_bytes(problem.sizes)), call.stream());
+}
 
 }  // namespace
 
 std::vector<Target> attention_targets() {
-  return {make_target<Forward>(), make_target<Backward>()};
+  return {target<"jaxkern_attention_forward", forward>(),
+          target<"jaxkern_attention_backward", backward>()};
 }
 
 }  // namespace jaxkern::ffi

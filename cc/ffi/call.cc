@@ -47,11 +47,42 @@ void* Call::data(std::string_view name, DataType type, int64_t elements) const {
     refuse(name, " must be ", elements, " elements of type ", type, ", not ",
            buffer.element_count(), " of type ", buffer.element_type());
   }
+  if (reinterpret_cast<uintptr_t>(buffer.untyped_data()) % 16 != 0) {
+    refuse(name, " must start at a multiple of 16 bytes; pass a copy of it");
+  }
   return buffer.untyped_data();
 }
 
 void* Call::data_or_null(std::string_view name, DataType type, int64_t elements) const {
   return find(name) ? data(name, type, elements) : nullptr;
+}
+
+Array Call::floats(std::string_view name, int64_t elements) const {
+  static constexpr std::pair<DataType, ElementType> kTypes[] = {
+      {DataType::BF16, ElementType::kBfloat16},
+      {DataType::F16, ElementType::kFloat16},
+      {DataType::F32, ElementType::kFloat32},
+      {DataType::F64, ElementType::kFloat64}};
+  const DataType actual = get(name).element_type();
+  for (const auto& [xla_type, type] : kTypes) {
+    if (actual == xla_type) return {data(name, actual, elements), type};
+  }
+  refuse(name, " must be of a floating type of 16 bits or more, not ", actual);
+}
+
+Array Call::floats_or_none(std::string_view name, int64_t elements) const {
+  return find(name) ? floats(name, elements) : Array{};
+}
+
+bool Call::has_float64() const {
+  bool found = false;
+  for (size_t i = 0; i < operands_.size(); ++i) {
+    found |= operands_.get<Buffer>(i)->element_type() == DataType::F64;
+  }
+  for (size_t i = 0; i < results_.size(); ++i) {
+    found |= (*results_.get<Buffer>(i))->element_type() == DataType::F64;
+  }
+  return found;
 }
 
 void* Call::workspace(size_t bytes) const {
@@ -60,6 +91,26 @@ void* Call::workspace(size_t bytes) const {
     refuse("the workspace must have ", bytes, " bytes, not ", buffer.size_bytes());
   }
   return buffer.untyped_data();
+}
+
+const xla::ffi::Ffi* make_handler(const char* name, void (*run)(const Call&)) {
+  using namespace xla::ffi;
+  const auto handle = [=](cudaStream_t stream, RemainingArgs operands, RemainingRets results,
+                          Dictionary attributes) {
+    try {
+      run(Call(stream, operands, results, attributes));
+      return Error::Success();
+    } catch (const std::exception& error) {
+      return Error::Internal(std::string(name) + ": " + error.what());
+    }
+  };
+  return Ffi::Bind()
+      .Ctx<PlatformStream<cudaStream_t>>()
+      .RemainingArgs()
+      .RemainingRets()
+      .Attrs()
+      .To(handle, {Traits::kCmdBufferCompatible})
+      .release();
 }
 
 }  // namespace jaxkern::ffi

@@ -7,11 +7,13 @@
 
 #include <cuda_runtime_api.h>
 
+#include <algorithm>
 #include <optional>
 #include <stdexcept>
 #include <string>
 #include <string_view>
 
+#include "common/element.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jaxkern::ffi {
@@ -36,6 +38,12 @@ class Call {
   void* data(std::string_view name, DataType type, int64_t elements) const;
   void* data_or_null(std::string_view name, DataType type, int64_t elements) const;
 
+  // A buffer of any floating type that must have this size.
+  Array floats(std::string_view name, int64_t elements) const;
+  Array floats_or_none(std::string_view name, int64_t elements) const;
+
+  bool has_float64() const;
+
   // Scratch memory of at least `bytes`.
   void* workspace(size_t bytes) const;
 
@@ -47,6 +55,11 @@ class Call {
                                   value.error().message());
     }
     return *value;
+  }
+
+  template <class Value>
+  Value attribute_or(std::string_view name, Value absent) const {
+    return attributes_.contains(name) ? attribute<Value>(name) : absent;
   }
 
  private:
@@ -61,33 +74,23 @@ struct Target {
   XLA_FFI_Handler* handler;
 };
 
-// Makes the handler of `Operation`, which has a `kName` and a static `run(const Call&)`.
-// An exception becomes an error with that name in it, which JAX raises in Python.
-template <class Operation>
-Target make_target() {
-  using namespace xla::ffi;
-  const auto handle = [](XLA_FFI_CallFrame* frame) {
-    static const auto* const handler =
-        Ffi::Bind()
-            .Ctx<PlatformStream<cudaStream_t>>()
-            .RemainingArgs()
-            .RemainingRets()
-            .Attrs()
-            .To(
-                [](cudaStream_t stream, RemainingArgs operands, RemainingRets results,
-                   Dictionary attributes) {
-                  try {
-                    Operation::run(Call(stream, operands, results, attributes));
-                    return Error::Success();
-                  } catch (const std::exception& error) {
-                    return Error::Internal(std::string(Operation::kName) + ": " + error.what());
-                  }
-                },
-                {Traits::kCmdBufferCompatible})
-            .release();
-    return handler->Call(frame);
-  };
-  return {Operation::kName, handle};
+// Binds `run` to XLA. An exception becomes an error with the name in it, which JAX raises.
+const xla::ffi::Ffi* make_handler(const char* name, void (*run)(const Call&));
+
+template <size_t kSize>
+struct Name {
+  char text[kSize];
+
+  constexpr Name(const char (&literal)[kSize]) { std::copy_n(literal, kSize, text); }
+};
+
+// XLA takes a bare function pointer, so each target needs a function of its own.
+template <Name kName, void (*kRun)(const Call&)>
+Target target() {
+  return {kName.text, [](XLA_FFI_CallFrame* frame) {
+            static const xla::ffi::Ffi* const handler = make_handler(kName.text, kRun);
+            return handler->Call(frame);
+          }};
 }
 
 }  // namespace jaxkern::ffi

@@ -8,5 +8,6 @@
 namespace jaxkern::ffi {
 
 std::vector<Target> attention_targets();
+std::vector<Target> rowwise_targets();
 
 }  // namespace jaxkern::ffi

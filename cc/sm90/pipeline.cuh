@@ -70,6 +70,35 @@ class Barrier {
   uint64_t state_;
 };
 
+// Every thread of a cluster calls both of these, after which a block may use the barriers that any
+// other block initialized before the first.
+JK_DEVICE void publish_barriers_to_cluster() {
+  asm volatile("fence.mbarrier_init.release.cluster;\nbarrier.cluster.arrive.relaxed;" ::
+                   : "memory");
+}
+
+JK_DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+// Writes `message` to another block's copy of `target`, and counts its bytes on that block's copy
+// of `barrier`.
+template <class Message>
+JK_DEVICE void send_to_block(int rank, const Message& message, Message& target, Barrier& barrier) {
+  const auto remote = [=](uint32_t address) {
+    asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+    return address;
+  };
+  uint32_t words[sizeof(Message) / 4];
+  memcpy(words, &message, sizeof words);
+#pragma unroll
+  for (int i = 0; i < sizeof words / 4; ++i) {
+    asm volatile(
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
+            remote(shared_address(&target)) + 4 * i),
+        "r"(words[i]), "r"(remote(barrier.address()))
+        : "memory");
+  }
+}
+
 // One party's position in a ring of buffers.
 template <int kStages>
 struct Cursor {

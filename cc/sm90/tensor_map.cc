@@ -1,5 +1,8 @@
 #include "sm90/tensor_map.h"
 
+#include <stdexcept>
+#include <string>
+
 #include "common/runtime.h"
 
 namespace jaxkern::sm90 {

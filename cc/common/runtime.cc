@@ -1,0 +1,86 @@
+#include "common/runtime.h"
+
+#include <cstdlib>
+#include <stdexcept>
+#include <string>
+
+namespace jaxkern {
+namespace {
+
+int device_attribute(cudaDeviceAttr attribute) {
+  int device, value;
+  check(cudaGetDevice(&device), "find the current device");
+  check(cudaDeviceGetAttribute(&value, attribute, device), "read the device's properties");
+  return value;
+}
+
+// A kernel's limits belong to a device, so they are raised on every use and not remembered. They
+// go to the maximum, since another thread may be about to launch the kernel in a larger shape.
+void raise_limits(const void* kernel, const LaunchShape& shape) {
+  if (shape.shared_bytes > 0) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               max_shared_bytes()),
+          "reserve shared memory");
+  }
+  if (shape.cluster_blocks > 8) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
+          "allow large clusters");
+  }
+}
+
+// The result points to `cluster`.
+cudaLaunchConfig_t configure(const LaunchShape& shape, cudaStream_t stream,
+                             cudaLaunchAttribute& cluster) {
+  cluster.id = cudaLaunchAttributeClusterDimension;
+  cluster.val.clusterDim = {shape.cluster_blocks, 1, 1};
+  return {shape.blocks, shape.threads, shape.shared_bytes,
+          stream,       &cluster,      shape.cluster_blocks > 1};
+}
+
+}  // namespace
+
+void check(cudaError_t status, const char* action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // Or another library on this thread would take the error for its own.
+  throw std::runtime_error(std::string("CUDA could not ") + action + ": " +
+                           cudaGetErrorString(status));
+}
+
+int multiprocessor_count() { return device_attribute(cudaDevAttrMultiProcessorCount); }
+
+int max_shared_bytes() { return device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin); }
+
+bool has_clusters() {
+  const char* portable = std::getenv("JAXKERN_PORTABLE");
+  return !(portable && portable == std::string("1")) && device_attribute(cudaDevAttrClusterLaunch);
+}
+
+int resident_blocks(const void* kernel, LaunchShape shape) {
+  raise_limits(kernel, shape);
+  int count;
+  if (shape.cluster_blocks == 1) {
+    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&count, kernel, shape.threads,
+                                                        shape.shared_bytes),
+          "count the blocks that fit");
+    return count * multiprocessor_count();
+  }
+  shape.blocks = shape.cluster_blocks;
+  cudaLaunchAttribute cluster;
+  const cudaLaunchConfig_t config = configure(shape, nullptr, cluster);
+  const cudaError_t status = cudaOccupancyMaxActiveClusters(&count, kernel, &config);
+  if (status == cudaErrorInvalidClusterSize) {  // Not every GPU with clusters has large ones.
+    cudaGetLastError();
+    return 0;
+  }
+  check(status, "count the clusters that fit");
+  return count * shape.cluster_blocks;
+}
+
+void launch(const void* kernel, LaunchShape shape, cudaStream_t stream, void* params) {
+  raise_limits(kernel, shape);
+  cudaLaunchAttribute cluster;
+  const cudaLaunchConfig_t config = configure(shape, stream, cluster);
+  check(cudaLaunchKernelExC(&config, kernel, &params), "launch the kernel");
+}
+
+}  // namespace jaxkern

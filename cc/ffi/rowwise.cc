@@ -1,0 +1,282 @@
+#include "rowwise/rowwise.h"
+
+#include <algorithm>
+#include <climits>
+#include <numeric>
+
+#include "ffi/targets.h"
+
+namespace jaxkern::ffi {
+namespace {
+
+using namespace rowwise;
+using Axes = std::span<const int64_t>;
+
+Axes axes_of(const Buffer& buffer) {
+  return {buffer.dimensions().begin(), buffer.dimensions().size()};
+}
+
+int64_t product(Axes axes) {
+  return std::accumulate(axes.begin(), axes.end(), int64_t{1}, std::multiplies());
+}
+
+// Reads the buffers of a call, whose sizes all follow from those of its main array. That is
+// [..., width], or [..., width, inner] if strided.
+class Reader {
+ public:
+  Reader(const Call& call, std::string_view main, bool is_strided = false) : call_(call) {
+    const Axes axes = axes_of(call.get(main));
+    const size_t trailing = is_strided ? 2 : 1;
+    if (axes.size() < trailing) throw std::invalid_argument(std::string(main) + " lacks an axis");
+    leading_ = axes.first(axes.size() - trailing);
+    shape_ = checked_shape(1, product(leading_), axes[leading_.size()]);
+    inner_ = is_strided ? axes.back() : 1;
+    is_strided_ = is_strided;
+  }
+
+  Shape shape() const { return shape_; }
+  int64_t rows() const { return shape_.rows(); }
+
+  Array elements(const char* name) const { return call_.floats(name, size()); }
+  Array elements_or_none(const char* name) const { return call_.floats_or_none(name, size()); }
+
+  // One float32 or float64 number for each row.
+  Array numbers(const char* name, bool is_required = false) const {
+    return is_required || call_.find(name) ? wide(name, rows() * inner_) : Array{};
+  }
+
+  // An operand that broadcasts to the main array.
+  Broadcast broadcast(const char* name, bool is_mask = false) const {
+    const std::optional<Buffer> buffer = call_.find(name);
+    if (!buffer) return {};
+    const Axes axes = checked_axes(name), trailing = axes.subspan(leading_.size());
+    const int64_t size = buffer->element_count();
+    const Array array = is_mask ? Array{call_.data(name, DataType::PRED, size), ElementType::kBool}
+                                : call_.floats(name, size);
+    return {array, axes, leading_, product(trailing), trailing.back() > 1};
+  }
+
+  // Rows that differ only along leading axes which none of these operands has form a group.
+  void group_by(std::initializer_list<const char*> names) {
+    size_t group_rank = 0;
+    for (const char* name : names) {
+      if (!call_.find(name)) continue;
+      const Axes axes = checked_axes(name);
+      for (size_t axis = group_rank; axis < leading_.size(); ++axis) {
+        if (axes[axis] > 1) group_rank = axis + 1;
+      }
+    }
+    group_axes_ = leading_.first(group_rank);
+    shape_ = checked_shape(product(group_axes_), rows() / product(group_axes_), shape_.width);
+  }
+
+  Broadcast weight(const char* name) const {
+    if (!call_.find(name)) return {};
+    const Axes axes = checked_axes(name);
+    return {call_.floats(name, product(axes)), axes, group_axes_, axes.back(), axes.back() > 1};
+  }
+
+  Array weight_grad(const char* name) const {
+    return call_.floats_or_none(name, shape_.groups * shape_.width);
+  }
+
+  // An operand with one number for each index into the first few leading axes.
+  Broadcast per_row(const char* name, bool is_integer = false) const {
+    const std::optional<Buffer> buffer = call_.find(name);
+    if (!buffer) return {};
+    const int64_t size = buffer->element_count();
+    const Array array = is_integer
+                            ? Array{call_.data(name, DataType::S32, size), ElementType::kInt32}
+                            : wide(name, size);
+    return {array, axes_of(*buffer), leading_, 1, false};
+  }
+
+  Band band() const {
+    if (leading_.empty()) throw std::invalid_argument("scores need an axis of queries");
+    const auto bounded = [&](const char* name, int64_t absent) {
+      return std::clamp(call_.attribute_or(name, absent), -Band::kUnbounded, Band::kUnbounded);
+    };
+    return {.scale = call_.attribute_or("scale", 1.0),
+            .scales = per_row("scale"),
+            .query_offset = std::clamp<int64_t>(bounded("query_offset", 0), INT_MIN, INT_MAX),
+            .query_offsets = per_row("query_offset", /*is_integer=*/true),
+            .queries = leading_.back(),
+            .left = bounded("left", Band::kUnbounded),
+            .right = bounded("right", Band::kUnbounded)};
+  }
+
+  Context context(size_t workspace_bytes) const {
+    return {call_.stream(), call_.workspace(workspace_bytes)};
+  }
+  Context context() const { return context(workspace_bytes(shape_)); }
+
+  template <class Params>
+  void launch_softmax(const Params& params) const {
+    if (!is_strided_) return launch(params, shape_, context());
+    const Axes mask = params.mask ? checked_axes("mask").last(2) : Axes{};
+    const Strided strided = {inner_, mask.empty() || mask[0] == 1 ? 0 : mask[1]};
+    launch(params, shape_, strided, context(strided_workspace_bytes(shape_, inner_)));
+  }
+
+ private:
+  int64_t size() const { return rows() * shape_.width * inner_; }
+
+  Array wide(const char* name, int64_t size) const {
+    const Array array = call_.floats(name, size);
+    if (size_of(array.type) < 4) {
+      throw std::invalid_argument(std::string(name) + " must be float32 or float64");
+    }
+    return array;
+  }
+
+  // The axes of an operand that must broadcast to the main array.
+  Axes checked_axes(const char* name) const {
+    const Axes axes = axes_of(call_.get(name));
+    const Axes full = {leading_.data(), leading_.size() + 1 + is_strided_};
+    const auto fits = [](int64_t own, int64_t size) { return own == 1 || own == size; };
+    if (!std::ranges::equal(axes, full, fits)) {
+      throw std::invalid_argument(std::string(name) + " does not broadcast to the main array");
+    }
+    return axes;
+  }
+
+  const Call& call_;
+  Axes leading_, group_axes_;
+  Shape shape_;
+  int64_t inner_;
+  bool is_strided_;
+};
+
+NormOptions norm_options(const Call& call) {
+  return {call.attribute<bool>("centers"), call.attribute<double>("epsilon")};
+}
+
+void norm_forward(const Call& call) {
+  Reader reader(call, "x");
+  reader.group_by({"scale", "bias", "input_bias"});
+  const Array residual = reader.elements_or_none("residual");
+  if (residual && reader.elements("total").type != residual.type) {
+    throw std::invalid_argument("total must have the type of residual");
+  }
+  launch(NormForward{norm_options(call), reader.elements("x"), residual, reader.weight("scale"),
+                     reader.weight("bias"), reader.weight("input_bias"), reader.elements("out"),
+                     residual ? reader.elements("total") : Array{}, reader.numbers("mean"),
+                     reader.numbers("variance")},
+         reader.shape(), reader.context());
+}
+
+void norm_backward(const Call& call) {
+  Reader reader(call, "out_grad");
+  reader.group_by({"scale", "scale_grad", "bias_grad", "input_bias_grad"});
+  const NormOptions options = norm_options(call);
+  const Array variance = reader.numbers("variance", /*is_required=*/true);
+  if (size_of(variance.type) < 8 && call.has_float64()) {
+    throw std::invalid_argument("variance must be float64 if any other buffer is");
+  }
+  launch(NormBackward{options, reader.elements(call.find("total") ? "total" : "x"),
+                      reader.weight("scale"), reader.numbers("mean", options.centers), variance,
+                      reader.elements("out_grad"), reader.elements_or_none("total_grad"),
+                      reader.numbers("mean_grad"), reader.numbers("variance_grad"),
+                      reader.elements("x_grad"), reader.elements_or_none("residual_grad"),
+                      reader.weight_grad("scale_grad"), reader.weight_grad("bias_grad"),
+                      reader.weight_grad("input_bias_grad")},
+         reader.shape(),
+         reader.context(norm_backward_workspace_bytes(reader.shape(), size_of(variance.type))));
+}
+
+template <bool kIsStrided>
+void softmax_forward(const Call& call) {
+  const Reader reader(call, "x", kIsStrided);
+  SoftmaxForward params = {};
+  params.log = call.attribute<bool>("log");
+  params.x = reader.elements("x");
+  params.mask = reader.broadcast("mask", /*is_mask=*/true);
+  params.out = reader.elements("out");
+  params.maximum = reader.numbers("maximum");
+  params.log_sum = reader.numbers("log_sum");
+  reader.launch_softmax(params);
+}
+
+template <bool kIsStrided>
+void softmax_backward(const Call& call) {
+  const Reader reader(call, "out_grad", kIsStrided);
+  SoftmaxBackward params = {};
+  params.log = call.attribute<bool>("log");
+  params.saved = reader.elements(params.log ? "x" : "out");
+  if (params.log) {
+    params.mask = reader.broadcast("mask", /*is_mask=*/true);
+    params.maximum = reader.numbers("maximum", /*is_required=*/true);
+    params.log_sum = reader.numbers("log_sum", /*is_required=*/true);
+  }
+  params.out_grad = reader.elements("out_grad");
+  params.x_grad = reader.elements("x_grad");
+  reader.launch_softmax(params);
+}
+
+void attention_softmax_forward(const Call& call) {
+  const Reader reader(call, "x");
+  SoftmaxForward params = {};
+  params.x = reader.elements("x");
+  params.band = reader.band();
+  params.mask = reader.broadcast("mask", /*is_mask=*/true);
+  params.bias = reader.broadcast("bias");
+  params.alibi_slopes = reader.per_row("alibi_slopes");
+  params.out = reader.elements("out");
+  reader.launch_softmax(params);
+}
+
+void attention_softmax_backward(const Call& call) {
+  const Reader reader(call, "out_grad");
+  SoftmaxBackward params = {};
+  params.saved = reader.elements("out");
+  params.band = reader.band();
+  params.out_grad = reader.elements("out_grad");
+  params.x_grad = reader.elements("x_grad");
+  params.logit_grad = reader.elements_or_none("logit_grad");
+  reader.launch_softmax(params);
+}
+
+template <bool kIsBackward>
+void cross_entropy(const Call& call) {
+  const Reader reader(call, "logits");
+  const bool has_gradient = kIsBackward || call.find("logits_grad");
+  const auto floats = [&](const char* name, bool is_wanted) {
+    return is_wanted ? call.data(name, DataType::F32, reader.rows()) : nullptr;
+  };
+  const auto numbers = [&](const char* name, bool is_wanted) {
+    return Array{floats(name, is_wanted), ElementType::kFloat32};
+  };
+  const CrossEntropy params = {
+      .logits = reader.elements("logits"),
+      .labels = static_cast<const int*>(call.data("labels", DataType::S32, reader.rows())),
+      .ignore_index = call.attribute<int64_t>("ignore_index"),
+      .label_smoothing = float(call.attribute<double>("label_smoothing")),
+      .z_loss = float(call.attribute<double>("z_loss")),
+      .softcap = float(call.attribute_or("softcap", 0.0)),
+      .loss = numbers("loss", !kIsBackward),
+      .maximum = numbers("maximum", kIsBackward || call.find("maximum")),
+      .log_sum = numbers("log_sum", kIsBackward || call.find("log_sum")),
+      .loss_grad = static_cast<const float*>(floats("loss_grad", has_gradient)),
+      .logits_grad = has_gradient ? reader.elements("logits_grad") : Array{}};
+  if (size_of(params.logits.type) > 4 || size_of(params.logits_grad.type) > 4) {
+    throw std::invalid_argument("logits must have 16 or 32 bits");
+  }
+  (kIsBackward ? launch_backward : launch_forward)(params, reader.shape(), reader.context());
+}
+
+}  // namespace
+
+std::vector<Target> rowwise_targets() {
+  return {target<"jaxkern_norm_forward", norm_forward>(),
+          target<"jaxkern_norm_backward", norm_backward>(),
+          target<"jaxkern_softmax_forward", softmax_forward<false>>(),
+          target<"jaxkern_softmax_backward", softmax_backward<false>>(),
+          target<"jaxkern_strided_softmax_forward", softmax_forward<true>>(),
+          target<"jaxkern_strided_softmax_backward", softmax_backward<true>>(),
+          target<"jaxkern_attention_softmax_forward", attention_softmax_forward>(),
+          target<"jaxkern_attention_softmax_backward", attention_softmax_backward>(),
+          target<"jaxkern_cross_entropy_forward", cross_entropy<false>>(),
+          target<"jaxkern_cross_entropy_backward", cross_entropy<true>>()};
+}
+
+}  // namespace jaxkern::ffi

@@ -1,0 +1,157 @@
+// Cross entropy with integer labels. The forward pass can give the gradient in the same pass.
+#include "rowwise/engine.cuh"
+#include "rowwise/exponentials.cuh"
+
+namespace jaxkern::rowwise {
+namespace {
+
+inline constexpr float kNaN = cuda::std::numeric_limits<float>::quiet_NaN();
+
+// What both passes do with a row of logits.
+template <class F>
+struct LogitRow : RowOperation<F> {
+  using Params = CrossEntropy;
+  using Values = typename F::Values;
+  static constexpr int kLength = F::kLength;
+
+  const Params& p;
+  const Place& place;
+  int label;
+  float loss_grad;
+
+  JK_DEVICE LogitRow(const Params& p, const Place& place) : p(p), place(place) {}
+
+  static Inputs inputs(const Params& p) { return {p.logits}; }
+
+  JK_DEVICE void prepare(const Batch<F, 1>& batch) {
+    if (batch.rows == 0) return;
+    label = p.labels[batch.first_row];
+    if (p.loss_grad) loss_grad = p.loss_grad[batch.first_row];
+  }
+
+  JK_DEVICE Values capped_logits(const Batch<F, 1>& batch, Spot<F> spot) const {
+    Values x = batch.read(place.inputs[0], 0, spot);
+    if (p.softcap != 0) {
+      repeat<kLength>([&](int i) { x[i] = p.softcap * tanhf(x[i] * (1 / p.softcap)); });
+    }
+    return x;
+  }
+
+  JK_DEVICE bool holds_label(Spot<F> spot) const { return unsigned(label) - spot.column < kLength; }
+
+  JK_DEVICE void write_gradient(const Batch<F, 1>& batch, const SavedRow<F>& saved) const {
+    if (label == p.ignore_index) {
+      return batch.for_each_spot(
+          [&](Spot<F> spot) { batch.write(p.logits_grad, 0, spot, Values{}); });
+    }
+    const float grad = Range{0, batch.width}.contains(label) ? loss_grad : kNaN;
+    const float z_slope = p.z_loss == 0 ? 0 : 2 * p.z_loss * (saved.maximum + saved.log_sum);
+    const float slope = grad * (1 + z_slope), smoothed = grad * p.label_smoothing / batch.width;
+    batch.for_each_spot([&](Spot<F> spot) {
+      const Values x = capped_logits(batch, spot);
+      Values grads;
+      repeat<kLength>([&](int i) { grads[i] = slope * saved.probability(x[i]) - smoothed; });
+      if (holds_label(spot)) {
+        const float picked = grad * (1 - p.label_smoothing);
+        repeat<kLength>([&](int i) { grads[i] -= spot.column + i == label ? picked : 0; });
+      }
+      if (p.softcap != 0) {
+        repeat<kLength>([&](int i) {
+          const float tanh = x[i] * (1 / p.softcap);
+          grads[i] *= 1 - tanh * tanh;
+        });
+      }
+      batch.write(p.logits_grad, 0, spot, grads);
+    });
+  }
+};
+
+template <class F>
+struct LossTerms {
+  Exponentials<F> exponentials;
+  float target = 0;  // The logits' mean under the smoothed label.
+
+  JK_DEVICE void merge(auto lanes) {
+    exponentials.merge(lanes);
+    lanes.sum(target);
+  }
+};
+
+template <class F>
+struct Loss : LogitRow<F> {
+  using Base = LogitRow<F>;
+  using Base::Base, Base::p;
+  using Statistic = LossTerms<F>;
+  static constexpr int kThreadBytes = 256;  // With one pass over memory, fixed costs weigh double.
+
+  static bool writes_elements(const CrossEntropy& p) { return bool(p.logits_grad); }
+
+  JK_DEVICE PerRow<Statistic, 1> summarize(const Batch<F, 1>& batch) const {
+    Statistic own;
+    float sum = 0;
+    batch.for_each_spot([&](Spot<F> spot) {
+      auto x = this->capped_logits(batch, spot);
+      if (p.label_smoothing != 0) {
+        spot.hide(x, 0);
+        sum += x.sum();
+      }
+      spot.hide(x, -kInfinity);
+      if (this->holds_label(spot)) {
+        repeat<F::kLength>([&](int i) { own.target += spot.column + i == this->label ? x[i] : 0; });
+      }
+      own.exponentials.absorb(x);
+    });
+    if (p.label_smoothing != 0) own.target += (sum / batch.width - own.target) * p.label_smoothing;
+    return {own};
+  }
+
+  static JK_DEVICE void write_row(const CrossEntropy& p, int64_t row, int width,
+                                  const Statistic& all) {
+    const float maximum = all.exponentials.maximum, log_sum = all.exponentials.log_sum();
+    float loss = maximum - all.target + log_sum;
+    if (p.z_loss != 0) loss += p.z_loss * (maximum + log_sum) * (maximum + log_sum);
+    const int label = p.labels[row];
+    if (!Range{0, width}.contains(label)) loss = kNaN;
+    store_wide(p.loss, row, label == p.ignore_index ? 0 : loss);
+    all.exponentials.save(p.maximum, p.log_sum, row);
+  }
+
+  JK_DEVICE void write(const Batch<F, 1>& batch, const PerRow<Statistic, 1>& statistics) const {
+    const Exponentials<F>& all = statistics[0].exponentials;
+    if (p.logits_grad) this->write_gradient(batch, {all.maximum, all.log_sum()});
+  }
+};
+
+template <class F>
+struct LossGrad : LogitRow<F> {
+  using Base = LogitRow<F>;
+  using Base::Base, Base::p;
+  using Statistic = Nothing;
+
+  SavedRow<F> saved;
+
+  JK_DEVICE void prepare(const Batch<F, 1>& batch) {
+    Base::prepare(batch);
+    if (batch.rows > 0) saved = SavedRow<F>::load(p.maximum, p.log_sum, batch.first_row);
+  }
+
+  JK_DEVICE PerRow<Nothing, 1> summarize(const Batch<F, 1>&) const { return {}; }
+
+  JK_DEVICE void write(const Batch<F, 1>& batch, PerRow<Nothing, 1>) const {
+    this->write_gradient(batch, saved);
+  }
+};
+
+}  // namespace
+
+void launch_forward(const CrossEntropy& p, Shape shape, Context context) {
+  with_float_format({p.logits, p.logits_grad},
+                    [&]<class F>(F) { launch_rows<Loss<F>>(p, shape, context); });
+}
+
+void launch_backward(const CrossEntropy& p, Shape shape, Context context) {
+  with_float_format({p.logits, p.logits_grad},
+                    [&]<class F>(F) { launch_rows<LossGrad<F>>(p, shape, context); });
+}
+
+}  // namespace jaxkern::rowwise

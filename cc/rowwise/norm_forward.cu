@@ -1,0 +1,130 @@
+// Layer norm and RMS norm, with the residual add before them.
+#include "rowwise/engine.cuh"
+
+namespace jaxkern::rowwise {
+namespace {
+
+// Sums of powers of x - center. Any center gives the exact mean and variance, and one near the
+// mean keeps them free of cancellation however large the mean is.
+template <class Real>
+struct Moments {
+  Real count = 0, center = 0, first = 0, second = 0;
+
+  JK_DEVICE void merge(auto lanes) {
+    Real total = count, weighted = count * center;
+    lanes.sum(total, weighted);
+    const Real merged = rough_quotient(weighted, max(total, Real(1))), moved = center - merged;
+    second += moved * (2 * first + count * moved);
+    first += count * moved;
+    lanes.sum(first, second);
+    count = total, center = merged;
+  }
+
+  JK_DEVICE Real off_center(int width) const { return rough_quotient(first, Real(width)); }
+
+  JK_DEVICE Real variance(int width) const {
+    const Real spread = second * (1 / Real(width)) - off_center(width) * off_center(width);
+    return spread < 0 ? 0 : spread;
+  }
+};
+
+// Two rows share each load of the weights, which may be four times the size of a row.
+constexpr int kRows = 2;
+
+template <class F>
+struct Norm : RowOperation<F, kRows> {
+  using Params = NormForward;
+  using Real = typename F::Real;
+  using Values = typename F::Values;
+  using Statistic = Moments<Real>;
+  static constexpr int kLength = F::kLength;
+  static constexpr int kInputs = 2;
+
+  const Params& p;
+  const Place& place;
+
+  JK_DEVICE Norm(const Params& p, const Place& place) : p(p), place(place) {}
+
+  static Inputs inputs(const Params& p) { return {p.x, p.residual}; }
+
+  // The norm is that of the total as the caller gets it, so after rounding.
+  JK_DEVICE void add_to_residual(const Batch<F, kRows>& batch) const {
+    const int64_t offset = p.input_bias.offset(place.group);
+    batch.for_each_spot([&](Spot<F> spot) {
+      const Values input_bias = p.input_bias ? spot.gather(p.input_bias, offset) : Values{};
+      repeat<kRows>([&](int row) {
+        Values x = batch.read(place.inputs[0], row, spot);
+        const Values residual = batch.read(place.inputs[1], row, spot);
+        repeat<kLength>([&](int i) { x[i] = x[i] + residual[i] + input_bias[i]; });
+        batch.replace(place.inputs[1], row, spot, x);
+      });
+    });
+  }
+
+  JK_DEVICE Input normalized() const { return p.residual ? place.inputs[1] : place.inputs[0]; }
+
+  JK_DEVICE auto summarize(const Batch<F, kRows>& batch) const {
+    if (p.residual) add_to_residual(batch);
+    const Input input = normalized();
+    PerRow<Statistic, kRows> moments;
+    Real count = 0;
+    batch.for_each_spot([&](Spot<F> spot) {
+      if (p.centers && count == 0) {
+        repeat<kRows>([&](int row) {
+          Values x = batch.read(input, row, spot);
+          spot.hide(x, 0);
+          moments[row].center = rough_quotient(x.sum(), Real(spot.count()));
+        });
+      }
+      count += spot.count();
+      repeat<kRows>([&](int row) {
+        Statistic& own = moments[row];
+        Values x = batch.read(input, row, spot);
+        spot.hide(x, own.center);
+        if (p.centers) repeat<kLength>([&](int i) { own.first += x[i] -= own.center; });
+        repeat<kLength>([&](int i) { own.second += x[i] * x[i]; });
+      });
+    });
+    repeat<kRows>([&](int row) { moments[row].count = count; });
+    return moments;
+  }
+
+  static JK_DEVICE void write_row(const Params& p, int64_t row, int width, const Statistic& all) {
+    if (p.mean) store_wide(p.mean, row, all.center + all.off_center(width));
+    if (p.variance) store_wide(p.variance, row, all.variance(width));
+  }
+
+  JK_DEVICE void write(const Batch<F, kRows>& batch,
+                       const PerRow<Statistic, kRows>& moments) const {
+    Real factors[kRows], shifts[kRows];
+    repeat<kRows>([&](int row) {
+      factors[row] = rsqrt(moments[row].variance(batch.width) + Real(p.epsilon));
+      shifts[row] = -moments[row].off_center(batch.width) * factors[row];
+    });
+    const Input input = normalized();
+    const int64_t scale_offset = p.scale.offset(place.group),
+                  bias_offset = p.bias.offset(place.group);
+    batch.for_each_spot([&](Spot<F> spot) {
+      const Values scale = p.scale ? spot.gather(p.scale, scale_offset) : Values::all(1);
+      const Values bias = p.bias ? spot.gather(p.bias, bias_offset) : Values{};
+      batch.for_each_row([&](int row) {
+        Values x = batch.read(input, row, spot);
+        if (p.residual) batch.write(p.total, row, spot, x);
+        repeat<kLength>([&](int i) {
+          x[i] = ((x[i] - moments[row].center) * factors[row] + shifts[row]) * scale[i] + bias[i];
+        });
+        batch.write(p.out, row, spot, x);
+      });
+    });
+  }
+};
+
+}  // namespace
+
+void launch(const NormForward& p, Shape shape, Context context) {
+  with_format({p.x, p.residual, p.out},
+              {p.scale.array, p.bias.array, p.input_bias.array, p.variance, p.mean},
+              [&]<class F>(F) { launch_rows<Norm<F>>(p, shape, context); });
+}
+
+}  // namespace jaxkern::rowwise

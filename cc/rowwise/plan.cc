@@ -1,0 +1,166 @@
+#include "rowwise/plan.h"
+
+#include <algorithm>
+#include <bit>
+#include <climits>
+#include <numeric>
+#include <string>
+
+namespace jaxkern::rowwise {
+namespace {
+
+constexpr int kWarp = 32;
+constexpr int kLongestVector = 8;
+constexpr int kFewestColumnsInSplit = 512;
+constexpr int kFewestThreads = 64;
+// Blocks this small share a multiprocessor with several others, which load while they compute.
+constexpr int kBlockBytes = 32 << 10;
+// A row may be somewhat larger before a cluster pays.
+constexpr int kUnclusteredBytes = 48 << 10;
+// No block gets less when few rows are spread to give more multiprocessors a share.
+constexpr int kFewestBytes = 8 << 10;
+
+int power_of_two_above(int64_t count) { return std::bit_ceil<uint64_t>(count); }
+
+int period_of(int width, int vector_length) {
+  return vector_length / std::gcd(width, vector_length);
+}
+
+class Planner {
+ public:
+  Planner(Shape shape, const Demands& demands, const Device& device)
+      : shape_(shape),
+        demands_(demands),
+        device_(device),
+        period_(period_of(shape.width, demands.vector_length)) {
+    // Vectors are aligned in memory, not in the row, so an odd row may reach into one more.
+    const int latest_start = demands.vector_length - demands.vector_length / period_;
+    vectors_ = ceil_div(latest_start + shape.width, demands.vector_length);
+    const int64_t run = int64_t{demands.batch_rows} * period_;
+    batches_ = shape.rows_per_group / run * period_ +
+               std::min<int64_t>(shape.rows_per_group % run, period_);
+  }
+
+  Plan best() const {
+    const int64_t bytes = int64_t{vectors_} * demands_.vector_bytes;
+    const int64_t pieces = bytes <= kUnclusteredBytes ? 1 : ceil_div(bytes, kBlockBytes);
+
+    // Pieces that meet only in global memory are read twice, if their elements have results.
+    if (demands_.statistic_bytes > 0 && demands_.writes_elements) {
+      const int64_t to_fill =
+          std::min(device_.multiprocessors / (shape_.groups * batches_), bytes / kFewestBytes);
+      const int most = device_.has_clusters ? kMaxClusterBlocks : 1;
+      const Plan plan = with_pieces(std::min<int64_t>(std::max(pieces, to_fill), most), true);
+      if (plan.blocks_per_group > 0) return plan;
+    }
+    const int most = std::max(max_split_pieces(shape_.width), 1);
+    const Plan plan = with_pieces(std::min<int64_t>(pieces, most), false);
+    if (plan.blocks_per_group == 0)
+      throw std::runtime_error("the GPU has too little shared memory");
+    return plan;
+  }
+
+ private:
+  // Has no blocks if the device cannot run it.
+  Plan with_pieces(int pieces, bool is_clustered) const {
+    Plan plan = {};
+    plan.shape = shape_, plan.period = period_, plan.batches = batches_;
+    const int vectors = ceil_div(vectors_, pieces);
+    plan.lanes = count_lanes(vectors, pieces > 1);
+    plan.vectors = ceil_div(vectors, plan.lanes);
+    // Rounding may have left the last pieces nothing.
+    plan.pieces = ceil_div(vectors_, plan.lanes * plan.vectors);
+    plan.is_clustered = is_clustered && plan.pieces > 1;
+    plan.teams =
+        std::clamp<int64_t>(power_of_two_above(std::min<int64_t>(batches_, 1024)),
+                            ceil_div(kWarp, plan.lanes), std::max(kFewestThreads / plan.lanes, 1));
+
+    const int senders = plan.threads() / kWarp + (plan.is_clustered ? plan.pieces : 0);
+    plan.exchange_bytes = round_up(16 + 2 * senders * demands_.statistic_bytes, 128);
+    const int64_t bytes =
+        plan.exchange_bytes + int64_t{plan.threads()} * plan.vectors * demands_.vector_bytes;
+    if (bytes > device_.max_shared_bytes) return plan;
+    plan.shared_bytes = bytes;
+    plan.blocks_per_group = count_blocks(plan);
+    return plan;
+  }
+
+  // Long shares make a thread's fixed costs small, and short ones keep accesses close in time.
+  int count_lanes(int vectors, bool fills_block) const {
+    const int share = std::max(demands_.thread_bytes / demands_.vector_bytes, 2);
+    if (fills_block || 2 * vectors > 3 * share * kWarp) {
+      const int lanes = round_up(ceil_div(vectors, share) - kWarp / 4, kWarp);
+      return std::clamp(lanes, fills_block ? kFewestThreads : kWarp, demands_.max_threads);
+    }
+    // Narrow rows take more lanes than that, so that an access covers whole sectors and lines.
+    const auto lanes_for = [=](int each) {
+      return power_of_two_above(ceil_div(3 * vectors, 4 * each));
+    };
+    const int for_access = std::clamp(lanes_for(4), vectors <= 4 ? 2 : 4, kWarp / 2);
+    return std::clamp(lanes_for(share), for_access, kWarp);
+  }
+
+  int count_blocks(const Plan& plan) const {
+    const int64_t launches_worth = INT_MAX / (shape_.groups * plan.pieces);
+    if (launches_worth < period_) {
+      throw std::invalid_argument("too many separate sets of weights; map over fewer");
+    }
+    // Blocks that live for one batch run fastest: the hardware evens out their load.
+    int64_t blocks = launches_worth;
+    if (plan.is_clustered || demands_.sums_columns) {
+      const int resident = device_.resident_blocks(plan.launch_shape());
+      if (resident == 0) return 0;
+      if (demands_.sums_columns) {
+        blocks = std::min<int64_t>(resident / (shape_.groups * plan.pieces),
+                                   max_summing_blocks_per_group(shape_));
+      }
+    }
+    // A team's batches must all start at the same place within a vector.
+    const int step = ceil_div(period_, plan.teams);
+    return std::min(std::max<int64_t>(blocks / step, 1) * step, ceil_div(batches_, plan.teams));
+  }
+
+  Shape shape_;
+  const Demands& demands_;
+  const Device& device_;
+  int period_;
+  int vectors_;  // That a row touches.
+  int64_t batches_;
+};
+
+}  // namespace
+
+Shape checked_shape(int64_t groups, int64_t rows_per_group, int64_t width) {
+  if (groups < 1 || rows_per_group < 1) throw std::invalid_argument("there must be a row");
+  if (width < 1 || width > kMaxWidth) {
+    throw std::invalid_argument("a row must have 1 to 2^30 elements, not " + std::to_string(width));
+  }
+  return {groups, rows_per_group, int(width)};
+}
+
+Plan make_plan(Shape shape, const Demands& demands, const Device& device) {
+  return Planner(shape, demands, device).best();
+}
+
+int max_split_pieces(int width) {
+  return width <= kFewestColumnsInSplit ? 0 : ceil_div(width, kFewestColumnsInSplit);
+}
+
+int max_summing_blocks_per_group(Shape shape) {
+  constexpr int64_t kMostSums = 1 << 21, kMostBlocks = 1024;  // Enough to fill any GPU.
+  const int64_t blocks = std::min(kMostSums / shape.width, kMostBlocks) / shape.groups;
+  return std::min(std::max<int64_t>(blocks, period_of(shape.width, kLongestVector)),
+                  shape.rows_per_group);
+}
+
+size_t workspace_bytes(Shape shape) {
+  // XLA gives an empty buffer no address.
+  return std::max<size_t>(shape.rows() * max_split_pieces(shape.width), 1) * kMaxStatisticBytes;
+}
+
+size_t norm_backward_workspace_bytes(Shape shape, int wide_bytes) {
+  const size_t sums = shape.groups * max_summing_blocks_per_group(shape) * shape.width;
+  return workspace_bytes(shape) + 3 * sums * wide_bytes;
+}
+
+}  // namespace jaxkern::rowwise

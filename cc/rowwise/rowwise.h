@@ -1,0 +1,111 @@
+// What a handler knows of the operations on rows: parameter structs, and launchers that take them.
+#pragma once
+
+#include <cstddef>
+
+#include "common/runtime.h"
+#include "rowwise/broadcast.h"
+
+namespace jaxkern::rowwise {
+
+inline constexpr int kMaxWidth = 1 << 30;
+
+// A row-major array. The rows of one group share their weights.
+struct Shape {
+  int64_t groups;
+  int64_t rows_per_group;
+  int width;
+
+  JK_HOST_DEVICE int64_t rows() const { return groups * rows_per_group; }
+};
+
+// Throws std::invalid_argument for sizes that the kernels do not cover.
+Shape checked_shape(int64_t groups, int64_t rows_per_group, int64_t width);
+
+// Where a launch runs, and its scratch memory, which needs no initial contents.
+struct Context {
+  cudaStream_t stream;
+  void* workspace;
+};
+
+size_t workspace_bytes(Shape shape);
+size_t norm_backward_workspace_bytes(Shape shape, int wide_bytes);
+size_t strided_workspace_bytes(Shape shape, int64_t inner);
+
+struct NormOptions {
+  bool centers;  // Layer norm subtracts the mean, and RMS norm does not.
+  double epsilon;
+};
+
+struct NormForward : NormOptions {
+  Array x, residual;
+  Broadcast scale, bias, input_bias;  // Their rows are groups.
+  Array out, total, mean, variance;
+};
+
+struct NormBackward : NormOptions {
+  Array x;  // What was normalized.
+  Broadcast scale;
+  Array mean, variance;
+  Array out_grad, total_grad, mean_grad, variance_grad;
+  Array x_grad, residual_grad;
+  Array scale_grad, bias_grad, input_bias_grad;  // A row for each group.
+};
+
+// How attention's scores are scaled, and which of them a query sees. The default changes nothing.
+struct Band {
+  double scale = 1;
+  Broadcast scales;  // In place of `scale`.
+  int64_t query_offset = 0;
+  Broadcast query_offsets;  // In place of `query_offset`.
+  int64_t queries = 0;      // The length of the rows' last axis; 0 where rows are not queries.
+  int64_t left = kUnbounded, right = kUnbounded;
+
+  static constexpr int64_t kUnbounded = int64_t{1} << 40;
+};
+
+struct SoftmaxForward {
+  bool log;
+  Array x;
+  Band band;
+  Broadcast mask, bias, alibi_slopes;
+  Array out, maximum, log_sum;
+};
+
+struct SoftmaxBackward {
+  bool log;
+  Array saved;  // The forward pass's `x` if `log`, and else its `out`.
+  Band band;
+  Broadcast mask;  // These three only if `log`.
+  Array maximum, log_sum;
+  Array out_grad;
+  Array x_grad, logit_grad;  // The latter is the gradient before the scale.
+};
+
+// A softmax over the middle axis of [row, width, inner]. A mask's column stride is `inner`'s.
+struct Strided {
+  int64_t inner;
+  int64_t mask_stride;  // Along the width.
+};
+
+struct CrossEntropy {
+  Array logits;
+  const int* labels;
+  int64_t ignore_index;
+  float label_smoothing, z_loss;
+  float softcap;  // 0 for none.
+  Array loss, maximum, log_sum;
+  const float* loss_grad;  // With these two the forward pass gives the gradient as well,
+  Array logits_grad;       // which may overwrite the logits.
+};
+
+void launch(const NormForward& params, Shape shape, Context context);
+void launch(const NormBackward& params, Shape shape, Context context);
+void launch(const SoftmaxForward& params, Shape shape, Context context);
+void launch(const SoftmaxBackward& params, Shape shape, Context context);
+void launch(const SoftmaxForward& params, Shape shape, Strided strided, Context context);
+void launch(const SoftmaxBackward& params, Shape shape, Strided strided, Context context);
+void launch_forward(const CrossEntropy& params, Shape shape, Context context);
+void launch_backward(const CrossEntropy& params, Shape shape, Context context);
+
+}  // namespace jaxkern::rowwise
