@@ -1,6 +1,6 @@
 """Every use of JAX's private interface, so that a new release can break only this file."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -19,6 +19,11 @@ def match_varying_axes(arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
     return core.auto_insert_reshard(*arrays)
 
 
+def vmapped_mesh_axes() -> frozenset[str]:
+    """The Explicit mesh axes that split the axis of an enclosing `vmap`."""
+    return frozenset(core.get_axis_env().explicit_mesh_axis_names)
+
+
 def require_devices_during_lowering(primitive: Primitive) -> None:
     """Lets the primitive's lowering use `custom_partitioning`."""
     dispatch.prim_requires_devices_during_lowering.add(primitive)
@@ -33,6 +38,15 @@ def define_dead_code_rule(primitive: Primitive, rule: Callable[[list[bool], Any]
 def lowering_devices(ctx: mlir.LoweringRuleContext) -> Sequence[Any]:
     """The devices that a program is lowered for. Empty inside `shard_map`, which hides them."""
     return getattr(ctx.module_context.axis_context, "device_assignment", None) or ()
+
+
+def is_first_in_program(ctx: mlir.LoweringRuleContext, event: Hashable) -> bool:
+    """Notes the event, and says whether it is new to the program that is being lowered."""
+    # This cache is shared by all nested contexts of one program, and ends with it.
+    seen = ctx.module_context.cached_primitive_lowerings.setdefault(__name__, set())
+    is_first = event not in seen
+    seen.add(event)
+    return is_first
 
 
 def compiler_partitions(ctx: mlir.LoweringRuleContext) -> bool:

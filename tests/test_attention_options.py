@@ -143,3 +143,30 @@ def test_dropout_bits_look_independent():
     for product in (z, *pairs, corners):
         # Five standard errors, where an axis of size 2 counts each pair twice.
         assert abs(product.mean()) < 5 * np.sqrt(2 / product.size)
+
+
+def test_infinite_bias_hides_a_score_that_overflows():
+    query = np.full((1, 1, 1), 1e30, np.float32)
+    key, value = np.array([[0, 1e30], [3, 5]], np.float32)[..., None, None]
+    assert jk.dot_product_attention(query, key, value, np.array([0, -np.inf])).item() == 3
+
+
+def test_unbatched_inputs_take_a_batch_axis_of_one_as_in_jax_nn():
+    query, key, value = _rng.standard_normal((3, T, H, 8), np.float32)
+    options = {
+        "bias": _rng.standard_normal((1, H, T, T), np.float32),
+        "mask": np.tri(T, dtype=bool)[None, None],
+        "query_seq_lengths": np.array([T], np.int32),
+        "key_value_seq_lengths": np.array([3], np.int32),
+    }
+    actual = jk.dot_product_attention(query, key, value, **options)
+    assert_same(actual, jax.nn.dot_product_attention(query, key, value, **options), np.float32)
+
+
+def test_numpy_segment_ids_are_never_cut_to_match_jax_ones():
+    query, value = np.zeros((2, 1, 1), np.float32), np.array([3, 5], np.float32)[:, None, None]
+    ids = jnp.array([1, 2])
+    out = jk.dot_product_attention(query, query, value, segment_ids=(ids, np.array([2, 1])))
+    assert out.ravel().tolist() == [5, 3]
+    with pytest.raises(ValueError, match=f"must fit int32, but got 2 to {2**32 + 1}"):
+        jk.dot_product_attention(query, query, value, segment_ids=(ids, np.array([2, 2**32 + 1])))

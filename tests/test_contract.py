@@ -197,3 +197,12 @@ def test_export_and_run(row, implementation):
 def test_unknown_implementation_is_refused(row):
     with pytest.raises(ValueError, match='must be None, "cuda" or "xla", but got \'cudnn\''):
         jax.eval_shape(functools.partial(row.function, implementation="cudnn"), *row.arguments())
+
+
+@pytest.mark.parametrize("reference", [False, True], ids=["paired", "xla"])
+def test_strict_dtype_and_rank_promotion(row, implementation, reference):
+    implementation = "xla" if reference else implementation
+    arguments = row.arguments()
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        actual = jax.jit(both_passes(row.bound(implementation)))(*arguments)
+    assert_same(actual, plain(row, implementation)(*arguments), row.dtype)

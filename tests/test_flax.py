@@ -156,3 +156,11 @@ def test_nnx_decodes_grouped_heads_as_its_causal_pass_does():
     module.init_cache(X.shape)
     steps = [module(X[:, i : i + 1], decode=True) for i in range(LENGTH)]
     assert_same([jnp.concatenate(steps, axis=1)], [expected])
+
+
+def test_parameter_passed_as_it_is_stays_on_its_device():
+    device = jax.devices("cpu")[1]
+    scale = nnx.Param(jax.device_put(np.full(4, 3, np.float32), device))
+    out = jk.rms_norm(np.ones(4, np.float32), scale, epsilon=0)
+    assert out.devices() == {device}
+    np.testing.assert_allclose(out, 3, rtol=1e-6)

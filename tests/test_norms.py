@@ -163,3 +163,13 @@ def test_mapped_weights_keep_their_gradients_apart(implementation, shape):
     with jax.default_device(jax.devices("cpu")[0]):
         expected = mapped(None)
     assert_same(mapped(implementation), expected, F32)
+
+
+def test_float16_total_is_normed_as_returned_at_both_ends_of_its_range(implementation):
+    x = np.array([[1e-7, 4e-8, 1e-8], [7e4, 1, 1]], F32)
+    normed, total = jk.add_rms_norm(
+        x, np.zeros_like(x, F16), epsilon=0, implementation=implementation
+    )
+    np.testing.assert_array_equal(total, [[2**-23, 2**-24, 0], [np.inf, 1, 1]])
+    np.testing.assert_allclose(normed[0], np.array([2, 1, 0]) / np.sqrt(5 / 3), rtol=1e-6)
+    assert np.isnan(normed[1, 0])

@@ -204,3 +204,26 @@ def test_symbolic_shapes_export_the_reference():
         exported = jax.export.export(jax.jit(model), platforms=("cpu", "cuda"))(shape)
     x = trial.normal(np.random.default_rng(0), SHAPE, np.float32)
     assert_same(exported.call(x), jax.jit(model)(x), np.float32)
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+@pytest.mark.parametrize("differentiate", [jax.grad, jax.value_and_grad])
+def test_linear_loss_warns_once_even_if_only_gradients_are_kept(differentiate, reduction):
+    def loss(x):
+        return jk.linear_cross_entropy(x, x, np.arange(3), reduction=reduction).sum()
+
+    with jax.enable_x64(), pytest.warns(jk.FallbackWarning, match="float64") as caught:
+        lower(differentiate(loss), np.ones((3, 8)))
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("axis", [-1, -2])
+def test_mask_that_alternates_too_often_falls_back(axis):
+    def calls(leading):
+        x = jax.ShapeDtypeStruct((2,) * (len(leading) - axis), BF16)
+        where = np.ones(leading + (2,) * -axis, bool)
+        return custom_calls(lower(lambda x: jk.softmax(x, axis, where), x))
+
+    assert len(calls((2, 1) * 4)) == 1
+    with pytest.warns(jk.FallbackWarning, match="at most 4 runs.*mask has the shape"):
+        assert calls((2, 1) * 4 + (2,)) == []

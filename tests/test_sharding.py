@@ -124,13 +124,20 @@ def test_scan_carry_inside_shard_map(row):
 
 
 @every_row
-@auto_or_explicit
-def test_vmap_over_a_sharded_axis(row, kind):
+@pytest.mark.parametrize(
+    ("kind", "implementation"),
+    [(AUTO, None), (EXPLICIT, None), (EXPLICIT, "xla")],
+    ids=["auto", "explicit", "explicit-xla"],
+)
+def test_vmap_over_a_sharded_axis(row, kind, implementation):
     _, *rest = row.arguments()
     firsts = np.stack([row.arguments(seed)[0] for seed in range(2)])
     specs = [P(*(None if axis == "data" else axis for axis in spec)) for spec in row.specs]
-    function = jax.vmap(row.bound(None), (0, *(None for _ in rest)))
-    compare(function, make_mesh(kind), (firsts, *rest), (P("data", *specs[0]), *specs[1:]))
+    function = jax.vmap(row.bound(implementation), (0, *(None for _ in rest)))
+    # The bare reference runs in a shard_map over the other axis, which gathers in jax 0.10.
+    banned = () if implementation == "xla" and jax.__version_info__ < (0, 11) else GATHERS
+    specs[0] = P("data", *specs[0])
+    compare(function, make_mesh(kind), (firsts, *rest), specs, banned=banned)
 
 
 @auto_or_explicit

@@ -170,3 +170,35 @@ def test_attention_weights_give_dot_product_attention(implementation):
     with jax.default_device(jax.devices("cpu")[0]):
         expected = jk.dot_product_attention(query, key, value, **options)
     assert_same(np.einsum("bhts,bshd->bthd", np.asarray(weights), value), expected, F32)
+
+
+@pytest.mark.parametrize("convert", [int, np.int32])
+@pytest.mark.parametrize(
+    ("offset", "window", "expected"),
+    [
+        (2**31 - 1, (2**31 - 3, 0), [[0, 0, 0.5, 0.5], [0, 0, 0, 1]]),
+        (-(2**31) + 1, (0, 2**31 - 1), [[1, 0, 0, 0], [0.5, 0.5, 0, 0]]),
+        (2**31 - 1, 2**40, [[0.25] * 4] * 2),
+    ],
+)
+def test_window_at_the_ends_of_int32(implementation, offset, window, expected, convert):
+    out = jk.attention_softmax(
+        np.zeros((1, 2, 4), F32),
+        query_offset=convert(offset),
+        local_window_size=window,
+        implementation=implementation,
+    )
+    np.testing.assert_allclose(out[0], expected, rtol=1e-6)
+
+
+def test_infinite_bias_hides_a_score_that_is_not_finite(implementation):
+    scores = np.array([[[0, np.nan, np.inf, 0]]], F32)
+    bias = np.array([0, -np.inf, -np.inf, 0], F32)
+
+    def weights(scores, scale):
+        return jk.attention_softmax(scores, bias, scale=scale, implementation=implementation)[0, 0]
+
+    np.testing.assert_allclose(weights(scores, 1.0), [0.5, 0, 0, 0.5], rtol=1e-6)
+    scores_grad, scale_grad = jax.grad(lambda *xs: weights(*xs)[0], (0, 1))(scores, 1.0)
+    np.testing.assert_allclose(scores_grad[0, 0], [0.25, 0, 0, -0.25], rtol=1e-6)
+    assert scale_grad == 0

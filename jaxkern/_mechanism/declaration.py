@@ -11,6 +11,7 @@ from jaxkern._extension import Generation
 
 Implementation = Literal["cuda", "xla"] | None
 Arrays = dict[str, jax.Array]
+Shape = tuple[int, ...]
 # Anything with a shape and a dtype, by name.
 Shaped = Mapping[str, Any]
 
@@ -74,6 +75,8 @@ class Operation:
     """The dtype of each forward result, from operands and options."""
     saved: Callable[[Shaped, Any], Collection[str]]
     """The operands and results that the backward pass reads, from operands and options."""
+    recomputes: bool = False
+    """Whether `saved` names no result, so that a program may hold the backward pass alone."""
     required: Collection[str]
     """Results, gradients and cotangents that a pass has even when unused or zero."""
     equal_grads: Mapping[str, str] = dataclasses.field(default_factory=dict)

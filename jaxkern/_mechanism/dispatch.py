@@ -1,15 +1,16 @@
 """Chooses between the kernel and the reference, and runs either on one device's arrays."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax.interpreters import mlir
 
-from jaxkern import _extension
+from jaxkern import _extension, _jax_internals
 from jaxkern._mechanism import flattening
-from jaxkern._mechanism.declaration import GRAD, Arrays, Call, Result
+from jaxkern._mechanism.declaration import Arrays, Call, Result
 
 _ATTRIBUTE_TYPES: dict[type, type] = {bool: bool, int: np.int64, float: np.float64}
 
@@ -26,19 +27,24 @@ def finish(result: Result, value: jax.Array) -> jax.Array:
     return summed.astype(result.dtype)
 
 
-def _select(call: Call, results: Arrays) -> list[jax.Array]:
+def _run_plain(
+    call: Call, function: Callable[[Arrays, Any], Arrays], operands: Sequence[jax.Array]
+) -> list[jax.Array]:
+    # Operands may mix dtypes, even for a caller who has made promotion strict.
+    with jax.numpy_dtype_promotion("standard"):
+        results = function(call.named(operands), call.options)
     return [finish(result, results[result.name]) for result in call.results]
 
 
 @flattening.on_flat_arrays
 def run_reference(call: Call, *operands: jax.Array) -> list[jax.Array]:
-    return _select(call, call.direction.reference(call.named(operands), call.options))
+    return _run_plain(call, call.direction.reference, operands)
 
 
 @flattening.on_flat_arrays
 def run_kernel(call: Call, *operands: jax.Array) -> list[jax.Array]:
     if call.direction.composite is not None:
-        return _select(call, call.direction.composite(call.named(operands), call.options))
+        return _run_plain(call, call.direction.composite, operands)
     names = [result.name for result in call.results]
     shapes = call.result_shapes(operands)
     if call.direction.workspace is not None:
@@ -65,8 +71,9 @@ def is_empty(operands: Sequence[Any]) -> bool:
     return any(0 in operand.shape for operand in operands)
 
 
-def use_kernel(call: Call, operands: Sequence[Any], devices: Sequence[Any], on_cuda: bool) -> bool:
+def use_kernel(call: Call, ctx: mlir.LoweringRuleContext, on_cuda: bool) -> bool:
     """Decides, at lowering, what runs. Warns or raises where a kernel is due and cannot."""
+    operands: Sequence[Any] = ctx.avals_in
     if is_empty(operands):
         return False
     name, forced = call.operation.name, call.implementation == "cuda"
@@ -81,7 +88,7 @@ def use_kernel(call: Call, operands: Sequence[Any], devices: Sequence[Any], on_c
             "Run `python -m jaxkern` to see why"
         )
     if cause is None:
-        gpus = [device for device in devices if device.platform == "gpu"]
+        gpus = [x for x in _jax_internals.lowering_devices(ctx) if x.platform == "gpu"]
         cause = _extension.obstacle(gpus or _extension.local_gpus(), call.operation.generation)
     if cause is None:
         return True
@@ -91,8 +98,9 @@ def use_kernel(call: Call, operands: Sequence[Any], devices: Sequence[Any], on_c
             f'jaxkern.{name} cannot run with implementation="cuda": {cause}. '
             "Pass implementation=None to allow the reference."
         )
-    # Both passes fall back for the same cause, so the one that gives the values speaks for both.
-    if not all(result.name.endswith(GRAD) for result in call.results):
+    # Both passes fall back for the same cause, so the forward pass speaks for both if it must run.
+    speaks = call.direction is call.operation.forward or call.operation.recomputes
+    if speaks and _jax_internals.is_first_in_program(ctx, (name, cause)):
         warnings.warn(
             f"jaxkern.{name} runs its slower plain-JAX reference on this GPU: {cause}. "
             'Pass implementation="xla" to choose the reference without this warning.',

@@ -14,9 +14,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxkern._mechanism.declaration import Call, Operation
+from jaxkern._mechanism.declaration import Call, Operation, Shape
 
-Shape = tuple[int, ...]
 Run = Callable[..., list[jax.Array]]
 
 _PART = "_part"

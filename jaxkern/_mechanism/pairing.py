@@ -14,6 +14,7 @@ from jax.interpreters import ad
 from jaxkern import _jax_internals
 from jaxkern._mechanism import dispatch, partitioning, primitive
 from jaxkern._mechanism.declaration import GRAD, Arrays, Call, Implementation, Operation, Result
+from jaxkern.reference.rows import wide_dtype
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2, 3, 4), inline=True)
@@ -113,7 +114,7 @@ def _backward(
     }
     rules = operation.derived
     derived = [x for x in gradients if x.name in rules]
-    wide = np.dtype(jnp.promote_types(gradients[0].dtype, jnp.float32))
+    wide = wide_dtype(gradients[0])
     results = [x for x in gradients if x.name not in equal and x not in derived]
     results += dict.fromkeys(Result(rules[x.name].source, wide) for x in derived)
 

@@ -17,6 +17,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jaxkern import _jax_internals
 from jaxkern._mechanism.declaration import Call
+from jaxkern.reference.rows import wide_dtype
 
 # Maps a call's operands to its results.
 Function = Callable[..., list[jax.Array]]
@@ -115,7 +116,7 @@ class Split:
         summed = tuple(axis for axis in self.used if axis not in kept)
         if not summed:
             return value
-        total = value.astype(jnp.promote_types(value.dtype, jnp.float32))
+        total = value.astype(wide_dtype(value))
         for dim, held, indices in self._shared_groups(name):
             zeros = jnp.zeros((*total.shape[:dim], held, *total.shape[dim + 1 :]), total.dtype)
             total = zeros.at[(slice(None),) * dim + (indices,)].add(total)
@@ -168,7 +169,7 @@ def over_explicit_axes(call: Call, function: Function, *operands: jax.Array) -> 
             functools.partial(split.run_shard, function),
             in_specs=tuple(sharding.spec for sharding in split.operand_shardings),
             out_specs=[sharding.spec for sharding in split.result_shardings],
-            axis_names=set(split.mesh.explicit_axes),
+            axis_names=set(split.mesh.explicit_axes) - _jax_internals.vmapped_mesh_axes(),
         )(*reshard_operands(call, operands))
 
 

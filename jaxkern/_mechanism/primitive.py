@@ -136,12 +136,11 @@ def _drop_unused_results(used: list[bool], equation: Any) -> tuple[list[bool], A
 def _lower(
     ctx: mlir.LoweringRuleContext, *values: Any, call: Call, on_cuda: bool, auto: bool
 ) -> Any:
-    avals: Sequence[Any] = ctx.avals_in
-    kernel = dispatch.use_kernel(call, avals, _jax_internals.lowering_devices(ctx), on_cuda)
+    kernel = dispatch.use_kernel(call, ctx, on_cuda)
     run = functools.partial(dispatch.run_kernel if kernel else dispatch.run_reference, call)
 
     # `custom_partitioning` rules out export and the compilation cache, so it is the last resort.
-    if auto and _jax_internals.compiler_partitions(ctx) and not dispatch.is_empty(avals):
+    if auto and _jax_internals.compiler_partitions(ctx) and not dispatch.is_empty(ctx.avals_in):
         over_devices = partitioning.over_auto_axes
     else:
         over_devices = partitioning.over_explicit_axes

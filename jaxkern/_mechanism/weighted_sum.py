@@ -10,11 +10,10 @@ from collections.abc import Hashable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
 from jaxkern._mechanism import pairing, primitive
 from jaxkern._mechanism.declaration import GRAD, Arrays, Call, Implementation, Operation, Result
+from jaxkern.reference.rows import wide_dtype
 
 
 @functools.partial(jax.jit, static_argnums=(0, 3, 4), inline=True)
@@ -56,10 +55,7 @@ def _forward(
     weights: jax.Array,
 ) -> tuple[jax.Array, Any]:
     # Narrow gradients could underflow before the factor, perhaps a loss scale, reaches them.
-    wide = (
-        dataclasses.replace(x, dtype=np.dtype(jnp.promote_types(x.dtype, jnp.float32)))
-        for x in gradients
-    )
+    wide = (dataclasses.replace(x, dtype=wide_dtype(x)) for x in gradients)
     call = dataclasses.replace(backward, results=(*forward.results, *wide))
     result, *grads = primitive.bind(call, *operands, weights)
     return (result * weights).sum(), (result, grads)

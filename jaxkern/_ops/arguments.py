@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxkern import _jax_internals
 from jaxkern._mechanism.declaration import Implementation
 
 INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
@@ -73,6 +74,27 @@ def non_negative(name: str, value: Any) -> float:
     return float(value)
 
 
+def softcap(value: Any) -> float | None:
+    if value is None:
+        return None
+    if number("softcap", value) <= 0:
+        raise ValueError(f"softcap must be positive, but got {value}. Pass None for no cap.")
+    return float(value)
+
+
+def precision(value: Any, dtype: np.dtype) -> Any:
+    """Reads `jax.default_matmul_precision` now, since the reference is traced only at lowering."""
+    try:
+        canonical = _jax_internals.canonicalize_precision(value)
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"precision must be one that jnp.dot accepts, but got {value!r}. "
+            'Pass None, "highest" or a jax.lax.Precision.'
+        ) from None
+    # Products of 16-bit inputs are exact in float32, so there is nothing to choose.
+    return jax.lax.Precision.DEFAULT if dtype.itemsize == 2 else canonical
+
+
 def axis(name: str, value: Any, shape: tuple[int, ...]) -> int:
     """An axis of an array, counted from the front."""
     ndim = len(shape)
@@ -88,6 +110,9 @@ def array(name: str, value: Any) -> jax.Array | np.ndarray:
     """A JAX array as it is, and anything else as NumPy, which keeps 64-bit values whole."""
     if isinstance(value, jax.Array):
         return value
+    if hasattr(value, "__jax_array__"):
+        # NumPy would copy such a wrapper, a Flax parameter say, to the host and lose its sharding.
+        return jnp.asarray(value)
     try:
         converted = np.asarray(value)
         if converted.dtype == bool or jnp.issubdtype(converted.dtype, jnp.number):
@@ -95,7 +120,7 @@ def array(name: str, value: Any) -> jax.Array | np.ndarray:
     except (TypeError, ValueError):
         pass
     try:
-        # Sequences of tracers, and objects with `__jax_array__`.
+        # Sequences of tracers.
         return jnp.asarray(value)
     except (TypeError, ValueError):
         raise TypeError(
@@ -116,15 +141,15 @@ def floats(name: str, value: Any) -> jax.Array:
 def reals(name: str, value: Any) -> jax.Array:
     """Like `floats`, but converts integers."""
     value = array(name, value)
-    return floats(name, value * 1.0 if jnp.issubdtype(value.dtype, jnp.integer) else value)
+    return floats(name, value.astype(float) if jnp.issubdtype(value.dtype, jnp.integer) else value)
 
 
 def booleans(name: str, value: Any) -> jax.Array:
     value = array(name, value)
     if value.dtype != bool:
         raise TypeError(
-            f"{name} must be boolean, but got {value.dtype}. Pass `{name} != 0`, or add numbers "
-            "to the scores as a bias."
+            f"{name} must be boolean, but got {value.dtype}. Pass `{name} != 0` for ones and "
+            f"zeros, or `{name} == 0` for an additive mask."
         )
     return jnp.asarray(value)
 

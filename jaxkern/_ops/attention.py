@@ -13,6 +13,7 @@ from jaxkern._mechanism.declaration import Implementation, Operation, Pass, Shap
 from jaxkern._ops import arguments
 from jaxkern._ops import attention_arguments as check
 from jaxkern.reference import attention as reference
+from jaxkern.reference.rows import wide_dtype
 
 _MAX_HEAD_SIZE = 256
 _HEAD_SIZE_STEP = 8
@@ -59,8 +60,7 @@ def _attributes(options: reference.Options) -> dict[str, bool | int | float]:
 
 
 def _results(operands: Shaped, options: reference.Options) -> dict[str, Any]:
-    dtype = operands["query"].dtype
-    return {"out": dtype, "residual": jnp.float64 if dtype == jnp.float64 else jnp.float32}
+    return {"out": operands["query"].dtype, "residual": wide_dtype(operands["query"])}
 
 
 def _forward_workspace(operands: Shaped) -> int:
@@ -215,9 +215,9 @@ def dot_product_attention(  # type: ignore[misc]  # The overloads abbreviate the
         query_offset=query_offset if isinstance(query_offset, int) else None,
         is_causal=arguments.flag("is_causal", is_causal),
         window=check.window(local_window_size),
-        softcap=check.softcap(softcap),
+        softcap=arguments.softcap(softcap),
         dropout_rate=check.dropout_rate(dropout_rate),
-        precision=check.precision(precision, operands["query"].dtype),
+        precision=arguments.precision(precision, operands["query"].dtype),
         reproducible=arguments.flag("reproducible", reproducible),
     )
     if not isinstance(scale, float):

@@ -6,12 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern import _jax_internals
-from jaxkern._mechanism.declaration import Arrays
+from jaxkern._mechanism.declaration import Arrays, Shape
 from jaxkern._ops import arguments
 from jaxkern.reference import dropout
-
-Shape = tuple[int, ...]
+from jaxkern.reference.rows import wide_dtype
 
 
 def query_key_value(query: Any, key: Any, value: Any) -> Arrays:
@@ -74,8 +72,13 @@ def scale(value: Any, like: jax.Array) -> float | jax.Array:
         return arguments.number("scale", value)
     value = arguments.reals("scale", value)
     arguments.require_shape("scale", value, (), "one number for all scores")
-    wide = jnp.promote_types(like.dtype, jnp.float32)
-    return value.astype(wide).reshape((1,) * (like.ndim - 3))
+    return value.astype(wide_dtype(like)).reshape((1,) * (like.ndim - 3))
+
+
+def _unbatched(value: jax.Array, batch_rank: int, rank: int) -> jax.Array:
+    """Drops the batch axis of size 1 that `jax.nn` takes beside inputs that have none."""
+    extra = batch_rank == 0 and value.ndim == rank + 1 and value.shape[0] == 1
+    return value[0] if extra else value
 
 
 def bias_and_mask(bias: Any, mask: Any, scores: Shape) -> Arrays:
@@ -84,6 +87,7 @@ def bias_and_mask(bias: Any, mask: Any, scores: Shape) -> Arrays:
         arrays["bias"] = arguments.reals("bias", bias)
     if mask is not None:
         arrays["mask"] = arguments.booleans("mask", mask)
+    arrays = {name: _unbatched(x, len(scores) - 3, 3) for name, x in arrays.items()}
     layout = "[..., H, T, S]"
     return {name: arguments.broadcastable(name, x, scores, layout) for name, x in arrays.items()}
 
@@ -100,7 +104,7 @@ def query_offset(value: Any, batch: Shape) -> int | jax.Array:
 
 
 def lengths(name: str, value: Any, batch: Shape) -> jax.Array:
-    value = arguments.saturated_int32(name, value)
+    value = _unbatched(arguments.saturated_int32(name, value), len(batch), 0)
     arguments.require_shape(name, value, batch, "one length per batch entry")
     return value
 
@@ -133,11 +137,19 @@ def segments(value: Any, batch: Shape, queries: int, keys: int) -> Arrays:
         known = np.union1d(*ids)
         ids = [np.searchsorted(known, x).astype(np.int32) for x in ids]
     dtype = jnp.int32 if all(x.dtype.itemsize <= 4 for x in ids) else jnp.result_type(int)
+    for x in ids:
+        is_cut = isinstance(x, np.ndarray) and x.dtype.itemsize > np.dtype(dtype).itemsize
+        if is_cut and np.any(x.astype(dtype) != x):
+            raise ValueError(
+                f"Beside a JAX array, NumPy segment_ids must fit int32, but got {x.min()} to "
+                f"{x.max()}. Renumber them, or pass both as NumPy arrays."
+            )
     query_ids, key_ids = (jnp.asarray(x.astype(dtype)) for x in ids)
     return {"query_segments": query_ids, "key_segments": key_ids}
 
 
-def window(value: Any) -> tuple[int, int] | None:
+def window(value: Any) -> tuple[int | None, int | None] | None:
+    """The two sides, with None for one so wide that it is no bound."""
     if value is None:
         return None
     sides = value if isinstance(value, tuple | list) else (value, value)
@@ -147,15 +159,8 @@ def window(value: Any) -> tuple[int, int] | None:
             f"local_window_size must be an int or a pair (left, right), none negative, but got "
             f"{value}. Pass (W - 1, 0) for the last W keys, or None for no window."
         )
-    return min(sides[0], arguments.INT32_MAX), min(sides[1], arguments.INT32_MAX)
-
-
-def softcap(value: Any) -> float | None:
-    if value is None:
-        return None
-    if arguments.number("softcap", value) <= 0:
-        raise ValueError(f"softcap must be positive, but got {value}. Pass None for no cap.")
-    return float(value)
+    left, right = (None if side > arguments.INT32_MAX else side for side in sides)
+    return left, right
 
 
 def dropout_rate(value: Any) -> float:
@@ -191,16 +196,3 @@ def _typed_key(rng: Any) -> jax.Array:
             "Make one with jax.random.key(seed)."
         )
     return jnp.asarray(key)
-
-
-def precision(value: Any, dtype: np.dtype) -> Any:
-    """Reads `jax.default_matmul_precision` now, since the reference is traced only at lowering."""
-    try:
-        canonical = _jax_internals.canonicalize_precision(value)
-    except (TypeError, ValueError):
-        raise ValueError(
-            f"precision must be one that jnp.dot accepts, but got {value!r}. "
-            'Pass None, "highest" or a jax.lax.Precision.'
-        ) from None
-    # Products of 16-bit inputs are exact in float32, so there is nothing to choose.
-    return jax.lax.Precision.DEFAULT if dtype.itemsize == 2 else canonical

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from jaxkern import _extension
 from jaxkern._mechanism import pairing, primitive
 from jaxkern._mechanism.declaration import Implementation, Operation, Pass, Shaped
-from jaxkern._ops import arguments, attention_arguments, rows
+from jaxkern._ops import arguments, rows
 from jaxkern.reference import cross_entropy as reference
 from jaxkern.reference.rows import wide_dtype
 
@@ -84,7 +84,7 @@ def labels_and_options(
             f"label_smoothing must lie in [0, 1], but got {label_smoothing}. Pass the share of "
             "the target to spread over all classes, or 0 for none."
         )
-    z_loss, softcap = arguments.non_negative("z_loss", z_loss), attention_arguments.softcap(softcap)
+    z_loss, softcap = arguments.non_negative("z_loss", z_loss), arguments.softcap(softcap)
     return labels, reference.Options(ignore_index, float(label_smoothing), z_loss, softcap)
 
 

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from jaxkern import _extension
 from jaxkern._mechanism import dispatch, pairing, primitive, weighted_sum
 from jaxkern._mechanism.declaration import Arrays, Implementation, Operation, Pass, Shaped
-from jaxkern._ops import arguments, attention_arguments, cross_entropy
+from jaxkern._ops import arguments, cross_entropy
 from jaxkern.reference import linear_cross_entropy as reference
 from jaxkern.reference.rows import wide_dtype
 
@@ -29,7 +29,8 @@ def _pass(name: str, function: Any) -> Pass:
 
 
 def _logits_dtype(operands: Shaped) -> Any:
-    return jnp.promote_types(operands["x"].dtype, operands["weight"].dtype)
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.promote_types(operands["x"].dtype, operands["weight"].dtype)
 
 
 def _uncovered(operands: Shaped, options: reference.Options) -> str | None:
@@ -48,6 +49,7 @@ LINEAR_CROSS_ENTROPY = primitive.register(
         broadcast={"weight", "bias"},
         results=lambda operands, _: {"loss": wide_dtype(operands["x"], operands["weight"])},
         saved=lambda operands, options: _OPERANDS,
+        recomputes=True,
         required={"loss_grad"},
         uncovered=_uncovered,
         attributes=lambda options: {},
@@ -141,7 +143,7 @@ def linear_cross_entropy(
     operands["labels"], loss_options = cross_entropy.labels_and_options(
         labels, tokens, ignore_index, label_smoothing, z_loss, softcap
     )
-    precision = attention_arguments.precision(precision, _logits_dtype(operands))
+    precision = arguments.precision(precision, _logits_dtype(operands))
     options = reference.Options(loss_options, len(tokens), _chunk_size(chunk_size), precision)
     counted = operands["labels"] != loss_options.ignore_index
     weights = _token_weights(token_weights, counted, wide_dtype(operands["x"], operands["weight"]))

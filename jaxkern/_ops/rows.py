@@ -1,6 +1,7 @@
 """What the declarations of all operations on rows share."""
 
 import dataclasses
+import itertools
 import math
 from typing import Any
 
@@ -9,6 +10,8 @@ from jaxkern._mechanism.declaration import Shaped
 
 # The kernels index within a row with 32 bits.
 _TOO_LONG = 2**30
+# They find a broadcast operand's row from at most this many strides.
+_MAX_RUNS = 4
 
 
 def main(buffers: Shaped) -> Any:
@@ -27,8 +30,18 @@ def too_long(*sizes: int) -> str | None:
     return f"the kernels take rows and strides below 2**30 elements, but one has {max(sizes)}"
 
 
-def uncovered(operands: Shaped, options: Any) -> str | None:
-    return too_long(main(operands).shape[-1])
+def uncovered(operands: Shaped, options: Any, trailing: int = 1) -> str | None:
+    """For a main array of that many axes after its leading ones."""
+    shape = main(operands).shape
+    for name, operand in operands.items():
+        pairs = zip(operand.shape, shape[:-trailing], strict=False)
+        in_full = (own == size for own, size in pairs if size > 1)
+        if sum(is_full for is_full, _ in itertools.groupby(in_full)) > _MAX_RUNS:
+            return (
+                f"the kernels take at most {_MAX_RUNS} runs of axes that are not broadcast, but "
+                f"{name} has the shape {operand.shape} beside {shape}"
+            )
+    return too_long(*shape[-trailing:])
 
 
 def attributes(options: Any) -> dict[str, bool | int | float]:

@@ -1,6 +1,7 @@
 """`softmax` and `log_softmax`: the public functions and the declaration of their primitives."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -58,7 +59,7 @@ _STRIDED = dataclasses.replace(
     backward=Pass("jaxkern_strided_softmax_backward", reference.backward, _strided_workspace),
     axes=_axes("inner"),
     independent={"inner"},
-    uncovered=lambda operands, options: rows.too_long(*rows.main(operands).shape[-2:]),
+    uncovered=functools.partial(rows.uncovered, trailing=2),
 )
 # By `log` and by the axis that the passes reduce.
 _OPERATIONS = {

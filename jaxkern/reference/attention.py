@@ -17,8 +17,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxkern.reference import dropout, positions
-
-Arrays = dict[str, jax.Array]
+from jaxkern.reference.rows import Arrays, wide_dtype
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +27,7 @@ class Options:
     scale: float | None
     query_offset: int | None
     is_causal: bool
-    window: tuple[int, int] | None
+    window: tuple[int | None, int | None] | None
     softcap: float | None
     dropout_rate: float
     precision: Any
@@ -93,20 +92,20 @@ def _scores(operands: Arrays, options: Options) -> jax.Array:
         scores = options.softcap * jnp.tanh(scores / options.softcap)
 
     i, j = positions.indices(scores)
-    distance = positions.distance(scores, operands.get("query_offset", options.query_offset))
+    offset = operands.get("query_offset", options.query_offset)
+    conditions: list[jax.Array | bool] = []
     if "bias" in operands:
         scores += operands["bias"]
+        # The sum alone would be NaN for a score that is not finite.
+        conditions.append(~jnp.isneginf(operands["bias"]))
     if "alibi_slopes" in operands:
-        scores -= operands["alibi_slopes"][..., None, None] * abs(distance).astype(scores.dtype)
-
-    conditions = []
+        scores -= operands["alibi_slopes"][..., None, None] * positions.distance(scores, offset)
     if "mask" in operands:
         conditions.append(operands["mask"])
     if options.is_causal:
-        conditions.append(distance >= 0)
+        conditions.append(positions.in_band(scores, offset, None, 0))
     if options.window is not None:
-        left, right = options.window
-        conditions.append((distance <= left) & (distance >= -right))
+        conditions.append(positions.in_band(scores, offset, *options.window))
     if "query_lengths" in operands:
         conditions.append(i < operands["query_lengths"][..., None, None, None])
     if "key_lengths" in operands:
@@ -144,7 +143,7 @@ def _dropout(weights: jax.Array, operands: Arrays, options: Options) -> jax.Arra
 def _expand(operands: Arrays) -> Arrays:
     """Gives the small operands of the scores the shape and dtype of their gradients."""
     *batch, queries, heads, _ = operands["query"].shape
-    wide = jnp.promote_types(operands["query"].dtype, jnp.float32)
+    wide = wide_dtype(operands["query"])
     shapes = {"bias": (heads, queries, operands["key"].shape[-3]), "alibi_slopes": (heads,)}
     expanded = dict(operands)
     if "scale" in operands:
@@ -183,5 +182,5 @@ def _group(array: jax.Array, dim: int, key: jax.Array) -> jax.Array:
 
 
 def _einsum(spec: str, left: jax.Array, right: jax.Array, options: Options) -> jax.Array:
-    wide = jnp.promote_types(left.dtype, jnp.float32)
+    wide = wide_dtype(left)
     return jnp.einsum(spec, left, right, precision=options.precision, preferred_element_type=wide)

@@ -28,19 +28,18 @@ class Options:
 
 def forward(operands: Arrays, options: Options) -> Arrays:
     x = operands["x"].astype(rows.wide_dtype(operands["x"]))
-    distance = _distance(x, operands, options)
+    offset = _offset(operands, options)
     visible = ~jnp.isneginf(x) & operands.get("mask", True)
-    if options.left is not None:
-        visible &= distance <= options.left
-    if options.right is not None:
-        visible &= distance >= -options.right
+    visible &= positions.in_band(x, offset, options.left, options.right)
+    if "bias" in operands:
+        visible &= ~jnp.isneginf(operands["bias"].astype(x.dtype))
 
     # Clearing hidden scores first keeps a NaN among them out of the scale's gradient.
     logits = jnp.where(visible, x, 0) * _scale(operands, options)
     if "bias" in operands:
         logits += operands["bias"].astype(x.dtype)
     if "alibi_slopes" in operands:
-        logits -= operands["alibi_slopes"][..., None, None] * abs(distance).astype(x.dtype)
+        logits -= operands["alibi_slopes"][..., None, None] * positions.distance(x, offset)
     return {"out": softmax.probabilities(jnp.where(visible, logits, -jnp.inf), -1)}
 
 
@@ -60,7 +59,7 @@ def scale_grad(arrays: Arrays, options: Options) -> jax.Array:
 
 def alibi_slopes_grad(arrays: Arrays, options: Options) -> jax.Array:
     logit_grad = arrays["logit_grad"]
-    distance = abs(_distance(logit_grad, arrays, options)).astype(logit_grad.dtype)
+    distance = positions.distance(logit_grad, _offset(arrays, options))
     return -(logit_grad * distance).sum((-2, -1))
 
 
@@ -68,5 +67,5 @@ def _scale(operands: Arrays, options: Options) -> jax.Array | float:
     return operands["scale"][..., None, None, None] if options.scale is None else options.scale
 
 
-def _distance(scores: jax.Array, operands: Arrays, options: Options) -> jax.Array:
-    return positions.distance(scores, operands.get("query_offset", options.query_offset))
+def _offset(operands: Arrays, options: Options) -> jax.Array | int:
+    return operands["query_offset"] if options.query_offset is None else options.query_offset

@@ -10,6 +10,7 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxkern.reference import rows
 from jaxkern.reference.rows import Arrays
@@ -27,9 +28,7 @@ def forward(operands: Arrays, options: Options) -> Arrays:
     x, results = arrays["x"], {}
     if "residual" in arrays:
         x = x + arrays["residual"] + arrays.get("input_bias", 0)
-        # The norm is that of the total as returned, and XLA may skip a mere pair of casts.
-        digits = jnp.finfo(operands["residual"].dtype).nmant
-        x = results["total"] = jax.lax.reduce_precision(x, jnp.finfo(wide).nexp, digits)
+        x = results["total"] = _rounded(x, operands["residual"].dtype)
     if options.centers:
         mean = rows.mean(x)
         x, results["mean"] = x - mean, mean[..., 0]
@@ -58,3 +57,16 @@ def backward(operands: Arrays, options: Options) -> Arrays:
         x_grad += arrays["variance_grad"][..., None] * 2 * x / x.shape[-1]
     weight_grads = {"scale_grad": arrays["out_grad"] * normed, "bias_grad": arrays["out_grad"]}
     return weight_grads | dict.fromkeys(("x_grad", "residual_grad", "input_bias_grad"), x_grad)
+
+
+def _rounded(x: jax.Array, dtype: np.dtype) -> jax.Array:
+    """The values that `x` has once stored in `dtype`. XLA may skip a mere pair of casts."""
+    stored = jnp.finfo(dtype)
+    # Fewer exponent bits here would flush subnormals to zero, in the derivatives too.
+    rounded = jax.lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, stored.nmant)
+    if dtype != jnp.float16:
+        return rounded
+    step = float(stored.smallest_subnormal)
+    change = jnp.where(abs(x) < float(stored.tiny), jnp.round(x / step) * step - rounded, 0)
+    change = jnp.where(abs(rounded) > float(stored.max), jnp.copysign(jnp.inf, x), change)
+    return rounded + jax.lax.stop_gradient(change)

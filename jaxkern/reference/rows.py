@@ -1,4 +1,4 @@
-"""What the references of all operations on rows share."""
+"""What the references share: each reduces rows, in a dtype that may be wider than theirs."""
 
 from typing import Any
 
