@@ -77,12 +77,12 @@ struct Shared : Division<Config> {
   using KeyTile = Tile<T, D::kKeys, Config::kHeadSize>;
   using QueryTile = Tile<T, D::kQueries, Config::kHeadSize>;
   using ScoreTile = Tile<T, D::kKeys, D::kQueries>;
-  using Statistics = SlabStatistics[D::kQueries / kSlabRows];
+  using StepStatistics = SlabStatistics[D::kQueries / kSlabRows];
 
   KeyTile keys, values;
   QueryTile queries[Config::kStages], out_grads[Config::kStages];
   ScoreTile scores[2][D::kSharesKeys ? 2 : 1];  // The gradients, then any weights.
-  Statistics statistics[Config::kStages];
+  StepStatistics statistics[Config::kStages];
   Ring<1> key_ring;
   Ring<Config::kStages> query_ring;
   Ring<2> score_ring;
@@ -132,11 +132,10 @@ JK_DEVICE void produce(const Params& params, Shared<Config>& shared) {
     const TileOrigin origin = {job.query_block * S::kQueries, job.head, job.batch};
     const int sequence = job.batch * params.problem.sizes.heads + job.head;
     Barrier& filled = shared.query_ring.acquire_for_copy(
-        query_at, 2 * sizeof(typename S::QueryTile) + sizeof(typename S::Statistics));
+        query_at, 2 * sizeof(typename S::QueryTile) + sizeof(typename S::StepStatistics));
     load_tile(shared.queries[query_at.stage], params.query, origin, filled);
     load_tile(shared.out_grads[query_at.stage], params.out_grad, origin, filled);
-    load_bytes(shared.statistics[query_at.stage],
-               workspace.statistics + workspace.query_sums.slab_index(sequence, origin.row),
+    load_bytes(shared.statistics[query_at.stage], workspace.statistics.at(sequence, origin.row),
                filled);
     query_at.advance();
     job.advance();
@@ -319,6 +318,7 @@ class Consumer {
 
   template <int kColumns>
   static JK_DEVICE void add_atomically(float4* sums, const Fragment<kColumns>& fragment) {
+    if (!sums) return;
 #pragma unroll
     for (int i = 0; i < kColumns / 8; ++i) {
       const float4 v = fragment.vector(i);

@@ -38,7 +38,6 @@ struct SlabGrid {
   }
 };
 
-// The dot products of the fragment's two rows in `a` with the same rows in `b`.
 // Eight lanes read 128 bytes of a row, so a warp needs four passes over its slab.
 inline constexpr int kLanesPerRow = 8;
 inline constexpr int kRowsPerPass = kWarpSize / kLanesPerRow;
@@ -104,11 +103,12 @@ __global__ void __launch_bounds__(kWarpsPerPassBlock* kWarpSize)
   const float delta = dot_rows(view(problem.out), view(gradients.out), own_pass);
 
   const Sums& sums = workspace.query_sums;
-  float4* zeros = sums.at(slab.sequence, slab.first_row) + lane_index();
-  for (int i = 0; i < sums.columns / 8; ++i) zeros[i * kWarpSize] = {};
+  if (float4* zeros = sums.at(slab.sequence, slab.first_row)) {
+    for (int i = 0; i < sums.columns / 8; ++i) zeros[i * kWarpSize + lane_index()] = {};
+  }
 
   if (own_pass < kPasses) {
-    SlabStatistics& target = workspace.statistics[sums.slab_index(slab.sequence, slab.first_row)];
+    SlabStatistics& target = *workspace.statistics.at(slab.sequence, slab.first_row);
     const int entry = own_row % 8 / 2, part = own_row / 8 * 2 + own_row % 2;
     const bool sees_nothing = log_sum == -kInfinity;
     (&target.log2_sum[entry].x)[part] = sees_nothing ? kInfinity : log_sum * kLog2E;
@@ -166,7 +166,7 @@ __global__ void __launch_bounds__(kWarpsPerPassBlock* kWarpSize)
 template <class T>
 void launch_prepare(const Problem& problem, const Gradients& gradients, const Workspace& workspace,
                     cudaStream_t stream) {
-  const SlabGrid grid = {problem.sizes.batch, workspace.query_sums.slabs, problem.sizes.heads};
+  const SlabGrid grid = {problem.sizes.batch, workspace.statistics.slabs, problem.sizes.heads};
   launch(prepare<T>, grid.launch_shape(), stream, {grid, problem, gradients, workspace});
   if (workspace.splits > 1) {
     check(cudaMemsetAsync(workspace.key_sums.data, 0, workspace.split_bytes, stream),

@@ -39,11 +39,20 @@ struct Sums {
   int slabs;
   int columns;
 
-  JK_HOST_DEVICE int64_t slab_index(int sequence, int row) const {
-    return int64_t{sequence} * slabs + row / kSlabRows;
-  }
+  // Null for rows past the last slab.
   JK_HOST_DEVICE float4* at(int sequence, int row, int column = 0) const {
-    return data + (slab_index(sequence, row) * columns + column) * (kSlabRows / 4);
+    const int64_t slab = int64_t{sequence} * slabs + row / kSlabRows;
+    return row / kSlabRows < slabs ? data + (slab * columns + column) * (kSlabRows / 4) : nullptr;
+  }
+};
+
+// [sequence, slab], padded to whole steps.
+struct Statistics {
+  SlabStatistics* data;
+  int slabs;
+
+  JK_HOST_DEVICE SlabStatistics* at(int sequence, int row) const {
+    return data + int64_t{sequence} * slabs + row / kSlabRows;
   }
 };
 
@@ -62,7 +71,7 @@ inline int count_splits(const Sizes& sizes) {
 struct Workspace {
   int splits;
   int* ticket_counter;
-  SlabStatistics* statistics;  // Indexed as query_sums' slabs are.
+  Statistics statistics;
   Sums query_sums;
   Sums key_sums, value_sums;  // Empty without splits. They are adjacent, and come last.
   size_t split_bytes;
@@ -75,18 +84,17 @@ struct Workspace {
       bytes += round_up(count * sizeof(Item), 256);
     };
     const auto take_sums = [&](Sums& sums, size_t heads, int rows) {
-      sums = {nullptr, rows / kSlabRows, shape.columns};
-      take(sums.data, sizes.batch * heads * rows * shape.columns / 4);
+      sums = {nullptr, ceil_div(rows, kSlabRows), shape.columns};
+      take(sums.data, sizes.batch * heads * sums.slabs * shape.columns * (kSlabRows / 4));
     };
-    const int padded_queries = round_up(sizes.queries, shape.queries);
-    const int padded_keys = splits > 1 ? round_up(sizes.keys, shape.keys) : 0;
 
     take(ticket_counter, 1);
-    take(statistics, size_t(sizes.batch) * sizes.heads * (padded_queries / kSlabRows));
-    take_sums(query_sums, sizes.heads, padded_queries);
+    statistics.slabs = round_up(sizes.queries, shape.queries) / kSlabRows;
+    take(statistics.data, size_t(sizes.batch) * sizes.heads * statistics.slabs);
+    take_sums(query_sums, sizes.heads, sizes.queries);
     const size_t unsplit_bytes = bytes;
-    take_sums(key_sums, sizes.key_heads, padded_keys);
-    take_sums(value_sums, sizes.key_heads, padded_keys);
+    take_sums(key_sums, sizes.key_heads, splits > 1 ? sizes.keys : 0);
+    take_sums(value_sums, sizes.key_heads, splits > 1 ? sizes.keys : 0);
     split_bytes = bytes - unsplit_bytes;
   }
 };

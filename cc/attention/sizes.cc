@@ -23,8 +23,9 @@ Sizes checked_sizes(int64_t batch, int64_t queries, int64_t keys, int64_t heads,
             "head sizes must be multiples of 8 up to 256", size);
   }
   require(heads % key_heads == 0, "the number of key heads must divide the query's", key_heads);
-  // Tiles, and the warps of the passes around them, are counted in an int. No GPU holds as much.
-  require(batch * heads <= kMaxTiles / ceil_div(std::max(queries, keys), 64),
+  // Tiles, and the warps of the passes around them, are counted in an int.
+  require(batch * heads <= kMaxTiles / ceil_div(queries, 64) &&
+              batch * key_heads <= kMaxTiles / ceil_div(keys, 64),
           "batch x heads x ceil(length / 64) must be at most 2^27; use a smaller batch", batch);
   return {int(batch),     int(queries),   int(keys),      int(heads),
           int(key_heads), int(head_size), int(value_size)};
