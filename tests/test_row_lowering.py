@@ -58,19 +58,19 @@ CALLS = [
         trial.softmax("softmax", SHAPE, BF16, (3, 1), np.float32),
         "softmax",
         "x mask -> out",
-        "out out_grad -> x_grad",
+        "x mask out_grad -> x_grad",
     ),
     (
         trial.softmax("log_softmax", SHAPE, BF16, (2, 1, 1), axis=0),
         "strided_softmax",
-        "x mask -> out maximum log_sum",
-        "x mask maximum log_sum out_grad -> x_grad",
+        "x mask -> out",
+        "x mask out_grad -> x_grad",
     ),
     (
         trial.attention_softmax(SHAPE, BF16, (8,), (3, 8), frozen=("bias",), is_causal=True),
         "attention_softmax",
         "x bias mask -> out",
-        "out out_grad -> x_grad",
+        "x bias mask out_grad -> x_grad",
     ),
     (
         trial.cross_entropy(SHAPE, BF16),
@@ -160,7 +160,7 @@ def test_traced_values_are_operands_and_are_never_expanded():
         "alibi_slopes": "1x2xf32",
         "query_offset": "4xi32",
     }
-    backward = "out scale query_offset out_grad -> x_grad logit_grad"
+    backward = "x bias mask scale alibi_slopes query_offset out_grad -> x_grad logit_grad"
     assert buffers(text, "attention_softmax_backward") == backward
 
 

@@ -42,7 +42,7 @@ class Reader {
 
   // One float32 or float64 number for each row.
   Array numbers(const char* name, bool is_required = false) const {
-    return is_required || call_.find(name) ? wide(name, rows() * inner_) : Array{};
+    return is_required || call_.find(name) ? wide(name, rows()) : Array{};
   }
 
   // An operand that broadcasts to the main array.
@@ -73,7 +73,10 @@ class Reader {
   Broadcast weight(const char* name) const {
     if (!call_.find(name)) return {};
     const Axes axes = checked_axes(name);
-    return {call_.floats(name, product(axes)), axes, group_axes_, axes.back(), axes.back() > 1};
+    if (axes.back() != shape_.width) {
+      throw std::invalid_argument(std::string(name) + " must be as wide as a row");
+    }
+    return {call_.floats(name, product(axes)), axes, group_axes_, shape_.width, true};
   }
 
   Array weight_grad(const char* name) const {
@@ -184,56 +187,27 @@ void norm_backward(const Call& call) {
          reader.context(norm_backward_workspace_bytes(reader.shape(), size_of(variance.type))));
 }
 
-template <bool kIsStrided>
+enum class Kind { kLastAxis, kStrided, kAttention };
+
+Logits read_logits(const Call& call, const Reader& reader, Kind kind) {
+  const Array x = reader.elements("x");
+  const Broadcast mask = reader.broadcast("mask", /*is_mask=*/true);
+  if (kind != Kind::kAttention) return {call.attribute<bool>("log"), x, {}, mask, {}, {}};
+  return {false, x, reader.band(), mask, reader.broadcast("bias"), reader.per_row("alibi_slopes")};
+}
+
+template <Kind kKind>
 void softmax_forward(const Call& call) {
-  const Reader reader(call, "x", kIsStrided);
-  SoftmaxForward params = {};
-  params.log = call.attribute<bool>("log");
-  params.x = reader.elements("x");
-  params.mask = reader.broadcast("mask", /*is_mask=*/true);
-  params.out = reader.elements("out");
-  params.maximum = reader.numbers("maximum");
-  params.log_sum = reader.numbers("log_sum");
-  reader.launch_softmax(params);
+  const Reader reader(call, "x", kKind == Kind::kStrided);
+  reader.launch_softmax(SoftmaxForward{read_logits(call, reader, kKind), reader.elements("out")});
 }
 
-template <bool kIsStrided>
+template <Kind kKind>
 void softmax_backward(const Call& call) {
-  const Reader reader(call, "out_grad", kIsStrided);
-  SoftmaxBackward params = {};
-  params.log = call.attribute<bool>("log");
-  params.saved = reader.elements(params.log ? "x" : "out");
-  if (params.log) {
-    params.mask = reader.broadcast("mask", /*is_mask=*/true);
-    params.maximum = reader.numbers("maximum", /*is_required=*/true);
-    params.log_sum = reader.numbers("log_sum", /*is_required=*/true);
-  }
-  params.out_grad = reader.elements("out_grad");
-  params.x_grad = reader.elements("x_grad");
-  reader.launch_softmax(params);
-}
-
-void attention_softmax_forward(const Call& call) {
-  const Reader reader(call, "x");
-  SoftmaxForward params = {};
-  params.x = reader.elements("x");
-  params.band = reader.band();
-  params.mask = reader.broadcast("mask", /*is_mask=*/true);
-  params.bias = reader.broadcast("bias");
-  params.alibi_slopes = reader.per_row("alibi_slopes");
-  params.out = reader.elements("out");
-  reader.launch_softmax(params);
-}
-
-void attention_softmax_backward(const Call& call) {
-  const Reader reader(call, "out_grad");
-  SoftmaxBackward params = {};
-  params.saved = reader.elements("out");
-  params.band = reader.band();
-  params.out_grad = reader.elements("out_grad");
-  params.x_grad = reader.elements("x_grad");
-  params.logit_grad = reader.elements_or_none("logit_grad");
-  reader.launch_softmax(params);
+  const Reader reader(call, "x", kKind == Kind::kStrided);
+  reader.launch_softmax(SoftmaxBackward{read_logits(call, reader, kKind),
+                                        reader.elements("out_grad"), reader.elements("x_grad"),
+                                        reader.elements_or_none("logit_grad")});
 }
 
 template <bool kIsBackward>
@@ -241,10 +215,7 @@ void cross_entropy(const Call& call) {
   const Reader reader(call, "logits");
   const bool has_gradient = kIsBackward || call.find("logits_grad");
   const auto floats = [&](const char* name, bool is_wanted) {
-    return is_wanted ? call.data(name, DataType::F32, reader.rows()) : nullptr;
-  };
-  const auto numbers = [&](const char* name, bool is_wanted) {
-    return Array{floats(name, is_wanted), ElementType::kFloat32};
+    return static_cast<float*>(is_wanted ? call.data(name, DataType::F32, reader.rows()) : nullptr);
   };
   const CrossEntropy params = {
       .logits = reader.elements("logits"),
@@ -253,10 +224,10 @@ void cross_entropy(const Call& call) {
       .label_smoothing = float(call.attribute<double>("label_smoothing")),
       .z_loss = float(call.attribute<double>("z_loss")),
       .softcap = float(call.attribute_or("softcap", 0.0)),
-      .loss = numbers("loss", !kIsBackward),
-      .maximum = numbers("maximum", kIsBackward || call.find("maximum")),
-      .log_sum = numbers("log_sum", kIsBackward || call.find("log_sum")),
-      .loss_grad = static_cast<const float*>(floats("loss_grad", has_gradient)),
+      .loss = floats("loss", !kIsBackward),
+      .maximum = floats("maximum", kIsBackward || call.find("maximum")),
+      .log_sum = floats("log_sum", kIsBackward || call.find("log_sum")),
+      .loss_grad = floats("loss_grad", has_gradient),
       .logits_grad = has_gradient ? reader.elements("logits_grad") : Array{}};
   if (size_of(params.logits.type) > 4 || size_of(params.logits_grad.type) > 4) {
     throw std::invalid_argument("logits must have 16 or 32 bits");
@@ -269,12 +240,12 @@ void cross_entropy(const Call& call) {
 std::vector<Target> rowwise_targets() {
   return {target<"jaxkern_norm_forward", norm_forward>(),
           target<"jaxkern_norm_backward", norm_backward>(),
-          target<"jaxkern_softmax_forward", softmax_forward<false>>(),
-          target<"jaxkern_softmax_backward", softmax_backward<false>>(),
-          target<"jaxkern_strided_softmax_forward", softmax_forward<true>>(),
-          target<"jaxkern_strided_softmax_backward", softmax_backward<true>>(),
-          target<"jaxkern_attention_softmax_forward", attention_softmax_forward>(),
-          target<"jaxkern_attention_softmax_backward", attention_softmax_backward>(),
+          target<"jaxkern_softmax_forward", softmax_forward<Kind::kLastAxis>>(),
+          target<"jaxkern_softmax_backward", softmax_backward<Kind::kLastAxis>>(),
+          target<"jaxkern_strided_softmax_forward", softmax_forward<Kind::kStrided>>(),
+          target<"jaxkern_strided_softmax_backward", softmax_backward<Kind::kStrided>>(),
+          target<"jaxkern_attention_softmax_forward", softmax_forward<Kind::kAttention>>(),
+          target<"jaxkern_attention_softmax_backward", softmax_backward<Kind::kAttention>>(),
           target<"jaxkern_cross_entropy_forward", cross_entropy<false>>(),
           target<"jaxkern_cross_entropy_backward", cross_entropy<true>>()};
 }

@@ -29,8 +29,12 @@ struct Spot {
   int column;   // Of its first element; negative if that belongs to the row before.
   Range shown;  // The elements that lie in the span. It may reach past them on both sides.
 
-  JK_DEVICE bool is_whole() const { return shown.begin <= 0 && shown.end >= kLength; }
-  JK_DEVICE int count() const { return min(shown.end, kLength) - max(shown.begin, 0); }
+  JK_DEVICE bool is_whole() const {
+    return F::kIsPlain || (shown.begin <= 0 && shown.end >= kLength);
+  }
+  JK_DEVICE int count() const {
+    return F::kIsPlain ? kLength : min(shown.end, kLength) - max(shown.begin, 0);
+  }
 
   JK_DEVICE void hide(Values& values, typename F::Real filler) const {
     if (is_whole()) return;
@@ -57,11 +61,11 @@ struct Spot {
  private:
   template <class T>
   JK_DEVICE Stored<T, kLength> load(const Broadcast& operand, int64_t offset) const {
-    const int stride = operand.column_stride;
+    const int stride = F::kIsPlain ? 1 : operand.column_stride;
     const int64_t first = offset + column * stride;
     const T* source = static_cast<const T*>(operand.array.data) + first;
     if (stride == 1 && is_whole()) {
-      if (first % kLength == 0) return Stored<T, kLength>::load_global(source);
+      if (F::kIsPlain || first % kLength == 0) return Stored<T, kLength>::load_global(source);
       return Stored<T, kLength>::load_part(source, 1, {0, kLength});
     }
     return Stored<T, kLength>::load_part(source, stride, shown);
@@ -93,19 +97,20 @@ struct Batch {
   // Calls visit(spot) for the thread's vectors that touch the span.
   template <class Visit>
   JK_DEVICE void for_each_spot(Visit visit) const {
-    const int end = min(end_column, span.end);
+    const int end = F::kIsPlain ? end_column : min(end_column, span.end);
 #pragma unroll 1
     for (int index = 0, column = first_column; column < end; ++index, column += step) {
-      if (column + kLength > span.begin) visit(Spot<F>{index, column, span.relative_to(column)});
+      if (F::kIsPlain || column + kLength > span.begin)
+        visit(Spot<F>{index, column, span.relative_to(column)});
     }
   }
 
   // And for the others within the row.
   template <class Visit>
   JK_DEVICE void for_each_hidden_spot(Visit visit) const {
-    if (span.size() == width) return;
+    const int end = F::kIsPlain || span.size() == width ? first_column : end_column;
 #pragma unroll 1
-    for (int column = first_column; column < end_column; column += step) {
+    for (int column = first_column; column < end; column += step) {
       if (column >= span.end || column + kLength <= span.begin) visit(Spot<F>{0, column, {}});
     }
   }
@@ -117,7 +122,7 @@ struct Batch {
                                               element<T>(input.array, row, spot));
       };
       // A partial vector is copied with its neighbours, which exist except at the array's end.
-      if (rows == kRows && (row_index(kRows - 1) + 1) * width + kLength <= size) {
+      if (rows == kRows && (F::kIsPlain || (row_index(kRows - 1) + 1) * width + kLength <= size)) {
         return for_each_spot(
             [&](Spot<F> spot) { repeat<kRows>([&](int row) { copy(row, spot); }); });
       }
@@ -159,7 +164,7 @@ struct Batch {
     F::with_type(array.type, [&]<class T>() {
       const auto stored = Stored<T, kLength>::from(&values[0]);
       T* const target = element<T>(array, row, spot);
-      if (spot.column >= 0 && spot.column + kLength <= width) {
+      if (F::kIsPlain || (spot.column >= 0 && spot.column + kLength <= width)) {
         stored.store_global(target);
       } else {
         stored.store_part(target, Range{0, width}.relative_to(spot.column));

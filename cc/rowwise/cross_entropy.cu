@@ -7,6 +7,15 @@ namespace {
 
 inline constexpr float kNaN = cuda::std::numeric_limits<float>::quiet_NaN();
 
+// What the forward pass finds of a row. The two stay apart, since their sum would lose the second
+// beside a huge first.
+template <class F>
+struct SavedRow {
+  float maximum, log_sum;
+
+  JK_DEVICE float probability(float x) const { return exponential<F>(x - maximum - log_sum); }
+};
+
 // What both passes do with a row of logits.
 template <class F>
 struct LogitRow : RowOperation<F> {
@@ -69,11 +78,19 @@ struct LogitRow : RowOperation<F> {
 template <class F>
 struct LossTerms {
   Exponentials<F> exponentials;
-  float target = 0;  // The logits' mean under the smoothed label.
+  float picked = 0;  // The label's logit.
+  // For label smoothing: the sum of x - maximum, and how many terms it has.
+  float shifted = 0, count = 0;
+
+  JK_DEVICE void follow_maximum_from(float earlier) {
+    if (count > 0) shifted += count * (earlier - exponentials.maximum);
+  }
 
   JK_DEVICE void merge(auto lanes) {
+    const float own_maximum = exponentials.maximum;
     exponentials.merge(lanes);
-    lanes.sum(target);
+    follow_maximum_from(own_maximum);
+    lanes.sum(picked, shifted, count);
   }
 };
 
@@ -88,32 +105,38 @@ struct Loss : LogitRow<F> {
 
   JK_DEVICE PerRow<Statistic, 1> summarize(const Batch<F, 1>& batch) const {
     Statistic own;
-    float sum = 0;
     batch.for_each_spot([&](Spot<F> spot) {
       auto x = this->capped_logits(batch, spot);
-      if (p.label_smoothing != 0) {
-        spot.hide(x, 0);
-        sum += x.sum();
-      }
       spot.hide(x, -kInfinity);
       if (this->holds_label(spot)) {
-        repeat<F::kLength>([&](int i) { own.target += spot.column + i == this->label ? x[i] : 0; });
+        repeat<F::kLength>([&](int i) { own.picked += spot.column + i == this->label ? x[i] : 0; });
       }
+      const float earlier = own.exponentials.maximum;
       own.exponentials.absorb(x);
+      if (p.label_smoothing != 0) {
+        own.follow_maximum_from(earlier);
+        repeat<F::kLength>([&](int i) { x[i] -= own.exponentials.maximum; });
+        spot.hide(x, 0);
+        own.shifted += x.sum();
+        own.count += spot.count();
+      }
     });
-    if (p.label_smoothing != 0) own.target += (sum / batch.width - own.target) * p.label_smoothing;
     return {own};
   }
 
   static JK_DEVICE void write_row(const CrossEntropy& p, int64_t row, int width,
                                   const Statistic& all) {
     const float maximum = all.exponentials.maximum, log_sum = all.exponentials.log_sum();
-    float loss = maximum - all.target + log_sum;
+    // A term of weight 0 is left out, since it may be infinite.
+    float loss = log_sum;
+    if (p.label_smoothing != 1) loss += (1 - p.label_smoothing) * (maximum - all.picked);
+    if (p.label_smoothing != 0) loss -= p.label_smoothing * all.shifted / width;
     if (p.z_loss != 0) loss += p.z_loss * (maximum + log_sum) * (maximum + log_sum);
     const int label = p.labels[row];
     if (!Range{0, width}.contains(label)) loss = kNaN;
-    store_wide(p.loss, row, label == p.ignore_index ? 0 : loss);
-    all.exponentials.save(p.maximum, p.log_sum, row);
+    p.loss[row] = label == p.ignore_index ? 0 : loss;
+    if (p.maximum) p.maximum[row] = maximum;
+    if (p.log_sum) p.log_sum[row] = log_sum;
   }
 
   JK_DEVICE void write(const Batch<F, 1>& batch, const PerRow<Statistic, 1>& statistics) const {
@@ -132,7 +155,7 @@ struct LossGrad : LogitRow<F> {
 
   JK_DEVICE void prepare(const Batch<F, 1>& batch) {
     Base::prepare(batch);
-    if (batch.rows > 0) saved = SavedRow<F>::load(p.maximum, p.log_sum, batch.first_row);
+    if (batch.rows > 0) saved = {p.maximum[batch.first_row], p.log_sum[batch.first_row]};
   }
 
   JK_DEVICE PerRow<Nothing, 1> summarize(const Batch<F, 1>&) const { return {}; }

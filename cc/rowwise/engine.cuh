@@ -39,12 +39,14 @@ struct RowOperation {
   static constexpr int kRows = kBatchRows;
   static constexpr int kInputs = 1;
   static constexpr int kThreadBytes = 128;
+  static constexpr bool kHasGroups = false;
+  static constexpr bool kKeepsColumns = false;  // From batch to batch, of which a block takes many.
   // Together these cap a thread's registers, at 72 for float.
   static constexpr int kMaxThreads = 448;
   static constexpr int kBlocksOfMaxThreads = sizeof(typename F::Real) == 4 ? 2 : 1;
 
   static bool writes_elements(const auto&) { return true; }
-  // Numbers for each column that last from batch to batch. With any, blocks take many batches.
+  // How many numbers it keeps for each column.
   static int kept_per_column(const auto&) { return 0; }
 
   static JK_DEVICE Range span(const auto&, int64_t, int width) { return {0, width}; }
@@ -70,9 +72,9 @@ struct EngineParams {
 };
 
 // Where in its first vector a row starts.
-template <int kLength>
+template <class F>
 JK_DEVICE int shift_of(int64_t row, int width) {
-  return unsigned(row) * unsigned(width) % kLength;
+  return F::kIsPlain ? 0 : unsigned(row) * unsigned(width) % F::kLength;
 }
 
 template <class Op>
@@ -83,7 +85,7 @@ JK_DEVICE Place find_place(const EngineParams<Op>& engine, char* shared) {
     place.team = threadIdx.x >> (__ffs(plan.lanes) - 1), place.lane &= plan.lanes - 1;
   }
   if (plan.pieces > 1) place.piece = place.block % plan.pieces, place.block /= plan.pieces;
-  if (plan.shape.groups > 1) {
+  if (Op::kHasGroups && plan.shape.groups > 1) {
     place.group = place.block / plan.blocks_per_group, place.block %= plan.blocks_per_group;
   }
   // The vectors of a warp's lanes are adjacent, so that they meet no bank conflicts.
@@ -104,16 +106,18 @@ JK_DEVICE auto find_batch(const typename Op::Params& params, const Place& place,
   constexpr int kLength = Op::F::kLength;
   const Plan& plan = place.plan;
   const auto [groups, rows_per_group, width] = plan.shape;
-  const int64_t in_group = plan.first_row_of(index, Op::kRows);
+  const int period = Op::kRows == 1 || Op::F::kIsPlain ? 1 : plan.period;
+  const int64_t in_group = first_row_of(index, Op::kRows, period);
   Batch<typename Op::F, Op::kRows> batch;
   batch.first_row = place.group * rows_per_group + in_group;
-  batch.row_step = plan.period;
+  batch.row_step = period;
   batch.rows = 0;
-  repeat<Op::kRows>([&](int row) { batch.rows += in_group + row * plan.period < rows_per_group; });
+  repeat<Op::kRows>([&](int row) { batch.rows += in_group + row * period < rows_per_group; });
   batch.width = width;
   batch.step = plan.lanes * kLength;
   const int piece_columns = plan.vectors * batch.step;
-  const int piece_start = place.piece * piece_columns - shift_of<kLength>(batch.first_row, width);
+  const int piece_start =
+      place.piece * piece_columns - shift_of<typename Op::F>(batch.first_row, width);
   batch.first_column = piece_start + place.lane * kLength;
   batch.end_column = batch.rows > 0 ? min(piece_start + piece_columns, width) : -kLength;
   batch.span = batch.rows > 0 ? Op::span(params, batch.first_row, width) : Range{0, width};
@@ -132,9 +136,9 @@ __global__ void __launch_bounds__(Op::kMaxThreads, Op::kBlocksOfMaxThreads)
   Op op(engine.params, place);
 
   // All teams of a block make the same number of trips, since they share its barriers.
-  const int64_t stride = int64_t{plan.blocks_per_group} * plan.teams;
+  int64_t first = int64_t{place.block} * plan.teams;
 #pragma unroll 1
-  for (int64_t first = int64_t{place.block} * plan.teams; first < plan.batches; first += stride) {
+  do {
     const auto batch = find_batch<Op>(engine.params, place, first + place.team);
     repeat<Op::kInputs>([&](int input) {
       if (input == 0 || place.inputs[input].array) batch.fetch(place.inputs[input]);
@@ -158,7 +162,8 @@ __global__ void __launch_bounds__(Op::kMaxThreads, Op::kBlocksOfMaxThreads)
     }
     if (engine.phase != Phase::kSummarize) op.write(batch, statistics);
     __syncwarp();
-  }
+    first += int64_t{plan.blocks_per_group} * plan.teams;
+  } while (Op::kKeepsColumns && first < plan.batches);
   if (engine.phase != Phase::kSummarize) op.finish();
 }
 
@@ -189,7 +194,7 @@ Plan launch_rows(const typename Op::Params& params, Shape shape, Context context
       .vector_bytes = Op::kept_per_column(params) * int(sizeof(typename Op::F::Values)),
       .statistic_bytes = kReduces ? Op::kRows * int(sizeof(Statistic)) : 0,
       .writes_elements = Op::writes_elements(params),
-      .sums_columns = Op::kept_per_column(params) > 0};
+      .keeps_columns = Op::kKeepsColumns};
   for (const Array& input : inputs.arrays) demands.vector_bytes += vector_bytes(input);
 
   const auto kernel = row_kernel<Op>;

@@ -24,12 +24,13 @@ struct Exponentials {
   Real maximum = cuda::std::numeric_limits<Real>::lowest();
   Real sum = 0;
 
-  JK_DEVICE void absorb(const typename F::Values& x) {
+  // Returns the weights that it has added.
+  JK_DEVICE auto absorb(typename F::Values x) {
     const Real earlier = maximum;
     repeat<F::kLength>([&](int i) { maximum = max(maximum, x[i]); });
-    Real added = weight(x[0]);
-    repeat<F::kLength - 1>([&](int i) { added += weight(x[i + 1]); });
-    sum = sum * weight(earlier) + added;
+    repeat<F::kLength>([&](int i) { x[i] = weight(x[i]); });
+    sum = sum * weight(earlier) + x.sum();
+    return x;
   }
 
   JK_DEVICE void merge(auto lanes) {
@@ -51,44 +52,71 @@ struct Exponentials {
   JK_DEVICE Real finish(Real x, Real normalizer) const {
     return kIsLog ? x - maximum - normalizer : weight(x) * normalizer;
   }
-
-  JK_DEVICE void save(Array maxima, Array log_sums, int64_t row) const {
-    if (maxima) store_wide(maxima, row, maximum);
-    if (log_sums) store_wide(log_sums, row, log_sum());
-  }
 };
 
-// What a forward pass saved of a row.
-template <class F>
-struct SavedRow {
-  using Real = typename F::Real;
-  Real maximum = 0, log_sum = 0;
-
-  static JK_DEVICE SavedRow load(Array maxima, Array log_sums, int64_t row) {
-    return {load_wide<Real>(maxima, row), load_wide<Real>(log_sums, row)};
-  }
-
-  JK_DEVICE bool sees_nothing() const { return log_sum == -kInfinity; }
-  JK_DEVICE Real probability(Real x) const { return exponential<F>(x - maximum - log_sum); }
-};
-
-// Both gradients have the form u - p * sum(u), for the probability p. For log softmax u is the
-// cotangent, and for softmax it is p times that. This turns (saved, cotangent) into (p, u).
-template <bool kIsLog, class F, class Real>
-JK_DEVICE void to_gradient_terms(const SavedRow<F>& row, Real& saved, Real& cotangent) {
-  if constexpr (kIsLog) {
-    saved = row.sees_nothing() ? 0 : row.probability(saved);
-    cotangent = row.sees_nothing() ? 0 : cotangent;
-  } else {
-    cotangent = saved == 0 ? 0 : saved * cotangent;  // A hidden element's cotangent may be NaN.
-  }
+// Clears hidden elements of the NaN that the rest of their row has given them.
+template <class Values>
+JK_DEVICE void restore_hidden(const Values& x, Values& results, bool is_log) {
+  repeat<sizeof x / sizeof x[0]>([&](int i) {
+    if (x[i] == -kInfinity) results[i] = is_log ? x[i] : 0;
+  });
 }
 
-template <class Real>
-struct Total {
-  Real value = 0;
+// What the gradient needs of a row. The backward pass starts again from the logits: it reads as
+// much as it would of the result, whose rounding would add to the gradient's error.
+template <class F>
+struct GradientSums {
+  using Real = typename F::Real;
 
-  JK_DEVICE void merge(auto lanes) { lanes.sum(value); }
+  Exponentials<F> exponentials;
+  Real weighted = 0;  // The cotangents times exp(x - maximum), for softmax.
+  Real plain = 0;     // The cotangents, for log softmax.
+
+  JK_DEVICE void absorb(const typename F::Values& x, const typename F::Values& grad, bool is_log) {
+    const Real earlier = exponentials.maximum;
+    const auto weights = exponentials.absorb(x);
+    if (is_log) {
+      plain += grad.sum();
+    } else {
+      weighted *= exponentials.weight(earlier);
+      // A hidden element's cotangent may be NaN.
+      repeat<F::kLength>([&](int i) {
+        if (x[i] != -kInfinity) weighted += weights[i] * grad[i];
+      });
+    }
+  }
+
+  JK_DEVICE void merge(auto lanes) {
+    const Real own_maximum = exponentials.maximum;
+    exponentials.merge(lanes);
+    weighted *= exponentials.weight(own_maximum);
+    lanes.sum(weighted, plain);
+  }
+};
+
+template <class F>
+class LogitGradient {
+ public:
+  using Real = typename F::Real;
+
+  LogitGradient() = default;
+
+  // One of the two sums is 0.
+  JK_DEVICE explicit LogitGradient(const GradientSums<F>& row)
+      : maximum_(row.exponentials.maximum),
+        normalizer_(row.exponentials.normalizer(/*is_log=*/false)),
+        shared_(row.weighted * normalizer_ + row.plain) {}
+
+  template <bool kIsLog>
+  JK_DEVICE Real at(Real x, Real cotangent) const {
+    const Real probability = exponential<F>(x - maximum_) * normalizer_;
+    // A hidden element stays clear of a NaN elsewhere in its row.
+    if (!kIsLog) return x == -kInfinity ? 0 : probability * (cotangent - shared_);
+    return normalizer_ == 0 ? 0 : x == -kInfinity ? cotangent : cotangent - probability * shared_;
+  }
+
+ private:
+  Real maximum_, normalizer_, shared_;
 };
 
 // Calls run<true>() or run<false>(), so that a flag is tested once and not for each element.

@@ -93,7 +93,9 @@ struct NormGrad : RowOperation<F, kRows> {
   using Statistic = Projections<Real>;
   static constexpr int kLength = F::kLength;
   static constexpr int kInputs = 3;
+  static constexpr bool kHasGroups = true, kKeepsColumns = true;
   static constexpr int kMaxThreads = 320;
+  static constexpr int kThreadBytes = F::kPaysForEdges ? 500 : 128;
 
   const Params& p;
   const Place& place;
@@ -200,8 +202,8 @@ struct NormGrad : RowOperation<F, kRows> {
     const Plan& plan = place.plan;
     const int columns = plan.lanes * plan.vectors * kLength;
     const auto shift = [&](int team) {
-      const int64_t row = plan.first_row_of(place.block * plan.teams + team, kRows);
-      return shift_of<kLength>(place.group * plan.shape.rows_per_group + row, plan.shape.width);
+      const int64_t row = first_row_of(place.block * plan.teams + team, kRows, plan.period);
+      return shift_of<F>(place.group * plan.shape.rows_per_group + row, plan.shape.width);
     };
     __syncthreads();
 #pragma unroll 1
@@ -227,6 +229,7 @@ struct NormGrad : RowOperation<F, kRows> {
 };
 
 constexpr int kSumThreads = 512;
+constexpr int kAtOnce = 16;  // Partial sums that a thread has in flight.
 
 struct SumParams {
   NormGradParams params;
@@ -234,52 +237,54 @@ struct SumParams {
   int columns_per_block;  // The block's other threads divide the partial sums among them.
 };
 
+// The grid's blocks are [weight, group, columns]. Double keeps this long sum from adding error.
 template <class Real>
 __global__ void __launch_bounds__(kSumThreads) sum_blocks(const __grid_constant__ SumParams sum) {
-  __shared__ Real of_threads[kWeights][kSumThreads];
+  __shared__ double of_threads[kSumThreads];
   const auto& [params, plan, columns] = sum;
-  const int part = threadIdx.x / columns, parts = kSumThreads / columns;
-  const int blocks_per_row = ceil_div(plan.shape.width, columns);
-  const int64_t group = blockIdx.x / blocks_per_row;
-  const int column = blockIdx.x % blocks_per_row * columns + threadIdx.x % columns;
-  const bool is_inside = column < plan.shape.width;
+  const int weight = blockIdx.x / (gridDim.x / kWeights),
+            block = blockIdx.x % (gridDim.x / kWeights);
+  const Array grad = params.weight_grad(weight);
+  if (!grad) return;
+  const int width = plan.shape.width, blocks_per_row = ceil_div(width, columns);
+  const int64_t group = block / blocks_per_row;
+  const int column = block % blocks_per_row * columns + threadIdx.x % columns;
+  const Real* partial = params.partial_row<Real>(plan, weight, group, 0) + min(column, width - 1);
 
-  Real totals[kWeights] = {};
-#pragma unroll 8
-  for (int block = part; is_inside && block < plan.blocks_per_group; block += parts) {
-#pragma unroll
-    for (int weight = 0; weight < kWeights; ++weight) {
-      if (!params.weight_grad(weight)) continue;
-      totals[weight] += params.partial_row<Real>(plan, weight, group, block)[column];
-    }
-  }
-  repeat<kWeights>([&](int weight) { of_threads[weight][threadIdx.x] = totals[weight]; });
-  __syncthreads();
-
-  for (int weight = part; is_inside && weight < kWeights; weight += parts) {
-    Real total = 0;
-    for (int i = threadIdx.x % columns; i < kSumThreads; i += columns)
-      total += of_threads[weight][i];
-    const Array grad = params.weight_grad(weight);
-    with_floating_type<sizeof(Real)>(grad.type, [&]<class T>() {
-      if (grad) static_cast<T*>(grad.data)[group * plan.shape.width + column] = T(total);
+  double total = 0;
+  const int parts = kSumThreads / columns;
+  for (int first = threadIdx.x / columns; first < plan.blocks_per_group; first += kAtOnce * parts) {
+    Real loaded[kAtOnce];
+    repeat<kAtOnce>([&](int i) {
+      const int row = first + i * parts;
+      loaded[i] = row < plan.blocks_per_group ? partial[int64_t{row} * width] : 0;
     });
+    repeat<kAtOnce>([&](int i) { total += loaded[i]; });
   }
+  for (int half = kSumThreads / 2; half >= columns; half /= 2) {
+    if (threadIdx.x >= half && threadIdx.x < 2 * half) of_threads[threadIdx.x] = total;
+    __syncthreads();
+    if (threadIdx.x < half) total += of_threads[threadIdx.x + half];
+  }
+  if (threadIdx.x >= columns || column >= width) return;
+  with_floating_type<sizeof(Real)>(grad.type, [&]<class T>() {
+    static_cast<T*>(grad.data)[group * width + column] = T(Real(total));
+  });
 }
 
 }  // namespace
 
 void launch(const NormBackward& p, Shape shape, Context context) {
   const NormGradParams params = {p, static_cast<char*>(context.workspace) + workspace_bytes(shape)};
-  const Plan plan =
-      with_format({p.x, p.out_grad, p.total_grad, p.x_grad, p.residual_grad}, {p.variance},
-                  [&]<class F>(F) { return launch_rows<NormGrad<F>>(params, shape, context); });
+  const Plan plan = with_format(
+      {p.x, p.out_grad, p.total_grad, p.x_grad, p.residual_grad}, {p.variance}, shape.is_aligned(),
+      [&]<class F>(F) { return launch_rows<NormGrad<F>>(params, shape, context); });
   if (params.wanted_before(kWeights) == 0) return;
 
-  // Each thread adds about eight partial sums, which it can have in flight at once.
-  const int parts = std::min(std::bit_ceil(unsigned(ceil_div(plan.blocks_per_group, 8))), 64u);
+  const int parts =
+      std::min(std::bit_ceil<unsigned>(ceil_div(plan.blocks_per_group, kAtOnce)), 64u);
   const int columns = kSumThreads / parts;
-  const unsigned blocks = shape.groups * ceil_div(shape.width, columns);
+  const unsigned blocks = kWeights * shape.groups * ceil_div(shape.width, columns);
   const auto kernel =
       p.variance.type == ElementType::kFloat64 ? sum_blocks<double> : sum_blocks<float>;
   jaxkern::launch(kernel, {blocks, kSumThreads}, context.stream, {params, plan, columns});

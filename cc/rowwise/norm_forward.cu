@@ -39,6 +39,7 @@ struct Norm : RowOperation<F, kRows> {
   using Statistic = Moments<Real>;
   static constexpr int kLength = F::kLength;
   static constexpr int kInputs = 2;
+  static constexpr bool kHasGroups = true;
 
   const Params& p;
   const Place& place;
@@ -124,7 +125,7 @@ struct Norm : RowOperation<F, kRows> {
 void launch(const NormForward& p, Shape shape, Context context) {
   with_format({p.x, p.residual, p.out},
               {p.scale.array, p.bias.array, p.input_bias.array, p.variance, p.mean},
-              [&]<class F>(F) { launch_rows<Norm<F>>(p, shape, context); });
+              shape.is_aligned(), [&]<class F>(F) { launch_rows<Norm<F>>(p, shape, context); });
 }
 
 }  // namespace jaxkern::rowwise

@@ -14,7 +14,7 @@ constexpr int kLongestVector = 8;
 constexpr int kFewestColumnsInSplit = 512;
 constexpr int kFewestThreads = 64;
 // Blocks this small share a multiprocessor with several others, which load while they compute.
-constexpr int kBlockBytes = 32 << 10;
+constexpr int kBlockBytes = 40 << 10;
 // A row may be somewhat larger before a cluster pays.
 constexpr int kUnclusteredBytes = 48 << 10;
 // No block gets less when few rows are spread to give more multiprocessors a share.
@@ -43,7 +43,9 @@ class Planner {
 
   Plan best() const {
     const int64_t bytes = int64_t{vectors_} * demands_.vector_bytes;
-    const int64_t pieces = bytes <= kUnclusteredBytes ? 1 : ceil_div(bytes, kBlockBytes);
+    // A power of two divides the usual widths evenly.
+    const int64_t pieces =
+        bytes <= kUnclusteredBytes ? 1 : power_of_two_above(ceil_div(bytes, kBlockBytes));
 
     // Pieces that meet only in global memory are read twice, if their elements have results.
     if (demands_.statistic_bytes > 0 && demands_.writes_elements) {
@@ -55,8 +57,7 @@ class Planner {
     }
     const int most = std::max(max_split_pieces(shape_.width), 1);
     const Plan plan = with_pieces(std::min<int64_t>(pieces, most), false);
-    if (plan.blocks_per_group == 0)
-      throw std::runtime_error("the GPU has too little shared memory");
+    if (plan.blocks_per_group == 0) throw std::runtime_error("too little shared memory for a row");
     return plan;
   }
 
@@ -96,28 +97,30 @@ class Planner {
     const auto lanes_for = [=](int each) {
       return power_of_two_above(ceil_div(3 * vectors, 4 * each));
     };
-    const int for_access = std::clamp(lanes_for(4), vectors <= 4 ? 2 : 4, kWarp / 2);
+    const int for_access =
+        std::clamp(lanes_for(4 / demands_.batch_rows), vectors <= 4 ? 2 : 4, kWarp / 2);
     return std::clamp(lanes_for(share), for_access, kWarp);
   }
 
   int count_blocks(const Plan& plan) const {
-    const int64_t launches_worth = INT_MAX / (shape_.groups * plan.pieces);
-    if (launches_worth < period_) {
-      throw std::invalid_argument("too many separate sets of weights; map over fewer");
-    }
-    // Blocks that live for one batch run fastest: the hardware evens out their load.
-    int64_t blocks = launches_worth;
-    if (plan.is_clustered || demands_.sums_columns) {
+    const int64_t in_all_groups = shape_.groups * plan.pieces;
+    // One batch for each team runs fastest: the hardware evens out the load.
+    int64_t blocks = ceil_div(batches_, plan.teams);
+    if (plan.is_clustered || demands_.keeps_columns) {
       const int resident = device_.resident_blocks(plan.launch_shape());
       if (resident == 0) return 0;
-      if (demands_.sums_columns) {
-        blocks = std::min<int64_t>(resident / (shape_.groups * plan.pieces),
-                                   max_summing_blocks_per_group(shape_));
+      if (demands_.keeps_columns) {
+        // A team's batches must all start at the same place within a vector.
+        const int step = ceil_div(period_, plan.teams);
+        const int64_t wave =
+            std::min<int64_t>(resident / in_all_groups, max_summing_blocks_per_group(shape_));
+        blocks = std::min(blocks, std::max<int64_t>(wave / step, 1) * step);
       }
     }
-    // A team's batches must all start at the same place within a vector.
-    const int step = ceil_div(period_, plan.teams);
-    return std::min(std::max<int64_t>(blocks / step, 1) * step, ceil_div(batches_, plan.teams));
+    if (blocks > INT_MAX / in_all_groups) {
+      throw std::invalid_argument("the array needs more than 2^31 thread blocks; split its rows");
+    }
+    return blocks;
   }
 
   Shape shape_;

@@ -23,8 +23,8 @@ struct Demands {
   int vector_bytes;     // Shared memory for each vector of a batch's width.
   int statistic_bytes;  // Of a batch. 0 if the pieces of a row do not depend on each other.
   bool writes_elements;
-  // Whether threads sum their columns over many batches. Each block then leaves partial sums.
-  bool sums_columns;
+  // Whether threads keep their columns over many batches, to sum them. Else a block takes one.
+  bool keeps_columns;
 };
 
 struct Plan {
@@ -43,16 +43,17 @@ struct Plan {
 
   JK_HOST_DEVICE int threads() const { return lanes * teams; }
 
-  JK_HOST_DEVICE int64_t first_row_of(int64_t batch, int batch_rows) const {
-    const int64_t within = batch & (period - 1);
-    return (batch - within) * batch_rows + within;
-  }
-
   LaunchShape launch_shape() const {
     return {unsigned(shape.groups * blocks_per_group * pieces), unsigned(threads()), shared_bytes,
             unsigned(is_clustered ? pieces : 1)};
   }
 };
+
+// Within its group.
+JK_HOST_DEVICE int64_t first_row_of(int64_t batch, int batch_rows, int period) {
+  const int64_t within = batch & (period - 1);
+  return (batch - within) * batch_rows + within;
+}
 
 struct Device {
   int multiprocessors;

@@ -17,6 +17,7 @@ struct Shape {
   int width;
 
   JK_HOST_DEVICE int64_t rows() const { return groups * rows_per_group; }
+  bool is_aligned() const { return width % 8 == 0; }  // To 16 bytes, if elements have two.
 };
 
 // Throws std::invalid_argument for sizes that the kernels do not cover.
@@ -64,22 +65,23 @@ struct Band {
   static constexpr int64_t kUnbounded = int64_t{1} << 40;
 };
 
-struct SoftmaxForward {
-  bool log;
+// What both passes of a softmax are given.
+struct Logits {
+  bool log;  // Takes a mask, but none of attention's options.
   Array x;
   Band band;
   Broadcast mask, bias, alibi_slopes;
-  Array out, maximum, log_sum;
+
+  JK_HOST_DEVICE bool has_options() const { return band.queries > 0 || mask; }
 };
 
-struct SoftmaxBackward {
-  bool log;
-  Array saved;  // The forward pass's `x` if `log`, and else its `out`.
-  Band band;
-  Broadcast mask;  // These three only if `log`.
-  Array maximum, log_sum;
+struct SoftmaxForward : Logits {
+  Array out;
+};
+
+struct SoftmaxBackward : Logits {
   Array out_grad;
-  Array x_grad, logit_grad;  // The latter is the gradient before the scale.
+  Array x_grad, logit_grad;  // The latter is the gradient before attention's scale.
 };
 
 // A softmax over the middle axis of [row, width, inner]. A mask's column stride is `inner`'s.
@@ -94,7 +96,7 @@ struct CrossEntropy {
   int64_t ignore_index;
   float label_smoothing, z_loss;
   float softcap;  // 0 for none.
-  Array loss, maximum, log_sum;
+  float *loss, *maximum, *log_sum;
   const float* loss_grad;  // With these two the forward pass gives the gradient as well,
   Array logits_grad;       // which may overwrite the logits.
 };

@@ -12,171 +12,175 @@ JK_DEVICE int64_t position_of(const Band& band, uint64_t row) {
   return offset + int64_t(row % band.queries);
 }
 
-// What both passes know of a row.
+// Turns a row of `x` into logits, for both passes.
 template <class F, class ParamsType>
-struct SoftmaxRow : RowOperation<F> {
+struct LogitRow : RowOperation<F> {
   using Params = ParamsType;
   using Real = typename F::Real;
+  using Values = typename F::Values;
+  [[maybe_unused]] static constexpr int kLength = F::kLength;
+  static constexpr int kThreadBytes = F::kPaysForEdges ? 256 : 128;
 
   const Params& p;
   const Place& place;
-  Real scale = 1;
-  int64_t mask_offset;
+  int64_t mask_offset, bias_offset;
+  Real scale = 1, slope, position;
 
-  JK_DEVICE SoftmaxRow(const Params& p, const Place& place) : p(p), place(place) {}
+  JK_DEVICE LogitRow(const Params& p, const Place& place) : p(p), place(place) {}
+
+  static JK_DEVICE bool has_options(const Params& p) { return !F::kIsPlain && p.has_options(); }
 
   static JK_DEVICE Range span(const Params& p, int64_t row, int width) {
-    if (p.band.queries == 0) return {0, width};
+    if (F::kIsPlain || p.band.queries == 0) return {0, width};
     const int64_t position = position_of(p.band, row);
     const auto clamp = [&](int64_t column) { return int(min(max(column, 0L), int64_t{width})); };
     return {clamp(position - p.band.left), clamp(position + p.band.right + 1)};
   }
 
-  JK_DEVICE void prepare_scale_and_mask(int64_t row) {
+  JK_DEVICE void prepare(const Batch<F, 1>& batch) {
+    if (batch.rows == 0 || !has_options(p)) return;
+    const int64_t row = batch.first_row;
     const Broadcast& scales = p.band.scales;
     scale = scales ? load_wide<Real>(scales.array, scales.offset(row)) : Real(p.band.scale);
     mask_offset = p.mask.offset(row);
+    bias_offset = p.bias.offset(row);
+    if (const Broadcast& slopes = p.alibi_slopes) {
+      slope = load_wide<Real>(slopes.array, slopes.offset(row));
+      position = position_of(p.band, row);
+    }
+  }
+
+  // Calls visit(spot, logits, may_be_masked); hidden logits are -inf. Rows that need no more than
+  // a positive scale get a loop without the other options' tests.
+  template <class Visit>
+  JK_DEVICE void for_each_logits(const Batch<F, 1>& batch, Visit visit) const {
+    const bool is_general = !F::kIsPlain && (p.mask || p.bias || p.alibi_slopes || !(scale > 0));
+    with_flag(is_general, [&]<bool kIsGeneral>() {
+      batch.for_each_spot([&](Spot<F> spot) {
+        Values x = batch.read(place.inputs[0], 0, spot);
+        if constexpr (kIsGeneral && !F::kIsPlain) {
+          apply_options(spot, x);
+        } else if constexpr (!F::kIsPlain) {
+          repeat<kLength>([&](int i) { x[i] *= scale; });
+        }
+        spot.hide(x, -kInfinity);
+        visit(spot, x, kIsGeneral);
+      });
+    });
+  }
+
+  // A score or a bias of -inf hides its element, whatever else applies.
+  JK_DEVICE void apply_options(Spot<F> spot, Values& x) const {
+    repeat<kLength>([&](int i) { x[i] = x[i] == -kInfinity ? x[i] : x[i] * scale; });
+    if (p.bias) {
+      const Values bias = spot.gather(p.bias, bias_offset);
+      repeat<kLength>([&](int i) { x[i] = bias[i] == -kInfinity ? bias[i] : x[i] + bias[i]; });
+    }
+    if (p.alibi_slopes) {
+      const Real distance = position - spot.column;
+      repeat<kLength>([&](int i) { x[i] -= slope * abs(distance - i); });
+    }
+    if (p.mask) spot.for_each_masked(p.mask, mask_offset, [&](int i) { x[i] = -kInfinity; });
   }
 };
 
 template <class F>
-struct Softmax : SoftmaxRow<F, SoftmaxForward> {
-  using Base = SoftmaxRow<F, SoftmaxForward>;
-  using Base::Base, Base::p, Base::place, Base::scale, Base::mask_offset;
-  using Real = typename F::Real;
+struct Softmax : LogitRow<F, SoftmaxForward> {
+  using Base = LogitRow<F, SoftmaxForward>;
+  using Base::Base, Base::p, Base::for_each_logits;
   using Values = typename F::Values;
   using Statistic = Exponentials<F>;
-  static constexpr int kLength = F::kLength;
-
-  int64_t bias_offset;
-  Real slope, position;
 
   static Inputs inputs(const SoftmaxForward& p) { return {p.x}; }
 
-  JK_DEVICE void prepare(const Batch<F, 1>& batch) {
-    if (batch.rows == 0 || is_plain()) return;
-    this->prepare_scale_and_mask(batch.first_row);
-    bias_offset = p.bias.offset(batch.first_row);
-    if (const Broadcast& slopes = p.alibi_slopes) {
-      slope = load_wide<Real>(slopes.array, slopes.offset(batch.first_row));
-      position = position_of(p.band, batch.first_row);
-    }
-  }
-
-  JK_DEVICE bool is_plain() const { return p.band.queries == 0 && !p.mask; }
-
-  JK_DEVICE Values logits(const Batch<F, 1>& batch, Spot<F> spot) const {
-    Values x = batch.read(place.inputs[0], 0, spot);
-    if (!is_plain()) {
-      repeat<kLength>([&](int i) { x[i] *= scale; });
-      if (p.bias) {
-        // A bias of -inf hides its key even from a score that is not finite.
-        const Values bias = spot.gather(p.bias, bias_offset);
-        repeat<kLength>([&](int i) { x[i] = bias[i] == -kInfinity ? bias[i] : x[i] + bias[i]; });
-      }
-      if (p.alibi_slopes) {
-        const Real distance = position - spot.column;
-        repeat<kLength>([&](int i) { x[i] -= slope * abs(distance - i); });
-      }
-      if (p.mask) spot.for_each_masked(p.mask, mask_offset, [&](int i) { x[i] = -kInfinity; });
-    }
-    spot.hide(x, -kInfinity);
-    return x;
-  }
-
   JK_DEVICE PerRow<Statistic, 1> summarize(const Batch<F, 1>& batch) const {
     Statistic own;
-    batch.for_each_spot([&](Spot<F> spot) { own.absorb(logits(batch, spot)); });
+    for_each_logits(batch, [&](Spot<F>, const Values& x, bool) { own.absorb(x); });
     return {own};
-  }
-
-  static JK_DEVICE void write_row(const SoftmaxForward& p, int64_t row, int, const Statistic& all) {
-    all.save(p.maximum, p.log_sum, row);
   }
 
   JK_DEVICE void write(const Batch<F, 1>& batch, const PerRow<Statistic, 1>& statistics) const {
     const Statistic& all = statistics[0];
-    const Real normalizer = all.normalizer(p.log);
-    batch.for_each_spot([&](Spot<F> spot) {
-      Values x = logits(batch, spot);
+    const auto normalizer = all.normalizer(p.log);
+    const bool is_spoiled = Base::has_options(p) && isnan(normalizer);
+    for_each_logits(batch, [&](Spot<F> spot, const Values& x, bool) {
+      Values out;
       with_flag(p.log, [&]<bool kIsLog>() {
-        repeat<kLength>([&](int i) { x[i] = all.template finish<kIsLog>(x[i], normalizer); });
+        repeat<F::kLength>([&](int i) { out[i] = all.template finish<kIsLog>(x[i], normalizer); });
       });
-      batch.write(p.out, 0, spot, x);
+      if (is_spoiled) restore_hidden(x, out, p.log);
+      batch.write(p.out, 0, spot, out);
     });
     batch.for_each_hidden_spot([&](Spot<F> spot) { batch.write(p.out, 0, spot, Values{}); });
   }
 };
 
 template <class F>
-struct SoftmaxGrad : SoftmaxRow<F, SoftmaxBackward> {
-  using Base = SoftmaxRow<F, SoftmaxBackward>;
-  using Base::Base, Base::p, Base::place, Base::scale, Base::mask_offset;
+struct SoftmaxGrad : LogitRow<F, SoftmaxBackward> {
+  using Base = LogitRow<F, SoftmaxBackward>;
+  using Base::Base, Base::p, Base::place, Base::for_each_logits;
   using Values = typename F::Values;
-  using Statistic = Total<typename F::Real>;
+  using Statistic = GradientSums<F>;
   static constexpr int kLength = F::kLength;
   static constexpr int kInputs = 2;
   static constexpr int kMaxThreads = 384;
 
-  SavedRow<F> saved;
+  static Inputs inputs(const SoftmaxBackward& p) { return {p.x, p.out_grad}; }
 
-  static Inputs inputs(const SoftmaxBackward& p) { return {p.saved, p.out_grad}; }
-
-  JK_DEVICE void prepare(const Batch<F, 1>& batch) {
-    if (batch.rows == 0) return;
-    this->prepare_scale_and_mask(batch.first_row);
-    if (p.log) saved = SavedRow<F>::load(p.maximum, p.log_sum, batch.first_row);
-  }
-
-  // Calls visit(spot, p, u) with the terms of to_gradient_terms, which are 0 where hidden.
-  template <class Visit>
-  JK_DEVICE void for_each_terms(const Batch<F, 1>& batch, Visit visit) const {
-    batch.for_each_spot([&](Spot<F> spot) {
-      Values weights = batch.read(place.inputs[0], 0, spot);
-      Values grad = batch.read(place.inputs[1], 0, spot);
-      with_flag(p.log, [&]<bool kIsLog>() {
-        repeat<kLength>([&](int i) { to_gradient_terms<kIsLog>(saved, weights[i], grad[i]); });
-      });
-      if (p.mask)
-        spot.for_each_masked(p.mask, mask_offset, [&](int i) { weights[i] = grad[i] = 0; });
-      spot.hide(weights, 0);
-      spot.hide(grad, 0);
-      visit(spot, weights, grad);
-    });
+  // Log softmax hides a cotangent by the mask alone, and softmax wherever the logit is -inf.
+  JK_DEVICE void hide_by_mask(Spot<F> spot, Values& grad, bool may_be_masked) const {
+    if (may_be_masked && p.mask) {
+      spot.for_each_masked(p.mask, this->mask_offset, [&](int i) { grad[i] = 0; });
+    }
+    spot.hide(grad, 0);
   }
 
   JK_DEVICE PerRow<Statistic, 1> summarize(const Batch<F, 1>& batch) const {
     Statistic own;
-    for_each_terms(batch,
-                   [&](Spot<F>, const Values&, const Values& grad) { own.value += grad.sum(); });
+    for_each_logits(batch, [&](Spot<F> spot, const Values& x, bool may_be_masked) {
+      Values grad = batch.read(place.inputs[1], 0, spot);
+      if (p.log) hide_by_mask(spot, grad, may_be_masked);
+      own.absorb(x, grad, p.log);
+    });
     return {own};
   }
 
-  JK_DEVICE void write(const Batch<F, 1>& batch, const PerRow<Statistic, 1>& totals) const {
+  JK_DEVICE void write(const Batch<F, 1>& batch, const PerRow<Statistic, 1>& statistics) const {
     const auto write_both = [&](Spot<F> spot, Values grad) {
-      if (p.logit_grad) batch.write(p.logit_grad, 0, spot, grad);
-      repeat<kLength>([&](int i) { grad[i] *= scale; });
+      if constexpr (!F::kIsPlain) {
+        if (p.logit_grad) batch.write(p.logit_grad, 0, spot, grad);
+        repeat<kLength>([&](int i) { grad[i] *= this->scale; });
+      }
       batch.write(p.x_grad, 0, spot, grad);
     };
-    for_each_terms(batch, [&](Spot<F> spot, const Values& weights, Values& grad) {
-      repeat<kLength>([&](int i) { grad[i] -= weights[i] * totals[0].value; });
+    const LogitGradient<F> gradient(statistics[0]);
+    for_each_logits(batch, [&](Spot<F> spot, const Values& x, bool may_be_masked) {
+      Values grad = batch.read(place.inputs[1], 0, spot);
+      with_flag(p.log, [&]<bool kIsLog>() {
+        if (kIsLog) hide_by_mask(spot, grad, may_be_masked);
+        repeat<kLength>([&](int i) { grad[i] = gradient.template at<kIsLog>(x[i], grad[i]); });
+      });
       write_both(spot, grad);
     });
     batch.for_each_hidden_spot([&](Spot<F> spot) { write_both(spot, Values{}); });
   }
 };
 
+template <template <class> class Pass, class Params>
+void launch_pass(const Params& p, Shape shape, Context context, Arrays streamed) {
+  with_format(streamed, {p.bias.array, p.alibi_slopes.array, p.band.scales.array},
+              shape.is_aligned() && !p.has_options(),
+              [&]<class F>(F) { launch_rows<Pass<F>>(p, shape, context); });
+}
+
 }  // namespace
 
 void launch(const SoftmaxForward& p, Shape shape, Context context) {
-  with_format({p.x, p.out},
-              {p.bias.array, p.alibi_slopes.array, p.band.scales.array, p.maximum, p.log_sum},
-              [&]<class F>(F) { launch_rows<Softmax<F>>(p, shape, context); });
+  launch_pass<Softmax>(p, shape, context, {p.x, p.out});
 }
 
 void launch(const SoftmaxBackward& p, Shape shape, Context context) {
-  with_format({p.saved, p.out_grad, p.x_grad, p.logit_grad}, {p.band.scales.array, p.log_sum},
-              [&]<class F>(F) { launch_rows<SoftmaxGrad<F>>(p, shape, context); });
+  launch_pass<SoftmaxGrad>(p, shape, context, {p.x, p.out_grad, p.x_grad, p.logit_grad});
 }
 
 }  // namespace jaxkern::rowwise

@@ -160,12 +160,23 @@ class Strip {
   bool exists_;
 };
 
+// Each column's largest element.
+template <class F>
+JK_DEVICE typename F::Values find_maxima(const Strip<F>& strip, Array x) {
+  auto maxima = F::Values::all(Exponentials<F>().maximum);
+  strip.for_each_step([&](int k) {
+    const auto values = strip.read(0, x, k);
+    repeat<F::kLength>([&](int i) { maxima[i] = max(maxima[i], values[i]); });
+  });
+  strip.reduce(maxima, [](auto a, auto b) { return max(a, b); });
+  return maxima;
+}
+
 template <class F>
 struct Forward {
   using Params = SoftmaxForward;
   using Statistic = Exponentials<F>;
-  using Real = typename F::Real;
-  using Values = typename Strip<F>::Values;
+  using Values = typename F::Values;
   static constexpr int kLength = F::kLength;
 
   const Params& p;
@@ -181,34 +192,27 @@ struct Forward {
   }
 
   JK_DEVICE void summarize() {
-    Values maxima, sums;
-    repeat<kLength>([&](int i) { maxima[i] = of_columns[i].maximum, sums[i] = 0; });
+    const Values maxima = find_maxima(strip, p.x);
+    Values sums = {};
     strip.for_each_step([&](int k) {
       const Values x = strip.read(0, p.x, k);
-      repeat<kLength>([&](int i) { maxima[i] = max(maxima[i], x[i]); });
-    });
-    strip.reduce(maxima, [](Real a, Real b) { return max(a, b); });
-    repeat<kLength>([&](int i) { of_columns[i].maximum = maxima[i]; });
-    strip.for_each_step([&](int k) {
-      const Values x = strip.read(0, p.x, k);
-      repeat<kLength>([&](int i) { sums[i] += of_columns[i].weight(x[i]); });
+      repeat<kLength>([&](int i) { sums[i] += exponential<F>(x[i] - maxima[i]); });
     });
     strip.reduce(sums, std::plus());
-    repeat<kLength>([&](int i) { of_columns[i].sum = sums[i]; });
+    repeat<kLength>([&](int i) { of_columns[i] = {maxima[i], sums[i]}; });
   }
 
   template <bool kIsLog>
   JK_DEVICE void write() const {
-    if ((p.maximum || p.log_sum) && strip.leads() && strip.piece() == 0) {
-      repeat<kLength>([&](int i) { of_columns[i].save(p.maximum, p.log_sum, strip.column(i)); });
-    }
     Values normalizers;
     repeat<kLength>([&](int i) { normalizers[i] = of_columns[i].normalizer(kIsLog); });
     strip.for_each_step([&](int k) {
-      Values x = strip.read(0, p.x, k);
+      const Values x = strip.read(0, p.x, k);
+      Values out;
       repeat<kLength>(
-          [&](int i) { x[i] = of_columns[i].template finish<kIsLog>(x[i], normalizers[i]); });
-      strip.write(p.out, k, x);
+          [&](int i) { out[i] = of_columns[i].template finish<kIsLog>(x[i], normalizers[i]); });
+      if (p.mask) restore_hidden(x, out, kIsLog);
+      strip.write(p.out, k, out);
     });
   }
 };
@@ -216,57 +220,53 @@ struct Forward {
 template <class F>
 struct Backward {
   using Params = SoftmaxBackward;
-  using Real = typename F::Real;
-  using Statistic = Total<Real>;
-  using Values = typename Strip<F>::Values;
+  using Statistic = GradientSums<F>;
+  using Values = typename F::Values;
   static constexpr int kLength = F::kLength;
 
   const Params& p;
   const Strip<F>& strip;
   Statistic of_columns[kLength];
-  SavedRow<F> saved[kLength];
 
-  static Inputs inputs(const Params& p) { return {p.saved, p.out_grad}; }
+  static Inputs inputs(const Params& p) { return {p.x, p.out_grad}; }
 
-  JK_DEVICE void load() {
-    strip.fetch(0, p.saved);
+  JK_DEVICE void load() const {
+    strip.fetch(0, p.x);
     strip.fetch(1, p.out_grad);
-    if (p.log && strip.exists()) {
-      repeat<kLength>(
-          [&](int i) { saved[i] = SavedRow<F>::load(p.maximum, p.log_sum, strip.column(i)); });
-    }
     sm80::wait_for_copies();
-    strip.hide(0, p.saved, p.mask, -kInfinity);
+    strip.hide(0, p.x, p.mask, -kInfinity);
     strip.hide(1, p.out_grad, p.mask, 0);
   }
 
-  // Calls visit(k, p, u) with the terms of to_gradient_terms.
-  template <bool kIsLog, class Visit>
-  JK_DEVICE void for_each_terms(Visit visit) const {
-    strip.for_each_step([&](int k) {
-      Values probabilities = strip.read(0, p.saved, k), grad = strip.read(1, p.out_grad, k);
-      repeat<kLength>(
-          [&](int i) { to_gradient_terms<kIsLog>(saved[i], probabilities[i], grad[i]); });
-      visit(k, probabilities, grad);
-    });
-  }
-
   JK_DEVICE void summarize() {
-    Values sums;
-    repeat<kLength>([&](int i) { sums[i] = 0; });
+    const Values maxima = find_maxima(strip, p.x);
+    Values sums = {}, grads = {};
     with_flag(p.log, [&]<bool kIsLog>() {
-      for_each_terms<kIsLog>([&](int, const Values&, const Values& grad) {
-        repeat<kLength>([&](int i) { sums[i] += grad[i]; });
+      strip.for_each_step([&](int k) {
+        const Values x = strip.read(0, p.x, k), grad = strip.read(1, p.out_grad, k);
+        repeat<kLength>([&](int i) {
+          const auto weight = exponential<F>(x[i] - maxima[i]);
+          sums[i] += weight;
+          if (kIsLog) grads[i] += grad[i];
+          if (!kIsLog && x[i] != -kInfinity) grads[i] += weight * grad[i];
+        });
       });
     });
     strip.reduce(sums, std::plus());
-    repeat<kLength>([&](int i) { of_columns[i].value = sums[i]; });
+    strip.reduce(grads, std::plus());
+    repeat<kLength>([&](int i) {
+      of_columns[i] = {{maxima[i], sums[i]}, p.log ? 0 : grads[i], p.log ? grads[i] : 0};
+    });
   }
 
   template <bool kIsLog>
   JK_DEVICE void write() const {
-    for_each_terms<kIsLog>([&](int k, const Values& probabilities, Values& grad) {
-      repeat<kLength>([&](int i) { grad[i] -= probabilities[i] * of_columns[i].value; });
+    LogitGradient<F> gradients[kLength];
+    repeat<kLength>([&](int i) { gradients[i] = LogitGradient<F>(of_columns[i]); });
+    strip.for_each_step([&](int k) {
+      const Values x = strip.read(0, p.x, k);
+      Values grad = strip.read(1, p.out_grad, k);
+      repeat<kLength>([&](int i) { grad[i] = gradients[i].template at<kIsLog>(x[i], grad[i]); });
       strip.write(p.x_grad, k, grad);
     });
   }
@@ -281,7 +281,7 @@ struct StripParams {
 };
 
 template <template <class> class Pass, class F>
-__global__ void __launch_bounds__(kMaxStripThreads, 3)
+__global__ void __launch_bounds__(kMaxStripThreads, sizeof(typename F::Real) == 4 ? 3 : 2)
     strip_kernel(const __grid_constant__ StripParams<Pass<F>> launch) {
   extern __shared__ __align__(16) char strip_shared[];
   const Strip<F> strip(launch.plan, strip_shared);
@@ -355,14 +355,15 @@ void launch_pass(const Params& params, Shape shape, Strided strided, Context con
   const auto run = [&]<class F>(F) { launch_strips<Pass, F>(params, shape, strided, context); };
   if (has_float64(streamed)) return run(Format<double, 1>());
   if (strided.inner % 8 == 0) return with_float_format(streamed, run);
-  return strided.inner % 4 == 0 ? run(Format<float, 4>()) : run(Format<float, 1>());
+  if (strided.inner % 4 == 0) return run(Format<float, 4>());
+  with_float_format(streamed, [&]<class F>(F) { run(typename F::Scalar()); });
 }
 
 }  // namespace
 
 size_t strided_workspace_bytes(Shape shape, int64_t inner) {
   const int pieces = shape.width > kAlwaysFittingWidth ? ceil_div(shape.width, kPieceWidth) : 0;
-  return std::max<size_t>(shape.rows() * inner * pieces, 1) * 2 * sizeof(double);
+  return std::max<size_t>(shape.rows() * inner * pieces, 1) * kMaxStatisticBytes;
 }
 
 void launch(const SoftmaxForward& p, Shape shape, Strided strided, Context context) {
@@ -370,7 +371,7 @@ void launch(const SoftmaxForward& p, Shape shape, Strided strided, Context conte
 }
 
 void launch(const SoftmaxBackward& p, Shape shape, Strided strided, Context context) {
-  launch_pass<Backward>(p, shape, strided, context, {p.saved, p.out_grad, p.x_grad});
+  launch_pass<Backward>(p, shape, strided, context, {p.x, p.out_grad, p.x_grad});
 }
 
 }  // namespace jaxkern::rowwise

@@ -53,7 +53,8 @@ struct PerRow {
   }
 };
 
-// Every thread of a block, and of its cluster, must make the same calls.
+// A team of more than a warp is a whole block. Every thread of a block, and of its cluster, must
+// make the same calls.
 template <class Statistic>
 class Team {
  public:
@@ -82,8 +83,7 @@ class Team {
     Statistic* const of_warps = slots_ + half * warps;
     if (lane_index() == 0) of_warps[threadIdx.x / kWarpSize] = own;
     __syncthreads();
-    own = merge(of_warps + (lanes_ == blockDim.x ? 0 : threadIdx.x & -lanes_) / kWarpSize,
-                lanes_ / kWarpSize);
+    own = merge(of_warps, warps);
 
 #if __CUDA_ARCH__ >= 900
     // Unlike a cluster's barrier, these messages do not wait for earlier global stores.

@@ -43,8 +43,6 @@ class Derived:
     """That result, in float32 or wider."""
     rule: Callable[[Arrays, Any], jax.Array]
     """The gradient, unsummed, from the source and the saved arrays, and the options."""
-    reads: Collection[str] = ()
-    """Operands that the rule needs and the backward pass does not."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)

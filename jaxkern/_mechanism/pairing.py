@@ -82,25 +82,19 @@ def _by_name(call: Call, results: list[Any]) -> dict[str, Any]:
 
 def _forward(
     call: Call, gradients: tuple[Result, ...], *primals: Any
-) -> tuple[list[jax.Array], tuple[Arrays, Arrays]]:
+) -> tuple[list[jax.Array], Arrays]:
     operation, operands = call.operation, call.named([primal.value for primal in primals])
     outputs = [result.name for result in call.results]
     saved = operation.saved(operands, call.options)
     call = forward_call(operation, operands, call.options, call.implementation, {*outputs, *saved})
     arrays = operands | _by_name(call, primitive.bind(call, *operands.values()))
-
-    def only(names: Collection[str]) -> Arrays:
-        return {name: x for name, x in arrays.items() if name in names}
-
-    rules = operation.derived
-    reads = [name for x in gradients if x.name in rules for name in rules[x.name].reads]
-    return [arrays[name] for name in outputs], (only(saved), only(reads))
+    return [arrays[name] for name in outputs], {k: x for k, x in arrays.items() if k in saved}
 
 
 def _backward(
-    forward: Call, gradients: tuple[Result, ...], kept: tuple[Arrays, Arrays], cotangents: list[Any]
+    forward: Call, gradients: tuple[Result, ...], saved: Arrays, cotangents: list[Any]
 ) -> tuple[jax.Array | None, ...]:
-    operation, (saved, read_by_derived) = forward.operation, kept
+    operation = forward.operation
     operands = dict(saved)
     for name, cotangent in _by_name(forward, cotangents).items():
         if not isinstance(cotangent, SymbolicZero):
@@ -123,7 +117,7 @@ def _backward(
         forward, direction=operation.backward, operands=names, results=tuple(results)
     )
     grads = _by_name(call, primitive.bind(call, *(operands[name] for name in names)))
-    known = saved | read_by_derived | grads
+    known = saved | grads
     grads |= {x.name: dispatch.finish(x, rules[x.name].rule(known, call.options)) for x in derived}
     grads |= {name: grads[other] for name, other in equal.items()}
     return tuple(

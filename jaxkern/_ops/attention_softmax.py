@@ -24,11 +24,11 @@ ATTENTION_SOFTMAX = primitive.register(
         independent={"heads"},
         broadcast={"bias", "mask", "scale", "alibi_slopes", "query_offset"},
         results=lambda operands, options: {"out": operands["x"].dtype},
-        saved=lambda operands, options: ("out", "scale", "query_offset"),
+        saved=lambda operands, options: operands,
         required={"out", "x_grad", "out_grad"},
         derived={
             "bias_grad": Derived("logit_grad", reference.bias_grad),
-            "scale_grad": Derived("logit_grad", reference.scale_grad, reads={"x"}),
+            "scale_grad": Derived("logit_grad", reference.scale_grad),
             "alibi_slopes_grad": Derived("logit_grad", reference.alibi_slopes_grad),
         },
         uncovered=rows.uncovered,

@@ -15,20 +15,8 @@ from jaxkern._mechanism import flattening, pairing, primitive
 from jaxkern._mechanism.declaration import Arrays, Implementation, Operation, Pass, Shaped
 from jaxkern._ops import arguments, rows
 from jaxkern.reference import softmax as reference
-from jaxkern.reference.rows import wide_dtype
 
 Axis = int | Sequence[int] | None
-
-_STATISTICS = ("maximum", "log_sum")
-
-
-def _results(operands: Shaped, options: reference.Options) -> dict[str, Any]:
-    return {"out": options.dtype} | dict.fromkeys(_STATISTICS, wide_dtype(operands["x"]))
-
-
-def _saved(operands: Shaped, options: reference.Options) -> tuple[str, ...]:
-    # The exponential of a rounded log-probability would be far less accurate than the input.
-    return ("x", "mask", *_STATISTICS) if options.log else ("out",)
 
 
 def _strided_workspace(buffers: Shaped) -> int:
@@ -37,7 +25,7 @@ def _strided_workspace(buffers: Shaped) -> int:
 
 
 def _axes(inner: str) -> dict[str, str]:
-    return dict.fromkeys(("x", "mask", "out"), f"width {inner}") | dict.fromkeys(_STATISTICS, inner)
+    return dict.fromkeys(("x", "mask", "out"), f"width {inner}")
 
 
 _LAST_AXIS = Operation(
@@ -47,8 +35,8 @@ _LAST_AXIS = Operation(
     backward=Pass("jaxkern_softmax_backward", reference.backward, rows.workspace),
     axes=_axes(""),
     broadcast={"mask"},
-    results=_results,
-    saved=_saved,
+    results=lambda operands, options: {"out": options.dtype},
+    saved=lambda operands, options: ("x", "mask"),
     required={"out", "x_grad", "out_grad"},
     uncovered=rows.uncovered,
     attributes=lambda options: {"log": options.log},

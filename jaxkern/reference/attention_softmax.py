@@ -27,6 +27,31 @@ class Options:
 
 
 def forward(operands: Arrays, options: Options) -> Arrays:
+    return {"out": softmax.probabilities(_logits(operands, options), -1)}
+
+
+def backward(operands: Arrays, options: Options) -> Arrays:
+    logit_grad = softmax.logit_grad(_logits(operands, options), operands["out_grad"], -1)
+    return {"x_grad": logit_grad * _scale(operands, options), "logit_grad": logit_grad}
+
+
+def bias_grad(arrays: Arrays, options: Options) -> jax.Array:
+    return arrays["logit_grad"]
+
+
+def scale_grad(arrays: Arrays, options: Options) -> jax.Array:
+    x = jnp.where(arrays["logit_grad"] == 0, 0, arrays["x"]).astype(arrays["logit_grad"].dtype)
+    return (arrays["logit_grad"] * x).sum((-3, -2, -1))
+
+
+def alibi_slopes_grad(arrays: Arrays, options: Options) -> jax.Array:
+    logit_grad = arrays["logit_grad"]
+    distance = positions.distance(logit_grad, _offset(arrays, options))
+    return -(logit_grad * distance).sum((-2, -1))
+
+
+def _logits(operands: Arrays, options: Options) -> jax.Array:
+    """Wide, and `-inf` where a key is hidden."""
     x = operands["x"].astype(rows.wide_dtype(operands["x"]))
     offset = _offset(operands, options)
     visible = ~jnp.isneginf(x) & operands.get("mask", True)
@@ -40,27 +65,7 @@ def forward(operands: Arrays, options: Options) -> Arrays:
         logits += operands["bias"].astype(x.dtype)
     if "alibi_slopes" in operands:
         logits -= operands["alibi_slopes"][..., None, None] * positions.distance(x, offset)
-    return {"out": softmax.probabilities(jnp.where(visible, logits, -jnp.inf), -1)}
-
-
-def backward(operands: Arrays, options: Options) -> Arrays:
-    logit_grad = softmax.logit_grad(operands["out"], operands["out_grad"], -1)
-    return {"x_grad": logit_grad * _scale(operands, options), "logit_grad": logit_grad}
-
-
-def bias_grad(arrays: Arrays, options: Options) -> jax.Array:
-    return arrays["logit_grad"]
-
-
-def scale_grad(arrays: Arrays, options: Options) -> jax.Array:
-    x = jnp.where(arrays["out"] == 0, 0, arrays["x"]).astype(arrays["logit_grad"].dtype)
-    return (arrays["logit_grad"] * x).sum((-3, -2, -1))
-
-
-def alibi_slopes_grad(arrays: Arrays, options: Options) -> jax.Array:
-    logit_grad = arrays["logit_grad"]
-    distance = positions.distance(logit_grad, _offset(arrays, options))
-    return -(logit_grad * distance).sum((-2, -1))
+    return jnp.where(visible, logits, -jnp.inf)
 
 
 def _scale(operands: Arrays, options: Options) -> jax.Array | float:

@@ -1,7 +1,7 @@
 """Softmax and log-softmax in plain JAX.
 
 `x` is `[..., W]` with `axis=-1`, or `[..., W, inner]` with `axis=-2`. `mask` may have size 1 on any
-axis. `maximum` and `log_sum` lack the axis of size `W`.
+axis.
 """
 
 import dataclasses
@@ -26,22 +26,15 @@ def forward(operands: Arrays, options: Options) -> Arrays:
     x, axis = _logits(operands), options.axis
     if not options.log:
         return {"out": probabilities(x, axis)}
-    maximum, log_sum = rows.log_sum_exp(x, axis)
-    visible, out = _log_probabilities(x, maximum, log_sum, operands)
-    return {
-        "out": jnp.where(visible, out, -jnp.inf),
-        "maximum": maximum.squeeze(axis),
-        "log_sum": log_sum.squeeze(axis),
-    }
+    visible, out = _log_probabilities(x, axis, operands)
+    return {"out": jnp.where(visible, out, -jnp.inf)}
 
 
 def backward(operands: Arrays, options: Options) -> Arrays:
-    axis = options.axis
+    x, axis = _logits(operands), options.axis
     if not options.log:
-        return {"x_grad": logit_grad(operands["out"], operands["out_grad"], axis)}
-    x = _logits(operands)
-    maximum, log_sum = (jnp.expand_dims(operands[name], axis) for name in ("maximum", "log_sum"))
-    visible, out = _log_probabilities(x, maximum, log_sum, operands)
+        return {"x_grad": logit_grad(x, operands["out_grad"], axis)}
+    visible, out = _log_probabilities(x, axis, operands)
     out_grad = jnp.where(visible, operands["out_grad"].astype(x.dtype), 0)
     x_grad = out_grad - jnp.exp(out) * out_grad.sum(axis, keepdims=True)
     return {"x_grad": jnp.where(visible, x_grad, 0)}
@@ -55,11 +48,12 @@ def probabilities(x: jax.Array, axis: int) -> jax.Array:
     return jnp.where(jnp.isneginf(x), 0, terms / total)
 
 
-def logit_grad(out: jax.Array, out_grad: jax.Array, axis: int) -> jax.Array:
-    out = out.astype(rows.wide_dtype(out))
+def logit_grad(x: jax.Array, out_grad: jax.Array, axis: int) -> jax.Array:
+    """Starts from the logits, since the rounding of the result would add to the error."""
+    out, hidden = probabilities(x, axis), jnp.isneginf(x)
     # A hidden entry's cotangent may be infinite, as that of p * log(p) is.
-    out_grad = jnp.where(out == 0, 0, out_grad.astype(out.dtype))
-    return out * (out_grad - (out * out_grad).sum(axis, keepdims=True))
+    out_grad = jnp.where(hidden, 0, out_grad.astype(x.dtype))
+    return jnp.where(hidden, 0, out * (out_grad - (out * out_grad).sum(axis, keepdims=True)))
 
 
 def _logits(operands: Arrays) -> jax.Array:
@@ -67,9 +61,8 @@ def _logits(operands: Arrays) -> jax.Array:
     return jnp.where(operands["mask"], x, -jnp.inf) if "mask" in operands else x
 
 
-def _log_probabilities(
-    x: jax.Array, maximum: jax.Array, log_sum: jax.Array, operands: Arrays
-) -> tuple[jax.Array, jax.Array]:
+def _log_probabilities(x: jax.Array, axis: int, operands: Arrays) -> tuple[jax.Array, jax.Array]:
     """Which entries are neither masked nor in an empty row, and the log-softmax, free of NaN."""
+    maximum, log_sum = rows.log_sum_exp(x, axis)
     empty = jnp.isneginf(log_sum)
     return ~empty & operands.get("mask", True), x - maximum - jnp.where(empty, 0, log_sum)
