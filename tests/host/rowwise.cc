@@ -1,0 +1,90 @@
+// Plans for GPUs that the other tests never meet, and broadcast offsets against brute force.
+#include <vector>
+
+#include "expect.h"
+#include "rowwise/plan.h"
+
+using namespace jaxkern;
+using namespace rowwise;
+
+Device make_device(int multiprocessors, int shared_kib, int largest_cluster) {
+  return {multiprocessors, shared_kib << 10, largest_cluster > 1, [=](LaunchShape shape) {
+            if (int(shape.cluster_blocks) > largest_cluster) return 0;
+            const int each =
+                std::min((shared_kib << 10) / shape.shared_bytes, 1024 / shape.threads);
+            return int(multiprocessors * each / shape.cluster_blocks * shape.cluster_blocks);
+          }};
+}
+
+void check_plan(Shape shape, const Demands& demands, const Device& device) {
+  const Plan plan = make_plan(shape, demands, device);
+  const auto [groups, rows, width] = shape;
+  const int length = demands.vector_length, threads = plan.threads();
+  EXPECT(threads % 32 == 0 && threads <= demands.max_threads, rows, width, threads);
+  EXPECT(plan.lanes <= 32 || plan.teams == 1, rows, width, plan.lanes);
+  EXPECT(int(plan.shared_bytes) <= device.max_shared_bytes, rows, width, plan.shared_bytes);
+  EXPECT(!plan.is_clustered || (plan.lanes > 32 && plan.pieces <= kMaxClusterBlocks), rows, width);
+  EXPECT(plan.pieces == 1 || plan.is_clustered || plan.pieces <= max_split_pieces(width), width);
+
+  const int64_t columns = int64_t{plan.pieces} * plan.lanes * plan.vectors * length;
+  for (int64_t row = 0; row < length; ++row) {
+    EXPECT(row * width % length + width <= columns, row, width, columns);
+  }
+
+  const int64_t stride = int64_t{plan.blocks_per_group} * plan.teams;
+  if (demands.keeps_columns) {
+    EXPECT(stride >= plan.batches || stride % plan.period == 0, rows, width, stride);
+    EXPECT(plan.blocks_per_group <= max_summing_blocks_per_group(shape), groups, rows, width);
+  } else {
+    EXPECT(stride >= plan.batches, rows, width, stride);
+  }
+
+  if (rows > 100) return;
+  std::vector<int> visits(rows);
+  for (int64_t batch = 0; batch < round_up(plan.batches, plan.teams); ++batch) {
+    for (int i = 0; i < demands.batch_rows; ++i) {
+      const int64_t row = first_row_of(batch, demands.batch_rows, plan.period) + i * plan.period;
+      if (row < rows) ++visits[row];
+    }
+  }
+  EXPECT(visits == std::vector<int>(rows, 1), rows, width);
+}
+
+void check_broadcast(unsigned kept_axes) {
+  const std::vector<int64_t> full = {2, 3, 1, 4, 5};
+  std::vector<int64_t> own = full;
+  for (int axis = 0; axis < 5; ++axis) own[axis] = kept_axes >> axis & 1 ? full[axis] : 1;
+  const Broadcast operand({}, own, full, 7, true);
+  for (int row = 0; row < 120; ++row) {
+    int64_t expected = 0;
+    for (int axis = 0, below = 120; axis < 5; ++axis) {
+      below /= full[axis];
+      expected = expected * own[axis] + row / below % full[axis] % own[axis];
+    }
+    EXPECT(operand.offset(row) == 7 * expected, kept_axes, row);
+  }
+}
+
+int main() {
+  // An H100, a slice of one, an A100 and a consumer card.
+  const Device devices[] = {make_device(132, 227, 16), make_device(14, 227, 8),
+                            make_device(108, 163, 1), make_device(28, 99, 1)};
+  // Softmax in 16 bits, the loss, and the norms' backward pass at its smallest and largest.
+  const Demands all_demands[] = {{8, 1, 448, 128, 16, 8, true, false},
+                                 {4, 1, 448, 256, 16, 20, false, false},
+                                 {8, 2, 320, 128, 64, 16, true, true},
+                                 {4, 2, 320, 128, 320, 32, true, true}};
+  for (const Device& device : devices) {
+    for (const Demands& demands : all_demands) {
+      for (int64_t rows : {1, 3, 17, 100, 5000}) {
+        for (int width = 1; width < 1 << 23; width += 1 + width / 19) {
+          for (int64_t groups : {1, 50}) check_plan({groups, rows, width}, demands, device);
+        }
+        for (int width = 2; width <= 1 << 24; width *= 2) {
+          for (int by : {-1, 0, 1}) check_plan({1, rows, width + by}, demands, device);
+        }
+      }
+    }
+  }
+  for (unsigned kept_axes = 0; kept_axes < 32; ++kept_axes) check_broadcast(kept_axes);
+}
