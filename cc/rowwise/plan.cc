@@ -44,24 +44,34 @@ class Planner {
   Plan best() const {
     const int64_t bytes = int64_t{vectors_} * demands_.vector_bytes;
     // A power of two divides the usual widths evenly.
-    const int64_t pieces =
-        bytes <= kUnclusteredBytes ? 1 : power_of_two_above(ceil_div(bytes, kBlockBytes));
+    const auto pieces_of = [=](int piece_bytes) -> int64_t {
+      return bytes <= kUnclusteredBytes ? 1 : power_of_two_above(ceil_div(bytes, piece_bytes));
+    };
 
-    // Pieces that meet only in global memory are read twice, if their elements have results.
-    if (demands_.statistic_bytes > 0 && demands_.writes_elements) {
+    if (prefers_one_launch(bytes)) {
       const int64_t to_fill =
           std::min(device_.multiprocessors / (shape_.groups * batches_), bytes / kFewestBytes);
-      const int most = device_.has_clusters ? kMaxClusterBlocks : 1;
-      const Plan plan = with_pieces(std::min<int64_t>(std::max(pieces, to_fill), most), true);
+      const int64_t most = device_.has_clusters ? kMaxClusterBlocks : 1;
+      const Plan plan =
+          with_pieces(std::min(std::max(pieces_of(kBlockBytes), to_fill), most), true);
       if (plan.blocks_per_group > 0) return plan;
     }
-    const int most = std::max(max_split_pieces(shape_.width), 1);
-    const Plan plan = with_pieces(std::min<int64_t>(pieces, most), false);
+    const int64_t pieces = pieces_of(demands_.keeps_columns ? kBlockBytes / 2 : kBlockBytes);
+    const int64_t most = std::max(max_split_pieces(shape_.width), 1);
+    const Plan plan = with_pieces(std::min(pieces, most), false);
     if (plan.blocks_per_group == 0) throw std::runtime_error("too little shared memory for a row");
     return plan;
   }
 
  private:
+  // Pieces that meet only in global memory are read twice, if their elements have results. That
+  // still beats a few huge clusters that keep their columns: odd rows need them in eights.
+  bool prefers_one_launch(int64_t bytes) const {
+    if (demands_.statistic_bytes == 0 || !demands_.writes_elements) return false;
+    const int largest_block = period_ > 1 ? kBlockBytes : 2 * kBlockBytes;
+    return !demands_.keeps_columns || bytes <= kMaxClusterBlocks * largest_block;
+  }
+
   // Has no blocks if the device cannot run it.
   Plan with_pieces(int pieces, bool is_clustered) const {
     Plan plan = {};
@@ -88,7 +98,9 @@ class Planner {
 
   // Long shares make a thread's fixed costs small, and short ones keep accesses close in time.
   int count_lanes(int vectors, bool fills_block) const {
-    const int share = std::max(demands_.thread_bytes / demands_.vector_bytes, 2);
+    const bool has_odd_pieces = fills_block && period_ > 1 && !demands_.keeps_columns;
+    const int share =
+        std::max(demands_.thread_bytes / demands_.vector_bytes, has_odd_pieces ? 8 : 2);
     if (fills_block || 2 * vectors > 3 * share * kWarp) {
       const int lanes = round_up(ceil_div(vectors, share) - kWarp / 4, kWarp);
       return std::clamp(lanes, fills_block ? kFewestThreads : kWarp, demands_.max_threads);

@@ -18,7 +18,6 @@ struct LogitRow : RowOperation<F> {
   using Params = ParamsType;
   using Real = typename F::Real;
   using Values = typename F::Values;
-  [[maybe_unused]] static constexpr int kLength = F::kLength;
   static constexpr int kThreadBytes = F::kPaysForEdges ? 256 : 128;
 
   const Params& p;
@@ -61,7 +60,7 @@ struct LogitRow : RowOperation<F> {
         if constexpr (kIsGeneral && !F::kIsPlain) {
           apply_options(spot, x);
         } else if constexpr (!F::kIsPlain) {
-          repeat<kLength>([&](int i) { x[i] *= scale; });
+          repeat<F::kLength>([&](int i) { x[i] *= scale; });
         }
         spot.hide(x, -kInfinity);
         visit(spot, x, kIsGeneral);
@@ -71,14 +70,14 @@ struct LogitRow : RowOperation<F> {
 
   // A score or a bias of -inf hides its element, whatever else applies.
   JK_DEVICE void apply_options(Spot<F> spot, Values& x) const {
-    repeat<kLength>([&](int i) { x[i] = x[i] == -kInfinity ? x[i] : x[i] * scale; });
+    repeat<F::kLength>([&](int i) { x[i] = x[i] == -kInfinity ? x[i] : x[i] * scale; });
     if (p.bias) {
       const Values bias = spot.gather(p.bias, bias_offset);
-      repeat<kLength>([&](int i) { x[i] = bias[i] == -kInfinity ? bias[i] : x[i] + bias[i]; });
+      repeat<F::kLength>([&](int i) { x[i] = bias[i] == -kInfinity ? bias[i] : x[i] + bias[i]; });
     }
     if (p.alibi_slopes) {
       const Real distance = position - spot.column;
-      repeat<kLength>([&](int i) { x[i] -= slope * abs(distance - i); });
+      repeat<F::kLength>([&](int i) { x[i] -= slope * abs(distance - i); });
     }
     if (p.mask) spot.for_each_masked(p.mask, mask_offset, [&](int i) { x[i] = -kInfinity; });
   }
