@@ -23,6 +23,7 @@ pytest.register_assert_rewrite("rounding", "attention_trial", "row_trial")
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "large: takes up to 30 GB of the GPU, so runs best alone")
     config.addinivalue_line("markers", "gpu: needs the kernels, and is skipped without them")
     config.addinivalue_line("markers", "ampere: its kernels run from Ampere on, not only on Hopper")
     config.addinivalue_line("markers", "host: runs on the CPU even where there is a GPU")

@@ -24,6 +24,7 @@ def test_more_than_65535(implementation, axis):
     assert_same(run(repeat(small), implementation=implementation), expected, jnp.bfloat16)
 
 
+@pytest.mark.large
 def test_more_than_2_to_the_31_elements(implementation):
     # One array serves as all four inputs, which keeps the whole test near 30 GB.
     batch, entries = 8200, (0, 8191, 8192, 8199)

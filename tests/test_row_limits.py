@@ -42,6 +42,7 @@ def check_sampled_entries(case, implementation):
     trial.assert_results(case, actual, trial.run_on_cpu([case])[0], case.exact())
 
 
+@pytest.mark.large
 def test_more_than_2_to_the_31_elements(implementation):
     # All in one test, because a process keeps the GPU memory that it has once used.
     for case in [
