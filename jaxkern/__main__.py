@@ -10,7 +10,6 @@ import jax
 
 import jaxkern
 from jaxkern import _extension
-from jaxkern._mechanism import primitive
 
 
 def _cuda_plugins() -> list[str]:
@@ -60,15 +59,9 @@ def report() -> str:
 
 
 def _verdict(gpus: Sequence[Any], no_gpu: str | None) -> list[str]:
-    obstacles = {x.name: _extension.obstacle(gpus, x.generation) for x in primitive.operations}
-    blocked = {name: cause for name, cause in obstacles.items() if cause}
-    if no_gpu or len(blocked) == len(obstacles):
-        causes = dict.fromkeys(x for x in (*blocked.values(), no_gpu) if x)
+    if causes := [x for x in (_extension.obstacle(gpus), no_gpu) if x]:
         heading = "The kernels will not run here, so calls use the plain-JAX reference:"
         return [heading, *(f"- {cause}." for cause in causes)]
-    if blocked:
-        heading = "The kernels will run here, except that these use the plain-JAX reference:"
-        return [heading, *(f"- {name}: {cause}." for name, cause in blocked.items())]
     return ["The kernels will run here."]
 
 

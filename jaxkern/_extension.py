@@ -2,27 +2,12 @@
 
 import importlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 
 _MODULE = "jaxkern._kernels"
-
-
-class Generation(NamedTuple):
-    """The GPUs that an operation's kernels run on."""
-
-    capability: float
-    or_later: bool
-    example: str
-
-    def includes(self, gpu: Any) -> bool:
-        capability = float(gpu.compute_capability)
-        return capability >= self.capability if self.or_later else capability == self.capability
-
-
-HOPPER = Generation(9.0, False, "a Hopper GPU such as the H100")
-AMPERE_OR_LATER = Generation(8.0, True, "an Ampere GPU such as the A100, or a later one")
+_OLDEST_CAPABILITY = 8.0
 
 
 def _load() -> tuple[Any, str | None]:
@@ -58,19 +43,19 @@ def format_cuda_version(version: int) -> str:
     return f"{version // 1000}.{version % 1000 // 10}"
 
 
-def obstacle(gpus: Sequence[Any], generation: Generation) -> str | None:
-    """Why kernels for that generation cannot run on these GPUs, with the fix, or None.
+def obstacle(gpus: Sequence[Any]) -> str | None:
+    """Why the kernels cannot run on these GPUs, with the fix, or None.
 
     With no GPU given, the program is bound for another machine, which is taken to be fit.
     """
     if kernels is None:
         return load_failure
     for gpu in gpus:
-        if not generation.includes(gpu):
-            needed = f"{generation.capability}{' or later' if generation.or_later else ''}"
+        if float(gpu.compute_capability) < _OLDEST_CAPABILITY:
             return (
-                f"the kernels need compute capability {needed}, but {gpu.device_kind} has "
-                f"{gpu.compute_capability}. Use {generation.example}"
+                f"the kernels need compute capability {_OLDEST_CAPABILITY} or later, but "
+                f"{gpu.device_kind} has {gpu.compute_capability}. Use an Ampere GPU such as the "
+                "A100, or a later one"
             )
     # A driver runs code from any toolkit of its own major version.
     if gpus and kernels.driver_version() // 1000 < kernels.cuda_version // 1000:

@@ -25,7 +25,6 @@ pytest.register_assert_rewrite("rounding", "attention_trial", "row_trial")
 def pytest_configure(config):
     config.addinivalue_line("markers", "large: takes up to 30 GB of the GPU, so runs best alone")
     config.addinivalue_line("markers", "gpu: needs the kernels, and is skipped without them")
-    config.addinivalue_line("markers", "ampere: its kernels run from Ampere on, not only on Hopper")
     config.addinivalue_line("markers", "host: runs on the CPU even where there is a GPU")
     config.addinivalue_line("markers", "falls_back: makes calls that no kernel covers")
     config.addinivalue_line("filterwarnings", "error::jaxkern.FallbackWarning")
@@ -38,12 +37,10 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture
-def implementation(request):
-    """`"cuda"` where the test's kernels run, so that none passes on the reference; else None."""
-    portable = request.node.get_closest_marker("ampere")
-    generation = _extension.AMPERE_OR_LATER if portable else _extension.HOPPER
+def implementation():
+    """`"cuda"` where the kernels run, so that no test passes on the reference; else None."""
     gpus = _extension.local_gpus()
-    if gpus and _extension.obstacle(gpus, generation) is None:
+    if gpus and _extension.obstacle(gpus) is None:
         return "cuda"
     if os.environ.get("JAXKERN_REQUIRE_GPU") == "1":
         pytest.fail(f"JAXKERN_REQUIRE_GPU=1, but:\n{report()}", pytrace=False)

@@ -25,8 +25,6 @@ class Row:
     result_specs: tuple[P, ...]
     custom_calls: tuple[str, ...] = ()
     """The forward and the backward call, or nothing if no kernel covers the row."""
-    ampere: bool = True
-    """Whether the kernels run from Ampere on, and not on Hopper alone."""
     result_dtype: object = None
     """The first result's, if not the first argument's."""
     kernel_shard: tuple[int, ...] | None = None
@@ -141,7 +139,6 @@ ROWS = [
         specs=(_HEADS, _HEADS, _HEADS, P()),
         result_specs=(_HEADS, P("data", None, "model")),
         custom_calls=_calls("attention"),
-        ampere=False,
     ),
     Row(
         "attention_with_weights",
@@ -250,9 +247,7 @@ ROWS = [
 
 
 def _marks(row):
-    if not row.custom_calls:
-        return pytest.mark.host
-    return pytest.mark.ampere if row.ampere else ()
+    return () if row.custom_calls else pytest.mark.host
 
 
 every_row = pytest.mark.parametrize(

@@ -9,8 +9,6 @@ import jaxkern as jk
 from rounding import assert_same
 from row_trial import FLOATS, check, cross_entropy, linear_cross_entropy, run, run_on_cpu
 
-pytestmark = pytest.mark.ampere
-
 BF16, F16, F32, F64 = FLOATS
 OPTIONS = {"label_smoothing": 0.2, "z_loss": 0.03, "softcap": 3.0}
 every_reduction = pytest.mark.parametrize("reduction", ["none", "sum", "mean"])

@@ -144,14 +144,10 @@ def test_unfit_machine_warns_or_raises(row, extension, monkeypatch, capability, 
 
 @rows_with_kernels
 @pytest.mark.parametrize("capability", ["8.0", "8.9", "10.0", "12.0"])
-def test_other_generations_run_only_portable_kernels(row, extension, monkeypatch, capability):
+def test_other_generations_run_the_kernels(row, extension, monkeypatch, capability):
     monkeypatch.setattr(_extension, "local_gpus", lambda: [fake_gpu(capability)])
     monkeypatch.setattr(extension, "driver_version", lambda: 13000)
-    if row.ampere:
-        assert row.custom_calls[0] in custom_calls(lower(row.bound(None), *row.arguments()))
-        return
-    with pytest.warns(jk.FallbackWarning, match=f"Some GPU has {capability}"):
-        assert custom_calls(lower(row.bound(None), *row.arguments())) == []
+    assert row.custom_calls[0] in custom_calls(lower(row.bound(None), *row.arguments()))
 
 
 @rows_with_kernels

@@ -10,8 +10,6 @@ import jaxkern as jk
 from rounding import assert_same
 from row_trial import FLOATS, NORMS, check, norm, run
 
-pytestmark = pytest.mark.ampere
-
 BF16, F16, F32, F64 = FLOATS
 
 

@@ -43,7 +43,6 @@ def test_every_custom_call_has_a_handler():
     assert declared == set(_extension.kernels.handlers())
 
 
-@pytest.mark.ampere
 def test_command_says_whether_kernels_run(tmp_path, implementation):
     text = python("-m", "jaxkern", cwd=tmp_path)
     assert jk.__version__ in text
@@ -55,8 +54,8 @@ def test_command_says_whether_kernels_run(tmp_path, implementation):
     ("capability", "driver", "plugins", "expected"),
     [
         ("9.0", 13000, ["plugin"], "The kernels will run here"),
-        ("8.6", 13000, ["plugin"], "reference:\n- dot_product_attention: the kernels need"),
-        ("10.0", 13000, ["plugin"], "Some GPU has 10.0. Use a Hopper GPU"),
+        ("8.0", 13000, ["plugin"], "The kernels will run here"),
+        ("10.0", 13000, ["plugin"], "The kernels will run here"),
         ("7.5", 13000, ["plugin"], "8.0 or later, but Some GPU has 7.5. Use an Ampere GPU"),
         ("9.0", 11040, ["plugin"], "only CUDA 11.4. Update the driver"),
         (None, 0, [], "no NVIDIA driver"),

@@ -7,8 +7,6 @@ import pytest
 
 import jaxkern as jk
 
-pytestmark = pytest.mark.ampere
-
 
 @pytest.mark.parametrize(("scale", "first"), [(0.0, 0.5), (-1.0, 1 / (1 + np.exp(-1)))])
 def test_minus_infinity_hides_a_score_under_any_scale(implementation, scale, first):

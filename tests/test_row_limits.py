@@ -11,7 +11,7 @@ import jaxkern as jk
 import row_trial as trial
 from row_trial import WEIGHTS
 
-pytestmark = [pytest.mark.gpu, pytest.mark.ampere]
+pytestmark = pytest.mark.gpu
 
 BF16 = jnp.bfloat16
 

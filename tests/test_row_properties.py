@@ -6,8 +6,6 @@ import pytest
 import row_trial as trial
 from row_trial import FLOATS, NORMS, WEIGHTS
 
-pytestmark = pytest.mark.ampere
-
 
 def draw(rng):
     def one_of(*choices):

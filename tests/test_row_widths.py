@@ -11,8 +11,6 @@ import row_trial as trial
 from rounding import Exact, assert_same
 from row_trial import FLOATS, NORMS, WEIGHTS
 
-pytestmark = pytest.mark.ampere
-
 FUNCTIONS = (*NORMS, "softmax", "log_softmax", "attention_softmax", "cross_entropy")
 # More elements than all resident threads hold, and for the narrowest rows more rows than threads.
 MANY_ELEMENTS, MOST_ROWS = 12 * 2**20, 600_000

@@ -8,8 +8,6 @@ import jaxkern as jk
 from rounding import assert_same
 from row_trial import FLOATS, attention_softmax, check, run_on_cpu, softmax
 
-pytestmark = pytest.mark.ampere
-
 BF16, F16, F32, F64 = FLOATS
 both = pytest.mark.parametrize("function", ["softmax", "log_softmax"])
 

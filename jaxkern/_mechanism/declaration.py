@@ -7,8 +7,6 @@ from typing import Any, Literal, NamedTuple
 import jax
 import numpy as np
 
-from jaxkern._extension import Generation
-
 Implementation = Literal["cuda", "xla"] | None
 Arrays = dict[str, jax.Array]
 Shape = tuple[int, ...]
@@ -55,7 +53,6 @@ class Operation:
 
     name: str
     """The public function, for messages."""
-    generation: Generation
     forward: Pass
     backward: Pass
     axes: Mapping[str, str]

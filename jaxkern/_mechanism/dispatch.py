@@ -89,7 +89,7 @@ def use_kernel(call: Call, ctx: mlir.LoweringRuleContext, on_cuda: bool) -> bool
         )
     if cause is None:
         gpus = [x for x in _jax_internals.lowering_devices(ctx) if x.platform == "gpu"]
-        cause = _extension.obstacle(gpus or _extension.local_gpus(), call.operation.generation)
+        cause = _extension.obstacle(gpus or _extension.local_gpus())
     if cause is None:
         return True
 

@@ -98,7 +98,6 @@ _AXES = {
 ATTENTION = primitive.register(
     Operation(
         name="dot_product_attention",
-        generation=_extension.HOPPER,
         forward=Pass("jaxkern_attention_forward", reference.forward, _forward_workspace),
         backward=Pass("jaxkern_attention_backward", reference.backward, _backward_workspace),
         axes=_AXES,

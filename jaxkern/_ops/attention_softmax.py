@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxkern import _extension
 from jaxkern._mechanism import pairing, primitive
 from jaxkern._mechanism.declaration import Derived, Implementation, Operation, Pass
 from jaxkern._ops import arguments, rows
@@ -17,7 +16,6 @@ _SCORES = dict.fromkeys(("x", "out", "bias", "mask", "logit_grad"), "heads queri
 ATTENTION_SOFTMAX = primitive.register(
     Operation(
         name="attention_softmax",
-        generation=_extension.AMPERE_OR_LATER,
         forward=Pass("jaxkern_attention_softmax_forward", reference.forward, rows.workspace),
         backward=Pass("jaxkern_attention_softmax_backward", reference.backward, rows.workspace),
         axes=_SCORES | {"scale": "", "alibi_slopes": "heads", "query_offset": ""},

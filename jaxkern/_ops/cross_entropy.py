@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxkern import _extension
 from jaxkern._mechanism import pairing, primitive
 from jaxkern._mechanism.declaration import Implementation, Operation, Pass, Shaped
 from jaxkern._ops import arguments, rows
@@ -35,7 +34,6 @@ def _results(operands: Shaped, options: reference.Options) -> dict[str, Any]:
 CROSS_ENTROPY = primitive.register(
     Operation(
         name="cross_entropy",
-        generation=_extension.AMPERE_OR_LATER,
         forward=Pass(
             "jaxkern_cross_entropy_forward",
             reference.forward,

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxkern import _extension
 from jaxkern._mechanism import dispatch, pairing, primitive, weighted_sum
 from jaxkern._mechanism.declaration import Arrays, Implementation, Operation, Pass, Shaped
 from jaxkern._ops import arguments, cross_entropy
@@ -42,7 +41,6 @@ _OPERANDS = {"x": "features", "weight": "classes features", "bias": "classes", "
 LINEAR_CROSS_ENTROPY = primitive.register(
     Operation(
         name="linear_cross_entropy",
-        generation=_extension.AMPERE_OR_LATER,
         forward=_pass("jaxkern_linear_cross_entropy_forward", reference.forward),
         backward=_pass("jaxkern_linear_cross_entropy_backward", reference.backward),
         axes=_OPERANDS | {"loss": ""},

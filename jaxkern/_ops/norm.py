@@ -42,7 +42,6 @@ _ROWS = ("x", "residual", "total", "scale", "bias", "input_bias", "out")
 LAYER_NORM = primitive.register(
     Operation(
         name="layer_norm",
-        generation=_extension.AMPERE_OR_LATER,
         forward=Pass("jaxkern_norm_forward", reference.forward, rows.workspace),
         backward=Pass("jaxkern_norm_backward", reference.backward, _backward_workspace),
         axes=dict.fromkeys(_ROWS, "width") | {"mean": "", "variance": ""},

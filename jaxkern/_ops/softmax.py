@@ -30,7 +30,6 @@ def _axes(inner: str) -> dict[str, str]:
 
 _LAST_AXIS = Operation(
     name="softmax",
-    generation=_extension.AMPERE_OR_LATER,
     forward=Pass("jaxkern_softmax_forward", reference.forward, rows.workspace),
     backward=Pass("jaxkern_softmax_backward", reference.backward, rows.workspace),
     axes=_axes(""),
