@@ -1,59 +1,50 @@
-"""The attention family: its shapes, its contenders and its oracle."""
+"""The attention family: its contenders, and its shapes without options."""
 
+import dataclasses
 import functools
 import importlib.util
+from types import ModuleType
 
 import jax
-import jax.numpy as jnp
 
 import jaxkern as jk
+import plain_attention as plain
 from harness import Case, Function
 from results import FORWARD, OURS, TRAINING
+
+Shape = tuple[int, int, int, int]
 
 K = 1024
 # XLA holds about four float32 arrays of scores, and an H100 gives JAX 60 GiB.
 XLA_MAX_SCORES = 2**31
 
+OUR_CALL = functools.partial(jk.dot_product_attention, implementation="cuda")
+PEER_CALLS = {
+    "cuDNN": functools.partial(jax.nn.dot_product_attention, implementation="cudnn"),
+    "XLA": functools.partial(jax.nn.dot_product_attention, implementation="xla"),
+}
 
-def oracle(query: jax.Array, key: jax.Array, value: jax.Array, *, is_causal: bool) -> jax.Array:
-    """Textbook attention, one head at a time so that long sequences fit."""
-    batch, length, heads, size = query.shape
 
-    def by_head(array: jax.Array) -> jax.Array:
-        array = jnp.repeat(array, heads // array.shape[2], axis=2)
-        return array.swapaxes(1, 2).reshape(batch * heads, -1, size)
-
-    @jax.checkpoint
-    def attend(head: list[jax.Array]) -> jax.Array:
-        q, k, v = head
-        scores = q @ k.T * size**-0.5
-        if is_causal:
-            scores = jnp.where(jnp.tri(*scores.shape, dtype=bool), scores, -jnp.inf)
-        return jax.nn.softmax(scores) @ v
-
-    output = jax.lax.map(attend, [by_head(array) for array in (query, key, value)])
-    return output.reshape(batch, heads, length, size).swapaxes(1, 2)
+def flash_attention_3(head_size: int) -> ModuleType | None:
+    """Its module, if it is installed. The wheel is built for one head size."""
+    if head_size == 128 and importlib.util.find_spec("flash_attn3_jax"):
+        return importlib.import_module("flash_attn3_jax")
+    return None
 
 
 def _contenders(head_size: int, scores: int) -> dict[str, Function]:
-    contenders = {
-        OURS: functools.partial(jk.dot_product_attention, implementation="cuda"),
-        "cuDNN": functools.partial(jax.nn.dot_product_attention, implementation="cudnn"),
-    }
-    # Its wheel is built for this one head size.
-    if head_size == 128 and importlib.util.find_spec("flash_attn3_jax"):
-        from flash_attn3_jax import flash_mha
-
-        contenders["FA3"] = flash_mha
+    contenders = {OURS: OUR_CALL, "cuDNN": PEER_CALLS["cuDNN"]}
+    if flash := flash_attention_3(head_size):
+        contenders["FA3"] = flash.flash_mha
     if scores <= XLA_MAX_SCORES:
-        contenders["XLA"] = functools.partial(jax.nn.dot_product_attention, implementation="xla")
+        contenders["XLA"] = PEER_CALLS["XLA"]
     return contenders
 
 
 def case(
     group: str,
     label: str,
-    shape: tuple[int, int, int, int],
+    shape: Shape,
     *,
     causal: bool,
     keys: int | None = None,
@@ -77,7 +68,7 @@ def case(
             name: functools.partial(function, is_causal=causal)
             for name, function in _contenders(size, scores).items()
         },
-        oracle=functools.partial(oracle, is_causal=causal) if timed else None,
+        oracle=functools.partial(plain.attention, is_causal=causal) if timed else None,
         work={FORWARD: operations, TRAINING: 3.5 * operations},
         unit="TFLOP/s",
     )
@@ -126,9 +117,28 @@ def memory() -> list[Case]:
     ]
 
 
+def forced_portable(case: Case) -> Case:
+    return dataclasses.replace(
+        case,
+        group=f"portable, {case.group}",
+        contenders={name: case.contenders[name] for name in (OURS, "cuDNN")},
+        unit="ms",
+        environment={"JAXKERN_PORTABLE": "1"},
+    )
+
+
+def portable() -> list[Case]:
+    return [
+        forced_portable(case(f"head size {d}", "4k", (4, 4 * K, 2048 // d, d), causal=causal))
+        for d in (64, 128)
+        for causal in (False, True)
+    ]
+
+
 SUITES = {
     "attention-dense": dense,
     "attention-off-grid": off_grid,
     "attention-accuracy": accuracy,
     "attention-memory": memory,
+    "attention-portable": portable,
 }

@@ -1,7 +1,10 @@
 """Compiles, checks and times the contenders of any family of kernels."""
 
+import contextlib
 import dataclasses
 import functools
+import itertools
+import os
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -9,9 +12,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import timing
-from results import FORWARD, PASSES, TRAINING, Outcome, Row
+from results import FORWARD, PASSES, PLAIN, TRAINING, Outcome, Row
 
 Function = Callable[..., Any]
 Program = Future[jax.stages.Compiled]
@@ -34,14 +38,21 @@ class Case:
     contenders: dict[str, Function]
     # Called in float64. A case too large to have one is run once and not timed.
     oracle: Function | None
-    # Operations or bytes of each pass, and the name of 10^12 of them a second; or None and "ms".
+    # Operations or bytes of each pass, if they are counted.
     work: dict[str, float] | None
+    # The name of 10^12 of those a second, or "ms".
     unit: str
     # Groups that are summarized together.
     family: str = ""
     no_gradient: Collection[str] = ()
     # Inputs are standard normal, unless a function here makes something else of that.
     from_normal: dict[str, Function] = dataclasses.field(default_factory=dict)
+    # Inputs that are not drawn. They are still arguments, so that no compiler knows their values.
+    given: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    # Replaces `WRONG_ABOVE_EPSILONS` epsilons.
+    tolerance: float | None = None
+    # Variables that are set while the case compiles and while it runs.
+    environment: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @property
     def differentiated(self) -> list[str]:
@@ -68,8 +79,10 @@ def with_gradients(function: Function, case: Case) -> Callable[..., list[jax.Arr
 
 
 def _compile(function: Function, shapes: Sequence[Any], **options: Any) -> jax.stages.Compiled:
+    # A new function misses JAX's caches. A shared executable would replay the CUDA graph that it
+    # captured in another case's environment.
     with _TRACING:
-        lowered = jax.jit(function).lower(*shapes)
+        lowered = jax.jit(lambda *arguments: function(*arguments)).lower(*shapes)
     return lowered.compile(options or None)
 
 
@@ -102,6 +115,22 @@ def _compile_error(like: jax.ShapeDtypeStruct) -> jax.stages.Compiled:
     return _compile_untuned(relative_error, [like, jax.ShapeDtypeStruct(like.shape, jnp.float32)])
 
 
+def _compile_finite(like: jax.ShapeDtypeStruct) -> jax.stages.Compiled:
+    return _compile_untuned(lambda array: jnp.isfinite(array).all(), [like])
+
+
+@contextlib.contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    previous = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables.keys() - previous.keys():
+            del os.environ[name]
+        os.environ.update(previous)
+
+
 def _refusal(error: Exception, context: str = "") -> Outcome:
     first_line = str(error).strip().partition("\n")[0]
     return {"failure": "refused", "reason": f"{context}{type(error).__name__}: {first_line}"}
@@ -111,7 +140,12 @@ class _Trial:
     """The programs of one case, which start compiling at construction."""
 
     def __init__(
-        self, case: Case, names: Sequence[str], start: Function, start_once: Function
+        self,
+        case: Case,
+        names: Sequence[str],
+        start: Function,
+        start_once: Function,
+        with_oracle: bool,
     ) -> None:
         self.case = case
         self.names = [name for name in names if name in case.contenders]
@@ -122,48 +156,63 @@ class _Trial:
             function = case.contenders[name]
             self.programs[FORWARD][name] = start(_compile, function, inputs)
             self.programs[TRAINING][name] = start(_compile, with_gradients(function, case), shapes)
-        self.draws = [
-            start_once(_compile_draw, like, case.from_normal.get(name))
+        self.sources: list[Program | np.ndarray] = [
+            case.given[name]
+            if name in case.given
+            else start_once(_compile_draw, like, case.from_normal.get(name))
             for name, like in (*case.inputs.items(), *case.outputs.items())
         ]
         self.results = case.outputs | {name: case.inputs[name] for name in case.differentiated}
-        if case.oracle:
-            self.oracle = start(_compile_oracle, case, shapes)
-            self.errors = [start_once(_compile_error, like) for like in self.results.values()]
+        self.oracle = start(_compile_oracle, case, shapes) if case.oracle and with_oracle else None
+        compile_check = _compile_error if self.oracle else _compile_finite
+        self.checks = [start_once(compile_check, like) for like in self.results.values()]
 
     def _compare(self, actual: list[jax.Array], expected: list[jax.Array] | None) -> Outcome:
         dtype = next(iter(self.case.inputs.values())).dtype
+        tolerance = self.case.tolerance or WRONG_ABOVE_EPSILONS * float(jnp.finfo(dtype).eps)
         errors = {}
         for index, (name, array) in enumerate(zip(self.results, actual, strict=False)):
+            check = self.checks[index].result()
             if expected is None:
-                if not jnp.isfinite(array).all():
+                if not check(array):
                     return {"failure": "wrong", "reason": f"{name} is not finite"}
                 continue
-            error = errors[name] = float(self.errors[index].result()(array, expected[index]))
-            if not error <= WRONG_ABOVE_EPSILONS * float(jnp.finfo(dtype).eps):
+            error = errors[name] = float(check(array, expected[index]))
+            if not error <= tolerance:
                 return {"failure": "wrong", "reason": f"relative error of {error:.1e} in {name}"}
         return {"errors": errors} if errors else {}
 
     def _check(
-        self, program: Program, arguments: list[jax.Array], expected: list[jax.Array] | None
+        self,
+        name: str,
+        program: Program,
+        arguments: list[jax.Array],
+        expected: list[jax.Array] | None,
     ) -> Outcome:
         try:
             compiled = program.result()
             actual = jax.tree.leaves(jax.block_until_ready(compiled(*arguments)))
-            outcome = self._compare(actual, expected)
+            outcome = {} if name == PLAIN else self._compare(actual, expected)
         except Exception as error:  # Each library refuses a shape with a type of its own.
             return _refusal(error)
         return outcome | {"temporary_bytes": compiled.memory_analysis().temp_size_in_bytes}
 
     def _outcomes(self) -> dict[str, dict[str, Outcome]]:
-        arrays = [draw.result()(jax.random.key(seed)) for seed, draw in enumerate(self.draws)]
-        expected = self.case.oracle and jax.block_until_ready(self.oracle.result()(*arrays))
+        arrays = [
+            source.result()(jax.random.key(seed))
+            if isinstance(source, Future)
+            else jax.device_put(source)
+            for seed, source in enumerate(self.sources)
+        ]
+        expected = self.oracle and jax.block_until_ready(self.oracle.result()(*arrays))
         outcomes = {}
         for pass_name, programs in self.programs.items():
             arguments = arrays if pass_name == TRAINING else arrays[: len(self.case.inputs)]
-            checked = {name: self._check(programs[name], arguments, expected) for name in programs}
+            checked = {
+                name: self._check(name, programs[name], arguments, expected) for name in programs
+            }
             ran = [name for name in programs if checked[name].get("failure") != "refused"]
-            calls = {name: (programs[name].result(), arguments) for name in ran if expected}
+            calls = {name: (programs[name].result(), arguments) for name in ran if self.case.oracle}
             for name, kernels in timing.median_runs(calls).items():
                 checked[name]["ms"] = timing.total_ms(kernels)
                 checked[name]["kernels"] = [(k.name[:80], round(k.ms, 5)) for k in kernels]
@@ -172,7 +221,8 @@ class _Trial:
 
     def run(self) -> Row:
         try:
-            outcomes = self._outcomes()
+            with _environment(self.case.environment):
+                outcomes = self._outcomes()
         except Exception as error:  # One shape that runs out of memory must not cost the others.
             refusal = _refusal(error, "the oracle or the timing failed with ")
             outcomes = {pass_name: dict.fromkeys(self.names, refusal) for pass_name in PASSES}
@@ -186,11 +236,19 @@ class _Trial:
         }
 
 
-def measure(cases: Sequence[Case], contenders: Sequence[str]) -> Iterator[Row]:
-    """Yields one row for each case. A contender with wrong values is marked, and still timed."""
+def measure(
+    cases: Sequence[Case], contenders: Sequence[str], *, with_oracle: bool = True
+) -> Iterator[Row]:
+    """Yields one row for each case. A contender with wrong values is marked, and still timed.
+
+    Without the oracle, values only have to be finite.
+    """
     # Compilation ends before any timing starts, because XLA's autotuner uses the GPU.
-    with ThreadPoolExecutor() as pool:
-        start_once = functools.cache(pool.submit)
-        trials = [_Trial(case, contenders, pool.submit, start_once) for case in cases]
+    trials = []
+    for variables, group in itertools.groupby(cases, lambda case: case.environment):
+        # Threads share the environment, so it changes only when none is left.
+        with _environment(variables), ThreadPoolExecutor() as pool:
+            start, start_once = pool.submit, functools.cache(pool.submit)
+            trials += [_Trial(case, contenders, start, start_once, with_oracle) for case in group]
     while trials:
         yield trials.pop(0).run()

@@ -11,15 +11,21 @@ from pathlib import Path
 import jax
 
 import attention
+import attention_options
 import harness
+import interleaved
 import rows
 import tables
-from results import COPY, OURS, PASSES, PEERS, Row, Run, contenders, outcome, title
+from results import BASELINES, COPY, OURS, PASSES, PEERS, Row, Run, contenders, outcome, title
 
-SUITES = attention.SUITES | rows.SUITES
+SUITES = attention.SUITES | attention_options.SUITES | interleaved.SUITES | rows.SUITES
 # The tables printed at the end, where `summary` does not say most about a suite.
 OVERVIEWS = {
     "attention-memory": [tables.memory],
+    "attention-models": [tables.times],
+    "attention-options": [tables.times],
+    "attention-portable": [tables.times],
+    "interleaved": [tables.times, tables.bandwidth],
     "rows-linear-loss": [tables.summary, tables.memory],
     "rows-shapes": [tables.families],
     "rows-widths": [tables.ceiling],
@@ -44,7 +50,7 @@ def print_row(row: Row, *, with_kernels: bool) -> None:
         f"{name} " + "/".join(tables.speed_cell(row, pass_name, name) for pass_name in PASSES)
         for name in contenders([row])
     )
-    print(f"{title(row):<36}", *(f"{cell:<17}" for cell in cells), row["unit"], flush=True)
+    print(f"{title(row):<52}", *(f"{cell:<17}" for cell in cells), row["unit"], flush=True)
     for pass_name, outcomes in row["outcomes"].items():
         for name, measured in outcomes.items():
             if "failure" in measured:
@@ -58,7 +64,10 @@ def print_row(row: Row, *, with_kernels: bool) -> None:
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS, help="may be empty")
+    parser.add_argument(
+        "--no-oracle", action="store_true", help="only check that values are finite"
+    )
     parser.add_argument("--match", default="", help="a regular expression that selects shapes")
     parser.add_argument("--kernels", action="store_true", help="print the time of each kernel")
     parser.add_argument("--output", type=Path, help="the JSON file, rewritten after every shape")
@@ -68,6 +77,8 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
 def main(argv: Sequence[str] | None = None) -> None:
     options = parse_arguments(argv)
     run = describe_machine()
+    if options.no_oracle:
+        run["unchecked"] = True
     selected = [
         (suite, case)
         for suite in options.suites
@@ -82,7 +93,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         options.output.parent.mkdir(parents=True, exist_ok=True)
 
     print(f"{tables.machine(run)}\nCompiling {len(selected)} shapes...", flush=True)
-    measurements = harness.measure([case for _, case in selected], [OURS, *options.peers, COPY])
+    measurements = harness.measure(
+        [case for _, case in selected],
+        [OURS, *options.peers, *BASELINES, COPY],
+        with_oracle=not options.no_oracle,
+    )
     failures = []
     for (suite, _), row in zip(selected, measurements, strict=True):
         run["suites"].setdefault(suite, []).append(row)

@@ -2,7 +2,7 @@
 
 In the page, `<!-- speed attention-dense -->` ... `<!-- end -->` holds the `speed` table of the
 suite `attention-dense`. The other kinds are `machine`, the charts `bars` and `curves`, and the
-rest of `tables.BY_NAME`.
+rest of `tables.BY_NAME`. A block stays empty until its suite is first measured.
 """
 
 import argparse
@@ -17,7 +17,7 @@ import tables
 from results import Run
 
 _HERE = Path(__file__).resolve().parent
-_BLOCK = re.compile(r"(<!-- (\w+) ([\w-]+) -->\n).*?(<!-- end -->)", re.DOTALL)
+_BLOCK = re.compile(r"(<!-- (\w+) ([\w-]+) -->\n)(.*?)(<!-- end -->)", re.DOTALL)
 _CHARTS = {
     "bars": (chart.bars, "Throughput of each contender, by shape"),
     "curves": (chart.curves, "Bandwidth against row width, beside a copy's"),
@@ -54,7 +54,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     runs = load_runs(options.results)
 
     def rewrite(block: re.Match[str]) -> str:
-        opening, kind, suite, closing = block.groups()
+        opening, kind, suite, figures, closing = block.groups()
+        if suite not in runs and not figures.strip():
+            print(f"warning: {suite} is not measured, so its {kind} stays empty", file=sys.stderr)
+            return block[0]
         if suite not in runs:
             sys.exit(f"error: no file in {options.results} holds {suite}; run measure.py for it")
         return f"{opening}\n{render(kind, suite, runs[suite], options.page.parent)}\n\n{closing}"

@@ -2,10 +2,15 @@
 
 import statistics
 from collections.abc import Iterable, Sequence
-from typing import Literal, NamedTuple, TypedDict
+from typing import Literal, NamedTuple, NotRequired, TypedDict
 
 OURS = "jaxkern"
 PEERS = ("cuDNN", "FA3", "XLA")
+# jaxkern's own causal kernel: beside a call that gets the same values from a dense mask, and
+# beside one with another option, whose values differ.
+CAUSAL_FLAG = "is_causal"
+PLAIN = "plain kernel"
+BASELINES = (CAUSAL_FLAG, PLAIN)
 # The contender, in a row of its own, that measures the memory's bandwidth.
 COPY = "copy"
 FORWARD = "forward"
@@ -37,6 +42,7 @@ class Run(TypedDict):
     gpu: str
     versions: dict[str, str]
     suites: dict[str, list[Row]]
+    unchecked: NotRequired[bool]  # Timed without the oracle.
 
 
 class Ratios(NamedTuple):
@@ -60,7 +66,7 @@ def split(rows: Sequence[Row], field: Literal["family", "group"]) -> dict[str, l
 
 def contenders(rows: Sequence[Row]) -> list[str]:
     present = {name for row in rows for name in row["outcomes"][FORWARD]}
-    return [name for name in (OURS, *PEERS, COPY) if name in present]
+    return [name for name in (OURS, *PEERS, *BASELINES, COPY) if name in present]
 
 
 def outcome(row: Row, pass_name: str, contender: str) -> Outcome:
@@ -74,7 +80,7 @@ def milliseconds(row: Row, pass_name: str, contender: str) -> float | None:
 
 
 def rate(row: Row, pass_name: str, contender: str) -> float | None:
-    """Throughput in the row's unit, if the contender's time counts."""
+    """The row's work, in 10^12 a second, if the contender's time counts."""
     ms = milliseconds(row, pass_name, contender)
     return row["work"][pass_name] / ms / 1e9 if ms and row["work"] else None
 

@@ -6,6 +6,7 @@ import results
 from results import COPY, OURS, PASSES, PEERS, TRAINING, Row, Run, contenders, outcome, title
 
 _NOT_RUN = "-"
+_NO_COPY = "The copy was not timed."
 _WRONG = "†"
 _FOOTNOTE = f"{_WRONG} Timed although its values were wrong. A peer's time counts all the same."
 
@@ -30,8 +31,11 @@ def speed_cell(row: Row, pass_name: str, contender: str) -> str:
     measured = outcome(row, pass_name, contender)
     if "ms" not in measured:
         return measured.get("failure", _NOT_RUN)
-    value = row["work"][pass_name] / measured["ms"] / 1e9 if row["work"] else measured["ms"]
-    decimals = 0 if row["unit"] == "TFLOP/s" else 2
+    if row["unit"] == "ms":
+        value, decimals = measured["ms"], 3 if measured["ms"] < 10 else 2
+    else:
+        value = row["work"][pass_name] / measured["ms"] / 1e9
+        decimals = 0 if row["unit"] == "TFLOP/s" else 2
     return f"{value:.{decimals}f}{_mark([row], [pass_name], contender)}"
 
 
@@ -54,6 +58,41 @@ def _by_pass(rows: Sequence[Row], unit: str, cell: Callable[[Row, str, str], str
 
 def speed(rows: Sequence[Row]) -> str:
     return _by_pass(rows, rows[0]["unit"], speed_cell)
+
+
+def _speedup_cell(row: Row, pass_name: str, peer: str) -> str:
+    ratios = results.speedup([row], [pass_name], peer)
+    return f"{ratios.worst:.2f}x" if ratios else _NOT_RUN
+
+
+def times(rows: Sequence[Row]) -> str:
+    """One line for each shape and each of its peers, which may differ from shape to shape."""
+
+    def against(row: Row, peer: str) -> list[str]:
+        error = results.error_ratio([row], PASSES, peer)
+        pairs = (_pair(cell, row, peer) for cell in (speed_cell, _speedup_cell))
+        return [peer, *pairs, f"{error[0]:.2f}x" if error else _NOT_RUN]
+
+    body = []
+    for row in rows:
+        if row["group"] != COPY:
+            ours = [title(row), _pair(speed_cell, row, OURS)]
+            others = [against(row, peer) for peer in contenders([row]) if peer != OURS]
+            body += [ours + cells for cells in others or [[_NOT_RUN] * 4]]
+    return _markdown(["ms", OURS, "Against", "Its time", "Speed", "Error, at most"], body)
+
+
+def bandwidth(rows: Sequence[Row]) -> str:
+    """Each contender's share of a copy's bandwidth, on the shapes whose bytes are counted."""
+    if not (copy := results.copy_rate(rows)):
+        return _NO_COPY
+
+    def share(row: Row, pass_name: str, contender: str) -> str:
+        rate = results.rate(row, pass_name, contender)
+        return f"{rate / copy:.0%}" if rate else _NOT_RUN
+
+    counted = [row for row in rows if row["work"] and row["group"] != COPY]
+    return _by_pass(counted, f"Share of a copy's {copy:.2f} TB/s", share)
 
 
 def memory(rows: Sequence[Row]) -> str:
@@ -123,7 +162,7 @@ def widths(rows: Sequence[Row]) -> str:
 def ceiling(rows: Sequence[Row]) -> str:
     """Our bandwidth as a share of a copy's."""
     if not (copy := results.copy_rate(rows)):
-        return "The copy was not timed."
+        return _NO_COPY
     body = []
     for name, group in results.split(rows, "group").items():
         for pass_name in PASSES:
@@ -137,5 +176,6 @@ def ceiling(rows: Sequence[Row]) -> str:
 
 
 BY_NAME = {
-    table.__name__: table for table in (summary, families, ceiling, speed, widths, accuracy, memory)
+    table.__name__: table
+    for table in (summary, families, ceiling, speed, times, bandwidth, widths, accuracy, memory)
 }
