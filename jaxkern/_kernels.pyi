@@ -12,13 +12,24 @@ def driver_version() -> int:
 def handlers() -> dict[str, object]:
     """Capsules of the typed FFI handlers, by custom call name."""
 
-def attention_forward_workspace() -> int:
-    """Bytes of scratch memory for the forward pass."""
-
-def attention_backward_workspace(
-    batch: int, queries: int, keys: int, heads: int, key_heads: int, head_size: int, value_size: int
+def attention_workspace(
+    is_backward: bool,
+    batch: int,
+    queries: int,
+    keys: int,
+    heads: int,
+    key_heads: int,
+    head_size: int,
+    value_size: int,
+    itemsize: int,
+    mask_shape: tuple[int, int, int, int] | None,
+    has_segments: bool,
+    reproducible: bool,
 ) -> int:
-    """Bytes of scratch memory for the backward pass, given one device's shapes."""
+    """Bytes of scratch memory for a pass of attention, given one device's shapes.
+
+    `mask_shape` is the mask's own, with its batch axes as one. Raises ValueError past the limits.
+    """
 
 def row_workspace(rows: int, width: int) -> int:
     """Bytes of scratch memory for a pass over the last axis."""

@@ -143,7 +143,6 @@ def dropout_pattern(key_words, batch, heads, queries, keys, rate):
             high = mix(high + low & word)
         row = np.array([mix(low + i * golden & word) for i in range(queries)], np.uint64)
         column = np.array([mix(high + j * golden & word) for j in range(keys)], np.uint64)
-        bits = (row[:, None] ^ column) * np.uint64(0x85EBCA6B) & np.uint64(word)
-        bits = (bits ^ bits >> np.uint64(16)) * np.uint64(0xC2B2AE35) & np.uint64(word)
+        bits = np.outer(row | np.uint64(1), column | np.uint64(1)) & np.uint64(word)
         pattern[b, h] = bits >= int(rate * 2**32)
     return pattern

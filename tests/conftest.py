@@ -8,6 +8,7 @@ os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import types
+import zlib
 
 import jax
 import numpy as np
@@ -76,8 +77,9 @@ def extension(monkeypatch):
             architectures="sm_80 sm_90 sm_90a compute_90",
             cuda_version=13000,
             driver_version=lambda: 0,
-            attention_forward_workspace=lambda: 4,
-            attention_backward_workspace=lambda *sizes: sum(sizes),
+            attention_workspace=lambda **problem: (
+                1 + zlib.crc32(repr(sorted(problem.items())).encode()) % 9973
+            ),
             row_workspace=lambda rows, width: 3 * rows + width,
             norm_backward_workspace=lambda *sizes: int(np.dot(sizes, (7, 5, 3, 1))),
             strided_softmax_workspace=lambda *sizes: int(np.dot(sizes, (5, 3, 1))),

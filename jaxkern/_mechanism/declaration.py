@@ -12,6 +12,10 @@ Arrays = dict[str, jax.Array]
 Shape = tuple[int, ...]
 # Anything with a shape and a dtype, by name.
 Shaped = Mapping[str, Any]
+# Makes a pass's custom call, from its operands and the shapes of its results.
+Launch = Callable[[Arrays, Shaped], Arrays]
+# Gives a pass's results, from its launch, its operands, the shapes wanted and the options.
+Adapter = Callable[[Launch, Arrays, Shaped, Any], Arrays]
 
 GRAD = "_grad"
 
@@ -31,6 +35,9 @@ class Pass:
     """Results that the kernel may write over an operand."""
     composite: Callable[[Arrays, Any], Arrays] | None = None
     """For a pass with no custom call of its own: the reference, built on others' kernels."""
+    adapter: Adapter | None = None
+    """For a custom call whose buffers are not the pass's arrays: converts both ways, on each
+    device, around the launch."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

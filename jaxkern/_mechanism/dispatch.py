@@ -1,5 +1,6 @@
 """Chooses between the kernel and the reference, and runs either on one device's arrays."""
 
+import functools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from jax.interpreters import mlir
 
 from jaxkern import _extension, _jax_internals
 from jaxkern._mechanism import flattening
-from jaxkern._mechanism.declaration import Arrays, Call, Result
+from jaxkern._mechanism.declaration import Arrays, Call, Result, Shaped
 
 _ATTRIBUTE_TYPES: dict[type, type] = {bool: bool, int: np.int64, float: np.float64}
 
@@ -46,25 +47,34 @@ def run_kernel(call: Call, *operands: jax.Array) -> list[jax.Array]:
     if call.direction.composite is not None:
         return _run_plain(call, call.direction.composite, operands)
     names = [result.name for result in call.results]
-    shapes = call.result_shapes(operands)
+    arrays, wanted = (
+        call.named(operands),
+        dict(zip(names, call.result_shapes(operands), strict=True)),
+    )
+    launch, adapter = functools.partial(_launch, call), call.direction.adapter
+    results = adapter(launch, arrays, wanted, call.options) if adapter else launch(arrays, wanted)
+    return [results[name] for name in names]
+
+
+def _launch(call: Call, operands: Arrays, wanted: Shaped) -> Arrays:
+    shapes = dict(wanted)
     if call.direction.workspace is not None:
-        buffers = call.named(operands) | dict(zip(names, shapes, strict=True))
-        names.append("workspace")
-        shapes.append(jax.ShapeDtypeStruct((call.direction.workspace(buffers),), np.uint8))
+        scratch = call.direction.workspace(operands | shapes)
+        shapes["workspace"] = jax.ShapeDtypeStruct((scratch,), np.uint8)
     aliases = {
-        call.operands.index(operand): names.index(result)
+        list(operands).index(operand): list(shapes).index(result)
         for result, operand in call.direction.aliases.items()
-        if result in names
+        if result in shapes
     }
     attributes = {
         name: _ATTRIBUTE_TYPES[type(value)](value)
         for name, value in call.operation.attributes(call.options).items()
     }
     # Naming the buffers spares absent ones a placeholder, and keeps old exports loadable.
-    results = jax.ffi.ffi_call(call.direction.name, shapes, input_output_aliases=aliases)(
-        *operands, operands=",".join(call.operands), results=",".join(names), **attributes
-    )
-    return list(results[: len(call.results)])
+    results = jax.ffi.ffi_call(
+        call.direction.name, list(shapes.values()), input_output_aliases=aliases
+    )(*operands.values(), operands=",".join(operands), results=",".join(shapes), **attributes)
+    return dict(zip(shapes, results, strict=True))
 
 
 def is_empty(operands: Sequence[Any]) -> bool:

@@ -59,14 +59,14 @@ def query_key_value(query: Any, key: Any, value: Any) -> Arrays:
     return arrays
 
 
-def default_scale(query: jax.Array) -> float | jax.Array:
+def default_scale(query: Any) -> float | jax.Array:
     head_size = query.shape[-1]
     if jax.export.is_symbolic_dim(head_size):
         return jnp.asarray(head_size) ** -0.5
     return max(head_size, 1) ** -0.5
 
 
-def scale(value: Any, like: jax.Array) -> float | jax.Array:
+def scale(value: Any, like: Any) -> float | jax.Array:
     """A Python number, or an array that broadcasts to the batch shape of queries or scores."""
     if arguments.is_python_number(value):
         return arguments.number("scale", value)

@@ -7,7 +7,7 @@ Operands come by name, all with the same number of leading batch axes:
     query_segments [..., T]     key_segments [..., S]
     bias, mask [..., H, T, S]     alibi_slopes, sinks [..., H]     dropout_seeds [..., H, 2]
 
-Only the first three are always present. Those in the last line may have size 1 on any axis.
+Only the first three are always present. `bias` and `mask` may have size 1 on any axis.
 """
 
 import dataclasses
@@ -35,22 +35,21 @@ class Options:
 
 
 def forward(operands: Arrays, options: Options) -> Arrays:
-    """`out` and `residual`, the log of the softmax denominator."""
+    """`out`, the log of the softmax denominator `residual`, and `residual_low`, which it lost."""
     value = _zero_past(operands["value"], operands.get("key_lengths"))
     scores = _scores(_expand(operands), options)
-    weights, residual = _softmax(scores, operands.get("sinks"))
+    weights, residual, residual_low = _softmax(scores, operands.get("sinks"))
     weights = _dropout(weights, operands, options)
     out = _weighted_values(weights.astype(value.dtype), value, options)
     # These rows are zero already. This stops whatever their cotangent holds.
     out = _zero_past(out, operands.get("query_lengths"))
-    return {"out": out, "residual": residual.mT}
+    return {"out": out, "residual": residual.mT, "residual_low": residual_low.mT}
 
 
 def backward(operands: Arrays, options: Options) -> Arrays:
     """The gradients, as the kernels find them: from `out`, with no saved probabilities.
 
-    Those of `bias`, `alibi_slopes` and `sinks` have every axis in full, and `scale_grad` holds
-    each row's share, `[..., T, H]`.
+    That of `bias` has every axis in full, and `scale_grad` holds each row's share, `[..., T, H]`.
     """
     value = _zero_past(operands["value"], operands.get("key_lengths"))
     out_grad = _zero_past(operands["out_grad"], operands.get("query_lengths"))
@@ -60,7 +59,7 @@ def backward(operands: Arrays, options: Options) -> Arrays:
         lambda inputs: _scores(expanded | inputs, options), {x: expanded[x] for x in names}
     )
     # Not exp(scores - residual), which loses a row whose scores all carry a bias like -1e9.
-    weights, residual = _softmax(scores, operands.get("sinks"))
+    weights, residual, _ = _softmax(scores, operands.get("sinks"))
 
     # What every logit of a row receives through the denominator, per unit of its weight.
     row_grad = -(operands["out"].astype(scores.dtype) * out_grad.astype(scores.dtype)).sum(-1).mT
@@ -76,7 +75,7 @@ def backward(operands: Arrays, options: Options) -> Arrays:
     grouped = _group(dropped, -3, value), _group(out_grad, -2, value)
     grads["value_grad"] = _einsum("...kgts,...tkge->...ske", *grouped, options)
     if "sinks" in operands:
-        sinks = operands["sinks"][..., None].astype(scores.dtype)
+        sinks = operands["sinks"][..., None]
         sink_weights = jnp.exp(sinks - jnp.where(jnp.isneginf(residual), 0, residual))
         grads["sinks_grad"] = (sink_weights * row_grad).sum(-1)
     return grads
@@ -118,18 +117,24 @@ def _scores(operands: Arrays, options: Options) -> jax.Array:
     return scores
 
 
-def _softmax(scores: jax.Array, sinks: jax.Array | None) -> tuple[jax.Array, jax.Array]:
-    """The weights, and the log of their denominator. A row that sees nothing gets 0 and `-inf`."""
+def _softmax(scores: jax.Array, sinks: jax.Array | None) -> tuple[jax.Array, ...]:
+    """The weights, the log of their denominator, and what rounding that log lost.
+
+    A row that sees nothing gets 0, `-inf` and 0.
+    """
     peak = scores.max(-1, initial=-jnp.inf)
     if sinks is not None:
-        sinks = sinks[..., None].astype(scores.dtype)
+        sinks = sinks[..., None]
         peak = jnp.maximum(peak, sinks)
     empty = jnp.isneginf(peak)
     peak = jax.lax.stop_gradient(jnp.where(empty, 0, peak))
     terms = jnp.exp(scores - peak[..., None])
     total = terms.sum(-1) if sinks is None else terms.sum(-1) + jnp.exp(sinks - peak)
     total = jnp.where(empty, 1, total)
-    return terms / total[..., None], jnp.where(empty, -jnp.inf, peak + jnp.log(total))
+    log_total = jnp.log(total)
+    residual = peak + log_total
+    lost = jax.lax.stop_gradient((peak - residual) + log_total)
+    return terms / total[..., None], jnp.where(empty, -jnp.inf, residual), lost
 
 
 def _dropout(weights: jax.Array, operands: Arrays, options: Options) -> jax.Array:
@@ -144,7 +149,7 @@ def _expand(operands: Arrays) -> Arrays:
     """Gives the small operands of the scores the shape and dtype of their gradients."""
     *batch, queries, heads, _ = operands["query"].shape
     wide = wide_dtype(operands["query"])
-    shapes = {"bias": (heads, queries, operands["key"].shape[-3]), "alibi_slopes": (heads,)}
+    shapes: dict[str, tuple[int, ...]] = {"bias": (heads, queries, operands["key"].shape[-3])}
     expanded = dict(operands)
     if "scale" in operands:
         expanded["scale"] = operands["scale"][..., None, None]

@@ -1,8 +1,8 @@
 """Attention's dropout pattern: a hash of the key and of `(b, h, i, j)`.
 
 Each `(b, h)` gets two seed words. One is hashed with `i` and the other with `j`, once per row and
-column, which leaves five integer instructions per score in whatever order a kernel visits them.
-All arithmetic is on wrapping 32-bit words.
+column. A score is kept if the product of the two hashes, made odd, reaches `rate * 2**32`: one
+multiplication, in whatever order a kernel visits them. All arithmetic is on wrapping 32-bit words.
 """
 
 import math
@@ -37,8 +37,7 @@ def keep(seeds: jax.Array, queries: int, keys: int, rate: float) -> jax.Array:
     """Which probabilities survive, `[..., H, T, S]`."""
     row = _mix(seeds[..., :1] + _count(queries, seeds.ndim) * _STRIDE)
     column = _mix(seeds[..., 1:] + _count(keys, seeds.ndim) * _STRIDE)
-    bits = (row[..., :, None] ^ column[..., None, :]) * _FIRST
-    bits = (bits ^ (bits >> 16)) * _SECOND
+    bits = (row | 1)[..., :, None] * (column | 1)[..., None, :]
     return bits >= np.uint32(int(rate * 2**32))
 
 
