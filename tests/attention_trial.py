@@ -1,14 +1,19 @@
 """Runs attention forward and backward on random inputs and holds it against the oracle."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import attention_oracle
 import jaxkern as jk
-from rounding import EXACT_ROUNDING, assert_accurate
+import tf32
+from rounding import EXACT_ROUNDING, assert_accurate, assert_accurate_in_tf32
 
 DIFFERENTIABLE = ("query", "key", "value", "bias", "scale", "alibi_slopes", "sinks")
+TILE_ROWS = (16, 32, 64, 80, 96, 128, 192)
+EDGES = [rows + step for rows in TILE_ROWS for step in (-1, 0, 1)]
 
 
 def inputs(T=40, S=None, H=2, K=None, D=64, E=None, batch=(2,), dtype=jnp.bfloat16, seed=0):
@@ -25,14 +30,12 @@ def with_residual_grad(arrays):
     return arrays | {"residual_grad": cotangent.astype(jnp.promote_types(query.dtype, np.float32))}
 
 
-def both_passes(arrays, **options):
+def both_passes(arrays, function=jk.dot_product_attention, **options):
     """`out`, `residual` and the gradient of each floating array among the arguments."""
     arguments = {name: x for name, x in arrays.items() if not name.endswith("_grad")}
 
     def attend(floating):
-        out, residual = jk.dot_product_attention(
-            **arguments | floating, **options, return_residual=True
-        )
+        out, residual = function(**arguments | floating, **options, return_residual=True)
         return ((out, residual) if "residual_grad" in arrays else (out,)), (out, residual)
 
     floating = {name: x for name, x in arguments.items() if name in DIFFERENTIABLE}
@@ -56,7 +59,7 @@ def run_on_cpu(arrays, **options):
 
 def exact(arrays, **options):
     arguments = arrays | options
-    for unused in ("precision", "reproducible"):
+    for unused in ("function", "precision", "reproducible"):
         arguments.pop(unused, None)
     shared = arguments.pop("broadcast_dropout", False)
     if "dropout_rng" in arguments:
@@ -76,12 +79,27 @@ def assert_results(actual, reference, oracle, dtype):
     for name, result in actual.items():
         # No 16-bit rounding stands between the inputs and the residual.
         rounded_to = result.dtype if name == "residual" else dtype
+        # A bias or a sink may be narrower than the inputs, and its gradient with it.
+        rounded_to = max(rounded_to, result.dtype, key=lambda x: float(jnp.finfo(x).eps))
         assert_accurate(name, result, reference[name], oracle[name], rounded_to)
+
+
+_last_expected = {}
+
+
+def _expected(arrays, options):
+    """The reference's results and the oracle's. A test's twin on the other path reuses them."""
+    key = pickle.dumps((arrays, options, jax.config.jax_enable_x64))
+    if key not in _last_expected:
+        _last_expected.clear()
+        _last_expected[key] = run_on_cpu(arrays, **options), exact(arrays, **options)
+    return _last_expected[key]
 
 
 def check(arrays, implementation, **options):
     """Checks values and gradients, and returns them."""
-    actual = reference = run_on_cpu(arrays, **options)
+    reference, oracle = _expected(arrays, options)
+    actual = dict(reference)
     if implementation is not None:
         actual = run(arrays, implementation=implementation, **options)
     dtype = arrays["query"].dtype
@@ -89,5 +107,13 @@ def check(arrays, implementation, **options):
     assert actual["residual"].dtype == jnp.promote_types(dtype, jnp.float32)
     for name in set(DIFFERENTIABLE) & set(arrays):
         assert actual[f"{name}_grad"].dtype == arrays[name].dtype
-    assert_results(actual, reference, exact(arrays, **options), dtype)
+
+    if implementation is None or dtype != np.float32 or options.get("precision") == "highest":
+        assert_results(actual, reference, oracle, dtype)
+        return actual
+    assert_results(reference, reference, oracle, dtype)
+    with tf32.products():
+        rounded = run_on_cpu(arrays, **options)
+    for name, result in actual.items():
+        assert_accurate_in_tf32(name, result, rounded[name], oracle[name])
     return actual

@@ -27,14 +27,27 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "large: takes up to 30 GB of the GPU, so runs best alone")
     config.addinivalue_line("markers", "gpu: needs the kernels, and is skipped without them")
     config.addinivalue_line("markers", "host: runs on the CPU even where there is a GPU")
-    config.addinivalue_line("markers", "falls_back: makes calls that no kernel covers")
     config.addinivalue_line("filterwarnings", "error::jaxkern.FallbackWarning")
 
 
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if item.get_closest_marker("falls_back"):
-            item.add_marker(pytest.mark.filterwarnings("ignore::jaxkern.FallbackWarning"))
+# Last, so that a test's two paths are neighbours and can share their expected results.
+@pytest.hookimpl(trylast=True)
+def pytest_generate_tests(metafunc):
+    if "attention_path" in metafunc.fixturenames and (gpus := _extension.local_gpus()):
+        has_wgmma = gpus[0].compute_capability == "9.0"
+        both = has_wgmma and os.environ.get("JAXKERN_PORTABLE") != "1"
+        paths = ["hopper", "portable"] if both else ["portable"]
+        metafunc.parametrize("attention_path", paths, indirect=True)
+
+
+@pytest.fixture
+def attention_path(request, monkeypatch):
+    """Runs a test on each family of attention kernels that the GPU has, or once without one.
+
+    The test must compile its own programs: a cached one may replay a graph of the other path.
+    """
+    if getattr(request, "param", None) == "portable":
+        monkeypatch.setenv("JAXKERN_PORTABLE", "1")
 
 
 @pytest.fixture

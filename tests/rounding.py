@@ -37,8 +37,18 @@ def _largest(x):
     return float(np.max(x, initial=0))
 
 
-def assert_accurate(name, actual, reference, exact, dtype):
-    """Checks that the reference is right to the rounding of `dtype`, and `actual` about as good."""
+class _Errors(NamedTuple):
+    """For each finite element of a result."""
+
+    actual: np.ndarray
+    reference: np.ndarray
+    rounding: np.ndarray
+    """One unit of the narrow dtype."""
+    floor: np.ndarray
+    """What the wide arithmetic explains."""
+
+
+def _errors(name, actual, reference, exact, dtype):
     assert actual.shape == exact.value.shape, name
     assert actual.dtype == reference.dtype, name
     actual, reference = np.asarray(actual, float), np.asarray(reference, float)
@@ -48,18 +58,40 @@ def assert_accurate(name, actual, reference, exact, dtype):
         np.testing.assert_array_equal(result[~finite], exact.value[~finite], name)
     value = exact.value[finite]
     size = np.maximum(abs(value), exact.terms[finite])
-    error, reference_error = abs(actual[finite] - value), abs(reference[finite] - value)
 
     narrow, wide = jnp.finfo(dtype), jnp.finfo(jnp.promote_types(dtype, jnp.float32))
-    rounding = float(narrow.eps) * size
     floor = MULTIPLE * float(wide.eps) * exact.condition * size + float(narrow.smallest_subnormal)
-    assert _rms(reference_error) <= _rms(2 * rounding + floor), f"the reference's {name}"
-    if value.size < ENOUGH_ELEMENTS:
-        assert _rms(error) <= _rms(2 * rounding + floor), name
-        return
+    errors = abs(actual[finite] - value), abs(reference[finite] - value)
+    return _Errors(*errors, float(narrow.eps) * size, floor)
+
+
+def _assert_within_multiple(name, errors):
+    error, reference_error, rounding, floor = errors
     assert _rms(error) <= MULTIPLE * _rms(reference_error) + _rms(floor), f"typical error of {name}"
     worst = max(_largest(reference_error), _largest(rounding) / 2)
     assert _largest(error) <= MULTIPLE * worst + _largest(floor), f"largest error of {name}"
+
+
+def assert_accurate(name, actual, reference, exact, dtype):
+    """Checks that the reference is right to the rounding of `dtype`, and `actual` about as good."""
+    errors = _errors(name, actual, reference, exact, dtype)
+    explained = _rms(2 * errors.rounding + errors.floor)
+    assert _rms(errors.reference) <= explained, f"the reference's {name}"
+    if errors.actual.size < ENOUGH_ELEMENTS:
+        assert _rms(errors.actual) <= explained, name
+    else:
+        _assert_within_multiple(name, errors)
+
+
+def assert_accurate_in_tf32(name, actual, reference, exact):
+    """Checks that `actual` is about as good as a reference whose products round to TF32."""
+    # TF32 has the mantissa of float16.
+    errors = _errors(name, actual, reference, exact, jnp.float16)
+    if errors.actual.size < ENOUGH_ELEMENTS:
+        explained = _rms(2 * errors.rounding + errors.floor)
+        assert _rms(errors.actual) <= max(explained, MULTIPLE * _rms(errors.reference)), name
+    else:
+        _assert_within_multiple(name, errors)
 
 
 def assert_as_accurate(actual, reference, exact):

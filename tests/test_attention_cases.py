@@ -8,9 +8,18 @@ import numpy as np
 import pytest
 
 import jaxkern as jk
-from attention_trial import assert_results, both_passes, check, exact, inputs, run, run_on_cpu
+from attention_trial import both_passes, check, inputs, run
 
-falls_back = pytest.mark.falls_back
+pytestmark = pytest.mark.usefixtures("attention_path")
+
+
+@pytest.fixture
+def attend(implementation):
+    def compile_and_run(*arrays, **options):
+        options |= {"implementation": implementation}
+        return jax.jit(lambda *xs: jk.dot_product_attention(*xs, **options))(*arrays)
+
+    return compile_and_run
 
 
 def probe_inputs(T, S=None, batch=1, heads=1):
@@ -26,76 +35,65 @@ def assert_means(out, expected):
 
 
 @pytest.mark.parametrize("length", [1, 127, 129, 192])
-def test_ragged_last_tile(implementation, length):
-    out = jk.dot_product_attention(*probe_inputs(length), implementation=implementation)
+def test_ragged_last_tile(attend, length):
+    out = attend(*probe_inputs(length))
     assert_means(out, (length - 1) / 2)
 
 
 @pytest.mark.parametrize(("offset", "expected"), [(0, [0, 0.5]), (3, [1.5, 2])])
-def test_causal_with_unequal_lengths(implementation, offset, expected):
-    out = jk.dot_product_attention(
-        *probe_inputs(2, 5), is_causal=True, query_offset=offset, implementation=implementation
-    )
+def test_causal_with_unequal_lengths(attend, offset, expected):
+    out = attend(*probe_inputs(2, 5), is_causal=True, query_offset=offset)
     assert_means(out, expected)
 
 
-@falls_back
-def test_key_lengths_alone():
-    out = jk.dot_product_attention(*probe_inputs(8, batch=2), key_value_seq_lengths=[3, 8])
+def test_key_lengths_alone(attend):
+    out = attend(*probe_inputs(8, batch=2), key_value_seq_lengths=[3, 8])
     assert_means(out, [[1], [3.5]])
 
 
-@falls_back
-def test_window_alone():
-    out = jk.dot_product_attention(*probe_inputs(8), local_window_size=(2, 0))
+def test_window_alone(attend):
+    out = attend(*probe_inputs(8), local_window_size=(2, 0))
     assert_means(out, [0, 0.5, 1, 2, 3, 4, 5, 6])
 
 
-@falls_back
-def test_documents_do_not_see_each_other():
+def test_documents_do_not_see_each_other(attend):
     ids = [[1, 1, 1, 2, 2, 2]]
-    out = jk.dot_product_attention(*probe_inputs(6), is_causal=True, segment_ids=ids)
+    out = attend(*probe_inputs(6), is_causal=True, segment_ids=ids)
     assert_means(out, [0, 0.5, 1, 3, 3.5, 4])
 
 
-@falls_back
-def test_broadcast_mask():
+def test_broadcast_mask(attend):
     mask = np.arange(8) < np.reshape([3, 8], (2, 1, 1, 1))
-    assert_means(jk.dot_product_attention(*probe_inputs(8, batch=2), mask=mask), [[1], [3.5]])
+    assert_means(attend(*probe_inputs(8, batch=2), mask=mask), [[1], [3.5]])
 
 
-@falls_back
-def test_rows_that_see_nothing():
+def test_rows_that_see_nothing(implementation):
     query, key, value = probe_inputs(8)
     arrays = {"query": query, "key": key, "value": value, "out_grad": np.ones_like(value)}
-    results = run(arrays, is_causal=True, mask=np.arange(8) >= 3)
+    results = run(arrays, implementation=implementation, is_causal=True, mask=np.arange(8) >= 3)
     assert_means(results["out"], [0, 0, 0, 3, 3.5, 4, 4.5, 5])
     assert np.isneginf(results["residual"][:, :3]).all()
     assert all(np.isfinite(results[f"{x}_grad"]).all() for x in ("query", "key", "value"))
 
 
-@falls_back
 @pytest.mark.parametrize("leading", [(2, 3), (1, 3), (2, 1), (1, 1)], ids=str)
-def test_bias_gradient(leading):
+def test_bias_gradient(implementation, leading):
     bias = np.random.default_rng(2).standard_normal((*leading, 16, 16), np.float32)
     arrays = inputs(16, H=3) | {"bias": bias}
-    results = run(arrays)
+    results = check(arrays, implementation)
     assert (results["bias_grad"].shape, results["bias_grad"].dtype) == (bias.shape, np.float32)
-    assert_results(results, run_on_cpu(arrays), exact(arrays), jnp.bfloat16)
 
 
-def test_head_groups_that_are_no_power_of_two(implementation):
+def test_head_groups_that_are_no_power_of_two(attend):
     query, key = np.zeros((1, 5, 14, 64), np.float16), np.zeros((1, 5, 2, 64), np.float16)
     value = key + np.arange(2, dtype=np.float16)[:, None]
-    out = jk.dot_product_attention(query, key, value, implementation=implementation)
+    out = attend(query, key, value)
     assert_means(np.swapaxes(out, 1, 2), [0] * 7 + [1] * 7)
 
 
 @pytest.mark.parametrize("many", ["batch", "heads"])
-def test_grid_limits(implementation, many):
-    out = jk.dot_product_attention(
-        *probe_inputs(2, **{many: 65_536}), implementation=implementation
-    )
+def test_grid_limits(attend, many):
+    out = attend(*probe_inputs(2, **{many: 65_536}))
     assert (np.asarray(out) == 0.5).all()
 
 

@@ -1,4 +1,4 @@
-"""What the kernels cover, against the oracle. Without a GPU, a few of these check the reference."""
+"""The kernels' sizes and plain options. Without a GPU, a few of these check the reference."""
 
 import jax
 import jax.numpy as jnp
@@ -6,17 +6,16 @@ import numpy as np
 import pytest
 
 import jaxkern as jk
-from attention_trial import check, inputs, run, with_residual_grad
+from attention_trial import EDGES, TILE_ROWS, check, inputs, run, with_residual_grad
 from rounding import assert_same
+
+pytestmark = pytest.mark.usefixtures("attention_path")
 
 gpu = pytest.mark.gpu
 causal_or_full = pytest.mark.parametrize("is_causal", [False, True], ids=["full", "causal"])
 both_dtypes = pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16], ids=["bf16", "f16"])
 # One head size for each family of tiles.
 each_kernel = pytest.mark.parametrize("D", [64, 128, 256])
-
-TILE_ROWS = (64, 80, 128, 176, 192)
-EDGES = [rows + step for rows in TILE_ROWS for step in (-1, 0, 1)]
 
 
 @both_dtypes
@@ -57,8 +56,8 @@ def test_unequal_lengths(implementation, T, S, D, is_causal):
 @pytest.mark.parametrize(
     ("D", "E"),
     [
-        *((size, size) for size in (8, 40, 72, 96, 136, 192)),
-        *((192, 128), (64, 128), (128, 64), (8, 256), (256, 8), (72, 40)),
+        *((size, size) for size in (1, 5, 8, 40, 72, 96, 100, 136, 192, 255)),
+        *((192, 128), (64, 128), (128, 64), (8, 256), (256, 8), (72, 40), (3, 130)),
     ],
 )
 def test_head_sizes(implementation, D, E):
@@ -198,25 +197,8 @@ def test_forward_repeats_bit_for_bit(implementation, is_causal):
     arrays = jax.device_put(inputs(700, H=16, K=4, D=128, batch=(4,)))
     del arrays["out_grad"]
     options = {"is_causal": is_causal, "return_residual": True, "implementation": implementation}
-    first = jax.device_get(jk.dot_product_attention(**arrays, **options))
+    attend = jax.jit(lambda arrays: jk.dot_product_attention(**arrays, **options))
+    first = jax.device_get(attend(arrays))
     for _ in range(10):
-        again = jax.device_get(jk.dot_product_attention(**arrays, **options))
+        again = jax.device_get(attend(arrays))
         assert all(a.tobytes() == b.tobytes() for a, b in zip(first, again, strict=True))
-
-
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(x, marks=gpu) for x in range(2, 24))])
-def test_random_call(implementation, seed):
-    rng = np.random.default_rng(seed)
-    T, S = (int(rng.choice([rng.choice(EDGES), rng.integers(1, 420)])) for _ in range(2))
-    batch, K, group = (int(x) for x in rng.integers(1, 4, 3))
-    D = 8 * int(rng.integers(1, 33))
-    E = D if rng.random() < 0.6 else 8 * int(rng.integers(1, 33))
-    dtype = (jnp.bfloat16, jnp.float16)[rng.integers(2)]
-    arrays = inputs(T, S, K * group, K, D, E, (batch,), dtype, seed)
-    if rng.random() < 0.5:
-        arrays = with_residual_grad(arrays)
-    if rng.random() < 0.5:
-        arrays["query_offset"] = rng.integers(-T // 2, S, batch, np.int32)
-    if rng.random() < 0.3:
-        arrays["scale"] = np.float32(rng.uniform(-2, 2) * D**-0.5)
-    check(arrays, implementation, is_causal=bool(rng.random() < 0.6))

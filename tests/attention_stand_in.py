@@ -1,0 +1,73 @@
+"""Attention's custom calls in plain JAX, so that the CPU can check the adapter around them."""
+
+import math
+
+import jax.numpy as jnp
+
+from jaxkern.reference import attention, interleaved_attention
+
+_FEATURES = ("query", "key", "value", "qkv", "kv", "out")
+_WORDS = {"query_segments", "key_segments", "query_lengths", "key_lengths", "query_offset"}
+
+
+def launch(call, buffers, shapes):
+    """Holds the buffers to the calling convention, and fills the results as it says."""
+    arrays = {**buffers, **shapes}
+    *batch, queries, heads = arrays["residual"].shape
+    dtype, is_packed = arrays["out"].dtype, "key" not in buffers
+    keys = arrays.get("qkv", arrays.get("kv")).shape[0] if is_packed else arrays["key"].shape[-3]
+    width = -(-keys // 8) * 8
+    for name, array in arrays.items():
+        if name.removesuffix("_grad") in _FEATURES:
+            assert (array.dtype, array.shape[-1] % 8) == (dtype, 0), name
+        if name in _WORDS:
+            assert (array.dtype, array.shape[: len(batch)]) == (jnp.int32, tuple(batch)), name
+        if name in ("alibi_slopes", "sinks"):
+            assert (array.dtype, array.shape) == (jnp.float32, (*batch, heads)), name
+    if "out_grad" in buffers:
+        assert ("residual_low" in buffers) == ("bias" in buffers or "alibi_slopes" in buffers)
+
+    operands = dict(buffers)
+    if "bias" in buffers:
+        bias = buffers["bias"]
+        assert bias.dtype in (dtype, jnp.float32)
+        assert bias.shape[-1] in (8, width)
+        operands["bias"] = bias[..., jnp.arange(keys) % bias.shape[-1]]
+    if is_packed:
+        # The reference takes the other arrays with one batch axis, as the packed ones have.
+        for name, array in operands.items():
+            if name.removesuffix("_grad") not in _FEATURES:
+                rest = array.shape[len(batch) :]
+                array = jnp.broadcast_to(array, (*batch, *rest))
+                operands[name] = array.reshape(math.prod(batch), *rest)
+    reference = interleaved_attention if is_packed else attention
+    run = reference.backward if "out_grad" in buffers else reference.forward
+    values = run(operands, call.options)
+
+    results = {}
+    for name, shape in shapes.items():
+        if name == "workspace":
+            value = jnp.zeros(shape.shape)
+        elif name == "bias_grad":
+            value = _partial_sums(values[name].reshape(*batch, heads, queries, keys), shape.shape)
+        elif name == "alibi_slopes_grad":
+            share = values[name].reshape(*batch, heads, 1, 1) / (queries * keys)
+            value = _partial_sums(share * jnp.ones((queries, keys)), shape.shape)
+        elif name == "sinks_grad":
+            share = values[name].reshape(*batch, 1, heads) / queries
+            value = jnp.broadcast_to(share, shape.shape)
+        else:
+            value = values[name].reshape(shape.shape)
+        results[name] = value.astype(shape.dtype)
+    return results
+
+
+def _partial_sums(grad, shape):
+    parts, *kept, rows, columns = shape
+    queries, keys = grad.shape[-2:]
+    assert rows == queries or rows == 128 < queries
+    assert columns == -(-keys // 8) * 8 or columns == 64 < keys
+    grad = grad.sum([axis for axis, size in enumerate(kept) if size == 1], keepdims=True)
+    i, j = jnp.ogrid[:queries, :keys]
+    folded = jnp.zeros(shape[1:]).at[..., i % rows, j % columns].add(grad)
+    return jnp.broadcast_to(folded / parts, shape)

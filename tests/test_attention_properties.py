@@ -1,0 +1,52 @@
+"""Seeded random shapes, dtypes and combinations of options, against the oracle."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from attention_options import BROADCASTS, OPTIONS, broadcast_shape, with_options
+from attention_trial import EDGES, check, inputs
+
+
+def draw(rng, dtype):
+    """The arrays and the static options of one call."""
+    T, S = (int(rng.choice([rng.choice(EDGES), rng.integers(1, 420)])) for _ in range(2))
+    batch, K, group = (int(x) for x in rng.integers(1, 4, 3))
+    D, E = (int(rng.choice([rng.choice([64, 128, 256]), rng.integers(1, 257)])) for _ in range(2))
+    seed = int(rng.integers(2**32))
+    arrays = inputs(T, S, K * group, K, D, D if rng.random() < 0.6 else E, (batch,), dtype, seed)
+    share = rng.choice([0.1, 0.3, 0.6])
+    arrays, options = with_options(arrays, [x for x in OPTIONS if rng.random() < share], seed)
+
+    if rng.random() < 0.5:
+        del arrays["residual_grad"]
+    if "bias" in arrays:
+        bias = rng.standard_normal(broadcast_shape(rng.choice(BROADCASTS), arrays))
+        arrays["bias"] = bias.astype(dtype if rng.random() < 0.5 else np.float32)
+    if "mask" in arrays:
+        arrays["mask"] = rng.random(broadcast_shape(rng.choice(BROADCASTS), arrays)) < 0.8
+    if "query_offset" in arrays and rng.random() < 0.5:
+        options["query_offset"] = int(arrays.pop("query_offset")[0])
+        options["is_causal"] = bool(rng.random() < 0.5)
+    return arrays, options
+
+
+def seeds(without_gpu, stop):
+    return [
+        pytest.param(x, id=f"seed{x}", marks=() if x < without_gpu else pytest.mark.gpu)
+        for x in range(stop)
+    ]
+
+
+@pytest.mark.usefixtures("attention_path")
+@pytest.mark.parametrize("seed", seeds(6, 48))
+def test_random_call(implementation, seed):
+    dtype = (jnp.bfloat16, jnp.float16)[seed % 2]
+    arrays, options = draw(np.random.default_rng(seed), dtype)
+    check(arrays, implementation, **options)
+
+
+@pytest.mark.parametrize("seed", seeds(2, 12))
+def test_random_float32_call(implementation, seed):
+    arrays, options = draw(np.random.default_rng([32, seed]), np.float32)
+    check(arrays, implementation, precision=(None, "highest")[seed % 2], **options)
