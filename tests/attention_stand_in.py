@@ -51,15 +51,19 @@ def launch(call, buffers, shapes):
         elif name == "bias_grad":
             value = _partial_sums(values[name].reshape(*batch, heads, queries, keys), shape.shape)
         elif name == "alibi_slopes_grad":
-            share = values[name].reshape(*batch, heads, 1, 1) / (queries * keys)
-            value = _partial_sums(share * jnp.ones((queries, keys)), shape.shape)
+            shares = jnp.outer(_halves(queries), _halves(keys))
+            value = _partial_sums(values[name].reshape(*batch, heads, 1, 1) * shares, shape.shape)
         elif name == "sinks_grad":
-            share = values[name].reshape(*batch, 1, heads) / queries
-            value = jnp.broadcast_to(share, shape.shape)
+            value = values[name].reshape(*batch, 1, heads) * _halves(queries)[:, None]
         else:
             value = values[name].reshape(shape.shape)
         results[name] = value.astype(shape.dtype)
     return results
+
+
+def _halves(size):
+    """Shares of a total, one at each end, whose sum is exact."""
+    return jnp.zeros(size).at[0].add(0.5).at[-1].add(0.5)
 
 
 def _partial_sums(grad, shape):

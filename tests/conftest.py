@@ -20,7 +20,7 @@ from jaxkern.__main__ import report
 jax.config.update("jax_num_cpu_devices", 8)
 if jax.config.jax_platforms and "cpu" not in jax.config.jax_platforms:
     jax.config.update("jax_platforms", f"{jax.config.jax_platforms},cpu")
-pytest.register_assert_rewrite("rounding", "attention_trial", "row_trial")
+pytest.register_assert_rewrite("rounding", "attention_trial", "attention_stand_in", "row_trial")
 
 
 def pytest_configure(config):

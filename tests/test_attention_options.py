@@ -7,6 +7,7 @@ import pytest
 
 import jaxkern as jk
 from attention_trial import assert_results, check, exact, inputs, run_on_cpu, with_residual_grad
+from jaxkern.reference import attention as reference
 from rounding import assert_same
 
 pytestmark = [pytest.mark.host, pytest.mark.usefixtures("quick_compiles")]
@@ -87,6 +88,14 @@ def test_huge_finite_bias_on_a_whole_row_keeps_its_gradient():
     assert_same(results["value_grad"], expected["value_grad"], np.float32)
 
 
+def test_low_part_of_the_residual_holds_what_a_huge_bias_rounds_away():
+    arrays = inputs(3, 5, 1, D=1, batch=(), dtype=np.float32)
+    operands = arrays | {"bias": np.array([0, -1e30, -np.inf], np.float32).reshape(1, 3, 1)}
+    options = reference.Options(0.0, 0, False, None, None, 0.0, None, False)
+    low = jax.jit(lambda x: reference.forward(x, options))(operands)["residual_low"]
+    assert_same(low[:, 0], np.array([0, np.log(5), 0], np.float32), np.float32)
+
+
 def test_wide_numpy_segment_ids_stay_apart():
     ids = np.array([[0, 2**32, 0, 2**32, 7]])
     check(inputs(5, batch=(1,), dtype=np.float32), None, segment_ids=ids)
@@ -138,7 +147,7 @@ def test_dropout_bits_look_independent():
     patterns = np.stack([dropout_pattern(key, size=256, rate=rate) for key in keys])
     z = (patterns - (1 - rate)) / np.sqrt(rate * (1 - rate))
     pairs = [z * np.roll(z, 1, axis) for axis in range(z.ndim)]
-    # The corners of a rectangle, which a bare XOR of row and column words would tie together.
+    # The corners of a rectangle, which come from only two row words and two column words.
     corners = pairs[2] * np.roll(pairs[2], 1, -1)
     for product in (z, *pairs, corners):
         # Five standard errors, where an axis of size 2 counts each pair twice.

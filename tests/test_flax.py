@@ -9,6 +9,7 @@ import pytest
 from flax import linen, nnx
 
 import jaxkern as jk
+from lowering import custom_calls, lower
 
 BATCH, LENGTH, HEADS, WIDTH = 2, 9, 2, 32
 KEY = jax.random.key(0)
@@ -85,9 +86,24 @@ def test_a_module_matches_flax(api, settings):
 
 
 @both
-def test_a_bfloat16_module_matches_flax_on_the_kernels(api, implementation):
-    actual = run_module(api, ours(api, implementation=implementation), dtype=jnp.bfloat16)
-    assert_same(actual, run_module(api, flax_own(api), dtype=jnp.bfloat16))
+@pytest.mark.parametrize("settings", [{}, {"mask": CAUSAL_MASK}], ids=" ".join)
+def test_a_bfloat16_module_matches_flax_on_the_kernels(api, settings, implementation):
+    settings = settings | {"dtype": jnp.bfloat16}
+    actual = run_module(api, ours(api, implementation=implementation), **settings)
+    assert_same(actual, run_module(api, flax_own(api), **settings))
+
+
+@pytest.mark.host
+@pytest.mark.usefixtures("extension")
+@both
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"mask": CAUSAL_MASK}, {"dropout_rate": 0.5, "deterministic": False}],
+    ids=" ".join,
+)
+def test_flax_defaults_never_fall_back(api, settings):
+    text = lower(lambda: run_module(api, ours(api), **settings))
+    assert custom_calls(text) == ["jaxkern_attention_forward", "jaxkern_attention_backward"]
 
 
 @both
@@ -107,7 +123,6 @@ def test_mixed_dtypes_are_promoted_and_the_bias_is_added(api):
     assert ours(api)(*arguments, dtype=jnp.float16).dtype == jnp.float16
 
 
-@pytest.mark.host
 @both
 @pytest.mark.parametrize("broadcast", [True, False])
 def test_dropout_follows_flax_arguments(api, broadcast):
@@ -117,7 +132,6 @@ def test_dropout_follows_flax_arguments(api, broadcast):
     assert not np.allclose(actual, ours(api)(*QKV))
 
 
-@pytest.mark.host
 @both
 def test_a_module_in_training_drops(api):
     kept, _ = run_module(api, ours(api))

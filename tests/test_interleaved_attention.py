@@ -6,35 +6,12 @@ import numpy as np
 import pytest
 
 import jaxkern as jk
+from attention_layouts import cross_attention, self_attention
 from attention_options import EVERY_OPTION, NARROW, with_options
 from attention_trial import check, inputs
 
 gpu = pytest.mark.gpu
 both_paths = pytest.mark.usefixtures("attention_path")
-
-
-def pack(*parts):
-    """Arrays of the shape `[..., B, S, H, D]` as one `[..., S, B, H*parts*D]`."""
-    heads = jnp.concatenate(parts, axis=-1).swapaxes(-4, -3)
-    return heads.reshape(*heads.shape[:-2], -1)
-
-
-def unpack(out, residual, heads):
-    return out.reshape(*out.shape[:-1], heads, -1).swapaxes(-4, -3), residual
-
-
-def self_attention(query, key, value, **options):
-    heads = query.shape[-2]
-    results = jk.interleaved.self_attention(pack(query, key, value), heads=heads, **options)
-    return unpack(*results, heads)
-
-
-def cross_attention(query, key, value, **options):
-    heads = query.shape[-2]
-    results = jk.interleaved.cross_attention(pack(query), pack(key, value), heads=heads, **options)
-    return unpack(*results, heads)
-
-
 each_function = pytest.mark.parametrize(
     "function", [self_attention, cross_attention], ids=["self", "cross"]
 )

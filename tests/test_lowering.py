@@ -1,18 +1,16 @@
-"""Programs lowered for CUDA, read without running them, and the choice of kernel or reference."""
+"""The choice of kernel or reference, and export, in programs lowered for CUDA and not run."""
 
-import functools
 import re
 import types
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxkern as jk
-from attention_trial import both_passes, inputs, with_residual_grad
+from attention_trial import both_passes, inputs
 from contract_rows import both_passes as both_passes_of
 from contract_rows import rows_with_kernels
 from jaxkern import _extension
@@ -21,100 +19,6 @@ from lowering import custom_calls, lower, parse
 from rounding import assert_same
 
 pytestmark = [pytest.mark.host, pytest.mark.usefixtures("extension")]
-
-FORWARD, BACKWARD = "jaxkern_attention_forward", "jaxkern_attention_backward"
-
-
-def lower_attention(arrays, **options):
-    return lower(functools.partial(both_passes, **options), arrays)
-
-
-def test_plain_call_is_two_custom_calls_and_nothing_else(extension):
-    text = lower_attention(inputs(5, 7, 4, 2, 16, 8, (3, 2)), is_causal=True, query_offset=-2)
-    assert re.findall(r"stablehlo\.\w+", text) == ["stablehlo.custom_call"] * 2
-
-    attributes = {"is_causal": "true", "query_offset": "-2 : i64", "scale": "2.500000e-01 : f64"}
-    qkv = {"query": "3x2x5x4x16xbf16", "key": "3x2x7x2x16xbf16", "value": "3x2x7x2x8xbf16"}
-    saved = {"out": "3x2x5x4x8xbf16", "residual": "3x2x5x4xf32"}
-    scratch = extension.attention_forward_workspace()
-    assert parse(text, FORWARD) == (attributes, qkv, saved | {"workspace": f"{scratch}xui8"})
-    scratch = extension.attention_backward_workspace(6, 5, 7, 4, 2, 16, 8)
-    assert parse(text, BACKWARD) == (
-        attributes,
-        qkv | saved | {"out_grad": saved["out"]},
-        {f"{name}_grad": x for name, x in qkv.items()} | {"workspace": f"{scratch}xui8"},
-    )
-
-
-def test_traced_values_are_operands():
-    traced = {"scale": np.float16(1), "query_offset": np.int8(1)}
-    text = lower_attention(with_residual_grad(inputs(5)) | traced)
-    for name in (FORWARD, BACKWARD):
-        attributes, operands, results = parse(text, name)
-        assert attributes == {"is_causal": "false"}
-        assert (operands["scale"], operands["query_offset"]) == ("2xf32", "2xi32")
-    assert operands["residual_grad"] == results["scale_grad"] == "2x5x2xf32"
-
-
-def test_scale_gradient_is_left_out_unless_needed():
-    def query_grad(x, scale):
-        return jax.grad(lambda q: jk.dot_product_attention(q, x, x, scale=scale).sum())(x)
-
-    _, operands, results = parse(lower(query_grad, inputs()["query"], 0.5), BACKWARD)
-    assert "scale" in operands
-    assert "residual_grad" not in operands
-    assert "scale_grad" not in results
-
-
-def test_vmap_adds_a_batch_axis_and_no_copy():
-    text = lower(jax.vmap(both_passes), inputs(5, batch=(3, 2)))
-    assert re.findall(r"stablehlo\.\w+", text) == ["stablehlo.custom_call"] * 2
-    assert parse(text, FORWARD)[1]["query"] == "3x2x5x2x64xbf16"
-
-
-def test_precision_never_causes_a_fallback():
-    assert custom_calls(lower_attention(inputs(), precision="highest")) == [FORWARD, BACKWARD]
-    with jax.default_matmul_precision("highest"):
-        assert custom_calls(lower_attention(inputs())) == [FORWARD, BACKWARD]
-
-
-def test_default_precision_reaches_a_reference_that_is_lowered_later():
-    query = inputs(dtype=np.float32)["query"]
-
-    def attend(x):
-        with jax.default_matmul_precision("highest"):
-            return jk.dot_product_attention(x, x, x)
-
-    with pytest.warns(jk.FallbackWarning):
-        assert lower(attend, query).count("precision = [HIGHEST, HIGHEST]") == 2
-
-
-@pytest.mark.parametrize(
-    ("sizes", "options", "cause"),
-    [
-        ({"dtype": np.float32}, {}, "the inputs are float32"),
-        ({"D": 12}, {}, "query has 12"),
-        ({"E": 264}, {}, "value has 264"),
-        ({}, {"bias": np.zeros(40, np.float32)}, "bias"),
-        ({}, {"mask": np.ones(40, bool)}, "mask"),
-        ({}, {"query_seq_lengths": [1, 2]}, "query_seq_lengths"),
-        ({}, {"key_value_seq_lengths": [1, 2]}, "key_value_seq_lengths"),
-        ({}, {"local_window_size": 0}, "local_window_size"),
-        ({}, {"segment_ids": np.ones((2, 40), int)}, "segment_ids"),
-        ({}, {"softcap": 30}, "softcap"),
-        ({}, {"alibi_slopes": np.ones(2)}, "alibi_slopes"),
-        ({}, {"sinks": np.ones(2)}, "sinks"),
-        ({}, {"dropout_rate": 0.1, "dropout_rng": np.zeros(2, np.uint32)}, "dropout"),
-        ({}, {"reproducible": True}, "reproducible=True"),
-    ],
-    ids=lambda x: x if isinstance(x, str) else "",
-)
-def test_uncovered_call_warns_once_or_raises(sizes, options, cause):
-    with pytest.warns(jk.FallbackWarning, match=f"dot_product_attention.*{cause}") as caught:
-        assert custom_calls(lower_attention(inputs(**sizes), **options)) == []
-    assert len(caught) == 1
-    with pytest.raises(ValueError, match=f'implementation="cuda".*{cause}'):
-        lower_attention(inputs(**sizes), implementation="cuda", **options)
 
 
 def fake_gpu(capability):
@@ -233,8 +137,3 @@ def test_symbolic_shapes_export_the_reference():
         )
     x = inputs(D=8)["query"]
     assert_same(exported.call(x), jk.dot_product_attention(x, x, x), x.dtype)
-
-
-@pytest.mark.parametrize("sizes", [{"T": 0, "S": 3}, {"S": 0}, {"batch": (0,)}], ids=str)
-def test_empty_arrays_reach_no_kernel(sizes):
-    assert custom_calls(lower_attention(inputs(**sizes), implementation="cuda")) == []

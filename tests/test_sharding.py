@@ -211,6 +211,29 @@ def test_dropout_differs_between_shards_and_equals_one_devices(kind):
 
 
 @auto_or_explicit
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (jk.interleaved.self_attention, [(6, 2, 48)]),
+        (jk.interleaved.cross_attention, [(6, 2, 16), (6, 2, 32)]),
+    ],
+    ids=["self", "cross"],
+)
+def test_interleaved_attention_splits_its_batch_and_heads(kind, function, shapes):
+    rng = np.random.default_rng(0)
+    arguments = [rng.normal(size=x).astype(np.float32) for x in (*shapes, (4, 6, 6), (4,))]
+
+    def attend(*arrays):
+        *projections, bias, sinks = arrays
+        options = {"dropout_rate": 0.25, "dropout_rng": np.array([0, 3], np.uint32)}
+        options |= {"bias": bias, "sinks": sinks, "key_value_seq_lengths": np.array([4, 6])}
+        return function(*projections, heads=4, return_residual=True, **options)
+
+    specs = [P(None, "data", "model")] * len(shapes) + [P("model")] * 2
+    compare(attend, make_mesh(kind), arguments, specs)
+
+
+@auto_or_explicit
 @pytest.mark.parametrize("dtype", [np.float32, np.float16], ids=["float32", "float16"])
 def test_mean_loss_over_split_tokens(kind, dtype):
     rng = np.random.default_rng(0)
