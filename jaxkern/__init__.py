@@ -4,12 +4,14 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from jaxkern import interleaved
 from jaxkern._mechanism.dispatch import FallbackWarning
 from jaxkern._mechanism.primitive import export_checks
 from jaxkern._ops.attention import dot_product_attention
 from jaxkern._ops.attention_softmax import attention_softmax
 from jaxkern._ops.cross_entropy import cross_entropy
 from jaxkern._ops.linear_cross_entropy import linear_cross_entropy
+from jaxkern._ops.merge import merge_attention
 from jaxkern._ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from jaxkern._ops.softmax import log_softmax, softmax
 
@@ -27,9 +29,11 @@ __all__ = [
     "cross_entropy",
     "dot_product_attention",
     "export_checks",
+    "interleaved",
     "layer_norm",
     "linear_cross_entropy",
     "log_softmax",
+    "merge_attention",
     "rms_norm",
     "softmax",
 ]

@@ -75,6 +75,51 @@ def _attention_with_weights(query, key, value, bias, sinks, *, implementation):
     return (out,)
 
 
+def _packing(array, parts, head_size, implementation):
+    # Inside `shard_map` an array has only some of the heads.
+    heads = array.shape[-1] // (parts * head_size)
+    return {"heads": heads, "precision": "highest", "implementation": implementation}
+
+
+def _time_first(scores, like):
+    """In the shape of an argument, so that a `scan` can carry it."""
+    return (scores.swapaxes(0, 1).reshape(like.shape),)
+
+
+def _widen(out, parts):
+    """As wide as a packed argument, for the same reason."""
+    return jnp.stack([out] * parts, -1).reshape(*out.shape[:-1], -1)
+
+
+def _selfatt_qk(qkv, *, implementation):
+    return _time_first(jk.interleaved.selfatt_qk(qkv, **_packing(qkv, 3, 1, implementation)), qkv)
+
+
+def _encdec_qk(kv, q, *, implementation):
+    scores = jk.interleaved.encdec_qk(q, kv, **_packing(kv, 2, 2, implementation))
+    return _time_first(scores, kv)
+
+
+def _selfatt_valatt(qkv, weights, *, implementation):
+    out = jk.interleaved.selfatt_valatt(qkv, weights, **_packing(qkv, 3, 5, implementation))
+    return (_widen(out, 3),)
+
+
+def _encdec_valatt(kv, weights, *, implementation):
+    out = jk.interleaved.encdec_valatt(kv, weights, **_packing(kv, 2, 8, implementation))
+    return (_widen(out, 2),)
+
+
+def _self_attention(qkv, sinks, *, implementation):
+    options = _packing(qkv, 3, 8, implementation) | {"is_causal": True, "sinks": sinks}
+    return (_widen(jk.interleaved.self_attention(qkv, **options), 3),)
+
+
+def _cross_attention(q, kv, bias, *, implementation):
+    options = _packing(q, 1, 8, implementation)
+    return (jk.interleaved.cross_attention(q, kv, bias=bias, **options),)
+
+
 def _layer_norm(x, scale, bias, *, implementation):
     return jk.layer_norm(x, scale, bias, return_stats=True, implementation=implementation)
 
@@ -129,6 +174,10 @@ def _calls(name):
 
 _HEADS = P("data", None, "model", None)
 _TOKENS = P("data", "model")
+_RESIDUALS = P("data", None, "model")
+_PACKED = P(None, "data", "model")
+# Split by heads, the rows of scores would have another order inside `shard_map`.
+_SEQUENCES = P(None, "data")
 
 ROWS = [
     Row(
@@ -137,7 +186,7 @@ ROWS = [
         shapes=((2, 10, 4, 16), (2, 12, 2, 16), (2, 12, 2, 16), ()),
         dtypes=(jnp.bfloat16,) * 3 + (jnp.float32,),
         specs=(_HEADS, _HEADS, _HEADS, P()),
-        result_specs=(_HEADS, P("data", None, "model")),
+        result_specs=(_HEADS, _RESIDUALS),
         custom_calls=_calls("attention"),
     ),
     Row(
@@ -147,6 +196,77 @@ ROWS = [
         dtypes=(jnp.float32,) * 5,
         specs=(_HEADS, _HEADS, _HEADS, P(), P("model")),
         result_specs=(_HEADS,),
+        custom_calls=_calls("attention"),
+        kernel_shard=(1, 6, 2, 8),
+    ),
+    Row(
+        "merge_attention",
+        jk.merge_attention,
+        shapes=((2, 3, 2, 6), (2, 3, 2)) * 2,
+        dtypes=(jnp.float32,) * 4,
+        specs=(_HEADS, _RESIDUALS) * 2,
+        result_specs=(_HEADS, _RESIDUALS),
+        custom_calls=_calls("merge_attention"),
+    ),
+    Row(
+        "selfatt_qk",
+        _selfatt_qk,
+        shapes=((3, 2, 6),),
+        dtypes=(jnp.float32,),
+        specs=(_SEQUENCES,),
+        result_specs=(_SEQUENCES,),
+        custom_calls=_calls("interleaved_scores"),
+        kernel_shard=(3, 1, 2, 3, 1),
+    ),
+    Row(
+        "encdec_qk",
+        _encdec_qk,
+        shapes=((4, 2, 8), (4, 2, 4)),
+        dtypes=(jnp.float32,) * 2,
+        specs=(_SEQUENCES,) * 2,
+        result_specs=(_SEQUENCES,),
+        custom_calls=_calls("interleaved_scores"),
+        kernel_shard=(4, 1, 2, 2, 2),
+    ),
+    Row(
+        "selfatt_valatt",
+        _selfatt_valatt,
+        shapes=((3, 2, 30), (4, 3, 3)),
+        dtypes=(jnp.float32,) * 2,
+        specs=(_SEQUENCES, P("data")),
+        result_specs=(_SEQUENCES,),
+        custom_calls=_calls("interleaved_values"),
+        kernel_shard=(3, 1, 2, 3, 5),
+    ),
+    Row(
+        "encdec_valatt",
+        _encdec_valatt,
+        shapes=((3, 2, 32), (4, 3, 3)),
+        dtypes=(jnp.bfloat16,) * 2,
+        specs=(_SEQUENCES, P("data")),
+        result_specs=(_SEQUENCES,),
+        custom_calls=_calls("interleaved_values"),
+        kernel_shard=(3, 1, 2, 2, 8),
+    ),
+    Row(
+        "self_attention",
+        _self_attention,
+        shapes=((5, 2, 48), (2,)),
+        dtypes=(jnp.float32,) * 2,
+        specs=(_PACKED, P("model")),
+        result_specs=(_PACKED,),
+        custom_calls=_calls("attention"),
+        kernel_shard=(5, 1, 1, 3, 8),
+    ),
+    Row(
+        "cross_attention",
+        _cross_attention,
+        shapes=((3, 2, 16), (5, 2, 32), (3, 5)),
+        dtypes=(jnp.float32,) * 3,
+        specs=(_PACKED, _PACKED, P()),
+        result_specs=(_PACKED,),
+        custom_calls=_calls("attention"),
+        kernel_shard=(3, 1, 1, 8),
     ),
     Row(
         "layer_norm",

@@ -8,6 +8,8 @@
 namespace jaxkern::ffi {
 
 std::vector<Target> attention_targets();
+std::vector<Target> interleaved_targets();
+std::vector<Target> merge_targets();
 std::vector<Target> rowwise_targets();
 
 }  // namespace jaxkern::ffi
