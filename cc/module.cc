@@ -1,5 +1,7 @@
 // The extension module: hands the handlers to Python, which registers them with XLA.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
 
 #include "attention/attention.h"
 #include "ffi/targets.h"
@@ -21,7 +23,7 @@ NB_MODULE(_kernels, module) {
 
   module.def("handlers", [] {
     nb::dict handlers;
-    for (const auto& family : {ffi::attention_targets(), ffi::rowwise_targets()}) {
+    for (const auto& family : {ffi::attention_targets(), ffi::merge_targets(), ffi::interleaved_targets(), ffi::rowwise_targets()}) {
       for (const auto& [name, handler] : family) {
         handlers[name] = nb::capsule(reinterpret_cast<void*>(handler));
       }
@@ -29,15 +31,22 @@ NB_MODULE(_kernels, module) {
     return handlers;
   });
 
-  module.def("attention_forward_workspace", &attention::forward_workspace_bytes);
   module.def(
-      "attention_backward_workspace",
-      [](int64_t batch, int64_t queries, int64_t keys, int64_t heads, int64_t key_heads,
-         int64_t head_size, int64_t value_size) {
-        return attention::backward_workspace_bytes(attention::checked_sizes(
-            batch, queries, keys, heads, key_heads, head_size, value_size));
+      "attention_workspace",
+      [](bool is_backward, int64_t batch, int64_t queries, int64_t keys, int64_t heads,
+         int64_t key_heads, int64_t head_size, int64_t value_size, int itemsize,
+         std::optional<std::array<int, 4>> mask_shape, bool has_segments, bool reproducible) {
+        const auto [entries, mask_heads, rows, columns] = mask_shape.value_or(std::array<int, 4>{});
+        return attention::workspace_bytes(
+            {is_backward,
+             attention::checked_sizes(batch, queries, keys, heads, key_heads, head_size, value_size),
+             itemsize,
+             {nullptr, entries * mask_heads, rows, columns, mask_heads > 1, {}},
+             has_segments,
+             reproducible});
       },
-      "batch"_a, "queries"_a, "keys"_a, "heads"_a, "key_heads"_a, "head_size"_a, "value_size"_a);
+      "is_backward"_a, "batch"_a, "queries"_a, "keys"_a, "heads"_a, "key_heads"_a, "head_size"_a,
+      "value_size"_a, "itemsize"_a, "mask_shape"_a.none(), "has_segments"_a, "reproducible"_a);
 
   using rowwise::checked_shape;
   module.def(

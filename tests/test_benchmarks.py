@@ -5,23 +5,28 @@ import functools
 import itertools
 import json
 import math
+import os
 import shutil
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import attention
+import attention_options
 import harness
+import interleaved
 import jaxkern as jk
 import measure
+import merge
 import report
 import results
 import rows
 import tables
 import timing
-from results import COPY, FORWARD, OURS, PASSES, TRAINING
+from results import BASELINES, COPY, FORWARD, OURS, PASSES, PEERS, PLAIN, TRAINING
 
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 
@@ -114,6 +119,158 @@ def test_both_sides_of_a_row_case_agree_with_its_oracle(fake_clock, quick_compil
         assert list(row["outcomes"][TRAINING][name]["errors"]) == arrays.split()
 
 
+@pytest.fixture
+def stand_ins(monkeypatch):
+    """The reference in place of our attention kernels, and XLA in place of cuDNN."""
+    reference = functools.partial(jk.dot_product_attention, implementation="xla")
+    monkeypatch.setattr(attention, "OUR_CALL", reference)
+    monkeypatch.setitem(attention.PEER_CALLS, "cuDNN", attention.PEER_CALLS["XLA"])
+
+
+def assert_forward_agrees(case):
+    """Every contender against the oracle. The harness adds gradients the same way for all."""
+    random = np.random.default_rng(0)
+    inputs = [
+        case.given.get(name, random.normal(size=like.shape).astype(like.dtype))
+        for name, like in case.inputs.items()
+    ]
+    wide = [x.astype(np.float32) if x.dtype == jnp.bfloat16 else x for x in inputs]
+    expected = jax.tree.leaves(jax.jit(case.oracle)(*wide))
+    for name, function in case.contenders.items():
+        actual = jax.tree.leaves(jax.jit(function)(*inputs))
+        assert [(x.shape, x.dtype) for x in actual] == [
+            (x.shape, x.dtype) for x in case.outputs.values()
+        ]
+        if name != PLAIN:
+            for array, exact in zip(actual, expected, strict=True):
+                np.testing.assert_allclose(
+                    np.float32(array), exact, rtol=0.02, atol=0.03, err_msg=name
+                )
+
+
+SMALL = (2, 16, 2, 8)
+CASES_WITH_OPTIONS = {
+    "highest": lambda: attention_options.float32(SMALL, "highest"),
+    "lengths": lambda: attention_options.lengths(SMALL),
+    "padding mask": lambda: attention_options.padding_mask(SMALL),
+    "shared bias": lambda: attention_options.learned_bias("", SMALL, shared=True),
+    "full bias": lambda: attention_options.learned_bias("", SMALL, shared=False),
+    "window": lambda: attention_options.window(SMALL, key_heads=1, visible_keys=4),
+    "causal mask": lambda: attention_options.causal_mask(16, 2, 8),
+    "packed mask": lambda: attention_options.packed_mask((5, 11), 2, 8),
+    "segments": lambda: attention_options.segments((5, 11), 2, 8),
+    "softcap": lambda: attention_options.single_options(SMALL)[0],
+    "ALiBi": lambda: attention_options.single_options(SMALL)[1],
+    "dropout": lambda: attention_options.single_options(SMALL)[3],
+    "selfatt_qk": lambda: on_the_reference(interleaved.selfatt_qk(SMALL)),
+    "selfatt_valatt": lambda: on_the_reference(interleaved.selfatt_valatt(SMALL)),
+    "self_attention": lambda: on_the_reference(interleaved.self_attention(SMALL)),
+    "merge_attention": lambda: on_the_reference(interleaved.merge_attention(SMALL)),
+}
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("name", CASES_WITH_OPTIONS)
+def test_every_side_of_an_attention_case_computes_the_same(stand_ins, quick_compiles, name):
+    assert_forward_agrees(CASES_WITH_OPTIONS[name]())
+
+
+@pytest.mark.parametrize(("index", "arrays"), [(1, ""), (2, "sinks")], ids=["ALiBi", "sinks"])
+def test_only_learned_options_get_gradients_and_the_plain_kernel_is_only_timed(
+    stand_ins, fake_clock, quick_compiles, index, arrays
+):
+    case = attention_options.single_options(SMALL)[index]
+    (row,) = harness.measure([case], [OURS, *PEERS, *BASELINES])
+    training = row["outcomes"][TRAINING]
+    assert list(training[OURS]["errors"]) == ["output", "query", "key", "value", *arrays.split()]
+    assert training[PLAIN].keys() == {"temporary_bytes", "ms", "kernels"}
+
+
+def test_interleaved_bytes_include_the_whole_packed_gradient():
+    n, w = 2 * math.prod(SMALL), 2 * 2 * 2 * 16 * 16
+    assert interleaved.selfatt_qk(SMALL).work == {FORWARD: 2 * n + w, TRAINING: 7 * n + 2 * w}
+    assert interleaved.selfatt_valatt(SMALL).work == {FORWARD: 2 * n + w, TRAINING: 7 * n + 3 * w}
+
+
+def test_a_case_has_its_own_environment_and_executables(monkeypatch, quick_compiles):
+    monkeypatch.delenv("JAXKERN_PORTABLE", raising=False)
+    traced, ran = [], {}
+
+    def negate(x):
+        traced.append(os.environ.get("JAXKERN_PORTABLE"))
+        return -x
+
+    def trace_kernels(program, arguments):
+        executable = program.runtime_executable()
+        ran.setdefault(executable, set()).add(os.environ.get("JAXKERN_PORTABLE"))
+        return [timing.Kernel("main", 1.0)]
+
+    monkeypatch.setattr(timing, "trace_kernels", trace_kernels)
+    usual = dataclasses.replace(rows.copy((2, 8)), contenders={OURS: negate, "cuDNN": negate})
+    list(harness.measure([attention.forced_portable(usual), usual], [OURS]))
+    assert traced == ["1", "1", None, None]
+    assert list(ran.values()) == [{"1"}, {"1"}, {None}, {None}]
+
+
+def test_without_the_oracle_finite_values_are_timed(fake_clock, quick_compiles):
+    contenders = {"other values": jnp.square, "nan": lambda x: x * jnp.nan}
+    case = dataclasses.replace(rows.copy((2, 8)), contenders=contenders, oracle=lambda x: 1 / 0)
+    (row,) = harness.measure([case], list(contenders), with_oracle=False)
+    assert row["outcomes"][TRAINING]["other values"].keys() == {"temporary_bytes", "ms", "kernels"}
+    assert row["outcomes"][TRAINING]["nan"]["failure"] == "wrong"
+
+
+def test_times_give_a_line_to_each_peer_and_bandwidth_a_share_of_the_copy():
+    both, alone, copy = (
+        timed_row(label, {"ms": 4}, {"ms": 12}) | {"unit": "ms"} for label in "abc"
+    )
+    both["outcomes"] = {p: both["outcomes"][p] | {"cuDNN": {"failure": "refused"}} for p in PASSES}
+    alone |= {"work": None, "outcomes": {p: {OURS: {"ms": 0.125}} for p in PASSES}}
+    copy |= {"group": COPY, "outcomes": {p: {COPY: {"ms": 2}} for p in PASSES}}
+    assert tables.times([copy, both, alone]).splitlines()[2:] == [
+        "| g, a | 4.000 / 4.000 | cuDNN | refused / refused | - / - | - |",
+        "| g, a | 4.000 / 4.000 | XLA | 12.00 / 12.00 | 3.00x / 3.00x | - |",
+        "| g, b | 0.125 / 0.125 | - | - | - | - |",
+    ]
+    shares = tables.bandwidth([copy, both, alone]).splitlines()[2:]
+    assert shares == ["| g, a | 50% / 50% | - / - | 17% / 17% |"]
+
+
+def merged(folder, **changes):
+    kept = {"gpu": "card", "versions": {"jax": "1", "peer": "2"}, "suites": {"a": [1], "b": [2]}}
+    (folder / "kept.json").write_text(json.dumps(kept))
+    (folder / "new.json").write_text(json.dumps(kept | changes))
+    merge.main([str(folder / "new.json"), "--into", str(folder / "kept.json")])
+    return json.loads((folder / "kept.json").read_text())
+
+
+def test_merging_replaces_only_the_suites_of_the_run(tmp_path):
+    run = merged(tmp_path, versions={"jax": "1"}, suites={"b": [3], "c": [4]})
+    assert run["suites"] == {"a": [1], "b": [3], "c": [4]}
+    assert run["versions"] == {"jax": "1", "peer": "2"}
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"gpu": "other"}, "GPU is other"),
+        ({"versions": {"jax": "3"}}, "jax is 3"),
+        ({"unchecked": True}, "--no-oracle"),
+    ],
+)
+def test_merging_refuses_another_machine_and_unchecked_values(tmp_path, changes, message):
+    with pytest.raises(SystemExit, match=message):
+        merged(tmp_path, **changes)
+
+
+def test_the_report_leaves_an_empty_block_until_its_suite_is_measured(tmp_path, capsys):
+    page, text = tmp_path / "page.md", "<!-- times new-suite -->\n<!-- end -->\n"
+    page.write_text(text)
+    report.main(["--results", str(tmp_path), "--page", str(page)])
+    assert page.read_text() == text
+    assert "new-suite is not measured" in capsys.readouterr().err
+
+
 def test_row_arrays_outgrow_the_cache_and_bytes_are_the_fewest():
     cases = {f"{case.group}, {case.label}": case for case in rows.model_shapes()}
     assert len(cases) == 25
@@ -192,7 +349,9 @@ def test_measurements_fill_every_block_of_the_page(
     measured = dict(
         zip(map(id, distinct), harness.measure(distinct, [OURS, "XLA", COPY]), strict=True)
     )
-    monkeypatch.setattr(harness, "measure", lambda cases, _: [measured[id(c)] for c in cases])
+    monkeypatch.setattr(
+        harness, "measure", lambda cases, *_, **__: [measured[id(c)] for c in cases]
+    )
     measure.main(["--output", str(tmp_path / "run.json")])
 
     page = Path(shutil.copy(PAGE, tmp_path))

@@ -1,43 +1,33 @@
-// Views of a HeadArray for threads and for the copy engine.
+// A warp's views of a HeadArray.
 #pragma once
 
 #include "attention/attention.h"
 #include "common/fragment.cuh"
-#include "sm90/tensor_map.h"
 
 namespace jaxkern::attention {
 
-// A HeadArray with its sizes.
-struct Heads {
-  HeadArray array;
-  int batch, tokens, heads, features;
-
-  template <class T>
-  JK_DEVICE MatrixView<T> view(int batch, int head, int token, int feature = 0) const {
-    T* origin = static_cast<T*>(array.data) + batch * array.batch_stride +
-                head * array.head_stride + token * array.token_stride + feature;
-    return {origin, array.token_stride, tokens - token, features - feature};
-  }
-
-  // Its tiles are addressed by {token, head, batch}.
-  CUtensorMap tensor_map(int tile_rows) const {
-    return sm90::make_tensor_map(array.data, {features, tokens, heads, batch},
-                                 {array.token_stride, array.head_stride, array.batch_stride},
-                                 tile_rows);
-  }
-};
-
-JK_HOST_DEVICE Heads like_query(HeadArray array, const Sizes& sizes) {
-  return {array, sizes.batch, sizes.queries, sizes.heads, sizes.head_size};
+template <class T>
+JK_DEVICE MatrixView<T> view(const HeadArray& array, int batch, int head, int token,
+                             int feature = 0) {
+  T* origin = static_cast<T*>(array.data) + batch * array.batch_stride + head * array.head_stride +
+              token * array.token_stride + feature;
+  return {origin, array.token_stride, array.tokens - token, array.features - feature};
 }
-JK_HOST_DEVICE Heads like_key(HeadArray array, const Sizes& sizes) {
-  return {array, sizes.batch, sizes.keys, sizes.key_heads, sizes.head_size};
+
+// The same for reading, which stops at the batch entry's length.
+template <class T>
+JK_DEVICE MatrixView<T> view_up_to(int length, const HeadArray& array, int batch, int head,
+                                   int token, int feature = 0) {
+  MatrixView<T> matrix = view<T>(array, batch, head, token, feature);
+  matrix.rows = length - token;
+  return matrix;
 }
-JK_HOST_DEVICE Heads like_value(HeadArray array, const Sizes& sizes) {
-  return {array, sizes.batch, sizes.keys, sizes.key_heads, sizes.value_size};
-}
-JK_HOST_DEVICE Heads like_out(HeadArray array, const Sizes& sizes) {
-  return {array, sizes.batch, sizes.queries, sizes.heads, sizes.value_size};
+
+// Writes one number for each of a warp's queries to an array that is shaped like the residual.
+JK_DEVICE void store_per_query(const Problem& problem, RowValues numbers, float* target, int batch,
+                               int head, int first_query) {
+  store(numbers, target + problem.row_index(batch, first_query, head), problem.sizes.heads,
+        problem.sizes.queries - first_query);
 }
 
 }  // namespace jaxkern::attention

@@ -1,9 +1,11 @@
 // What a handler knows of attention: plain parameter structs, and launchers that take them.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
+#include "common/axis_map.h"
 #include "common/element.h"
 #include "common/runtime.h"
 
@@ -19,7 +21,7 @@ struct Sizes {
   int value_size;  // Of values and the output: likewise.
 
   JK_HOST_DEVICE int group_size() const { return heads / key_heads; }
-  int widest_head() const { return head_size > value_size ? head_size : value_size; }
+  JK_HOST_DEVICE int widest_head() const { return std::max(head_size, value_size); }
 };
 
 inline constexpr int kMaxHeadSize = 256;
@@ -33,9 +35,8 @@ Sizes checked_sizes(int64_t batch, int64_t queries, int64_t keys, int64_t heads,
 // [batch, token, head, feature] with adjacent features. Strides count elements, in multiples of 8.
 struct HeadArray {
   void* data;
-  int64_t batch_stride;
-  int64_t token_stride;
-  int64_t head_stride;
+  int64_t batch_stride, token_stride, head_stride;
+  int batch, tokens, heads, features;
 };
 
 // A number that is either known when the program is compiled or read from [batch] on the device.
@@ -47,32 +48,121 @@ struct PerBatch {
   JK_HOST_DEVICE Number operator[](int batch) const { return array ? array[batch] : constant; }
 };
 
-// What both passes are given. `out` and `residual` are the forward pass's results.
+// How many of an array's tokens count in each batch entry. The others are never read.
+struct Lengths {
+  int capacity;
+  const int* array;
+
+  JK_HOST_DEVICE int operator[](int batch) const {
+    return array ? std::min(std::max(array[batch], 0), capacity) : capacity;
+  }
+};
+
+// The keys that a query sees on each side of its own position. Causality is right = 0.
+struct Window {
+  static constexpr int64_t kUnbounded = int64_t{1} << 33;
+  int64_t left = kUnbounded, right = kUnbounded;
+};
+
+// A stack of matrices with a row for each query and a column for each key. Sequences, which are the
+// heads of all batch entries, may share one.
+struct Matrices {
+  const void* data;
+  int count, rows, columns;  // A broadcast axis has the least size, and indices are clamped to it.
+  bool varies_by_head;
+  AxisMap<uint32_t> of_sequence;
+
+  JK_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
+};
+
+struct Dropout {
+  const uint32_t* seeds = nullptr;  // [batch, head, 2]
+  uint32_t threshold = 0;           // Random bits below it drop a weight.
+  float gain = 1;                   // On the weights that remain.
+};
+
+// What both passes are given. `out` and the residuals are the forward pass's results. Options that
+// are absent are null or zero.
 struct Problem {
   ElementType type;
   Sizes sizes;
   HeadArray query, key, value, out;
-  float* residual;  // [batch, query, head]
-  PerBatch<float> scale;
+  float* residual;      // [batch, query, head]
+  float* residual_low;  // What its rounding lost, which beside a huge bias is everything.
+
   PerBatch<int> query_offset;
-  bool is_causal;
+  Window window;
+  Lengths query_lengths, key_lengths;
+  const int *query_segments, *key_segments;  // [batch, token]
+  Matrices mask;
+
+  PerBatch<float> scale;
+  float softcap;
+  Matrices bias;  // Its rows are whole multiples of 8 long.
+  bool bias_is_float32;
+  const float *alibi_slopes, *sinks;  // [batch, head]
+  Dropout dropout;
+
+  bool highest_precision;
+  bool reproducible;
+
+  JK_HOST_DEVICE int sequence(int batch, int head) const { return batch * sizes.heads + head; }
 
   // The index into any array that is shaped like `residual`.
   JK_HOST_DEVICE int64_t row_index(int batch, int query, int head) const {
     return (int64_t{batch} * sizes.queries + query) * sizes.heads + head;
   }
+
+  JK_HOST_DEVICE bool is_sparse() const { return mask || query_segments; }
+  JK_HOST_DEVICE bool adds_to_scores() const { return bias || alibi_slopes; }
+
+  // Whether kernels without the code of the other options can serve it.
+  bool is_plain() const { return !is_sparse() && !adds_to_scores() && !softcap && !dropout.seeds; }
+
+  bool has_uneven_tiles() const {
+    return is_sparse() || query_lengths.array || key_lengths.array ||
+           std::min(window.left, window.right) < Window::kUnbounded;
+  }
 };
 
+// Sums of the scores' gradients, [part, matrix, row, column], that the caller adds up. An axis
+// that is shorter than the scores' has the size of a tile, and takes indices modulo that.
+struct PartialSums {
+  static constexpr int kTileRows = 128, kTileColumns = 64;
+
+  void* data;
+  bool is_float32;
+  int parts, matrices, rows, columns;
+  // The sequences of a matrix are first_sequence(matrix) + further_sequences(0, 1, ...).
+  AxisMap<uint32_t> first_sequence, further_sequences;
+};
+
+// Results other than those of query, key and value are null if not wanted.
 struct Gradients {
   HeadArray out;          // Given.
   const float* residual;  // Given, or null for zeros.
   HeadArray query, key, value;
-  float* scale;  // Each row's share, shaped like the residual. Null if not wanted.
+  float *scale, *sinks;  // Each row's share, shaped like the residual.
+  PartialSums bias, alibi_slopes;
 };
 
-// Workspaces need no initial contents.
-size_t forward_workspace_bytes();
-size_t backward_workspace_bytes(const Sizes& sizes);
+// All that the size of a workspace depends on. The device is not among it.
+struct Footprint {
+  bool is_backward;
+  Sizes sizes;
+  int element_bytes;
+  Matrices mask;  // Its sizes alone, with a count of zero if there is none.
+  bool has_segments;
+  bool reproducible;
+
+  static Footprint of(const Problem& problem, bool is_backward) {
+    return {is_backward,  problem.sizes,           size_of(problem.type),
+            problem.mask, bool(problem.query_segments), problem.reproducible};
+  }
+};
+
+// A workspace needs no initial contents.
+size_t workspace_bytes(const Footprint& footprint);
 
 void launch_forward(const Problem& problem, void* workspace, cudaStream_t stream);
 void launch_backward(const Problem& problem, const Gradients& gradients, void* workspace,

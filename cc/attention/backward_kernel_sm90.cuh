@@ -13,11 +13,11 @@
 // waits for the other and one's arithmetic can hide behind the other's products.
 #pragma once
 
-#include <functional>
-
-#include "attention/backward_passes.cuh"
+#include "attention/arrays.cuh"
 #include "attention/schedule.h"
-#include "attention/visibility.h"
+#include "attention/score_grads.cuh"
+#include "attention/stages.h"
+#include "attention/tensor_maps_sm90.h"
 #include "sm90/roles.cuh"
 #include "sm90/tma.cuh"
 #include "sm90/wgmma.cuh"
@@ -30,7 +30,7 @@ using Team = Roles<2>;
 // How two consumers divide a block's products.
 template <class Config>
 struct Division {
-  static constexpr BlockShape kShape = block_shape(Config::kHeadSize);
+  static constexpr HopperBackwardShape kShape = hopper_backward_shape(Config::kHeadSize);
   static constexpr int kKeys = kShape.keys;
   static constexpr int kQueries = kShape.queries;
 
@@ -46,25 +46,26 @@ struct Division {
 };
 
 struct Params {
-  CUtensorMap query, key, value, out_grad;
+  TensorMap query, key, value, out_grad;
   Problem problem;
   Gradients gradients;
   Workspace workspace;
+  BlockLists lists;
   Schedule schedule;
 };
 
 // One tile of keys, or a split of its steps. A job without steps ends the kernel.
 struct Job {
   int batch, key_head, first_key;
-  Range query_blocks;
-  int head, query_block, steps;  // The next step, and how many remain.
-  Visibility visibility;
   float scale;
+  Band band;
+  Walk walk;               // The same for each head.
+  int head, step, steps;  // What comes next, and how many steps remain.
 
   JK_DEVICE void advance() {
     --steps;
-    if (++query_block == query_blocks.end) {
-      query_block = query_blocks.begin;
+    if (++step == walk.steps.end) {
+      step = walk.steps.begin;
       ++head;
     }
   }
@@ -74,9 +75,9 @@ template <class Config>
 struct Shared : Division<Config> {
   using T = typename Config::Element;
   using D = Division<Config>;
-  using KeyTile = Tile<T, D::kKeys, Config::kHeadSize>;
-  using QueryTile = Tile<T, D::kQueries, Config::kHeadSize>;
-  using ScoreTile = Tile<T, D::kKeys, D::kQueries>;
+  using KeyTile = sm90::Tile<T, D::kKeys, Config::kHeadSize>;
+  using QueryTile = sm90::Tile<T, D::kQueries, Config::kHeadSize>;
+  using ScoreTile = sm90::Tile<T, D::kKeys, D::kQueries>;
   using StepStatistics = SlabStatistics[D::kQueries / kSlabRows];
 
   KeyTile keys, values;
@@ -98,26 +99,28 @@ struct Shared : Division<Config> {
 
 template <class Config>
 JK_DEVICE Job make_job(const Params& params, int ticket) {
-  using D = Division<Config>;
+  constexpr Tiling tiling = Division<Config>::kShape.tiling();
   const Problem& problem = params.problem;
   const int splits = params.workspace.splits;
   const auto [sequence, rank] = params.schedule[ticket];
-  Job job;
-  job.batch = sequence / problem.sizes.key_heads;
-  job.key_head = sequence % problem.sizes.key_heads;
-  job.first_key = rank / splits * D::kKeys;
-  job.visibility = Visibility::of(problem, job.batch);
-  job.query_blocks =
-      job.visibility.query_blocks({job.first_key, job.first_key + D::kKeys}, D::kQueries);
-  job.scale = problem.scale[job.batch];
+  const auto [batch, key_head, tile] = locate({sequence, rank / splits}, tiling, problem.sizes,
+                                              Config::kIsGeneral && takes_batch_first(problem));
+  const Band band = Band::of(problem, batch, Rows::kKeys);
+  const Walk walk =
+      tiling.walk(band, Config::kIsGeneral ? params.lists : BlockLists{}, batch, key_head, tile);
 
-  const int all_steps = problem.sizes.group_size() * job.query_blocks.size();
+  const int all_steps = problem.sizes.group_size() * walk.steps.size();
   const int share = ceil_div(all_steps, splits);
-  const int first_step = rank % splits * share;
-  job.head = job.key_head * problem.sizes.group_size() + first_step / job.query_blocks.size();
-  job.query_block = job.query_blocks.begin + first_step % job.query_blocks.size();
-  job.steps = min(share, all_steps - first_step);
-  return job;
+  const int first = rank % splits * share;
+  return {.batch = batch,
+          .key_head = key_head,
+          .first_key = tile * tiling.tile_rows,
+          .scale = problem.scale[batch],
+          .band = band,
+          .walk = walk,
+          .head = key_head * problem.sizes.group_size() + first / walk.steps.size(),
+          .step = walk.steps.begin + first % walk.steps.size(),
+          .steps = min(share, all_steps - first)};
 }
 
 template <class Config>
@@ -129,8 +132,8 @@ JK_DEVICE void produce(const Params& params, Shared<Config>& shared) {
   Cursor<Config::kStages> query_at;
 
   const auto load_step = [&](Job& job) {
-    const TileOrigin origin = {job.query_block * S::kQueries, job.head, job.batch};
-    const int sequence = job.batch * params.problem.sizes.heads + job.head;
+    const TileOrigin origin = {job.walk[job.step].index * S::kQueries, job.band.columns, job.head, job.batch};
+    const int sequence = params.problem.sequence(job.batch, job.head);
     Barrier& filled = shared.query_ring.acquire_for_copy(
         query_at, 2 * sizeof(typename S::QueryTile) + sizeof(typename S::StepStatistics));
     load_tile(shared.queries[query_at.stage], params.query, origin, filled);
@@ -148,16 +151,18 @@ JK_DEVICE void produce(const Params& params, Shared<Config>& shared) {
     shared.jobs.send(job_at, job);
 
     // The previous keys stay in use until their job's very end.
-    const TileOrigin origin = {job.first_key, job.key_head, job.batch};
+    const TileOrigin origin = {job.first_key, job.band.rows, job.key_head, job.batch};
     prefetch_tile<typename S::KeyTile>(params.key, origin);
     prefetch_tile<typename S::KeyTile>(params.value, origin);
-    load_step(job);
-    Barrier& filled = shared.key_ring.acquire_for_copy(key_at, 2 * sizeof(typename S::KeyTile));
-    load_tile(shared.keys, params.key, origin, filled);
-    load_tile(shared.values, params.value, origin, filled);
-    key_at.advance();
 #pragma unroll 1
-    while (job.steps > 0) load_step(job);
+    for (bool is_first = true; job.steps > 0; is_first = false) {
+      load_step(job);
+      if (!is_first) continue;
+      Barrier& filled = shared.key_ring.acquire_for_copy(key_at, 2 * sizeof(typename S::KeyTile));
+      load_tile(shared.keys, params.key, origin, filled);
+      load_tile(shared.values, params.value, origin, filled);
+      key_at.advance();
+    }
   }
   shared.jobs.send(job_at, Job{});
 }
@@ -175,9 +180,20 @@ class Consumer {
       key_grad_.clear();
       value_grad_.clear();
       shared_.key_ring.wait(key_at);
-      step</*kHasPrevious=*/false>();
+      if constexpr (Config::kIsGeneral) {
+        // One copy of the options' code is enough.
+        bool has_previous = false;
 #pragma unroll 1
-      while (job_.steps > 0) step();
+        do {
+          Step step = score_with_options();
+          has_previous ? add_up<true>(step) : add_up<false>(step);
+          has_previous = true;
+        } while (job_.steps > 0);
+      } else {
+        add_up</*kHasPrevious=*/false>(score_plainly());
+#pragma unroll 1
+        while (job_.steps > 0) add_up</*kHasPrevious=*/true>(score_plainly());
+      }
 
       QueryGrad query_grad;
       start_query_grad(query_grad);
@@ -206,40 +222,22 @@ class Consumer {
     return D::kHalvesQueryRows ? 0 : index_ * D::kQueryGradColumns;
   }
 
-  template <bool kHasPrevious = true>
-  JK_DEVICE void step() {
+  // What the first half of a step hands to the second.
+  struct Step {
+    int first_query;
+    PackedScores weights, score_grads;
+  };
+
+  JK_DEVICE Patch<Rows::kKeys> patch_at(int first_query) const {
+    return {job_.batch, job_.head, job_.first_key + key_row() + warp_row_,
+            first_query + score_column()};
+  }
+
+  template <bool kHasPrevious>
+  JK_DEVICE void add_up(Step step) {
     const auto& queries = shared_.queries[query_at_.stage];
     const auto& out_grads = shared_.out_grads[query_at_.stage];
-    shared_.query_ring.wait(query_at_);
-
-    // Loads from shared memory queue up behind running products. Where registers allow, the
-    // statistics come first, and the product then starts from -delta.
-    constexpr bool kPreloads = D::kScoreColumns <= 64;
-    Scores weights, score_grads, log2_sums;
-    if constexpr (kPreloads) {
-      log2_sums = spread(&SlabStatistics::log2_sum);
-      score_grads = spread(&SlabStatistics::minus_delta);
-    }
-    start_product<Config::kHeadSize>(weights, shared_.keys.rows(key_row()),
-                                     queries.rows(score_column()));
-    start_adding_product<Config::kHeadSize>(score_grads, shared_.values.rows(key_row()),
-                                            out_grads.rows(score_column()), /*adds=*/kPreloads);
-
-    finish<1>(weights);
-    if constexpr (!kPreloads) log2_sums = spread(&SlabStatistics::log2_sum);
-    const float exponent_scale = job_.scale * kLog2E;
-    weights.combine(log2_sums, [=](float score, float log2_sum) {
-      return fast_exp2(fmaf(score, exponent_scale, -log2_sum));
-    });
-    hide(weights);
-
-    finish<0>(score_grads);
-    if constexpr (!kPreloads)
-      score_grads.combine(spread(&SlabStatistics::minus_delta), std::plus());
-    score_grads.combine(weights, std::multiplies());
-    PackedScores packed_weights = weights.template pack<T>();
-    PackedScores packed_grads = score_grads.template pack<T>();
-    share(packed_grads, packed_weights);
+    share(step.score_grads, step.weights);
 
     QueryGrad query_grad;
     if constexpr (kHasPrevious) start_query_grad(query_grad);
@@ -250,8 +248,8 @@ class Consumer {
                                         out_grads.columns(key_column()));
       start_adding_product<D::kQueries>(key_grad_, all_grads.rows(), queries.columns(key_column()));
     } else {
-      start_adding_product<D::kQueries>(value_grad_, packed_weights, out_grads.columns());
-      start_adding_product<D::kQueries>(key_grad_, packed_grads, queries.columns());
+      start_adding_product<D::kQueries>(value_grad_, step.weights, out_grads.columns());
+      start_adding_product<D::kQueries>(key_grad_, step.score_grads, queries.columns());
     }
     write_at_.advance();
 
@@ -260,38 +258,86 @@ class Consumer {
       send_query_grad(query_grad);
     }
     query_sums_ = params_.workspace.query_sums.at(
-        job_.batch * params_.problem.sizes.heads + job_.head,
-        job_.query_block * D::kQueries + query_row() + warp_row_, query_column());
+        params_.problem.sequence(job_.batch, job_.head),
+        step.first_query + query_row() + warp_row_, query_column());
     job_.advance();
     finish<0>(value_grad_, key_grad_);
     shared_.query_ring.release(query_at_);
     query_at_.advance();
   }
 
-  // One statistic of each query, repeated down the query's column.
-  JK_DEVICE Scores spread(float4 (SlabStatistics::*statistic)[4]) const {
-    const SlabStatistics* slabs = shared_.statistics[query_at_.stage] + score_column() / kSlabRows;
-    Scores columns;
-#pragma unroll
-    for (int slab = 0; slab < D::kScoreColumns / kSlabRows; ++slab) {
-      const auto [a, b, c, d] = (slabs[slab].*statistic)[lane_in_quad()];
-      columns.set_vector(2 * slab, {a, b, a, b});
-      columns.set_vector(2 * slab + 1, {c, d, c, d});
-    }
-    return columns;
+  JK_DEVICE const SlabStatistics* statistics() const {
+    return shared_.statistics[query_at_.stage] + score_column() / kSlabRows;
   }
 
-  JK_DEVICE void hide(Scores& weights) const {
-    const int first_key = job_.first_key + key_row() + warp_row_;
-    const int first_query = job_.query_block * D::kQueries + score_column();
-    if (job_.visibility.shows_all({first_query, first_query + D::kScoreColumns},
-                                  {first_key, first_key + kFragmentRows})) {
-      return;
+  JK_DEVICE void start_scores(Scores& products, Scores& grads, bool adds_to_grads) {
+    start_product<Config::kHeadSize>(products, shared_.keys.rows(key_row()),
+                                     shared_.queries[query_at_.stage].rows(score_column()));
+    start_adding_product<Config::kHeadSize>(grads, shared_.values.rows(key_row()),
+                                            shared_.out_grads[query_at_.stage].rows(score_column()),
+                                            adds_to_grads);
+  }
+
+  JK_DEVICE Step score_with_options() {
+    const Problem& problem = params_.problem;
+    const Block block = job_.walk[job_.step];
+    Step step;
+    step.first_query = block.index * D::kQueries;
+    Scores products, grads;
+    shared_.query_ring.wait(query_at_);
+    start_scores(products, grads, /*adds_to_grads=*/false);
+    prefetch_bias<T, D::kScoreColumns>(problem, patch_at(step.first_query));
+    finish<0>(products, grads);
+
+    // In parts, each of which frees registers for the options' work on the next.
+    constexpr int kPart = std::min(D::kScoreColumns, 64);
+    const Differentiation differentiation = {problem, params_.workspace.mask_bits, job_.band,
+                                             job_.scale};
+#pragma unroll
+    for (int column = 0; column < D::kScoreColumns; column += kPart) {
+      const Patch<Rows::kKeys> patch = patch_at(step.first_query + column);
+      auto weights = products.template part<kPart>(column);
+      auto score_grads = grads.template part<kPart>(column);
+      differentiation.run<T>(patch, block.is_mixed, statistics() + column / kSlabRows, weights,
+                             score_grads);
+      step.score_grads.set_part(column, score_grads);
+      drop(problem, patch, weights);
+      step.weights.set_part(column, weights);
     }
-    weights.for_each([&](float& weight, int half, int column) {
-      const Range seeing = job_.visibility.queries_of(first_key + fragment_row(half));
-      if (column < seeing.relative_to(first_query + fragment_first_column()).begin) weight = 0;
+    return step;
+  }
+
+  // The same without options, which lets the exponentials overlap the second product.
+  JK_DEVICE Step score_plainly() {
+    shared_.query_ring.wait(query_at_);
+    const auto each_query = [&](Statistic which) {
+      return spread<Rows::kKeys, D::kScoreColumns>(statistics(), which);
+    };
+    // Loads from shared memory queue up behind running products. Where registers allow, the
+    // statistics come first, and the product then starts from -delta.
+    constexpr bool kPreloads = D::kScoreColumns <= 64;
+    Scores weights, score_grads, log_sums;
+    if constexpr (kPreloads) {
+      log_sums = each_query(&SlabStatistics::log_sum);
+      score_grads = each_query(&SlabStatistics::minus_delta);
+    }
+    start_scores(weights, score_grads, /*adds_to_grads=*/kPreloads);
+
+    finish<1>(weights);
+    if constexpr (!kPreloads) log_sums = each_query(&SlabStatistics::log_sum);
+    const float factor = Exponents::of_plain(job_.scale).factor;
+    weights.combine(log_sums, [=](float score, float log_sum) {
+      return fast_exp2(fmaf(score, factor, -log_sum));
     });
+    const int first_query = job_.step * D::kQueries;
+    hide_outside(job_.band, patch_at(first_query), weights, 0);
+
+    finish<0>(score_grads);
+    if constexpr (!kPreloads) {
+      score_grads.combine(each_query(&SlabStatistics::minus_delta), std::plus());
+    }
+    score_grads.combine(weights, std::multiplies());
+    return {first_query, weights.template pack<T>(), score_grads.template pack<T>()};
   }
 
   JK_DEVICE void share(const PackedScores& score_grads, const PackedScores& weights) {
@@ -338,11 +384,13 @@ class Consumer {
       add_atomically(workspace.value_sums.at(sequence, first_key, key_column()), value_grad_);
       return;
     }
-    const auto view = [&](Heads heads) {
-      return heads.view<T>(job_.batch, job_.key_head, first_key, key_column());
+    const auto write = [&](const KeyGrad& grad, float factor, const HeadArray& target) {
+      store(grad, {factor, factor},
+            view<T>(target, job_.batch, job_.key_head, first_key, key_column()));
     };
-    store(key_grad_, {job_.scale, job_.scale}, view(like_key(params_.gradients.key, sizes)));
-    store(value_grad_, {1, 1}, view(like_value(params_.gradients.value, sizes)));
+    write(key_grad_, job_.scale, params_.gradients.key);
+    write(value_grad_, Config::kIsGeneral ? params_.problem.dropout.gain : 1,
+          params_.gradients.value);
   }
 
   const Params& params_;
@@ -366,22 +414,17 @@ __global__ void __launch_bounds__(Team::kThreads, 1) kernel(const __grid_constan
 }
 
 template <class Config>
-void launch_kernel(const Problem& problem, const Gradients& gradients, const Workspace& workspace,
-                   cudaStream_t stream) {
+void launch_kernel(const Pass& pass, const Gradients& gradients) {
   using D = Division<Config>;
-  const Sizes& sizes = problem.sizes;
+  const auto& [problem, workspace, stream] = pass;
   // Queries, output gradients and float32 sums.
-  const int64_t bytes_per_head = int64_t{8} * sizes.queries * D::kShape.columns;
-  const Schedule schedule(sizes.batch * sizes.key_heads,
-                          workspace.splits * ceil_div(sizes.keys, D::kKeys),
-                          problem.is_causal ? Schedule::section_for(bytes_per_head) : 1);
+  const Schedule schedule =
+      make_schedule(problem, D::kShape.tiling(), 8 * D::kShape.columns, workspace.splits);
   const unsigned blocks = std::min(schedule.size(), multiprocessor_count());
   launch(kernel<Config>, {blocks, Team::kThreads, sizeof(Shared<Config>)}, stream,
-         Params{like_query(problem.query, sizes).tensor_map(D::kQueries),
-                like_key(problem.key, sizes).tensor_map(D::kKeys),
-                like_value(problem.value, sizes).tensor_map(D::kKeys),
-                like_out(gradients.out, sizes).tensor_map(D::kQueries), problem, gradients,
-                workspace, schedule});
+         Params{tensor_map(problem.query, D::kQueries), tensor_map(problem.key, D::kKeys),
+                tensor_map(problem.value, D::kKeys), tensor_map(gradients.out, D::kQueries),
+                problem, gradients, workspace, list_blocks(pass, D::kShape.tiling()), schedule});
 }
 
 }  // namespace jaxkern::attention::backward

@@ -6,10 +6,12 @@
 // on across tiles, so a tile's start and end leave the tensor cores no gap.
 #pragma once
 
-#include "attention/arrays.cuh"
+#include "attention/dropout.cuh"
+#include "attention/hiding.cuh"
 #include "attention/online_softmax.cuh"
 #include "attention/schedule.h"
-#include "attention/visibility.h"
+#include "attention/stages.h"
+#include "attention/tensor_maps_sm90.h"
 #include "sm90/roles.cuh"
 #include "sm90/tma.cuh"
 #include "sm90/wgmma.cuh"
@@ -19,25 +21,31 @@ namespace jaxkern::attention::forward {
 using namespace sm90;
 
 struct Params {
-  CUtensorMap query, key, value;
+  TensorMap query, key, value;
   Problem problem;
+  MaskBits mask_bits;
+  BlockLists lists;
   Schedule schedule;
   int* ticket_counter;
 };
 
-// One tile of queries. A job without blocks ends the kernel.
+// One tile of queries. A job without steps ends the kernel.
 struct Job {
   int batch, head, first_query;
-  Range key_blocks;
-  Visibility visibility;
   float scale;
+  Band band;
+  Walk walk;
 };
+
+template <class Config>
+inline constexpr Tiling kTiling = {Rows::kQueries, Config::kConsumers* kWarpgroupRows,
+                                   Config::kBlockKeys};
 
 template <class Config>
 struct Shared {
   using T = typename Config::Element;
-  using QueryTile = Tile<T, kWarpgroupRows, Config::kHeadSize>;
-  using KeyTile = Tile<T, Config::kBlockKeys, Config::kHeadSize>;
+  using QueryTile = sm90::Tile<T, kWarpgroupRows, Config::kHeadSize>;
+  using KeyTile = sm90::Tile<T, Config::kBlockKeys, Config::kHeadSize>;
 
   QueryTile queries[Config::kConsumers];
   KeyTile keys[Config::kStages];
@@ -57,18 +65,14 @@ struct Shared {
 
 template <class Config>
 JK_DEVICE Job make_job(const Params& params, int ticket) {
-  constexpr int kTileQueries = Config::kConsumers * kWarpgroupRows;
+  constexpr Tiling tiling = kTiling<Config>;
   const Problem& problem = params.problem;
-  const auto [sequence, rank] = params.schedule[ticket];
-  Job job;
-  job.batch = sequence / problem.sizes.heads;
-  job.head = sequence % problem.sizes.heads;
-  job.first_query = (params.schedule.tiles_per_sequence() - 1 - rank) * kTileQueries;
-  job.visibility = Visibility::of(problem, job.batch);
-  job.key_blocks = job.visibility.key_blocks({job.first_query, job.first_query + kTileQueries},
-                                             Config::kBlockKeys);
-  job.scale = problem.scale[job.batch];
-  return job;
+  const auto [batch, head, tile] = locate(params.schedule[ticket], tiling, problem.sizes,
+                                          Config::kIsGeneral && takes_batch_first(problem));
+  const Band band = Band::of(problem, batch);
+  const Walk walk =
+      tiling.walk(band, Config::kIsGeneral ? params.lists : BlockLists{}, batch, head, tile);
+  return {batch, head, tile * tiling.tile_rows, problem.scale[batch], band, walk};
 }
 
 template <class Config>
@@ -83,10 +87,10 @@ JK_DEVICE void produce(const Params& params, Shared<Config>& shared) {
     const Job job = make_job<Config>(params, ticket);
     const int key_head = job.head / params.problem.sizes.group_size();
     const auto query_origin = [&](int consumer) {
-      return TileOrigin{job.first_query + consumer * kWarpgroupRows, job.head, job.batch};
+      return TileOrigin{job.first_query + consumer * kWarpgroupRows, job.band.rows, job.head, job.batch};
     };
-    const auto load_block = [&](auto& tiles, auto& ring, const CUtensorMap& source, int block) {
-      load_tile(tiles[block_at.stage], source, {block * Config::kBlockKeys, key_head, job.batch},
+    const auto load_block = [&](auto& tiles, auto& ring, const TensorMap& source, int block) {
+      load_tile(tiles[block_at.stage], source, {block * Config::kBlockKeys, job.band.columns, key_head, job.batch},
                 ring.acquire_for_copy(block_at, sizeof tiles[0]));
     };
 
@@ -95,10 +99,11 @@ JK_DEVICE void produce(const Params& params, Shared<Config>& shared) {
       prefetch_tile<QueryTile>(params.query, query_origin(consumer));
     }
 #pragma unroll 1
-    for (int block = job.key_blocks.begin; block < job.key_blocks.end; ++block) {
+    for (int step = job.walk.steps.begin; step < job.walk.steps.end; ++step) {
+      const int block = job.walk[step].index;
       load_block(shared.keys, shared.key_ring, params.key, block);
       // After the first keys, since the previous queries may be in use for longer.
-      if (block == job.key_blocks.begin) {
+      if (step == job.walk.steps.begin) {
         for (int consumer = 0; consumer < Config::kConsumers; ++consumer) {
           load_tile(shared.queries[consumer], params.query, query_origin(consumer),
                     shared.query_rings[consumer].acquire_for_copy(query_at, sizeof(QueryTile)));
@@ -116,27 +121,27 @@ template <class Config>
 class Consumer {
  public:
   JK_DEVICE Consumer(const Params& params, Shared<Config>& shared, int index)
-      : problem_(params.problem), shared_(shared), index_(index), turns_(index) {}
+      : params_(params), problem_(params.problem), shared_(shared), index_(index), turns_(index) {}
 
   JK_DEVICE void run() {
-    job_ = shared_.jobs.receive(job_at_);
+    receive_job();
     fetch_queries();
     step</*kHasPrevious=*/false>(true);
 
     // One loop for all tiles: with a nested one, ptxas keeps two copies of `out_` and spills.
     while (true) {
-      const bool starts_tile = job_.key_blocks.size() == 0;
+      const bool starts_tile = is_done();
       if (starts_tile) {
         previous_rows_ = rows();
-        job_ = shared_.jobs.receive(job_at_);
-        if (job_.key_blocks.size() == 0) break;
+        receive_job();
+        if (is_done()) break;
         fetch_queries();
       }
       step(starts_tile);
     }
     start_values();
     finish_values();
-    write_results(softmax_.totals());
+    write_results(denominators());
   }
 
  private:
@@ -146,13 +151,29 @@ class Consumer {
   using Scores = Fragment<kBlockKeys>;
 
   // The 16 queries of this warp.
-  struct Rows {
+  struct Queries {
     int batch, head, first;
   };
 
-  JK_DEVICE Rows rows() const {
+  JK_DEVICE Queries rows() const {
     return {job_.batch, job_.head, job_.first_query + index_ * kWarpgroupRows + warp_row_};
   }
+
+  JK_DEVICE void receive_job() {
+    job_ = shared_.jobs.receive(job_at_);
+    if constexpr (!Config::kIsGeneral) job_.walk.list = nullptr;
+    // Nobody reads the rows past the array's end, so they need not slow a tile down with hiding.
+    if (job_.band.rows == problem_.sizes.queries) job_.band.rows = 2 * kMaxLength;
+  }
+
+  JK_DEVICE bool is_done() const { return job_.walk.steps.size() == 0; }
+
+  JK_DEVICE Exponents signed_exponents() const {
+    return Config::kIsGeneral ? Exponents::of(problem_, job_.scale)
+                              : Exponents::of_plain(job_.scale);
+  }
+
+  JK_DEVICE Denominators denominators() const { return softmax_.denominators(signed_exponents()); }
 
   JK_DEVICE void fetch_queries() {
     shared_.query_rings[index_].wait(query_at_);
@@ -163,6 +184,7 @@ class Consumer {
   // If this block starts a tile, the previous block's values end the previous tile.
   template <bool kHasPrevious = true>
   JK_DEVICE void step(bool starts_tile) {
+    const Block block = job_.walk[job_.walk.steps.begin++];
     Scores scores;
     shared_.key_ring.wait(key_at_);
     turns_.wait();
@@ -170,36 +192,40 @@ class Consumer {
     if constexpr (kHasPrevious) start_values();
     turns_.pass();
 
-    OnlineSoftmax::Totals previous_totals;
+    const Patch<Rows::kQueries> patch = {job_.batch, job_.head, rows().first,
+                                         block.index * kBlockKeys};
+    if constexpr (Config::kIsGeneral) prefetch_bias<T, kBlockKeys>(problem_, patch);
+    Denominators previous;
     if (starts_tile) {
-      previous_totals = softmax_.totals();
+      previous = denominators();
       softmax_ = {};
-      first_edge_block_ =
-          job_.scale < 0 ? 0 : job_.visibility.keys_of(rows().first).end / kBlockKeys;
+      ready_blocks_ =
+          job_.band.full_blocks({patch.first_row, patch.first_row + kSlabRows}, kBlockKeys);
+      if (signed_exponents().factor < 0) ready_blocks_.end = 0;
     }
 
     finish<kHasPrevious>(scores);
     shared_.key_ring.release(key_at_);
     key_at_.advance();
-    const int block = job_.key_blocks.begin++;
-    if (Config::kQueriesInRegisters ? starts_tile : job_.key_blocks.size() == 0) {
+    if (Config::kQueriesInRegisters ? starts_tile : is_done()) {
       shared_.query_rings[index_].release(query_at_);
     }
 
-    if (block >= first_edge_block_) adjust(scores, block * kBlockKeys);
-    // The sign has gone to the scores, and a zero would turn hidden ones into NaN.
-    const float exponent_scale = fmaf(fabsf(job_.scale), kLog2E, FLT_MIN);
-    correction_ = softmax_.raise_maximum(scores, exponent_scale);
+    if constexpr (Config::kIsGeneral) make_scores<T>(problem_, job_.scale, patch, scores);
+    if (!ready_blocks_.contains(block.index) || block.is_mixed) adjust(patch, block, scores);
+    const Exponents exponents = OnlineSoftmax::positive(signed_exponents());
+    correction_ = softmax_.raise_maximum(scores, exponents);
 
     // This wait is long over. Its loop keeps ptxas from hoisting the next one above the maximum.
     if constexpr (kHasPrevious) shared_.value_ring.wait(value_at_);
-    softmax_.shift(scores, exponent_scale);
+    softmax_.shift(scores, exponents);
     if constexpr (kHasPrevious) finish_values();
     softmax_.exponentiate(scores);
+    if constexpr (Config::kIsGeneral) drop(problem_, patch, scores);
     weights_ = scores.template pack<T>();
     weights_start_tile_ = starts_tile;
 
-    if (kHasPrevious && starts_tile) write_results(previous_totals);
+    if (kHasPrevious && starts_tile) write_results(previous);
   }
 
   JK_DEVICE void start_scores(Scores& scores) {
@@ -211,16 +237,10 @@ class Consumer {
     }
   }
 
-  // Applies the scale's sign and hides keys.
-  JK_DEVICE void adjust(Scores& scores, int first_key) const {
-    const int first_query = rows().first;
-    if (job_.scale < 0) scores.for_each([](float& score, int, int) { score = -score; });
-    scores.for_each([&](float& score, int half, int column) {
-      const Range visible = job_.visibility.keys_of(first_query + fragment_row(half));
-      if (column >= visible.relative_to(first_key + fragment_first_column()).end) {
-        score = -kInfinity;
-      }
-    });
+  JK_DEVICE void adjust(Patch<Rows::kQueries> patch, Block block, Scores& scores) const {
+    OnlineSoftmax::take_sign(signed_exponents(), scores);
+    hide_outside(job_.band, patch, scores, -kInfinity);
+    if (block.is_mixed) hide_sparse(problem_, params_.mask_bits, patch, scores, -kInfinity);
   }
 
   JK_DEVICE void start_values() {
@@ -237,14 +257,12 @@ class Consumer {
     value_at_.advance();
   }
 
-  JK_DEVICE void write_results(const OnlineSoftmax::Totals& totals) const {
+  JK_DEVICE void write_results(const Denominators& denominators) const {
     const auto [batch, head, first] = previous_rows_;
-    const Sizes& sizes = problem_.sizes;
-    store(totals.log_sum, problem_.residual + problem_.row_index(batch, first, head), sizes.heads,
-          sizes.queries - first);
-    store(out_, totals.normalizer, like_out(problem_.out, sizes).view<T>(batch, head, first));
+    write_rows<T>(problem_, out_, denominators, batch, head, first);
   }
 
+  const Params& params_;
   const Problem& problem_;
   Shared<Config>& shared_;
   const int index_;
@@ -255,9 +273,9 @@ class Consumer {
   Cursor<1> query_at_;
   Cursor<Config::kStages> key_at_, value_at_;
 
-  Job job_;               // Its key blocks are those that remain.
-  int first_edge_block_;  // Blocks before it need no adjust().
-  Rows previous_rows_;
+  Job job_;             // Its steps are those that remain.
+  Range ready_blocks_;  // These need no adjust(), unless they are mixed.
+  Queries previous_rows_;
   PackedFragment<T, kHeadSize> queries_;
   OnlineSoftmax softmax_;
   Fragment<kHeadSize> out_;
@@ -277,25 +295,23 @@ __global__ void __launch_bounds__(Roles<Config::kConsumers>::kThreads, 1)
 }
 
 template <class Config>
-void launch_kernel(const Problem& problem, int* ticket_counter, cudaStream_t stream) {
-  const Sizes& sizes = problem.sizes;
-  const int64_t bytes_per_key_head = int64_t{2} * sizes.keys * (sizes.head_size + sizes.value_size);
-  const int key_heads_at_once = problem.is_causal ? Schedule::section_for(bytes_per_key_head) : 1;
-  const Schedule schedule(sizes.batch * sizes.heads,
-                          ceil_div(sizes.queries, Config::kConsumers * kWarpgroupRows),
-                          int64_t{key_heads_at_once} * sizes.group_size());
+void launch_kernel(const Pass& pass) {
+  const auto& [problem, workspace, stream] = pass;
+  const Schedule schedule = make_schedule(problem, kTiling<Config>,
+                                          2 * (problem.sizes.head_size + problem.sizes.value_size));
   const unsigned blocks = std::min(schedule.size(), multiprocessor_count());
 
   // Tiles of equal length are dealt round the grid, which saves clearing a counter.
-  const bool needs_counter = problem.is_causal && schedule.size() > blocks;
-  if (needs_counter) check(cudaMemsetAsync(ticket_counter, 0, sizeof(int), stream), "clear memory");
+  int* counter =
+      problem.has_uneven_tiles() && schedule.size() > blocks ? workspace.ticket_counter : nullptr;
+  if (counter) check(cudaMemsetAsync(counter, 0, sizeof(int), stream), "clear memory");
 
   launch(kernel<Config>, {blocks, Roles<Config::kConsumers>::kThreads, sizeof(Shared<Config>)},
          stream,
-         Params{like_query(problem.query, sizes).tensor_map(kWarpgroupRows),
-                like_key(problem.key, sizes).tensor_map(Config::kBlockKeys),
-                like_value(problem.value, sizes).tensor_map(Config::kBlockKeys), problem, schedule,
-                needs_counter ? ticket_counter : nullptr});
+         Params{tensor_map(problem.query, kWarpgroupRows),
+                tensor_map(problem.key, Config::kBlockKeys),
+                tensor_map(problem.value, Config::kBlockKeys), problem, workspace.mask_bits,
+                list_blocks(pass, kTiling<Config>), schedule, counter});
 }
 
 }  // namespace jaxkern::attention::forward

@@ -1,35 +1,52 @@
 // Softmax over rows that arrive one block of columns at a time.
 #pragma once
 
-#include <cfloat>
-
-#include "common/fragment.cuh"
+#include "attention/arrays.cuh"
+#include "attention/scoring.cuh"
 
 namespace jaxkern::attention {
 
+// The softmax's denominator is sum * exp(maximum).
+struct Denominators {
+  RowValues maximum, sum;
+};
+
 class OnlineSoftmax {
  public:
-  // Takes in the maximum of scale * scores, for a positive `scale` and hidden scores of -inf.
-  // Returns the factors that bring sums over earlier blocks to the new maximum.
+  // A maximum needs a positive factor, so a negative one's sign goes to the scores.
   template <int kColumns>
-  JK_DEVICE RowValues raise_maximum(const Fragment<kColumns>& scores, float scale) {
+  static JK_DEVICE void take_sign(Exponents exponents, Fragment<kColumns>& scores) {
+    if (exponents.factor < 0) scores.for_each([](float& score, int, int) { score = -score; });
+  }
+
+  // What is left then. A zero would turn hidden scores into NaN.
+  static JK_DEVICE Exponents positive(Exponents exponents) {
+    return {fabsf(exponents.factor) + FLT_MIN, exponents.subtracts_first};
+  }
+
+  // Takes in the maximum of scores of which the hidden ones are -inf. Returns the factors that
+  // bring sums over earlier blocks to the new maximum.
+  template <int kColumns>
+  JK_DEVICE RowValues raise_maximum(const Fragment<kColumns>& scores, Exponents exponents) {
     RowValues correction;
     const RowValues largest = reduce(scores, [](float a, float b) { return fmaxf(a, b); });
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float maximum = fmaxf(maximum_[half], quad_max(largest.of[half]) * scale);
-      correction.of[half] = fast_exp2(maximum_[half] - maximum);
+      const float maximum = fmaxf(maximum_[half], quad_max(largest.of[half]) * exponents.factor);
+      correction.of[half] = fast_exp2((maximum_[half] - maximum) * exponents.unit());
       maximum_[half] = maximum;
       lane_sum_[half] *= correction.of[half];
     }
     return correction;
   }
 
-  // Replaces the same scores by scale * score - maximum.
+  // Replaces the same scores by their distance from the maximum, in powers of two.
   template <int kColumns>
-  JK_DEVICE void shift(Fragment<kColumns>& scores, float scale) const {
-    scores.for_each(
-        [&](float& score, int half, int) { score = fmaf(score, scale, -maximum_[half]); });
+  JK_DEVICE void shift(Fragment<kColumns>& scores, Exponents exponents) const {
+    scores.for_each([&](float& score, int half, int) {
+      score = fmaf(score, exponents.factor, -maximum_[half]);
+    });
+    if (exponents.subtracts_first) scores.scale_rows({kLog2E, kLog2E});
   }
 
   // Replaces shifted scores by 2^score, and adds those to the denominator.
@@ -41,20 +58,10 @@ class OnlineSoftmax {
     lane_sum_[1] += added.of[1];
   }
 
-  struct Totals {
-    RowValues normalizer;  // 0 for a row that saw nothing,
-    RowValues log_sum;     // whose natural log of the denominator is -inf.
-  };
-
-  JK_DEVICE Totals totals() const {
-    Totals result;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float sum = quad_sum(lane_sum_[half]);
-      result.normalizer.of[half] = sum == 0 ? 0 : __fdividef(1, sum);
-      result.log_sum.of[half] = (maximum_[half] + __log2f(sum)) * kLn2;
-    }
-    return result;
+  JK_DEVICE Denominators denominators(Exponents exponents) const {
+    const float unit = exponents.subtracts_first ? 1 : kLn2;
+    return {{maximum_[0] * unit, maximum_[1] * unit},
+            {quad_sum(lane_sum_[0]), quad_sum(lane_sum_[1])}};
   }
 
  private:
@@ -73,5 +80,33 @@ class OnlineSoftmax {
   float maximum_[2] = {-FLT_MAX, -FLT_MAX};
   float lane_sum_[2] = {0, 0};
 };
+
+// Lets the sink join the denominators, and writes the output and the residuals of 16 queries.
+template <class T, int kColumns>
+JK_DEVICE void write_rows(const Problem& problem, const Fragment<kColumns>& weighted_values,
+                          Denominators denominators, int batch, int head, int first_query) {
+  RowValues normalizer, residual, residual_low;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    float maximum = denominators.maximum.of[half], sum = denominators.sum.of[half];
+    float gain = problem.dropout.gain;
+    if (problem.sinks) {
+      const float sink = __ldg(problem.sinks + problem.sequence(batch, head));
+      const float top = fmaxf(maximum, sink), kept = fast_exp(maximum - top);
+      sum = fmaf(sum, kept, fast_exp(sink - top));
+      gain *= kept;
+      maximum = top;
+    }
+    const float log_sum = __logf(sum);
+    normalizer.of[half] = sum == 0 ? 0 : rough_quotient(gain, sum);
+    residual.of[half] = maximum + log_sum;
+    residual_low.of[half] = sum == 0 ? 0 : (maximum - residual.of[half]) + log_sum;
+  }
+  store_per_query(problem, residual, problem.residual, batch, head, first_query);
+  if (problem.residual_low) {
+    store_per_query(problem, residual_low, problem.residual_low, batch, head, first_query);
+  }
+  store(weighted_values, normalizer, view<T>(problem.out, batch, head, first_query));
+}
 
 }  // namespace jaxkern::attention

@@ -1,10 +1,10 @@
-// The order in which a persistent grid works through tiles.
+// The order in which a grid works through tiles.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
 
-#include "common/arithmetic.h"
+#include "attention/visibility.h"
 
 namespace jaxkern::attention {
 
@@ -44,6 +44,37 @@ class Schedule {
  private:
   int sequences_, tiles_, section_, shortfall_;
 };
+
+// What a ticket stands for. `head` is one of the rows' heads.
+struct TileIndex {
+  int batch, head, tile;
+};
+
+// Heads that read the same keys are adjacent, unless batch entries share a bias, which is larger.
+JK_HOST_DEVICE bool takes_batch_first(const Problem& problem) {
+  const Matrices& bias = problem.bias;
+  return bias.varies_by_head && bias.count == problem.sizes.heads && bias.rows > 1;
+}
+
+// Under causality the last queries and the first keys make the longest tiles.
+JK_HOST_DEVICE TileIndex locate(Schedule::Item item, const Tiling& tiling, const Sizes& sizes,
+                                bool batch_first) {
+  const int heads = tiling.heads(sizes), inner = batch_first ? sizes.batch : heads;
+  const int slow = item.sequence / inner, fast = item.sequence % inner;
+  const int tile = tiling.rows == Rows::kQueries ? tiling.tiles(sizes) - 1 - item.rank : item.rank;
+  return {batch_first ? fast : slow, batch_first ? slow : fast, tile};
+}
+
+// `bytes_per_column` are what a step reads, or adds to, for each column of its block.
+inline Schedule make_schedule(const Problem& problem, const Tiling& tiling, int bytes_per_column,
+                              int splits = 1) {
+  const Sizes& sizes = problem.sizes;
+  const bool is_transposed = tiling.rows == Rows::kKeys;
+  const int64_t bytes = int64_t{bytes_per_column} * (is_transposed ? sizes.queries : sizes.keys);
+  const int64_t key_heads = problem.has_uneven_tiles() ? Schedule::section_for(bytes) : 1;
+  return {sizes.batch * tiling.heads(sizes), splits * tiling.tiles(sizes),
+          key_heads * (is_transposed ? 1 : sizes.group_size())};
+}
 
 #ifdef __CUDACC__
 // A block starts on the ticket of its own index. With a counter, which starts at zero, the next

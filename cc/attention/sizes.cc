@@ -2,7 +2,6 @@
 #include <string>
 
 #include "attention/attention.h"
-#include "attention/backward_workspace.h"
 
 namespace jaxkern::attention {
 namespace {
@@ -29,12 +28,6 @@ Sizes checked_sizes(int64_t batch, int64_t queries, int64_t keys, int64_t heads,
           "batch x heads x ceil(length / 64) must be at most 2^27; use a smaller batch", batch);
   return {int(batch),     int(queries),   int(keys),      int(heads),
           int(key_heads), int(head_size), int(value_size)};
-}
-
-size_t forward_workspace_bytes() { return sizeof(int); }
-
-size_t backward_workspace_bytes(const Sizes& sizes) {
-  return backward::Workspace(sizes, nullptr).bytes;
 }
 
 }  // namespace jaxkern::attention

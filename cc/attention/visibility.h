@@ -1,4 +1,7 @@
-// Which keys a query sees. Both passes take their tile ranges and their masks from here alone.
+// Which keys a query sees, block by block. Every kernel takes its blocks from here alone.
+//
+// A kernel owns a tile of rows and walks through blocks of columns. Rows are queries and columns
+// keys, except in the kernels that sum the keys' gradients, where scores are transposed.
 #pragma once
 
 #include <algorithm>
@@ -7,45 +10,126 @@
 
 namespace jaxkern::attention {
 
-// In one batch entry, query i sees key j if j < keys and j - i <= reach. The visible range only
-// moves forward from one row to the next, so a block's first and last row speak for all of it.
-struct Visibility {
-  int queries;
-  int keys;
-  int reach;
+enum class Rows { kQueries, kKeys };
 
-  static JK_HOST_DEVICE Visibility of(const Problem& problem, int batch) {
-    const int queries = problem.sizes.queries, keys = problem.sizes.keys;
-    const int reach = problem.is_causal ? problem.query_offset[batch] : keys;
-    return {queries, keys, std::min(std::max(reach, -queries), keys)};
+// The rows that one warp's Fragment holds.
+inline constexpr int kSlabRows = 16;
+
+// What lengths, causality, a window and an offset leave visible in one batch entry: the pairs below
+// both lengths with column - row in `reach`.
+struct Band {
+  int rows, columns;
+  Range reach;
+
+  static JK_HOST_DEVICE Band of(const Problem& problem, int batch, Rows rows = Rows::kQueries) {
+    const int64_t offset = problem.query_offset[batch];
+    const auto clamp = [&](int64_t distance) {
+      return int(std::min<int64_t>(std::max<int64_t>(distance, -problem.sizes.queries),
+                                   problem.sizes.keys));
+    };
+    const Range reach = {clamp(offset - problem.window.left),
+                         clamp(offset + problem.window.right + 1)};
+    const int queries = problem.query_lengths[batch], keys = problem.key_lengths[batch];
+    if (rows == Rows::kQueries) return {queries, keys, reach};
+    return {keys, queries, {1 - reach.end, 1 - reach.begin}};
   }
 
-  JK_HOST_DEVICE Range keys_of(int query) const { return {0, std::min(query + reach + 1, keys)}; }
-
-  JK_HOST_DEVICE Range queries_of(int key) const {
-    return {key < keys ? std::max(key - reach, 0) : kNever, queries};
+  // Both ends only move forward with the row, until rows end. The first may be negative.
+  JK_HOST_DEVICE Range columns_of(int row) const {
+    return {row + reach.begin, row < rows ? std::min(row + reach.end, columns) : 0};
   }
 
-  // Whether a block needs no mask. Rows past the last query count as seeing: nobody reads them.
-  JK_HOST_DEVICE bool shows_all(Range some_queries, Range some_keys) const {
-    return some_keys.end <= keys_of(some_queries.begin).end;
+  // The columns that all of these rows see.
+  JK_HOST_DEVICE Range common_columns(Range some_rows) const {
+    const int end = some_rows.end <= rows ? columns_of(some_rows.begin).end : 0;
+    return {columns_of(some_rows.end - 1).begin, end};
   }
 
-  // The blocks of `block_size` keys of which these queries see any. Never empty: where nothing is
-  // visible, one wholly masked block yields the zeros without a code path of their own.
-  JK_HOST_DEVICE Range key_blocks(Range some_queries, int block_size) const {
-    const int end = keys_of(std::min(some_queries.end, queries) - 1).end;
-    return {0, ceil_div(std::max(end, 1), block_size)};
+  // The blocks that all of these rows see in full.
+  JK_HOST_DEVICE Range full_blocks(Range some_rows, int block_size) const {
+    const Range common = common_columns(some_rows);
+    return {ceil_div(std::max(common.begin, 0), block_size), common.end / block_size};
   }
 
-  // Likewise the blocks of queries that see any of these keys.
-  JK_HOST_DEVICE Range query_blocks(Range some_keys, int block_size) const {
-    const int begin = queries_of(some_keys.begin).begin;
-    return {std::min(begin, queries - 1) / block_size, ceil_div(queries, block_size)};
+  // The blocks of which these rows see anything. Never empty: where nothing is visible, one wholly
+  // hidden block yields the zeros without a code path of their own.
+  JK_HOST_DEVICE Range blocks(Range some_rows, int block_size) const {
+    if (some_rows.begin >= rows) return {0, 1};
+    const int begin = std::max(columns_of(some_rows.begin).begin, 0);
+    const int end = columns_of(std::min(some_rows.end, rows) - 1).end;
+    return begin < end ? Range{begin / block_size, ceil_div(end, block_size)} : Range{0, 1};
+  }
+};
+
+// A mask as bits, in squares of 16 queries by 16 keys. A query's keys are one word.
+struct MaskBits {
+  uint16_t* words;
+  int query_slabs, key_slabs;
+
+  JK_HOST_DEVICE uint16_t* square(int matrix, int query, int key) const {
+    const int64_t row = int64_t{matrix} * query_slabs + std::min(query >> 4, query_slabs - 1);
+    return words + (row * key_slabs + std::min(key >> 4, key_slabs - 1)) * kSlabRows;
+  }
+};
+
+struct Block {
+  int index;
+  bool is_mixed;  // Whether the mask or the segments may hide any of it.
+
+  JK_HOST_DEVICE int encode() const { return 2 * index + is_mixed; }
+  static JK_HOST_DEVICE Block decode(int entry) { return {entry >> 1, bool(entry & 1)}; }
+};
+
+// The blocks that one tile steps through: at least one.
+struct Walk {
+  Range steps;
+  const int* list;  // Without one, a step is the block of its own number.
+
+  JK_HOST_DEVICE Block operator[](int step) const {
+    return list ? Block::decode(list[step]) : Block{step, false};
+  }
+};
+
+// For each tile, the count and then the blocks of its band that a mask and segments do not empty.
+struct BlockLists {
+  int* entries;
+  int heads;  // That have lists of their own: those of the rows, or 1.
+  int tiles, capacity;
+
+  JK_HOST_DEVICE int* of(int batch, int head, int tile) const {
+    const int64_t sequence = int64_t{batch} * heads + std::min(head, heads - 1);
+    return entries + (sequence * tiles + tile) * capacity;
+  }
+};
+
+// How one kernel divides the scores.
+struct Tiling {
+  Rows rows;
+  int tile_rows, block_columns;
+
+  JK_HOST_DEVICE int heads(const Sizes& sizes) const {
+    return rows == Rows::kQueries ? sizes.heads : sizes.key_heads;
+  }
+  JK_HOST_DEVICE int tiles(const Sizes& sizes) const {
+    return ceil_div(rows == Rows::kQueries ? sizes.queries : sizes.keys, tile_rows);
+  }
+  JK_HOST_DEVICE int blocks(const Sizes& sizes) const {
+    return ceil_div(rows == Rows::kQueries ? sizes.keys : sizes.queries, block_columns);
+  }
+  JK_HOST_DEVICE Range rows_of(int tile) const {
+    return {tile * tile_rows, (tile + 1) * tile_rows};
   }
 
- private:
-  static constexpr int kNever = 2 * kMaxLength;
+  BlockLists lists(const Sizes& sizes, const Matrices& mask, int* memory) const {
+    return {memory, mask.varies_by_head ? heads(sizes) : 1, tiles(sizes), 1 + blocks(sizes)};
+  }
+
+  JK_HOST_DEVICE Walk walk(const Band& band, const BlockLists& lists, int batch, int head,
+                           int tile) const {
+    if (!lists.entries) return {band.blocks(rows_of(tile), block_columns), nullptr};
+    const int* list = lists.of(batch, head, tile);
+    return {{1, 1 + list[0]}, list};
+  }
 };
 
 }  // namespace jaxkern::attention

@@ -22,10 +22,21 @@ struct RowValues {
   JK_DEVICE float select(int half) const { return half == 0 ? of[0] : of[1]; }
 };
 
+template <int kColumns>
+struct Fragment;
+
 // A fragment rounded to 16 bits, which is also the layout of a product's left operand.
 template <class T, int kColumns>
 struct PackedFragment {
   uint32_t pairs[kColumns / 4];
+
+  template <int kWidth>
+  JK_DEVICE void set_part(int first_column, const Fragment<kWidth>& part) {
+#pragma unroll
+    for (int i = 0; i < kWidth / 4; ++i) {
+      pairs[first_column / 4 + i] = pack_pair<T>(part.values[2 * i], part.values[2 * i + 1]);
+    }
+  }
 };
 
 template <int kColumns>
@@ -70,11 +81,16 @@ struct Fragment {
   template <class T>
   JK_DEVICE PackedFragment<T, kColumns> pack() const {
     PackedFragment<T, kColumns> packed;
-#pragma unroll
-    for (int i = 0; i < kSize / 2; ++i) {
-      packed.pairs[i] = pack_pair<T>(values[2 * i], values[2 * i + 1]);
-    }
+    packed.set_part(0, *this);
     return packed;
+  }
+
+  template <int kWidth>
+  JK_DEVICE Fragment<kWidth> part(int first_column) const {
+    Fragment<kWidth> copy;
+#pragma unroll
+    for (int i = 0; i < copy.kSize; ++i) copy.values[i] = values[first_column / 2 + i];
+    return copy;
   }
 };
 
@@ -107,6 +123,12 @@ JK_DEVICE void store_if(bool condition, uint4* target, uint4 value) {
       "l"(target), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w));
 }
 
+JK_DEVICE void store_if(bool condition, float2* target, float2 value) {
+  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %0, 0;\n@p st.global.v2.f32 [%1], {%2, %3};\n}" ::"r"(
+                   int{condition}),
+               "l"(target), "f"(value.x), "f"(value.y));
+}
+
 // Writes the numbers, on which the lanes of each quad agree, of the first `rows` rows.
 JK_DEVICE void store(RowValues numbers, float* target, int64_t row_stride, int rows) {
   const int half = lane_in_quad(), row = fragment_row(half);
@@ -134,6 +156,25 @@ JK_DEVICE void store(const Fragment<kColumns>& fragment, RowValues factors, Matr
     }
   }
   __syncwarp();  // For the same reason as the predicates.
+}
+
+// In float32 a quad fills a whole sector as it is.
+template <int kColumns>
+JK_DEVICE void store(const Fragment<kColumns>& fragment, RowValues factors,
+                     MatrixView<float> target) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int row = fragment_row(half);
+    float2* start = target.vector_at<float2>(row, fragment_first_column());
+    const int room = row < target.rows ? target.columns - fragment_first_column() : 0;
+#pragma unroll
+    for (int column = 0; column < kColumns; column += 8) {
+      const float* values = fragment.values + column / 2 + 2 * half;
+      store_if(column < room, start + column / 2,
+               {values[0] * factors.of[half], values[1] * factors.of[half]});
+    }
+  }
+  __syncwarp();
 }
 
 }  // namespace jaxkern

@@ -53,14 +53,18 @@ JK_DEVICE float2 unpack_pair(uint32_t pair) {
   }
 }
 
-// The dot product of two vectors of eight numbers.
+// The dot product of two vectors of 16 bytes.
 template <class T>
 JK_DEVICE float dot(uint4 a, uint4 b) {
-  const auto of_pairs = [](uint32_t left, uint32_t right) {
-    const float2 x = unpack_pair<T>(left), y = unpack_pair<T>(right);
-    return x.x * y.x + x.y * y.y;
+  const auto of_words = [](uint32_t left, uint32_t right) {
+    if constexpr (sizeof(T) == 4) {
+      return __uint_as_float(left) * __uint_as_float(right);
+    } else {
+      const float2 x = unpack_pair<T>(left), y = unpack_pair<T>(right);
+      return x.x * y.x + x.y * y.y;
+    }
   };
-  return of_pairs(a.x, b.x) + of_pairs(a.y, b.y) + of_pairs(a.z, b.z) + of_pairs(a.w, b.w);
+  return of_words(a.x, b.x) + of_words(a.y, b.y) + of_words(a.z, b.z) + of_words(a.w, b.w);
 }
 
 // Within two units in the last place.
@@ -72,6 +76,15 @@ JK_DEVICE float fast_exp2(float x) {
   float power;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
   return power;
+}
+
+JK_DEVICE float fast_exp(float x) { return fast_exp2(x * kLog2E); }
+
+// One instruction, with a relative error of about 1e-5.
+JK_DEVICE float fast_tanh(float x) {
+  float result;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
 }
 
 }  // namespace jaxkern

@@ -14,6 +14,11 @@ int device_attribute(cudaDeviceAttr attribute) {
   return value;
 }
 
+bool is_forced_portable() {
+  const char* portable = std::getenv("JAXKERN_PORTABLE");
+  return portable && portable == std::string("1");
+}
+
 // A kernel's limits belong to a device, so they are raised on every use and not remembered. They
 // go to the maximum, since another thread may be about to launch the kernel in a larger shape.
 void raise_limits(const void* kernel, const LaunchShape& shape) {
@@ -50,9 +55,10 @@ int multiprocessor_count() { return device_attribute(cudaDevAttrMultiProcessorCo
 
 int max_shared_bytes() { return device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin); }
 
-bool has_clusters() {
-  const char* portable = std::getenv("JAXKERN_PORTABLE");
-  return !(portable && portable == std::string("1")) && device_attribute(cudaDevAttrClusterLaunch);
+bool has_clusters() { return !is_forced_portable() && device_attribute(cudaDevAttrClusterLaunch); }
+
+bool is_hopper() {
+  return !is_forced_portable() && device_attribute(cudaDevAttrComputeCapabilityMajor) == 9;
 }
 
 int resident_blocks(const void* kernel, LaunchShape shape) {

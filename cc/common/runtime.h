@@ -11,8 +11,9 @@ void check(cudaError_t status, const char* action);
 int multiprocessor_count();
 int max_shared_bytes();
 
-// False before Hopper, and under JAXKERN_PORTABLE=1, which runs the older GPUs' paths anywhere.
+// Both are false under JAXKERN_PORTABLE=1, which runs the older GPUs' paths anywhere.
 bool has_clusters();
+bool is_hopper();
 
 struct LaunchShape {
   unsigned blocks;

@@ -2,6 +2,9 @@
 
 #include <algorithm>
 #include <climits>
+#include <functional>
+#include <numeric>
+#include <vector>
 
 #include "ffi/targets.h"
 
@@ -9,105 +12,248 @@ namespace jaxkern::ffi {
 namespace {
 
 using namespace attention;
+using Shape = std::vector<int64_t>;
 
-// The extent of the axis that is `from_end` places from the end of [..., token, head, feature].
-int64_t extent(const Buffer& buffer, size_t from_end) {
-  const auto dimensions = buffer.dimensions();
-  if (dimensions.size() < 3 || buffer.element_count() == 0) {
-    throw std::invalid_argument("query, key and value need three axes or more, none of them empty");
-  }
-  return dimensions[dimensions.size() - from_end];
+void require(bool holds, const std::string& rule) {
+  if (!holds) throw std::invalid_argument(rule);
 }
+
+int64_t product(std::span<const int64_t> sizes) {
+  return std::reduce(sizes.begin(), sizes.end(), int64_t{1}, std::multiplies());
+}
+
+// The buffer that holds the queries, the keys or the values: all of it, or one part of each head.
+struct Place {
+  std::string buffer;
+  int part = 0, parts = 1;
+
+  Place grad() const { return {buffer + "_grad", part, parts}; }
+};
+
+struct Layout {
+  Place query, key, value;
+  bool is_time_first;
+
+  static Layout of(const Call& call) {
+    if (call.find("qkv")) return {{"qkv", 0, 3}, {"qkv", 1, 3}, {"qkv", 2, 3}, true};
+    if (call.find("kv")) return {{"query"}, {"kv", 0, 2}, {"kv", 1, 2}, true};
+    return {{"query"}, {"key"}, {"value"}, false};
+  }
+};
 
 // Reads the buffers of a call, whose sizes all follow from query, key and value.
 class Reader {
  public:
-  explicit Reader(const Call& call) : call_(call), type_(call.get("query").element_type()) {
-    if (type_ != DataType::BF16 && type_ != DataType::F16) {
-      throw std::invalid_argument("query must be bfloat16 or float16");
-    }
-    const Buffer query = call.get("query"), key = call.get("key");
-    const int64_t queries = extent(query, 3), heads = extent(query, 2), size = extent(query, 1);
-    sizes_ =
-        checked_sizes(query.element_count() / (queries * heads * size), queries, extent(key, 3),
-                      heads, extent(key, 2), size, extent(call.get("value"), 1));
+  explicit Reader(const Call& call)
+      : call_(call), layout_(Layout::of(call)), type_(call.get(layout_.query.buffer).element_type()) {
+    require(type_ == DataType::BF16 || type_ == DataType::F16 || type_ == DataType::F32,
+            layout_.query.buffer + " must be bfloat16, float16 or float32");
+    const Extents query = extents(layout_.query), key = extents(layout_.key);
+    sizes_ = checked_sizes(query.batch, query.tokens, key.tokens, query.heads, key.heads,
+                           query.features, extents(layout_.value).features);
+    sequence_axes_ = shape("residual", 2);
+    sequence_axes_.erase(sequence_axes_.end() - 2);
+    require(product(sequence_axes_) == sequences(), "residual must be [..., queries, heads]");
   }
 
-  Problem problem() const {
-    return {.type = type_ == DataType::BF16 ? ElementType::kBfloat16 : ElementType::kFloat16,
-            .sizes = sizes_,
-            .query = like_query("query"),
-            .key = like_key("key"),
-            .value = like_value("value"),
-            .out = like_out("out"),
-            .residual = static_cast<float*>(call_.data("residual", DataType::F32, rows())),
-            .scale = scale(),
-            .query_offset = query_offset(),
-            .is_causal = call_.attribute<bool>("is_causal")};
+  Problem problem(bool is_backward) const {
+    const int batch = sizes_.batch;
+    const bool has_segments = call_.find("query_segments") || call_.find("key_segments");
+    const auto segments = [&](const char* name, int64_t tokens) {
+      return has_segments ? static_cast<int*>(call_.data(name, DataType::S32, batch * tokens))
+                          : nullptr;
+    };
+    const Problem problem = {
+        .type = type_ == DataType::F32   ? ElementType::kFloat32
+                : type_ == DataType::F16 ? ElementType::kFloat16
+                                         : ElementType::kBfloat16,
+        .sizes = sizes_,
+        .query = like_query(layout_.query),
+        .key = like_key(layout_.key),
+        .value = like_value(layout_.value),
+        .out = like_out({"out"}),
+        .residual = static_cast<float*>(call_.data("residual", DataType::F32, rows())),
+        .residual_low = floats("residual_low", rows()),
+        .query_offset = query_offset(),
+        .window = window(),
+        .query_lengths = {sizes_.queries, ints("query_lengths", batch)},
+        .key_lengths = {sizes_.keys, ints("key_lengths", batch)},
+        .query_segments = segments("query_segments", sizes_.queries),
+        .key_segments = segments("key_segments", sizes_.keys),
+        .mask = matrices("mask", DataType::PRED, 1),
+        .scale = scale(),
+        .softcap = float(call_.attribute_or("softcap", 0.0)),
+        .bias = matrices("bias", own_type("bias"), 8),
+        .bias_is_float32 = own_type("bias") == DataType::F32,
+        .alibi_slopes = floats("alibi_slopes", sequences()),
+        .sinks = floats("sinks", sequences()),
+        .dropout = dropout(),
+        .highest_precision = call_.attribute_or("highest_precision", false),
+        .reproducible = call_.attribute_or("reproducible", false)};
+    require(!is_backward || !problem.adds_to_scores() || problem.residual_low,
+            "with a bias or ALiBi, the backward pass needs residual_low");
+    return problem;
   }
 
   Gradients gradients() const {
-    return {.out = like_out("out_grad"),
-            .residual = optional_rows("residual_grad"),
-            .query = like_query("query_grad"),
-            .key = like_key("key_grad"),
-            .value = like_value("value_grad"),
-            .scale = optional_rows("scale_grad")};
+    require(call_.find("sinks") || !call_.find("sinks_grad"), "sinks_grad needs sinks");
+    return {.out = like_out({"out_grad"}),
+            .residual = floats("residual_grad", rows()),
+            .query = like_query(layout_.query.grad()),
+            .key = like_key(layout_.key.grad()),
+            .value = like_value(layout_.value.grad()),
+            .scale = floats("scale_grad", rows()),
+            .sinks = floats("sinks_grad", rows()),
+            .bias = partial_sums("bias_grad"),
+            .alibi_slopes = partial_sums("alibi_slopes_grad")};
   }
 
  private:
-  HeadArray dense(const char* name, int64_t tokens, int64_t heads, int64_t features) const {
-    const int64_t token_stride = heads * features, batch_stride = tokens * token_stride;
-    return {call_.data(name, type_, sizes_.batch * batch_stride), batch_stride, token_stride,
-            features};
-  }
-  HeadArray like_query(const char* name) const {
-    return dense(name, sizes_.queries, sizes_.heads, sizes_.head_size);
-  }
-  HeadArray like_key(const char* name) const {
-    return dense(name, sizes_.keys, sizes_.key_heads, sizes_.head_size);
-  }
-  HeadArray like_value(const char* name) const {
-    return dense(name, sizes_.keys, sizes_.key_heads, sizes_.value_size);
-  }
-  HeadArray like_out(const char* name) const {
-    return dense(name, sizes_.queries, sizes_.heads, sizes_.value_size);
+  struct Extents {
+    int64_t batch, tokens, heads, features;
+  };
+
+  Shape shape(const std::string& name, size_t least_rank) const {
+    const Buffer buffer = call_.get(name);
+    const auto axes = buffer.dimensions();
+    require(axes.size() >= least_rank && buffer.element_count() > 0,
+            name + " needs " + std::to_string(least_rank) + " axes or more, none of them empty");
+    return Shape(axes.begin(), axes.end());
   }
 
-  int64_t rows() const { return int64_t{sizes_.batch} * sizes_.queries * sizes_.heads; }
-  float* optional_rows(const char* name) const {
-    return static_cast<float*>(call_.data_or_null(name, DataType::F32, rows()));
+  Extents extents(const Place& place) const {
+    const Shape axes = shape(place.buffer, layout_.is_time_first ? 4 : 3);
+    if (layout_.is_time_first) return {axes[1], axes[0], axes[2], axes.back()};
+    const size_t batch_rank = axes.size() - 3;
+    return {product({axes.data(), batch_rank}), axes[batch_rank], axes[batch_rank + 1], axes.back()};
+  }
+
+  HeadArray heads(const Place& place, int tokens, int heads, int features) const {
+    const int64_t head_stride = place.parts * features, width = heads * head_stride;
+    char* data = static_cast<char*>(call_.data(place.buffer, type_, width * tokens * sizes_.batch));
+    return {data + place.part * features * (type_ == DataType::F32 ? 4 : 2),
+            layout_.is_time_first ? width : width * tokens,
+            layout_.is_time_first ? width * sizes_.batch : width,
+            head_stride,
+            sizes_.batch,
+            tokens,
+            heads,
+            features};
+  }
+  HeadArray like_query(const Place& place) const {
+    return heads(place, sizes_.queries, sizes_.heads, sizes_.head_size);
+  }
+  HeadArray like_key(const Place& place) const {
+    return heads(place, sizes_.keys, sizes_.key_heads, sizes_.head_size);
+  }
+  HeadArray like_value(const Place& place) const {
+    return heads(place, sizes_.keys, sizes_.key_heads, sizes_.value_size);
+  }
+  HeadArray like_out(const Place& place) const {
+    return heads(place, sizes_.queries, sizes_.heads, sizes_.value_size);
+  }
+
+  int64_t sequences() const { return int64_t{sizes_.batch} * sizes_.heads; }
+  int64_t rows() const { return sequences() * sizes_.queries; }
+
+  float* floats(const char* name, int64_t count) const {
+    return static_cast<float*>(call_.data_or_null(name, DataType::F32, count));
+  }
+  int* ints(const char* name, int64_t count) const {
+    return static_cast<int*>(call_.data_or_null(name, DataType::S32, count));
+  }
+
+  // For a buffer that may have the inputs' type or float32.
+  DataType own_type(const char* name) const {
+    const auto buffer = call_.find(name);
+    return buffer && buffer->element_type() == DataType::F32 ? DataType::F32 : type_;
+  }
+
+  // [..., heads, queries, keys], with the keys padded to a multiple of `step`.
+  Matrices matrices(const char* name, DataType type, int step) const {
+    if (!call_.find(name)) return {};
+    const Shape axes = shape(name, 3);
+    const std::span own(axes.data(), axes.size() - 2);
+    const int64_t rows = axes[own.size()], columns = axes.back();
+    require(own.size() == sequence_axes_.size() && (rows == 1 || rows == sizes_.queries) &&
+                (columns == step || columns == round_up(sizes_.keys, step)),
+            std::string(name) + " does not broadcast to the scores");
+    return {call_.data(name, type, product(axes)), int(product(own)), int(rows), int(columns),
+            own.back() > 1, {own, sequence_axes_}};
+  }
+
+  PartialSums partial_sums(const char* name) const {
+    if (!call_.find(name)) return {};
+    const Shape axes = shape(name, 4);
+    const std::span own(axes.data() + 1, axes.size() - 3);
+    const int64_t rows = axes[axes.size() - 2], columns = axes.back();
+    const auto fits = [](int64_t size, int64_t full, int64_t tile) {
+      return size == full || (size == tile && tile < full);
+    };
+    require(own.size() == sequence_axes_.size() &&
+                fits(rows, sizes_.queries, PartialSums::kTileRows) &&
+                fits(columns, round_up(sizes_.keys, 8), PartialSums::kTileColumns),
+            std::string(name) + " does not have the shape of partial sums of the scores");
+    Shape summed(own.size());
+    std::ranges::transform(sequence_axes_, own, summed.begin(), std::divides());
+    return {call_.data(name, own_type(name), product(axes)),
+            own_type(name) == DataType::F32,
+            int(axes[0]),
+            int(product(own)),
+            int(rows),
+            int(columns),
+            AxisMap<uint32_t>(own, sequence_axes_).inverse(),
+            AxisMap<uint32_t>(summed, sequence_axes_).inverse()};
   }
 
   PerBatch<float> scale() const {
-    if (void* array = call_.data_or_null("scale", DataType::F32, sizes_.batch)) {
-      return {0, static_cast<const float*>(array)};
-    }
+    if (const float* array = floats("scale", sizes_.batch)) return {0, array};
     return {float(call_.attribute<double>("scale")), nullptr};
   }
 
   PerBatch<int> query_offset() const {
-    if (void* array = call_.data_or_null("query_offset", DataType::S32, sizes_.batch)) {
-      return {0, static_cast<const int*>(array)};
-    }
+    if (const int* array = ints("query_offset", sizes_.batch)) return {0, array};
     return {int(std::clamp<int64_t>(call_.attribute<int64_t>("query_offset"), INT_MIN, INT_MAX)),
             nullptr};
   }
 
+  Window window() const {
+    const auto side = [&](const char* name) {
+      const int64_t keys = call_.attribute_or(name, Window::kUnbounded);
+      require(keys >= 0, std::string(name) + " must not be negative");
+      return std::min(keys, Window::kUnbounded);
+    };
+    return {side("window_left"), call_.attribute<bool>("is_causal") ? 0 : side("window_right")};
+  }
+
+  Dropout dropout() const {
+    const void* seeds = call_.data_or_null("dropout_seeds", DataType::U32, 2 * sequences());
+    if (!seeds) return {};
+    const double rate = call_.attribute<double>("dropout_rate");
+    require(0 <= rate && rate < 1, "dropout_rate must lie in [0, 1)");
+    return {static_cast<const uint32_t*>(seeds), uint32_t(rate * 0x1p32), float(1 / (1 - rate))};
+  }
+
   const Call& call_;
+  Layout layout_;
   DataType type_;
   Sizes sizes_;
+  Shape sequence_axes_;  // The batch axes and the heads.
 };
 
+void* workspace_for(const Call& call, const Problem& problem, bool is_backward) {
+  return call.workspace(workspace_bytes(Footprint::of(problem, is_backward)));
+}
+
 void forward(const Call& call) {
-  launch_forward(Reader(call).problem(), call.workspace(forward_workspace_bytes()), call.stream());
+  const Problem problem = Reader(call).problem(/*is_backward=*/false);
+  launch_forward(problem, workspace_for(call, problem, false), call.stream());
 }
 
 void backward(const Call& call) {
   const Reader reader(call);
-  const Problem problem = reader.problem();
-  launch_backward(problem, reader.gradients(),
-                  call.workspace(backward_workspace_bytes(problem.sizes)), call.stream());
+  const Problem problem = reader.problem(/*is_backward=*/true);
+  launch_backward(problem, reader.gradients(), workspace_for(call, problem, true), call.stream());
 }
 
 }  // namespace

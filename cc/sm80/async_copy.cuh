@@ -24,6 +24,21 @@ JK_DEVICE void copy_async(void* target, const void* source) {
   }
 }
 
+// Sixteen bytes to a shared address: from `source` if it exists, or else zeros.
+JK_DEVICE void copy_or_clear_async(uint32_t target, const void* source, bool exists) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
+               "r"(exists ? 16 : 0)
+               : "memory");
+}
+
+// Closes a group: this thread's copies since the last one.
+JK_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kStillRunning>
+JK_DEVICE void wait_for_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kStillRunning) : "memory");
+}
+
 JK_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 }  // namespace jaxkern::sm80

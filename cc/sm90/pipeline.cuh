@@ -1,11 +1,9 @@
 // Hand-overs between the warps of a block, and between them and the copy engine.
 #pragma once
 
-#include "common/warp.cuh"
+#include "common/tile.cuh"
 
 namespace jaxkern::sm90 {
-
-JK_DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 // True in one lane of a converged warp, and always the same one.
 JK_DEVICE bool elect_one() {

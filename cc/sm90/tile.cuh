@@ -1,16 +1,12 @@
-// Matrices of 16-bit numbers in shared memory, in the one layout that all of Hopper's units read.
-//
-// A tile is a series of panels, each 64 columns (128 bytes) wide. Within a panel the 16-byte
-// pieces of row r are permuted by xor with r % 8, which keeps every access free of bank conflicts.
+// Tiles of 16-bit numbers as Hopper's tensor cores and stmatrix see them.
 #pragma once
 
-#include "common/fragment.cuh"
+#include "common/tile.cuh"
 #include "sm90/pipeline.cuh"
 
 namespace jaxkern::sm90 {
 
 inline constexpr int kPanelColumns = 64;
-inline constexpr int kPanelRowBytes = 128;
 
 // A tile as wgmma reads it. A product sums over the tile's columns, or its rows if `kSumsRows`.
 template <class T, bool kSumsRows, int kPanelBytes>
@@ -37,12 +33,9 @@ class SharedOperand {
 };
 
 template <class T, int kRows, int kColumns>
-struct alignas(1024) Tile {
-  static_assert(sizeof(T) == 2 && kRows % 8 == 0);
-  static constexpr int kPanels = ceil_div(kColumns, kPanelColumns);
-  static constexpr int kPanelBytes = kRows * kPanelRowBytes;
-
-  T panels[kPanels][kRows][kPanelColumns];
+struct Tile : jaxkern::Tile<T, kRows, kColumns> {
+  static_assert(sizeof(T) == 2);
+  using jaxkern::Tile<T, kRows, kColumns>::kPanelBytes;
 
   // The rows from `first` on, a multiple of 8, in a product that sums over columns.
   JK_DEVICE auto rows(int first = 0) const {
@@ -59,11 +52,8 @@ struct alignas(1024) Tile {
     PackedFragment<T, kColumns> fragment;
 #pragma unroll
     for (int column = 0; column < kColumns; column += 16) {
-      uint32_t* pairs = fragment.pairs + column / 4;
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
-                   : "r"(lane_address(row, column))
-                   : "memory");
+      const uint4 pairs = load_matrices(this->square_address(row, column));
+      memcpy(fragment.pairs + column / 4, &pairs, sizeof pairs);
     }
     return fragment;
   }
@@ -75,19 +65,10 @@ struct alignas(1024) Tile {
     for (int column = 0; column < kWidth; column += 16) {
       const uint32_t* pairs = fragment.pairs + column / 4;
       asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                       lane_address(row, first_column + column)),
+                       this->square_address(row, first_column + column)),
                    "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
                    : "memory");
     }
-  }
-
- private:
-  // The piece of the 16 x 16 square at (row, column) that this lane names to ldmatrix or stmatrix.
-  JK_DEVICE uint32_t lane_address(int row, int column) const {
-    const uint32_t lane = lane_index();
-    const uint32_t in_square = lane % 16 * kPanelRowBytes + (lane / 16 ^ lane % 8) * 16;
-    return shared_address(this) + column / kPanelColumns * kPanelBytes + row * kPanelRowBytes +
-           (in_square ^ column % kPanelColumns * 2);
   }
 };
 

@@ -3,9 +3,10 @@
 set(cc "${PROJECT_SOURCE_DIR}/cc")
 file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS "${cc}/*.cc")
 file(GLOB_RECURSE hopper_sources CONFIGURE_DEPENDS "${cc}/*_sm90.cu")
-file(GLOB_RECURSE portable_sources CONFIGURE_DEPENDS "${cc}/*.cu")
+file(GLOB_RECURSE ampere_sources CONFIGURE_DEPENDS "${cc}/*_sm80.cu")
+file(GLOB_RECURSE adaptive_sources CONFIGURE_DEPENDS "${cc}/*.cu")
 list(REMOVE_ITEM host_sources "${cc}/module.cc")
-list(REMOVE_ITEM portable_sources ${hopper_sources})
+list(REMOVE_ITEM adaptive_sources ${hopper_sources} ${ampere_sources})
 
 function(add_kernels name architectures)
   add_library(${name} OBJECT ${ARGN})
@@ -23,14 +24,11 @@ target_include_directories(handlers SYSTEM PUBLIC
 target_compile_options(handlers PRIVATE -Wall -Wextra)
 
 add_kernels(hopper 90a-real ${hopper_sources})
-set(objects handlers hopper)
-set(architectures sm_90a)
+# These use Hopper's features where they find them.
+add_kernels(adaptive "80-real;90-real;90-virtual" ${adaptive_sources})
+# These are the same everywhere, so one PTX serves all, which saves a third of their build.
+add_kernels(ampere OFF ${ampere_sources})
+target_compile_options(ampere PRIVATE --gpu-architecture=compute_80 --gpu-code=sm_80,sm_90,compute_80)
 
-if(portable_sources)
-  add_kernels(portable "80-real;90-real;90-virtual" ${portable_sources})
-  list(APPEND objects portable)
-  set(architectures "sm_80 sm_90 sm_90a compute_90")
-endif()
-
-set(JAXKERN_OBJECTS ${objects} PARENT_SCOPE)
-set(JAXKERN_ARCHITECTURES "${architectures}" PARENT_SCOPE)
+set(JAXKERN_OBJECTS handlers hopper adaptive ampere PARENT_SCOPE)
+set(JAXKERN_ARCHITECTURES "sm_80 sm_90 sm_90a compute_90" PARENT_SCOPE)

@@ -2,41 +2,78 @@
 #include <climits>
 #include <vector>
 
-#include "attention/backward_workspace.h"
 #include "attention/schedule.h"
-#include "attention/visibility.h"
+#include "attention/workspace.h"
 #include "expect.h"
 
 using namespace jaxkern;
 using namespace attention;
 
-void check_visibility(int queries, int keys, bool is_causal, int offset, int block) {
-  Problem problem = {};
-  problem.sizes.queries = queries, problem.sizes.keys = keys;
-  problem.is_causal = is_causal, problem.query_offset.constant = offset;
-  const Visibility visibility = Visibility::of(problem, 0);
+struct Case {
+  int queries, keys, offset;
+  Window window;
+  int query_length, key_length;
 
-  for (int i = 0; i < queries; ++i) {
-    for (int j = 0; j < round_up(keys, block); ++j) {
-      const bool sees = j < keys && (!is_causal || j <= int64_t{i} + offset);
-      const Range tile_queries = {i / block * block, i / block * block + block};
-      const Range tile_keys = {j / block * block, j / block * block + block};
-      const Range key_blocks = visibility.key_blocks(tile_queries, block);
-      const Range query_blocks = visibility.query_blocks(tile_keys, block);
-      EXPECT(visibility.keys_of(i).contains(j) == sees, queries, keys, offset, i, j);
-      EXPECT(visibility.queries_of(j).contains(i) == sees, queries, keys, offset, i, j);
-      EXPECT(sees || !visibility.shows_all(tile_queries, tile_keys), queries, keys, offset, i, j);
-      EXPECT(!sees || key_blocks.contains(j / block), queries, keys, offset, i, j);
-      EXPECT(!sees || query_blocks.contains(i / block), queries, keys, offset, i, j);
-      // The kernels take a job without blocks for the end of their work.
-      EXPECT(key_blocks.size() > 0 && query_blocks.size() > 0, queries, keys, offset, i, j);
-      // A last block that no query of the tile sees would be wasted.
-      const int last_query = std::min(tile_queries.end, queries) - 1;
-      EXPECT(key_blocks.size() == 1 ||
-                 visibility.keys_of(last_query).contains((key_blocks.end - 1) * block),
-             queries, keys, offset, i);
+  bool sees(int i, int j) const {
+    const int64_t position = int64_t{i} + offset;
+    return i < std::min(queries, query_length) && j < std::min(keys, key_length) &&
+           position - window.left <= j && j <= position + window.right;
+  }
+
+  friend std::ostream& operator<<(std::ostream& out, const Case& c) {
+    return out << c.queries << 'x' << c.keys << " at " << c.offset << " window " << c.window.left
+               << ',' << c.window.right << " lengths " << c.query_length << ',' << c.key_length;
+  }
+};
+
+void check_band(const Case& c, Tiling tiling) {
+  Problem problem = {};
+  problem.sizes.queries = c.queries, problem.sizes.keys = c.keys;
+  problem.query_offset.constant = c.offset, problem.window = c.window;
+  problem.query_lengths = {c.queries, &c.query_length};
+  problem.key_lengths = {c.keys, &c.key_length};
+  const Band band = Band::of(problem, 0, tiling.rows);
+  const int size = tiling.block_columns, all_blocks = tiling.blocks(problem.sizes);
+
+  for (int tile = 0; tile < tiling.tiles(problem.sizes); ++tile) {
+    const Range rows = tiling.rows_of(tile), blocks = band.blocks(rows, size);
+    // The kernels take a job without blocks for the end of their work.
+    EXPECT(0 <= blocks.begin && blocks.begin < blocks.end && blocks.end <= all_blocks, c, tile);
+    for (int block = 0; block < all_blocks; ++block) {
+      int visible = 0;
+      for (int row = rows.begin; row < rows.end; ++row) {
+        for (int column = block * size; column < (block + 1) * size; ++column) {
+          const bool sees = tiling.rows == Rows::kKeys ? c.sees(column, row) : c.sees(row, column);
+          EXPECT(band.columns_of(row).contains(column) == sees, c, row, column);
+          visible += sees;
+        }
+      }
+      const bool is_full = visible == rows.size() * size;
+      EXPECT(band.full_blocks(rows, size).contains(block) == is_full, c, tile, block);
+      const bool stands_in = blocks.size() == 1 && block == 0 && !visible;
+      EXPECT(blocks.contains(block) == (visible > 0) || stands_in, c, tile, block);
     }
   }
+}
+
+// A gradient's sequences, counted as first + further, are those that read its matrix.
+void check_axis_maps(std::vector<int64_t> full, int broadcast_axes) {
+  std::vector<int64_t> own = full, summed(full.size(), 1);
+  int all = 1, matrices = 1;
+  for (size_t axis = 0; axis < full.size(); ++axis) {
+    if (broadcast_axes >> axis & 1) std::swap(own[axis], summed[axis]);
+    all *= full[axis], matrices *= own[axis];
+  }
+  const AxisMap<uint32_t> matrix_of(own, full), first = matrix_of.inverse();
+  const AxisMap<uint32_t> further = AxisMap<uint32_t>(summed, full).inverse();
+  std::vector<int> visits(all);
+  for (int matrix = 0; matrix < matrices; ++matrix) {
+    for (int i = 0; i < all / matrices; ++i) {
+      ++visits.at(first(matrix) + further(i));
+      EXPECT(matrix_of(first(matrix) + further(i)) == matrix, broadcast_axes, matrix, i);
+    }
+  }
+  EXPECT(visits == std::vector<int>(all, 1), broadcast_axes);
 }
 
 void check_schedule(int sequences, int tiles, int section) {
@@ -50,20 +87,27 @@ void check_schedule(int sequences, int tiles, int section) {
 }
 
 int main() {
-  for (int queries : {1, 3, 4, 5, 13}) {
-    for (int keys : {1, 4, 7, 8, 9, 17}) {
+  constexpr int64_t kAny = Window::kUnbounded;
+  for (int queries : {1, 4, 5, 13}) {
+    for (int keys : {1, 7, 8, 9, 17}) {
       for (int offset : {INT_MIN, -14, -13, -5, -1, 0, 1, 4, 16, 17, INT_MAX}) {
-        check_visibility(queries, keys, true, offset, 4);
-        check_visibility(queries, keys, false, offset, 4);
+        for (Window window : {Window{}, {kAny, 0}, {0, 0}, {3, 0}, {2, 9}, {INT_MAX, INT_MAX}}) {
+          for (auto [query_length, key_length] : {Range{99, 99}, {3, 8}, {-1, 4}, {8, 0}}) {
+            const Case c = {queries, keys, offset, window, query_length, key_length};
+            check_band(c, {Rows::kQueries, 4, 2});
+            check_band(c, {Rows::kKeys, 2, 4});
+          }
+        }
       }
     }
   }
+  for (int axes = 0; axes < 32; ++axes) check_axis_maps({2, 3, 1, 4, 5}, axes);
   for (int sequences = 1; sequences < 12; ++sequences) {
     for (int section = 1; section < 14; ++section) check_schedule(sequences, 5, section);
   }
 
   // Short sequences are padded to one slab of float32 sums, and not to a whole step.
-  const Sizes many_short = {4096, 4, 4, 32, 32, 64, 64};
-  const size_t bytes_per_head = backward::Workspace(many_short, nullptr).bytes / (4096 * 32);
-  EXPECT(bytes_per_head <= 16 * 64 * 4 + 128 * 8, bytes_per_head);
+  const Footprint many_short = {true, {4096, 4, 4, 32, 32, 64, 64}, 2, {}, false, false};
+  const size_t bytes_per_head = workspace_bytes(many_short) / (4096 * 32);
+  EXPECT(bytes_per_head <= 16 * 64 * 4 + 8 * sizeof(SlabStatistics), bytes_per_head);
 }

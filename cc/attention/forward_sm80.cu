@@ -1,0 +1,117 @@
+// Attention's forward pass with mma.sync. A block takes one tile of queries and streams keys and
+// values past it. Two blocks share a multiprocessor, so one's softmax hides behind the other's
+// products.
+#include "attention/dropout.cuh"
+#include "attention/hiding.cuh"
+#include "attention/online_softmax.cuh"
+#include "attention/portable_sm80.cuh"
+
+namespace jaxkern::attention {
+namespace {
+
+using namespace sm80;
+
+struct Params {
+  Problem problem;
+  MaskBits mask_bits;
+  BlockLists lists;
+  Schedule schedule;
+};
+
+template <class T, int kHeadSize>
+struct Shared {
+  static constexpr PortableShape kShape = portable_forward_shape(sizeof(T), kHeadSize);
+  static constexpr int kThreads = kShape.warps * kWarpSize;
+
+  Tile<T, kShape.tile_rows(), kHeadSize> queries;
+  Tile<T, kShape.block_columns, kHeadSize> keys[kShape.stages], values[kShape.stages];
+};
+
+template <class T, int kHeadSize>
+__global__ void __launch_bounds__(Shared<T, kHeadSize>::kThreads, 2)
+    forward(const __grid_constant__ Params params) {
+  using S = Shared<T, kHeadSize>;
+  constexpr Tiling tiling = S::kShape.tiling();
+  constexpr int kSlabs = S::kShape.slabs, kBlockKeys = tiling.block_columns;
+  S& shared = dynamic_shared<S>();
+  const Problem& problem = params.problem;
+
+  const TileIndex at =
+      locate(params.schedule[blockIdx.x], tiling, problem.sizes, takes_batch_first(problem));
+  const Band band = Band::of(problem, at.batch);
+  const Walk walk = tiling.walk(band, params.lists, at.batch, at.head, at.tile);
+  const int key_head = at.head / problem.sizes.group_size();
+  const int first_query = at.tile * tiling.tile_rows, warp_row = warp_index() * kSlabs * kSlabRows;
+  const float scale = problem.scale[at.batch];
+  const Exponents signed_exponents = Exponents::of(problem, scale);
+  const Exponents exponents = OnlineSoftmax::positive(signed_exponents);
+
+  OnlineSoftmax softmax[kSlabs];
+  Fragment<kHeadSize> out[kSlabs];
+  clear(out);
+
+  const auto load = [&](int step, int stage) {
+    const int first_key = walk[walk.steps.begin + step].index * kBlockKeys;
+    const auto block_of = [&](const HeadArray& array) {
+      return view_up_to<T>(band.columns, array, at.batch, key_head, first_key);
+    };
+    copy_tile<S::kThreads>(shared.keys[stage], block_of(problem.key));
+    copy_tile<S::kThreads>(shared.values[stage], block_of(problem.value));
+  };
+
+  const auto compute = [&](int step, int stage) {
+    const Block block = walk[walk.steps.begin + step];
+    Fragment<kBlockKeys> weights[kSlabs];
+    clear(weights);
+    with_arithmetic<T>(problem.highest_precision, [&](auto math) {
+      add_product_with_rows(math, weights, shared.queries, warp_row, shared.keys[stage]);
+    });
+
+    const auto for_each_slab = [&](auto change) {
+      repeat<kSlabs>([&](int slab) {
+        const int first_row = first_query + warp_row + slab * kSlabRows;
+        change(Patch<Rows::kQueries>{at.batch, at.head, first_row, block.index * kBlockKeys},
+               weights[slab]);
+      });
+    };
+    for_each_slab([&](auto patch, auto& scores) {
+      make_scores<T>(problem, scale, patch, scores);
+      OnlineSoftmax::take_sign(signed_exponents, scores);
+      hide_outside(band, patch, scores, -kInfinity);
+      if (block.is_mixed) hide_sparse(problem, params.mask_bits, patch, scores, -kInfinity);
+    });
+    repeat<kSlabs>([&](int slab) {
+      out[slab].scale_rows(softmax[slab].raise_maximum(weights[slab], exponents));
+    });
+    repeat<kSlabs>([&](int slab) { softmax[slab].shift(weights[slab], exponents); });
+    repeat<kSlabs>([&](int slab) { softmax[slab].exponentiate(weights[slab]); });
+    for_each_slab([&](auto patch, auto& scores) { drop(problem, patch, scores); });
+
+    with_arithmetic<T>(problem.highest_precision, [&](auto math) {
+      add_weighted_rows(math, out, weights, shared.values[stage]);
+    });
+  };
+
+  copy_tile<S::kThreads>(shared.queries,
+                         view_up_to<T>(band.rows, problem.query, at.batch, at.head, first_query));
+  for_each_step<S::kShape.stages>(walk.steps.size(), load, compute);
+  repeat<kSlabs>([&](int slab) {
+    write_rows<T>(problem, out[slab], softmax[slab].denominators(exponents), at.batch, at.head,
+                  first_query + warp_row + slab * kSlabRows);
+  });
+}
+
+}  // namespace
+
+void forward_sm80(const Pass& pass) {
+  const Problem& problem = pass.problem;
+  with_type_and_head_size(problem, [&]<class T, int kHeadSize>() {
+    using S = Shared<T, kHeadSize>;
+    const Tiling tiling = S::kShape.tiling();
+    const Schedule schedule = make_schedule(problem, tiling, 2 * sizeof(T) * kHeadSize);
+    launch(forward<T, kHeadSize>, {unsigned(schedule.size()), S::kThreads, sizeof(S)}, pass.stream,
+           {problem, pass.workspace.mask_bits, list_blocks(pass, tiling), schedule});
+  });
+}
+
+}  // namespace jaxkern::attention

@@ -1,0 +1,32 @@
+// Which kernels make up each pass, on this device.
+#include "attention/stages.h"
+
+namespace jaxkern::attention {
+namespace {
+
+// wgmma cannot transpose float32 operands, so those take the portable kernels everywhere.
+bool runs_on_hopper(const Problem& problem) { return size_of(problem.type) == 2 && is_hopper(); }
+
+}  // namespace
+
+void launch_forward(const Problem& problem, void* memory, cudaStream_t stream) {
+  const bool on_hopper = runs_on_hopper(problem);
+  const Workspace workspace(Footprint::of(problem, /*is_backward=*/false), on_hopper, memory);
+  const Pass pass = {problem, workspace, stream};
+  if (problem.mask) pack_mask(pass);
+  (on_hopper ? forward_sm90 : forward_sm80)(pass);
+}
+
+void launch_backward(const Problem& problem, const Gradients& gradients, void* memory,
+                     cudaStream_t stream) {
+  const bool on_hopper = runs_on_hopper(problem);
+  const Workspace workspace(Footprint::of(problem, /*is_backward=*/true), on_hopper, memory);
+  const Pass pass = {problem, workspace, stream};
+  if (problem.mask) pack_mask(pass);
+  prepare_backward(pass, gradients);
+  (on_hopper ? backward_sm90 : key_grads_sm80)(pass, gradients);
+  (workspace.query_sums.data ? convert_sums : query_grad_sm80)(pass, gradients);
+  bias_grads_sm80(pass, gradients);
+}
+
+}  // namespace jaxkern::attention

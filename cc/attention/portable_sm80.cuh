@@ -1,0 +1,50 @@
+// What the portable kernels have in common.
+#pragma once
+
+#include "attention/arrays.cuh"
+#include "attention/schedule.h"
+#include "attention/stages.h"
+#include "sm80/mma.cuh"
+#include "sm80/pipeline.cuh"
+#include "sm80/tile_copy.cuh"
+
+namespace jaxkern::attention {
+
+// Calls run<T, padded head size>().
+template <class Run>
+void with_type_and_head_size(const Problem& problem, Run run) {
+  with_floating_type<4>(problem.type, [&]<class T>() {
+    const int size = padded_head_size(problem.sizes.widest_head());
+    if (size == 64) return run.template operator()<T, 64>();
+    if (size == 128) return run.template operator()<T, 128>();
+    return run.template operator()<T, 256>();
+  });
+}
+
+template <int kThreads, int kCount>
+JK_DEVICE void copy_statistics(SlabStatistics (&target)[kCount], const SlabStatistics* source) {
+  constexpr int kVectors = sizeof target / sizeof(float4);
+  static_assert(kVectors <= kThreads);
+  if (threadIdx.x < kVectors) {
+    sm80::copy_async<sizeof(float4)>(reinterpret_cast<float4*>(target) + threadIdx.x,
+                                     reinterpret_cast<const float4*>(source) + threadIdx.x);
+  }
+}
+
+template <int kSlabs, int kColumns>
+JK_DEVICE void clear(Fragment<kColumns> (&fragments)[kSlabs]) {
+  repeat<kSlabs>([&](int slab) { fragments[slab].clear(); });
+}
+
+// d += a @ b[:, first_column:]
+template <class Math, int kSlabs, int kColumns, int kTerms, class B>
+JK_DEVICE void add_weighted_rows(Math math, Fragment<kColumns> (&d)[kSlabs],
+                                 const Fragment<kTerms> (&a)[kSlabs], const B& b,
+                                 int first_column = 0) {
+  const auto left_of = [&](int slab, int term) {
+    return sm80::left_words<typename Math::Element>(a[slab], term);
+  };
+  sm80::add_product_with_columns(math, d, left_of, b, first_column);
+}
+
+}  // namespace jaxkern::attention

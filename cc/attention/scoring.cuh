@@ -1,0 +1,84 @@
+// How the products of queries and keys become scores: scale, soft cap, bias and ALiBi. Both passes
+// run this same code, so the backward pass finds the forward pass's scores to the last bit.
+#pragma once
+
+#include <cfloat>
+
+#include "attention/bias.cuh"
+
+namespace jaxkern::attention {
+
+// How scores become powers of two: (score * factor - shift) * unit.
+//
+// As a rule the factor has log2(e) in it and the unit is 1, which makes one instruction. But the
+// shift is then a rounded product, and a bias such as -1e9 would swamp it. With one, the factor
+// is 1, so that subtracting comes first and is exact.
+struct Exponents {
+  float factor;
+  bool subtracts_first;
+
+  static JK_DEVICE Exponents of_plain(float scale) { return {scale * kLog2E, false}; }
+
+  // For what make_scores() leaves.
+  static JK_DEVICE Exponents of(const Problem& problem, float scale) {
+    if (problem.adds_to_scores()) return {1, true};
+    return of_plain(problem.softcap ? problem.softcap : scale);
+  }
+
+  JK_DEVICE float unit() const { return subtracts_first ? kLog2E : 1; }
+};
+
+// Calls visit(value, |position of its query - key|).
+template <Rows kRows, int kColumns, class Visit>
+JK_DEVICE void for_each_with_distance(const Problem& problem, Patch<kRows> patch,
+                                      Fragment<kColumns>& values, Visit visit) {
+  const float offset = problem.query_offset[patch.batch];
+  const float ahead = patch.row(0) - patch.column();
+  values.for_each([&](float& value, int half, int column) {
+    const float rows_ahead = ahead + (8 * half - column);
+    visit(value, fabsf((patch.kIsTransposed ? -rows_ahead : rows_ahead) + offset));
+  });
+}
+
+// Replaces products by tanh(scale * product / softcap).
+template <class T, int kColumns>
+JK_DEVICE void saturate(const Problem& problem, float scale, Fragment<kColumns>& scores) {
+  const float factor = rough_quotient(scale, problem.softcap);
+  if (sizeof(T) == 4 && problem.highest_precision) {
+    scores.for_each([=](float& score, int, int) { score = tanhf(score * factor); });
+  } else {
+    scores.for_each([=](float& score, int, int) { score = fast_tanh(score * factor); });
+  }
+}
+
+// Takes products, or what saturate() made of them.
+template <class T, Rows kRows, int kColumns>
+JK_DEVICE void add_biases(const Problem& problem, float scale, Patch<kRows> patch,
+                          Fragment<kColumns>& scores) {
+  float factor = problem.softcap ? problem.softcap : scale;
+  if (problem.bias) {
+    with_bias<T>(problem, patch, [&](const auto& matrix) {
+      matrix.for_each(patch, scores, [=](float& score, float bias) {
+        // -inf hides even a product that is not finite.
+        score = bias == -kInfinity ? bias : fmaf(score, factor, bias);
+      });
+    });
+    factor = 1;
+  }
+  if (problem.alibi_slopes) {
+    const float slope = __ldg(problem.alibi_slopes + problem.sequence(patch.batch, patch.head));
+    for_each_with_distance(problem, patch, scores, [=](float& score, float distance) {
+      score = fmaf(distance, -slope, score * factor);
+    });
+  }
+}
+
+// Leaves scores that lack only the factor of Exponents::of().
+template <class T, Rows kRows, int kColumns>
+JK_DEVICE void make_scores(const Problem& problem, float scale, Patch<kRows> patch,
+                           Fragment<kColumns>& products) {
+  if (problem.softcap) saturate<T>(problem, scale, products);
+  add_biases<T>(problem, scale, patch, products);
+}
+
+}  // namespace jaxkern::attention

@@ -1,0 +1,53 @@
+// The tile shapes on which the size of a workspace depends.
+#pragma once
+
+#include "attention/visibility.h"
+
+namespace jaxkern::attention {
+
+// The portable kernels pad heads to one of three sizes.
+constexpr int padded_head_size(int size) { return size <= 64 ? 64 : size <= 128 ? 128 : 256; }
+
+// Each of these is the largest that fits into 99 KB of shared memory and 255 registers.
+struct PortableShape {
+  Rows rows;
+  int warps;
+  int slabs;  // Of each warp.
+  int block_columns;
+  int stages = 2;
+
+  constexpr int tile_rows() const { return warps * slabs * kSlabRows; }
+  constexpr Tiling tiling() const { return {rows, tile_rows(), block_columns}; }
+};
+
+constexpr PortableShape portable_forward_shape(int element_bytes, int head_size) {
+  const int row_bytes = element_bytes * head_size;
+  if (row_bytes <= 256) return {Rows::kQueries, 4, 2, 64};
+  if (row_bytes <= 512) return {Rows::kQueries, 4, 1, 32};
+  return {Rows::kQueries, 2, 1, 16};
+}
+
+constexpr PortableShape portable_backward_shape(Rows rows, int element_bytes, int head_size) {
+  const int row_bytes = element_bytes * head_size;
+  if (row_bytes > 512) return {rows, 2, 1, 16, 1};
+  if (row_bytes > 256) return {rows, 4, 1, 16};
+  if (rows == Rows::kKeys && head_size > 64) return {rows, 4, 1, 64};
+  return {rows, 4, 2, 32};
+}
+
+struct HopperBackwardShape {
+  int keys;     // That a thread block owns.
+  int queries;  // That it takes in one step.
+  int columns;  // Of the float32 sums.
+
+  constexpr Tiling tiling() const { return {Rows::kKeys, keys, queries}; }
+};
+
+// Each is the largest whose gradients and scores fit into two consumers' registers.
+constexpr HopperBackwardShape hopper_backward_shape(int head_size) {
+  if (head_size <= 64) return {128, 128, 64};
+  if (head_size <= 128) return {128, 64, 128};
+  return {64, 64, 256};
+}
+
+}  // namespace jaxkern::attention

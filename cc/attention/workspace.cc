@@ -1,0 +1,72 @@
+#include "attention/workspace.h"
+
+namespace jaxkern::attention {
+namespace {
+
+// More than one split costs a pass through float32 sums, so only when the tiles alone are too few
+// to load the GPU evenly.
+int count_splits(const Sizes& sizes) {
+  constexpr int64_t kMultiprocessors = 132;  // An H100's. Sizes must not depend on the device.
+  const Tiling tiling = hopper_backward_shape(sizes.widest_head()).tiling();
+  const int64_t tiles = int64_t{sizes.batch} * sizes.key_heads * tiling.tiles(sizes);
+  const int64_t steps = int64_t{sizes.group_size()} * tiling.blocks(sizes);
+  const int64_t to_fill = std::min(kMultiprocessors / tiles, steps / 4);
+  const int64_t to_even_out = std::min(3 * kMultiprocessors / tiles, steps / 32);
+  return std::max({to_fill, to_even_out, int64_t{1}});
+}
+
+// A pass's kernels use the lists one after another. No tile is smaller than the portable ones.
+size_t count_list_entries(const Footprint& footprint) {
+  const Sizes& sizes = footprint.sizes;
+  const auto entries = [&](PortableShape shape) {
+    const BlockLists lists = shape.tiling().lists(sizes, footprint.mask, nullptr);
+    return size_t(sizes.batch) * lists.heads * lists.tiles * lists.capacity;
+  };
+  const int bytes = footprint.element_bytes, size = padded_head_size(sizes.widest_head());
+  if (!footprint.is_backward) return entries(portable_forward_shape(bytes, size));
+  return std::max(entries(portable_backward_shape(Rows::kQueries, bytes, size)),
+                  entries(portable_backward_shape(Rows::kKeys, bytes, size)));
+}
+
+}  // namespace
+
+Workspace::Workspace(const Footprint& footprint, bool on_hopper, void* memory) {
+  const Sizes& sizes = footprint.sizes;
+  const auto take = [&]<class Item>(Item*& pointer, size_t count) {
+    pointer = reinterpret_cast<Item*>(reinterpret_cast<uintptr_t>(memory) + bytes);
+    bytes += round_up(count * sizeof(Item), 256);
+  };
+  const auto take_sums = [&](Sums& sums, size_t heads, int rows) {
+    sums = {nullptr, ceil_div(rows, kSlabRows), hopper_backward_shape(sizes.widest_head()).columns};
+    take(sums.data, sizes.batch * heads * sums.slabs * sums.columns * (kSlabRows / 4));
+  };
+
+  take(ticket_counter, 1);
+  if (const Matrices& mask = footprint.mask; mask.count) {
+    mask_bits = {nullptr, ceil_div(mask.rows, kSlabRows), ceil_div(mask.columns, kSlabRows)};
+    take(mask_bits.words,
+         size_t(mask.count) * mask_bits.query_slabs * mask_bits.key_slabs * kSlabRows);
+  }
+  if (footprint.mask.count || footprint.has_segments) {
+    take(list_memory, list_entries = count_list_entries(footprint));
+  }
+  if (!footprint.is_backward) return;
+
+  statistics.slabs = round_up(sizes.queries, Statistics::kLargestTile) / kSlabRows;
+  take(statistics.data, size_t(sizes.batch) * sizes.heads * statistics.slabs);
+  if (!on_hopper || footprint.reproducible) return;
+
+  take_sums(query_sums, sizes.heads, sizes.queries);
+  if ((splits = count_splits(sizes)) > 1) {
+    const size_t unsplit_bytes = bytes;
+    take_sums(key_sums, sizes.key_heads, sizes.keys);
+    take_sums(value_sums, sizes.key_heads, sizes.keys);
+    split_bytes = bytes - unsplit_bytes;
+  }
+}
+
+size_t workspace_bytes(const Footprint& footprint) {
+  return Workspace(footprint, /*on_hopper=*/footprint.element_bytes == 2, nullptr).bytes;
+}
+
+}  // namespace jaxkern::attention
