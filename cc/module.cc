@@ -23,7 +23,8 @@ NB_MODULE(_kernels, module) {
 
   module.def("handlers", [] {
     nb::dict handlers;
-    for (const auto& family : {ffi::attention_targets(), ffi::merge_targets(), ffi::interleaved_targets(), ffi::rowwise_targets()}) {
+    for (const auto& family : {ffi::attention_targets(), ffi::merge_targets(),
+                               ffi::interleaved_targets(), ffi::rowwise_targets()}) {
       for (const auto& [name, handler] : family) {
         handlers[name] = nb::capsule(reinterpret_cast<void*>(handler));
       }
@@ -39,7 +40,8 @@ NB_MODULE(_kernels, module) {
         const auto [entries, mask_heads, rows, columns] = mask_shape.value_or(std::array<int, 4>{});
         return attention::workspace_bytes(
             {is_backward,
-             attention::checked_sizes(batch, queries, keys, heads, key_heads, head_size, value_size),
+             attention::checked_sizes(batch, queries, keys, heads, key_heads, head_size,
+                                      value_size),
              itemsize,
              {nullptr, entries * mask_heads, rows, columns, mask_heads > 1, {}},
              has_segments,

@@ -156,8 +156,12 @@ struct Footprint {
   bool reproducible;
 
   static Footprint of(const Problem& problem, bool is_backward) {
-    return {is_backward,  problem.sizes,           size_of(problem.type),
-            problem.mask, bool(problem.query_segments), problem.reproducible};
+    return {is_backward,
+            problem.sizes,
+            size_of(problem.type),
+            problem.mask,
+            bool(problem.query_segments),
+            problem.reproducible};
   }
 };
 

@@ -59,7 +59,7 @@ struct Job {
   int batch, key_head, first_key;
   float scale;
   Band band;
-  Walk walk;               // The same for each head.
+  Walk walk;              // The same for each head.
   int head, step, steps;  // What comes next, and how many steps remain.
 
   JK_DEVICE void advance() {
@@ -132,7 +132,8 @@ JK_DEVICE void produce(const Params& params, Shared<Config>& shared) {
   Cursor<Config::kStages> query_at;
 
   const auto load_step = [&](Job& job) {
-    const TileOrigin origin = {job.walk[job.step].index * S::kQueries, job.band.columns, job.head, job.batch};
+    const TileOrigin origin = {job.walk[job.step].index * S::kQueries, job.band.columns, job.head,
+                               job.batch};
     const int sequence = params.problem.sequence(job.batch, job.head);
     Barrier& filled = shared.query_ring.acquire_for_copy(
         query_at, 2 * sizeof(typename S::QueryTile) + sizeof(typename S::StepStatistics));
@@ -257,9 +258,9 @@ class Consumer {
       finish<2>(query_grad);
       send_query_grad(query_grad);
     }
-    query_sums_ = params_.workspace.query_sums.at(
-        params_.problem.sequence(job_.batch, job_.head),
-        step.first_query + query_row() + warp_row_, query_column());
+    query_sums_ =
+        params_.workspace.query_sums.at(params_.problem.sequence(job_.batch, job_.head),
+                                        step.first_query + query_row() + warp_row_, query_column());
     job_.advance();
     finish<0>(value_grad_, key_grad_);
     shared_.query_ring.release(query_at_);

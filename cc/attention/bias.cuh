@@ -69,8 +69,8 @@ class BiasMatrix {
     for (int first = 0; first < kQueries * kLines; first += kWarpSize) {
       const uint32_t line = (first + lane_index()) % uint32_t{kQueries * kLines};
       const int key = min(patch.first_key() + line / kQueries * kKeysPerLine, bias_.columns - 1);
-      asm volatile("prefetch.global.L1 [%0];" ::"l"(row_of(patch.first_query() + line % kQueries) +
-                                                    key));
+      asm volatile(
+          "prefetch.global.L1 [%0];" ::"l"(row_of(patch.first_query() + line % kQueries) + key));
     }
   }
 

@@ -41,7 +41,8 @@ class Share {
     int batch, head, first_query, first_key;
   };
 
-  JK_DEVICE explicit Share(const Params& params) : sizes_(params.problem.sizes), sums_(params.sums) {
+  JK_DEVICE explicit Share(const Params& params)
+      : sizes_(params.problem.sizes), sums_(params.sums) {
     const int across = ceil_div(sums_.columns, kKeys), down = ceil_div(sums_.rows, kQueries);
     first_column = blockIdx.x % across * kKeys;
     first_row = blockIdx.x / across % down * kQueries;
@@ -50,7 +51,8 @@ class Share {
     query_folds_ = sums_.rows < sizes_.queries ? ceil_div(sizes_.queries, kQueries) : 1;
 
     const int part = matrix / sums_.matrices;
-    const int64_t all = int64_t{sizes_.batch * sizes_.heads / sums_.matrices} * query_folds_ * key_folds_;
+    const int64_t all =
+        int64_t{sizes_.batch * sizes_.heads / sums_.matrices} * query_folds_ * key_folds_;
     const int64_t first = all * part / sums_.parts;
     terms = all * (part + 1) / sums_.parts - first;
     first_key_fold_ = first % key_folds_;
@@ -84,8 +86,8 @@ JK_DEVICE bool shows_any(const Band& band, Share::Term term) {
 template <class Element>
 JK_DEVICE void write_sums(const PartialSums& sums, const Fragment<kKeys>& fragment, int matrix,
                           int row, int column) {
-  Element* origin =
-      static_cast<Element*>(sums.data) + (int64_t{matrix} * sums.rows + row) * sums.columns + column;
+  Element* origin = static_cast<Element*>(sums.data) +
+                    (int64_t{matrix} * sums.rows + row) * sums.columns + column;
   store(fragment, {1, 1},
         MatrixView<Element>{origin, sums.columns, sums.rows - row, sums.columns - column});
 }
@@ -165,8 +167,8 @@ __global__ void __launch_bounds__(kThreads, 2) bias_grad(const __grid_constant__
 
 void bias_grads_sm80(const Pass& pass, const Gradients& gradients) {
   const auto run = [&](const PartialSums& sums, bool is_of_slopes) {
-    const unsigned blocks = sums.parts * sums.matrices * ceil_div(sums.rows, kQueries) *
-                            ceil_div(sums.columns, kKeys);
+    const unsigned blocks =
+        sums.parts * sums.matrices * ceil_div(sums.rows, kQueries) * ceil_div(sums.columns, kKeys);
     with_floating_type<4>(pass.problem.type, [&]<class T>() {
       launch(bias_grad<T>, {blocks, kThreads, sizeof(Shared<T>)}, pass.stream,
              {pass.problem, gradients.out, pass.workspace.mask_bits, pass.workspace.statistics,

@@ -38,7 +38,7 @@ struct Job {
 };
 
 template <class Config>
-inline constexpr Tiling kTiling = {Rows::kQueries, Config::kConsumers* kWarpgroupRows,
+inline constexpr Tiling kTiling = {Rows::kQueries, Config::kConsumers * kWarpgroupRows,
                                    Config::kBlockKeys};
 
 template <class Config>
@@ -87,10 +87,12 @@ JK_DEVICE void produce(const Params& params, Shared<Config>& shared) {
     const Job job = make_job<Config>(params, ticket);
     const int key_head = job.head / params.problem.sizes.group_size();
     const auto query_origin = [&](int consumer) {
-      return TileOrigin{job.first_query + consumer * kWarpgroupRows, job.band.rows, job.head, job.batch};
+      return TileOrigin{job.first_query + consumer * kWarpgroupRows, job.band.rows, job.head,
+                        job.batch};
     };
     const auto load_block = [&](auto& tiles, auto& ring, const TensorMap& source, int block) {
-      load_tile(tiles[block_at.stage], source, {block * Config::kBlockKeys, job.band.columns, key_head, job.batch},
+      load_tile(tiles[block_at.stage], source,
+                {block * Config::kBlockKeys, job.band.columns, key_head, job.batch},
                 ring.acquire_for_copy(block_at, sizeof tiles[0]));
     };
 
@@ -306,12 +308,11 @@ void launch_kernel(const Pass& pass) {
       problem.has_uneven_tiles() && schedule.size() > blocks ? workspace.ticket_counter : nullptr;
   if (counter) check(cudaMemsetAsync(counter, 0, sizeof(int), stream), "clear memory");
 
-  launch(kernel<Config>, {blocks, Roles<Config::kConsumers>::kThreads, sizeof(Shared<Config>)},
-         stream,
-         Params{tensor_map(problem.query, kWarpgroupRows),
-                tensor_map(problem.key, Config::kBlockKeys),
-                tensor_map(problem.value, Config::kBlockKeys), problem, workspace.mask_bits,
-                list_blocks(pass, kTiling<Config>), schedule, counter});
+  launch(
+      kernel<Config>, {blocks, Roles<Config::kConsumers>::kThreads, sizeof(Shared<Config>)}, stream,
+      Params{tensor_map(problem.query, kWarpgroupRows), tensor_map(problem.key, Config::kBlockKeys),
+             tensor_map(problem.value, Config::kBlockKeys), problem, workspace.mask_bits,
+             list_blocks(pass, kTiling<Config>), schedule, counter});
 }
 
 }  // namespace jaxkern::attention::forward

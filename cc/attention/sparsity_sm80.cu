@@ -50,7 +50,8 @@ __global__ void __launch_bounds__(kPackWarps* kWarpSize)
     const int64_t start = row + min(first_slab + 2 * i, bits.key_slabs - 1) * kSlabRows;
     const int skipped = start % 16;
     words[i] = read_bits(bytes, start - skipped, size);
-    if (skipped) words[i] = (words[i] | read_bits(bytes, start - skipped + 16, size) << 16) >> skipped;
+    if (skipped)
+      words[i] = (words[i] | read_bits(bytes, start - skipped + 16, size) << 16) >> skipped;
   }
 #pragma unroll
   for (int i = 0; i < kSquaresPerWarp / 2; ++i) {

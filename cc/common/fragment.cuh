@@ -124,9 +124,10 @@ JK_DEVICE void store_if(bool condition, uint4* target, uint4 value) {
 }
 
 JK_DEVICE void store_if(bool condition, float2* target, float2 value) {
-  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %0, 0;\n@p st.global.v2.f32 [%1], {%2, %3};\n}" ::"r"(
-                   int{condition}),
-               "l"(target), "f"(value.x), "f"(value.y));
+  asm volatile(
+      "{\n.reg .pred p;\nsetp.ne.b32 p, %0, 0;\n@p st.global.v2.f32 [%1], {%2, %3};\n}" ::"r"(
+          int{condition}),
+      "l"(target), "f"(value.x), "f"(value.y));
 }
 
 // Writes the numbers, on which the lanes of each quad agree, of the first `rows` rows.

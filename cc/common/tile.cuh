@@ -28,8 +28,8 @@ struct alignas(1024) Tile {
   // multiple of 8 and columns that share no bit. The parts stay apart so that the compiler works
   // out the lane's once, and folds the others into the instruction.
   JK_DEVICE uint32_t address(int row, int column, uint32_t lane_row, uint32_t lane_column) const {
-    const uint32_t own =
-        lane_row * kPanelRowBytes + (lane_column * uint32_t{sizeof(T)} ^ lane_row % 8 * kPieceBytes);
+    const uint32_t own = lane_row * kPanelRowBytes +
+                         (lane_column * uint32_t{sizeof(T)} ^ lane_row % 8 * kPieceBytes);
     return shared_address(this) + column / kPanelColumns * kPanelBytes + row * kPanelRowBytes +
            (own ^ column % kPanelColumns * uint32_t{sizeof(T)});
   }

@@ -45,7 +45,9 @@ struct Layout {
 class Reader {
  public:
   explicit Reader(const Call& call)
-      : call_(call), layout_(Layout::of(call)), type_(call.get(layout_.query.buffer).element_type()) {
+      : call_(call),
+        layout_(Layout::of(call)),
+        type_(call.get(layout_.query.buffer).element_type()) {
     require(type_ == DataType::BF16 || type_ == DataType::F16 || type_ == DataType::F32,
             layout_.query.buffer + " must be bfloat16, float16 or float32");
     const Extents query = extents(layout_.query), key = extents(layout_.key);
@@ -125,7 +127,8 @@ class Reader {
     const Shape axes = shape(place.buffer, layout_.is_time_first ? 4 : 3);
     if (layout_.is_time_first) return {axes[1], axes[0], axes[2], axes.back()};
     const size_t batch_rank = axes.size() - 3;
-    return {product({axes.data(), batch_rank}), axes[batch_rank], axes[batch_rank + 1], axes.back()};
+    return {product({axes.data(), batch_rank}), axes[batch_rank], axes[batch_rank + 1],
+            axes.back()};
   }
 
   HeadArray heads(const Place& place, int tokens, int heads, int features) const {
@@ -178,8 +181,12 @@ class Reader {
     require(own.size() == sequence_axes_.size() && (rows == 1 || rows == sizes_.queries) &&
                 (columns == step || columns == round_up(sizes_.keys, step)),
             std::string(name) + " does not broadcast to the scores");
-    return {call_.data(name, type, product(axes)), int(product(own)), int(rows), int(columns),
-            own.back() > 1, {own, sequence_axes_}};
+    return {call_.data(name, type, product(axes)),
+            int(product(own)),
+            int(rows),
+            int(columns),
+            own.back() > 1,
+            {own, sequence_axes_}};
   }
 
   PartialSums partial_sums(const char* name) const {

@@ -24,10 +24,10 @@ struct Native {
   static JK_DEVICE Right right(uint2 words) { return words; }
 
   static JK_DEVICE void add_product(float* d, Left a, Right b) {
-#define JK_MMA(SHAPE, TYPE)                                                     \
-  asm("mma.sync.aligned." SHAPE ".row.col.f32." TYPE "." TYPE                   \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"    \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                          \
+#define JK_MMA(SHAPE, TYPE)                                                  \
+  asm("mma.sync.aligned." SHAPE ".row.col.f32." TYPE "." TYPE                \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y))
     if constexpr (std::is_same_v<T, bfloat16>) JK_MMA("m16n8k16", "bf16");
     if constexpr (std::is_same_v<T, float16>) JK_MMA("m16n8k16", "f16");
