@@ -1,5 +1,6 @@
 """The build refuses kernels that ptxas compiles into slow code."""
 
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -41,10 +42,11 @@ __global__ void multiply(float* x, unsigned long long tile) {
 pytestmark = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc on PATH")
 
 
-def compile_kernel(source, folder):
+def compile_kernel(source, folder, spilled_bytes=0):
     (folder / "kernel.cu").write_text(source)
     nvcc = ["nvcc", "-cubin", "-gencode=arch=compute_90a,code=sm_90a", "kernel.cu"]
-    return subprocess.run(["sh", LAUNCHER, *nvcc], cwd=folder, capture_output=True, text=True)
+    command = ["sh", LAUNCHER, str(spilled_bytes), *nvcc]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True)
 
 
 def test_a_sound_kernel_compiles(tmp_path):
@@ -65,3 +67,10 @@ def test_a_slow_or_broken_kernel_fails(tmp_path, source, report):
     result = compile_kernel(source, tmp_path)
     assert result.returncode != 0
     assert report in result.stderr
+
+
+def test_spills_pass_up_to_the_allowance(tmp_path):
+    report = compile_kernel(SPILLS, tmp_path).stderr
+    spilled = int(re.search(r"(\d+) bytes spill stores", report)[1])
+    assert compile_kernel(SPILLS, tmp_path, spilled).returncode == 0
+    assert compile_kernel(SPILLS, tmp_path, spilled - 1).returncode != 0

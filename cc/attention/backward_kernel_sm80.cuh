@@ -31,10 +31,12 @@ struct Side {
   Tile<T, kTokens, kHeadSize> scored, weighted;
 };
 
-template <Rows kRows, class T, int kHeadSize>
+template <Rows kRows, class Math, int kHeadSize>
 struct Shared {
+  using T = typename Math::Element;
   static constexpr bool kOwnsKeys = kRows == Rows::kKeys;
-  static constexpr PortableShape kShape = portable_backward_shape(kRows, sizeof(T), kHeadSize);
+  static constexpr PortableShape kShape =
+      fit_to<Math>(portable_backward_shape(kRows, sizeof(T), kHeadSize));
   static constexpr int kThreads = kShape.warps * kWarpSize;
   // Two gradients of wide heads do not fit the registers, so two blocks take half of each.
   static constexpr int kParts = kOwnsKeys && kHeadSize > 128 ? 2 : 1;
@@ -45,10 +47,11 @@ struct Shared {
                            [(kOwnsKeys ? kShape.block_columns : kShape.tile_rows()) / kSlabRows];
 };
 
-template <Rows kRows, class T, int kHeadSize>
-__global__ void __launch_bounds__(Shared<kRows, T, kHeadSize>::kThreads, 2)
+template <Rows kRows, class Math, int kHeadSize>
+__global__ void __launch_bounds__(Shared<kRows, Math, kHeadSize>::kThreads, 1)
     kernel(const __grid_constant__ Params params) {
-  using S = Shared<kRows, T, kHeadSize>;
+  using S = Shared<kRows, Math, kHeadSize>;
+  using T = typename Math::Element;
   constexpr Tiling tiling = S::kShape.tiling();
   constexpr int kSlabs = S::kShape.slabs, kColumns = tiling.block_columns;
   S& shared = dynamic_shared<S>();
@@ -102,28 +105,25 @@ __global__ void __launch_bounds__(Shared<kRows, T, kHeadSize>::kThreads, 2)
     Fragment<kColumns> weights[kSlabs], grads[kSlabs];
     clear(weights);
     clear(grads);
-    with_arithmetic<T>(problem.highest_precision, [&](auto math) {
-      add_product_with_rows(math, weights, shared.own.scored, warp_row, streamed.scored);
-      add_product_with_rows(math, grads, shared.own.weighted, warp_row, streamed.weighted);
-    });
+    add_product_with_rows(Math(), weights, shared.own.scored, warp_row, streamed.scored);
+    add_product_with_rows(Math(), grads, shared.own.weighted, warp_row, streamed.weighted);
 
     const Block block = block_at(step);
     const Differentiation differentiation = {problem, params.mask_bits, band, scale};
     repeat<kSlabs>([&](int slab) {
       const int row = warp_row + slab * kSlabRows;
-      const Patch<kRows> patch = {at.batch, head_at(step), first_row + row, block.index * kColumns};
+      const Patch<kRows> patch = {fresh(at.batch), head_at(step), fresh(first_row) + row,
+                                  block.index * kColumns};
       const SlabStatistics* statistics =
           S::kOwnsKeys ? shared.statistics[stage] : shared.statistics[0] + row / kSlabRows;
       differentiation.run<T>(patch, block.is_mixed, statistics, weights[slab], grads[slab]);
       if constexpr (S::kOwnsKeys) drop(problem, patch, weights[slab]);
     });
 
-    with_arithmetic<T>(problem.highest_precision, [&](auto math) {
-      add_weighted_rows(math, scored_grad, grads, streamed.scored, first_feature);
-      if constexpr (S::kOwnsKeys) {
-        add_weighted_rows(math, weighted_grad, weights, streamed.weighted, first_feature);
-      }
-    });
+    add_weighted_rows(Math(), scored_grad, grads, streamed.scored, first_feature);
+    if constexpr (S::kOwnsKeys) {
+      add_weighted_rows(Math(), weighted_grad, weights, streamed.weighted, first_feature);
+    }
   };
 
   if constexpr (S::kOwnsKeys) {
@@ -152,11 +152,12 @@ __global__ void __launch_bounds__(Shared<kRows, T, kHeadSize>::kThreads, 2)
 template <Rows kRows>
 void launch_kernel(const Pass& pass, const Gradients& gradients) {
   const Problem& problem = pass.problem;
-  with_type_and_head_size(problem, [&]<class T, int kHeadSize>() {
-    using S = Shared<kRows, T, kHeadSize>;
+  with_math_and_head_size(problem, [&]<class Math, int kHeadSize>() {
+    using T = typename Math::Element;
+    using S = Shared<kRows, Math, kHeadSize>;
     const Tiling tiling = S::kShape.tiling();
     const Schedule schedule = make_schedule(problem, tiling, 2 * sizeof(T) * kHeadSize);
-    launch(kernel<kRows, T, kHeadSize>,
+    launch(kernel<kRows, Math, kHeadSize>,
            {unsigned(schedule.size()) * S::kParts, S::kThreads, sizeof(S)}, pass.stream,
            {problem, gradients, pass.workspace.mask_bits, pass.workspace.statistics,
             list_blocks(pass, tiling), schedule});

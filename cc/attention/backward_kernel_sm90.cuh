@@ -290,21 +290,13 @@ class Consumer {
     prefetch_bias<T, D::kScoreColumns>(problem, patch_at(step.first_query));
     finish<0>(products, grads);
 
-    // In parts, each of which frees registers for the options' work on the next.
-    constexpr int kPart = std::min(D::kScoreColumns, 64);
-    const Differentiation differentiation = {problem, params_.workspace.mask_bits, job_.band,
-                                             job_.scale};
-#pragma unroll
-    for (int column = 0; column < D::kScoreColumns; column += kPart) {
-      const Patch<Rows::kKeys> patch = patch_at(step.first_query + column);
-      auto weights = products.template part<kPart>(column);
-      auto score_grads = grads.template part<kPart>(column);
-      differentiation.run<T>(patch, block.is_mixed, statistics() + column / kSlabRows, weights,
-                             score_grads);
-      step.score_grads.set_part(column, score_grads);
-      drop(problem, patch, weights);
-      step.weights.set_part(column, weights);
-    }
+    Differentiation{problem, params_.workspace.mask_bits, job_.band, job_.scale}.run_in_parts<T>(
+        patch_at(step.first_query), block.is_mixed, statistics(), products, grads,
+        [&](int column, auto patch, auto& weights, auto& score_grads) {
+          step.score_grads.set_part(column, score_grads);
+          drop(problem, patch, weights);
+          step.weights.set_part(column, weights);
+        });
     return step;
   }
 

@@ -92,7 +92,7 @@ JK_DEVICE void write_sums(const PartialSums& sums, const Fragment<kKeys>& fragme
         MatrixView<Element>{origin, sums.columns, sums.rows - row, sums.columns - column});
 }
 
-template <class T>
+template <class Math, class T = typename Math::Element>
 __global__ void __launch_bounds__(kThreads, 2) bias_grad(const __grid_constant__ Params params) {
   Shared<T>& shared = dynamic_shared<Shared<T>>();
   const Problem& problem = params.problem;
@@ -129,10 +129,8 @@ __global__ void __launch_bounds__(kThreads, 2) bias_grad(const __grid_constant__
       clear(weights);
       clear(grads);
     }
-    with_arithmetic<T>(problem.highest_precision, [&](auto math) {
-      add_product_with_rows(math, weights, shared.queries[stage], warp_row, shared.keys[stage]);
-      add_product_with_rows(math, grads, shared.out_grads[stage], warp_row, shared.values[stage]);
-    });
+    add_product_with_rows(Math(), weights, shared.queries[stage], warp_row, shared.keys[stage]);
+    add_product_with_rows(Math(), grads, shared.out_grads[stage], warp_row, shared.values[stage]);
     if (step % panels < panels - 1) return;
 
     const Differentiation differentiation = {problem, params.mask_bits, band,
@@ -169,8 +167,9 @@ void bias_grads_sm80(const Pass& pass, const Gradients& gradients) {
   const auto run = [&](const PartialSums& sums, bool is_of_slopes) {
     const unsigned blocks =
         sums.parts * sums.matrices * ceil_div(sums.rows, kQueries) * ceil_div(sums.columns, kKeys);
-    with_floating_type<4>(pass.problem.type, [&]<class T>() {
-      launch(bias_grad<T>, {blocks, kThreads, sizeof(Shared<T>)}, pass.stream,
+    with_math(pass.problem.type, pass.problem.highest_precision, [&]<class Math>() {
+      launch(bias_grad<Math>, {blocks, kThreads, sizeof(Shared<typename Math::Element>)},
+             pass.stream,
              {pass.problem, gradients.out, pass.workspace.mask_bits, pass.workspace.statistics,
               sums, is_of_slopes});
     });

@@ -1,122 +1,30 @@
 // Attention's forward pass on Hopper.
 //
-// A block takes one tile of queries after another, 64 rows to each consumer, and streams blocks
-// of keys and values past it. A consumer's step starts two products, this block's scores and the
+// A consumer's step starts two products, this block's scores and the
 // previous block's weighted values, and runs the softmax while the second is under way. Steps run
 // on across tiles, so a tile's start and end leave the tensor cores no gap.
 #pragma once
 
 #include "attention/dropout.cuh"
 #include "attention/hiding.cuh"
+#include "attention/key_stream_sm90.cuh"
 #include "attention/online_softmax.cuh"
-#include "attention/schedule.h"
-#include "attention/stages.h"
-#include "attention/tensor_maps_sm90.h"
-#include "sm90/roles.cuh"
-#include "sm90/tma.cuh"
-#include "sm90/wgmma.cuh"
 
 namespace jaxkern::attention::forward {
 
-using namespace sm90;
-
-struct Params {
-  TensorMap query, key, value;
-  Problem problem;
-  MaskBits mask_bits;
-  BlockLists lists;
-  Schedule schedule;
-  int* ticket_counter;
-};
-
-// One tile of queries. A job without steps ends the kernel.
-struct Job {
-  int batch, head, first_query;
-  float scale;
-  Band band;
-  Walk walk;
-};
+using namespace key_stream;
 
 template <class Config>
-inline constexpr Tiling kTiling = {Rows::kQueries, Config::kConsumers * kWarpgroupRows,
-                                   Config::kBlockKeys};
-
-template <class Config>
-struct Shared {
-  using T = typename Config::Element;
-  using QueryTile = sm90::Tile<T, kWarpgroupRows, Config::kHeadSize>;
-  using KeyTile = sm90::Tile<T, Config::kBlockKeys, Config::kHeadSize>;
-
-  QueryTile queries[Config::kConsumers];
-  KeyTile keys[Config::kStages];
-  KeyTile values[Config::kStages];
-  Ring<1> query_rings[Config::kConsumers];
-  Ring<Config::kStages> key_ring, value_ring;
-  Mailbox<Job> jobs;
-
-  JK_DEVICE void init() {
-    constexpr int kReaders = Roles<Config::kConsumers>::kConsumerWarps;
-    for (auto& ring : query_rings) ring.init(1, kWarpsPerGroup);
-    key_ring.init(1, kReaders);
-    value_ring.init(1, kReaders);
-    jobs.init(kReaders);
-  }
+struct Shared : Buffers<Config> {
+  QueryTile<Config> queries[Config::kConsumers];
 };
-
-template <class Config>
-JK_DEVICE Job make_job(const Params& params, int ticket) {
-  constexpr Tiling tiling = kTiling<Config>;
-  const Problem& problem = params.problem;
-  const auto [batch, head, tile] = locate(params.schedule[ticket], tiling, problem.sizes,
-                                          Config::kIsGeneral && takes_batch_first(problem));
-  const Band band = Band::of(problem, batch);
-  const Walk walk =
-      tiling.walk(band, Config::kIsGeneral ? params.lists : BlockLists{}, batch, head, tile);
-  return {batch, head, tile * tiling.tile_rows, problem.scale[batch], band, walk};
-}
 
 template <class Config>
 JK_DEVICE void produce(const Params& params, Shared<Config>& shared) {
-  using QueryTile = typename Shared<Config>::QueryTile;
-  Mailbox<Job>::Position job_at;
-  Cursor<1> query_at;
-  Cursor<Config::kStages> block_at;
-
-  for (int ticket = blockIdx.x; ticket < params.schedule.size();
-       ticket = next_ticket(ticket, params.ticket_counter)) {
-    const Job job = make_job<Config>(params, ticket);
-    const int key_head = job.head / params.problem.sizes.group_size();
-    const auto query_origin = [&](int consumer) {
-      return TileOrigin{job.first_query + consumer * kWarpgroupRows, job.band.rows, job.head,
-                        job.batch};
-    };
-    const auto load_block = [&](auto& tiles, auto& ring, const TensorMap& source, int block) {
-      load_tile(tiles[block_at.stage], source,
-                {block * Config::kBlockKeys, job.band.columns, key_head, job.batch},
-                ring.acquire_for_copy(block_at, sizeof tiles[0]));
-    };
-
-    shared.jobs.send(job_at, job);
-    for (int consumer = 0; consumer < Config::kConsumers; ++consumer) {
-      prefetch_tile<QueryTile>(params.query, query_origin(consumer));
-    }
-#pragma unroll 1
-    for (int step = job.walk.steps.begin; step < job.walk.steps.end; ++step) {
-      const int block = job.walk[step].index;
-      load_block(shared.keys, shared.key_ring, params.key, block);
-      // After the first keys, since the previous queries may be in use for longer.
-      if (step == job.walk.steps.begin) {
-        for (int consumer = 0; consumer < Config::kConsumers; ++consumer) {
-          load_tile(shared.queries[consumer], params.query, query_origin(consumer),
-                    shared.query_rings[consumer].acquire_for_copy(query_at, sizeof(QueryTile)));
-        }
-        query_at.advance();
-      }
-      load_block(shared.values, shared.value_ring, params.value, block);
-      block_at.advance();
-    }
-  }
-  shared.jobs.send(job_at, Job{});
+  key_stream::produce(params, shared, sizeof shared.queries[0],
+                      [&](int consumer, TileOrigin origin, Barrier& filled) {
+                        load_tile(shared.queries[consumer], params.query, origin, filled);
+                      });
 }
 
 template <class Config>
@@ -298,21 +206,8 @@ __global__ void __launch_bounds__(Roles<Config::kConsumers>::kThreads, 1)
 
 template <class Config>
 void launch_kernel(const Pass& pass) {
-  const auto& [problem, workspace, stream] = pass;
-  const Schedule schedule = make_schedule(problem, kTiling<Config>,
-                                          2 * (problem.sizes.head_size + problem.sizes.value_size));
-  const unsigned blocks = std::min(schedule.size(), multiprocessor_count());
-
-  // Tiles of equal length are dealt round the grid, which saves clearing a counter.
-  int* counter =
-      problem.has_uneven_tiles() && schedule.size() > blocks ? workspace.ticket_counter : nullptr;
-  if (counter) check(cudaMemsetAsync(counter, 0, sizeof(int), stream), "clear memory");
-
-  launch(
-      kernel<Config>, {blocks, Roles<Config::kConsumers>::kThreads, sizeof(Shared<Config>)}, stream,
-      Params{tensor_map(problem.query, kWarpgroupRows), tensor_map(problem.key, Config::kBlockKeys),
-             tensor_map(problem.value, Config::kBlockKeys), problem, workspace.mask_bits,
-             list_blocks(pass, kTiling<Config>), schedule, counter});
+  const Params params = make_params<Config>(pass);
+  launch(kernel<Config>, launch_shape<Config>(params, sizeof(Shared<Config>)), pass.stream, params);
 }
 
 }  // namespace jaxkern::attention::forward

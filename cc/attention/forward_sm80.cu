@@ -18,19 +18,22 @@ struct Params {
   Schedule schedule;
 };
 
-template <class T, int kHeadSize>
+template <class Math, int kHeadSize>
 struct Shared {
-  static constexpr PortableShape kShape = portable_forward_shape(sizeof(T), kHeadSize);
+  using T = typename Math::Element;
+  static constexpr PortableShape kShape =
+      fit_to<Math>(portable_forward_shape(sizeof(T), kHeadSize));
   static constexpr int kThreads = kShape.warps * kWarpSize;
 
   Tile<T, kShape.tile_rows(), kHeadSize> queries;
   Tile<T, kShape.block_columns, kHeadSize> keys[kShape.stages], values[kShape.stages];
 };
 
-template <class T, int kHeadSize>
-__global__ void __launch_bounds__(Shared<T, kHeadSize>::kThreads, 2)
+template <class Math, int kHeadSize>
+__global__ void __launch_bounds__(Shared<Math, kHeadSize>::kThreads, 1)
     forward(const __grid_constant__ Params params) {
-  using S = Shared<T, kHeadSize>;
+  using S = Shared<Math, kHeadSize>;
+  using T = typename Math::Element;
   constexpr Tiling tiling = S::kShape.tiling();
   constexpr int kSlabs = S::kShape.slabs, kBlockKeys = tiling.block_columns;
   S& shared = dynamic_shared<S>();
@@ -63,14 +66,13 @@ __global__ void __launch_bounds__(Shared<T, kHeadSize>::kThreads, 2)
     const Block block = walk[walk.steps.begin + step];
     Fragment<kBlockKeys> weights[kSlabs];
     clear(weights);
-    with_arithmetic<T>(problem.highest_precision, [&](auto math) {
-      add_product_with_rows(math, weights, shared.queries, warp_row, shared.keys[stage]);
-    });
+    add_product_with_rows(Math(), weights, shared.queries, warp_row, shared.keys[stage]);
 
     const auto for_each_slab = [&](auto change) {
       repeat<kSlabs>([&](int slab) {
         const int first_row = first_query + warp_row + slab * kSlabRows;
-        change(Patch<Rows::kQueries>{at.batch, at.head, first_row, block.index * kBlockKeys},
+        change(Patch<Rows::kQueries>{fresh(at.batch), at.head, fresh(first_row),
+                                     block.index * kBlockKeys},
                weights[slab]);
       });
     };
@@ -87,9 +89,7 @@ __global__ void __launch_bounds__(Shared<T, kHeadSize>::kThreads, 2)
     repeat<kSlabs>([&](int slab) { softmax[slab].exponentiate(weights[slab]); });
     for_each_slab([&](auto patch, auto& scores) { drop(problem, patch, scores); });
 
-    with_arithmetic<T>(problem.highest_precision, [&](auto math) {
-      add_weighted_rows(math, out, weights, shared.values[stage]);
-    });
+    add_weighted_rows(Math(), out, weights, shared.values[stage]);
   };
 
   copy_tile<S::kThreads>(shared.queries,
@@ -105,12 +105,13 @@ __global__ void __launch_bounds__(Shared<T, kHeadSize>::kThreads, 2)
 
 void forward_sm80(const Pass& pass) {
   const Problem& problem = pass.problem;
-  with_type_and_head_size(problem, [&]<class T, int kHeadSize>() {
-    using S = Shared<T, kHeadSize>;
+  with_math_and_head_size(problem, [&]<class Math, int kHeadSize>() {
+    using T = typename Math::Element;
+    using S = Shared<Math, kHeadSize>;
     const Tiling tiling = S::kShape.tiling();
     const Schedule schedule = make_schedule(problem, tiling, 2 * sizeof(T) * kHeadSize);
-    launch(forward<T, kHeadSize>, {unsigned(schedule.size()), S::kThreads, sizeof(S)}, pass.stream,
-           {problem, pass.workspace.mask_bits, list_blocks(pass, tiling), schedule});
+    launch(forward<Math, kHeadSize>, {unsigned(schedule.size()), S::kThreads, sizeof(S)},
+           pass.stream, {problem, pass.workspace.mask_bits, list_blocks(pass, tiling), schedule});
   });
 }
 

@@ -25,7 +25,11 @@ void launch_backward(const Problem& problem, const Gradients& gradients, void* m
   if (problem.mask) pack_mask(pass);
   prepare_backward(pass, gradients);
   (on_hopper ? backward_sm90 : key_grads_sm80)(pass, gradients);
-  (workspace.query_sums.data ? convert_sums : query_grad_sm80)(pass, gradients);
+  if (workspace.query_sums.data) {
+    convert_sums(pass, gradients);
+  } else {
+    (on_hopper ? query_grad_sm90 : query_grad_sm80)(pass, gradients);
+  }
   bias_grads_sm80(pass, gradients);
 }
 

@@ -10,15 +10,21 @@
 
 namespace jaxkern::attention {
 
-// Calls run<T, padded head size>().
+// Calls run<Math, padded head size>().
 template <class Run>
-void with_type_and_head_size(const Problem& problem, Run run) {
-  with_floating_type<4>(problem.type, [&]<class T>() {
+void with_math_and_head_size(const Problem& problem, Run run) {
+  sm80::with_math(problem.type, problem.highest_precision, [&]<class Math>() {
     const int size = padded_head_size(problem.sizes.widest_head());
-    if (size == 64) return run.template operator()<T, 64>();
-    if (size == 128) return run.template operator()<T, 128>();
-    return run.template operator()<T, 256>();
+    if (size == 64) return run.template operator()<Math, 64>();
+    if (size == 128) return run.template operator()<Math, 128>();
+    return run.template operator()<Math, 256>();
   });
+}
+
+// Split products need the registers for their operands.
+template <class Math>
+constexpr PortableShape fit_to(PortableShape shape) {
+  return std::is_same_v<Math, sm80::SplitTf32> ? shape.spread_out() : shape;
 }
 
 template <int kThreads, int kCount>

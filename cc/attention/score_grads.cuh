@@ -77,6 +77,24 @@ struct Differentiation {
     products.for_each([](float& power, int, int) { power = fast_exp2(power); });
     grads.combine(products, std::multiplies());
   }
+
+  // The same in parts, each of which frees registers for the options' work on the next. Calls
+  // take(first column, patch, weights, gradient) for each.
+  template <class T, Rows kRows, int kColumns, class Take>
+  JK_DEVICE void run_in_parts(Patch<kRows> patch, bool is_mixed, const SlabStatistics* statistics,
+                              const Fragment<kColumns>& products, const Fragment<kColumns>& grads,
+                              Take take) const {
+    constexpr int kPart = std::min(kColumns, 64);
+#pragma unroll
+    for (int column = 0; column < kColumns; column += kPart) {
+      auto weights = products.template part<kPart>(column);
+      auto score_grads = grads.template part<kPart>(column);
+      run<T>(patch, is_mixed, statistics, weights, score_grads);
+      take(column, patch, weights, score_grads);
+      patch.first_column += kPart;
+      if constexpr (patch.kIsTransposed) statistics += kPart / kSlabRows;
+    }
+  }
 };
 
 }  // namespace jaxkern::attention

@@ -27,6 +27,7 @@ void backward_sm90(const Pass& pass, const Gradients& gradients);
 void convert_sums(const Pass& pass, const Gradients& gradients);
 
 // These sum in a fixed order.
+void query_grad_sm90(const Pass& pass, const Gradients& gradients);
 void query_grad_sm80(const Pass& pass, const Gradients& gradients);
 void key_grads_sm80(const Pass& pass, const Gradients& gradients);
 void bias_grads_sm80(const Pass& pass, const Gradients& gradients);

@@ -18,6 +18,11 @@ struct PortableShape {
 
   constexpr int tile_rows() const { return warps * slabs * kSlabRows; }
   constexpr Tiling tiling() const { return {rows, tile_rows(), block_columns}; }
+
+  // The same tiles with half the registers a thread, where there is a choice.
+  constexpr PortableShape spread_out() const {
+    return {rows, warps * slabs, 1, block_columns, stages};
+  }
 };
 
 constexpr PortableShape portable_forward_shape(int element_bytes, int head_size) {

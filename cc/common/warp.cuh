@@ -14,6 +14,20 @@ JK_DEVICE int lane_index() { return threadIdx.x % kWarpSize; }
 JK_DEVICE int quad_index() { return lane_index() / 4; }
 JK_DEVICE int lane_in_quad() { return threadIdx.x % 4; }
 
+// threadIdx.x, read on the spot. The compiler would otherwise work out every address that follows
+// from it before the main loop, and spill them.
+JK_DEVICE uint32_t fresh_thread_index() {
+  uint32_t index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index % 1024;
+}
+
+// The same for any other number that a loop does not change.
+JK_DEVICE int fresh(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 // Tells the compiler that all lanes agree, which moves what follows to the uniform datapath.
 JK_DEVICE int warp_uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 

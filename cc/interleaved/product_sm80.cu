@@ -248,15 +248,8 @@ void launch_with(const Batch& batch, std::span<const Product> products, cudaStre
 
 void launch_products(const Batch& batch, std::span<const Product> products, cudaStream_t stream) {
   if (products.empty()) return;
-  with_floating_type<4>(batch.type, [&]<class T>() {
-    if constexpr (sizeof(T) == 2) {
-      launch_with<sm80::Native<T>>(batch, products, stream);
-    } else if (batch.highest_precision) {
-      launch_with<sm80::SplitTf32>(batch, products, stream);
-    } else {
-      launch_with<sm80::Tf32>(batch, products, stream);
-    }
-  });
+  sm80::with_math(batch.type, batch.highest_precision,
+                  [&]<class Math>() { launch_with<Math>(batch, products, stream); });
 }
 
 }  // namespace jaxkern::interleaved

@@ -20,14 +20,6 @@ JK_DEVICE bool is_aligned(const MatrixView<T>& view) {
 
 JK_DEVICE void* shared_pointer(uint32_t address) { return __cvta_shared_to_generic(address); }
 
-// threadIdx.x, read on the spot. The compiler would otherwise work out every address that follows
-// from it before the main loop, and spill them.
-JK_DEVICE uint32_t fresh_thread_index() {
-  uint32_t index;
-  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
-  return index % 1024;
-}
-
 // Element by element through registers. Each thread keeps to one column of a panel.
 template <int kThreads, class T, int kRows, int kColumns>
 JK_DEVICE void load_unaligned_tile(Tile<T, kRows, kColumns>& tile, MatrixView<T> source) {

@@ -81,16 +81,18 @@ struct SplitTf32 {
   }
 };
 
-// Calls run(arithmetic). Only float32 has a choice.
-template <class T, class Run>
-JK_DEVICE void with_arithmetic(bool highest_precision, Run run) {
-  if constexpr (sizeof(T) == 2) {
-    run(Native<T>());
-  } else if (highest_precision) {
-    run(SplitTf32());
-  } else {
-    run(Tf32());
-  }
+// Calls run<Math>(). Only float32 has a choice.
+template <class Run>
+void with_math(ElementType type, bool highest_precision, Run run) {
+  with_floating_type<4>(type, [&]<class T>() {
+    if constexpr (sizeof(T) == 2) {
+      run.template operator()<Native<T>>();
+    } else if (highest_precision) {
+      run.template operator()<SplitTf32>();
+    } else {
+      run.template operator()<Tf32>();
+    }
+  });
 }
 
 // d += a[first_row:] @ b.T, a sum over the columns of both tiles.

@@ -13,8 +13,9 @@ JK_DEVICE void copy_tile(Tile<T, kRows, kColumns>& tile, MatrixView<T> source) {
   constexpr int kPiecesPerRow = kPanelRowBytes / kPieceBytes;
   constexpr int kRowsAtOnce = kThreads / kPiecesPerRow;
   static_assert(kRows % kRowsAtOnce == 0 && kRowsAtOnce % 8 == 0);
-  const int own_row = threadIdx.x / kPiecesPerRow;
-  const int own_column = threadIdx.x % kPiecesPerRow * (kPieceBytes / sizeof(T));
+  const uint32_t thread = fresh_thread_index();
+  const int own_row = thread / kPiecesPerRow;
+  const int own_column = thread % kPiecesPerRow * (kPieceBytes / sizeof(T));
   const T* start = source.template vector_at<T>(own_row, own_column);
 #pragma unroll
   for (int row = 0; row < kRows; row += kRowsAtOnce, start += kRowsAtOnce * source.row_stride) {

@@ -8,11 +8,11 @@ file(GLOB_RECURSE adaptive_sources CONFIGURE_DEPENDS "${cc}/*.cu")
 list(REMOVE_ITEM host_sources "${cc}/module.cc")
 list(REMOVE_ITEM adaptive_sources ${hopper_sources} ${ampere_sources})
 
-function(add_kernels name architectures)
+function(add_kernels name architectures spilled_bytes)
   add_library(${name} OBJECT ${ARGN})
   set_target_properties(${name} PROPERTIES
     CUDA_ARCHITECTURES "${architectures}"
-    CUDA_COMPILER_LAUNCHER "sh;${CMAKE_CURRENT_SOURCE_DIR}/refuse_slow_code.sh")
+    CUDA_COMPILER_LAUNCHER "sh;${CMAKE_CURRENT_SOURCE_DIR}/refuse_slow_code.sh;${spilled_bytes}")
   target_include_directories(${name} PRIVATE "${cc}")
   target_compile_options(${name} PRIVATE --expt-relaxed-constexpr --compress-mode=size)
 endfunction()
@@ -23,11 +23,13 @@ target_include_directories(handlers SYSTEM PUBLIC
   "${JAXKERN_XLA_INCLUDE_DIR}" ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_compile_options(handlers PRIVATE -Wall -Wextra)
 
-add_kernels(hopper 90a-real ${hopper_sources})
+add_kernels(hopper 90a-real 0 ${hopper_sources})
 # These use Hopper's features where they find them.
-add_kernels(adaptive "80-real;90-real;90-virtual" ${adaptive_sources})
+add_kernels(adaptive "80-real;90-real;90-virtual" 0 ${adaptive_sources})
 # These are the same everywhere, so one PTX serves all, which saves a third of their build.
-add_kernels(ampere OFF ${ampere_sources})
+# Several fill the register file on purpose, and whether a few words then spill changes with the
+# target and with nvcc's version.
+add_kernels(ampere OFF 64 ${ampere_sources})
 target_compile_options(ampere PRIVATE --gpu-architecture=compute_80 --gpu-code=sm_80,sm_90,compute_80)
 
 set(JAXKERN_OBJECTS handlers hopper adaptive ampere PARENT_SCOPE)

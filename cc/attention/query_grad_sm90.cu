@@ -1,0 +1,121 @@
+// The query gradient on Hopper in a fixed order, for `reproducible`. It finds the scores again:
+//
+//   query_grad += score_grads(queries @ keys.T, out_grads @ values.T) @ keys
+#include "attention/key_stream_sm90.cuh"
+#include "attention/query_grad.cuh"
+#include "attention/score_grads.cuh"
+
+namespace jaxkern::attention {
+namespace {
+
+using namespace key_stream;
+
+template <class T, int kHead>
+struct Shape {
+  using Element = T;
+  static constexpr int kHeadSize = kHead;
+  static constexpr int kConsumers = 2;
+  static constexpr int kBlockKeys = kHead <= 64 ? 128 : 64;
+  static constexpr int kStages = 4;
+  static constexpr bool kIsGeneral = true;
+};
+
+struct GradParams : Params {
+  TensorMap out_grad;
+  Statistics statistics;
+  Gradients gradients;
+};
+
+template <class Config>
+struct Shared : Buffers<Config> {
+  SlabStatistics statistics[Config::kConsumers][kWarpsPerGroup];
+  QueryTile<Config> queries[Config::kConsumers], out_grads[Config::kConsumers];
+};
+
+template <class Config>
+JK_DEVICE void produce(const GradParams& params, Shared<Config>& shared) {
+  const auto load_queries = [&](int consumer, TileOrigin origin, Barrier& filled) {
+    const int sequence = params.problem.sequence(origin.outer, origin.inner);
+    load_tile(shared.queries[consumer], params.query, origin, filled);
+    load_tile(shared.out_grads[consumer], params.out_grad, origin, filled);
+    load_bytes(shared.statistics[consumer], params.statistics.at(sequence, origin.row), filled);
+  };
+  key_stream::produce(params, shared, 2 * sizeof shared.queries[0] + sizeof shared.statistics[0],
+                      load_queries);
+}
+
+template <class Config>
+JK_DEVICE void consume(const GradParams& params, Shared<Config>& shared, int index) {
+  using T = typename Config::Element;
+  constexpr int kHeadSize = Config::kHeadSize, kBlockKeys = Config::kBlockKeys;
+  const Problem& problem = params.problem;
+  const int warp = warp_in_group();
+  Mailbox<Job>::Position job_at;
+  Cursor<1> query_at;
+  Cursor<Config::kStages> block_at;
+
+  for (Job job; (job = shared.jobs.receive(job_at)).walk.steps.size() > 0;) {
+    const int first_query = job.first_query + index * kWarpgroupRows + warp * kSlabRows;
+    Fragment<kHeadSize> sums;
+    sums.clear();
+    shared.query_rings[index].wait(query_at);
+#pragma unroll 1
+    for (int step = job.walk.steps.begin; step < job.walk.steps.end; ++step) {
+      const Block block = job.walk[step];
+      const auto& keys = shared.keys[block_at.stage];
+      Fragment<kBlockKeys> products, grads;
+      shared.key_ring.wait(block_at);
+      shared.value_ring.wait(block_at);
+      start_product<kHeadSize>(products, shared.queries[index].rows(), keys.rows());
+      start_product<kHeadSize>(grads, shared.out_grads[index].rows(),
+                               shared.values[block_at.stage].rows());
+      finish<0>(products, grads);
+      shared.value_ring.release(block_at);
+
+      PackedFragment<T, kBlockKeys> score_grads;
+      const Patch<Rows::kQueries> patch = {fresh(job.batch), job.head, fresh(first_query),
+                                           block.index * kBlockKeys};
+      Differentiation{problem, params.mask_bits, job.band, job.scale}.run_in_parts<T>(
+          patch, block.is_mixed, shared.statistics[index] + warp, products, grads,
+          [&](int column, auto, auto&, auto& part) { score_grads.set_part(column, part); });
+
+      start_adding_product<kBlockKeys>(sums, score_grads, keys.columns());
+      finish<0>(sums);
+      shared.key_ring.release(block_at);
+      block_at.advance();
+    }
+    shared.query_rings[index].release(query_at);
+    query_at.advance();
+
+    QueryGradWriter<T> writer(problem, params.gradients, job.batch, job.head, first_query);
+    writer.write(sums);
+    writer.finish();
+  }
+}
+
+template <class Config>
+__global__ void __launch_bounds__(Roles<Config::kConsumers>::kThreads, 1)
+    query_grad(const __grid_constant__ GradParams params) {
+  Roles<Config::kConsumers>::template run<Shared<Config>>(
+      [&](auto& shared) { produce(params, shared); },
+      [&](auto& shared, int index) { consume(params, shared, index); });
+}
+
+}  // namespace
+
+void query_grad_sm90(const Pass& pass, const Gradients& gradients) {
+  const auto run = [&]<class Config>(Config) {
+    const GradParams params = {make_params<Config>(pass), tensor_map(gradients.out, kWarpgroupRows),
+                               pass.workspace.statistics, gradients};
+    launch(query_grad<Config>, launch_shape<Config>(params, sizeof(Shared<Config>)), pass.stream,
+           params);
+  };
+  const int size = pass.problem.sizes.widest_head();
+  // Wider heads leave no room for whole blocks of keys beside the queries and out_grads.
+  if (size > 128) return query_grad_sm80(pass, gradients);
+  with_floating_type<2>(pass.problem.type, [&]<class T>() {
+    size <= 64 ? run(Shape<T, 64>()) : run(Shape<T, 128>());
+  });
+}
+
+}  // namespace jaxkern::attention
