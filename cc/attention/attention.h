@@ -48,7 +48,7 @@ struct PerBatch {
   JK_HOST_DEVICE Number operator[](int batch) const { return array ? array[batch] : constant; }
 };
 
-// How many of an array's tokens count in each batch entry. The others are never read.
+// How many of an array's tokens count in each batch entry. The others reach no result.
 struct Lengths {
   int capacity;
   const int* array;
@@ -113,6 +113,7 @@ struct Problem {
     return (int64_t{batch} * sizes.queries + query) * sizes.heads + head;
   }
 
+  JK_HOST_DEVICE bool has_lengths() const { return query_lengths.array || key_lengths.array; }
   JK_HOST_DEVICE bool is_sparse() const { return mask || query_segments; }
   JK_HOST_DEVICE bool adds_to_scores() const { return bias || alibi_slopes; }
 
@@ -120,8 +121,7 @@ struct Problem {
   bool is_plain() const { return !is_sparse() && !adds_to_scores() && !softcap && !dropout.seeds; }
 
   bool has_uneven_tiles() const {
-    return is_sparse() || query_lengths.array || key_lengths.array ||
-           std::min(window.left, window.right) < Window::kUnbounded;
+    return is_sparse() || has_lengths() || std::min(window.left, window.right) < Window::kUnbounded;
   }
 };
 

@@ -17,9 +17,8 @@
 #include "attention/schedule.h"
 #include "attention/score_grads.cuh"
 #include "attention/stages.h"
-#include "attention/tensor_maps_sm90.h"
+#include "attention/tiles_sm90.cuh"
 #include "sm90/roles.cuh"
-#include "sm90/tma.cuh"
 #include "sm90/wgmma.cuh"
 
 namespace jaxkern::attention::backward {
@@ -46,7 +45,7 @@ struct Division {
 };
 
 struct Params {
-  TensorMap query, key, value, out_grad;
+  CUtensorMap query, key, value, out_grad;
   Problem problem;
   Gradients gradients;
   Workspace workspace;
@@ -88,6 +87,7 @@ struct Shared : Division<Config> {
   Ring<Config::kStages> query_ring;
   Ring<2> score_ring;
   Mailbox<Job> jobs;
+  Trimmer trimmer;
 
   JK_DEVICE void init() {
     key_ring.init(1, Team::kConsumerWarps);
@@ -132,15 +132,18 @@ JK_DEVICE void produce(const Params& params, Shared<Config>& shared) {
   Cursor<Config::kStages> query_at;
 
   const auto load_step = [&](Job& job) {
-    const TileOrigin origin = {job.walk[job.step].index * S::kQueries, job.band.columns, job.head,
-                               job.batch};
+    const int first_query = job.walk[job.step].index * S::kQueries;
+    const auto [origin, kept_rows] = TileSource::of(params.problem.query_lengths, job.band.columns,
+                                                    job.batch, job.head, first_query);
+    auto &queries = shared.queries[query_at.stage], &out_grads = shared.out_grads[query_at.stage];
+    Barrier& arrival = shared.trimmer.expect(shared.query_ring.acquire(query_at),
+                                             2 * sizeof queries + sizeof shared.statistics[0],
+                                             kept_rows, queries, out_grads);
+    load_tile(queries, params.query, origin, arrival);
+    load_tile(out_grads, params.out_grad, origin, arrival);
     const int sequence = params.problem.sequence(job.batch, job.head);
-    Barrier& filled = shared.query_ring.acquire_for_copy(
-        query_at, 2 * sizeof(typename S::QueryTile) + sizeof(typename S::StepStatistics));
-    load_tile(shared.queries[query_at.stage], params.query, origin, filled);
-    load_tile(shared.out_grads[query_at.stage], params.out_grad, origin, filled);
-    load_bytes(shared.statistics[query_at.stage], workspace.statistics.at(sequence, origin.row),
-               filled);
+    load_bytes(shared.statistics[query_at.stage], workspace.statistics.at(sequence, first_query),
+               arrival);
     query_at.advance();
     job.advance();
   };
@@ -152,16 +155,19 @@ JK_DEVICE void produce(const Params& params, Shared<Config>& shared) {
     shared.jobs.send(job_at, job);
 
     // The previous keys stay in use until their job's very end.
-    const TileOrigin origin = {job.first_key, job.band.rows, job.key_head, job.batch};
+    const auto [origin, kept_rows] = TileSource::of(params.problem.key_lengths, job.band.rows,
+                                                    job.batch, job.key_head, job.first_key);
     prefetch_tile<typename S::KeyTile>(params.key, origin);
     prefetch_tile<typename S::KeyTile>(params.value, origin);
 #pragma unroll 1
     for (bool is_first = true; job.steps > 0; is_first = false) {
       load_step(job);
       if (!is_first) continue;
-      Barrier& filled = shared.key_ring.acquire_for_copy(key_at, 2 * sizeof(typename S::KeyTile));
-      load_tile(shared.keys, params.key, origin, filled);
-      load_tile(shared.values, params.value, origin, filled);
+      Barrier& arrival =
+          shared.trimmer.expect(shared.key_ring.acquire(key_at), 2 * sizeof shared.keys, kept_rows,
+                                shared.keys, shared.values);
+      load_tile(shared.keys, params.key, origin, arrival);
+      load_tile(shared.values, params.value, origin, arrival);
       key_at.advance();
     }
   }
@@ -402,7 +408,7 @@ class Consumer {
 template <class Config>
 __global__ void __launch_bounds__(Team::kThreads, 1) kernel(const __grid_constant__ Params params) {
   Team::run<Shared<Config>>(
-      [&](auto& shared) { produce(params, shared); },
+      params.problem.has_lengths(), [&](auto& shared) { produce(params, shared); },
       [&](auto& shared, int index) { Consumer<Config>(params, shared, index).run(); });
 }
 

@@ -21,10 +21,12 @@ struct Shared : Buffers<Config> {
 
 template <class Config>
 JK_DEVICE void produce(const Params& params, Shared<Config>& shared) {
-  key_stream::produce(params, shared, sizeof shared.queries[0],
-                      [&](int consumer, TileOrigin origin, Barrier& filled) {
-                        load_tile(shared.queries[consumer], params.query, origin, filled);
-                      });
+  // Queries past the length may hold anything: all their scores are hidden.
+  key_stream::produce(params, shared, [&](const Job& job, int consumer, Barrier& filled) {
+    filled.arrive_expecting(sizeof shared.queries[0]);
+    load_tile(shared.queries[consumer], params.query, job.source(params.problem, consumer).origin,
+              filled);
+  });
 }
 
 template <class Config>
@@ -66,7 +68,7 @@ class Consumer {
   };
 
   JK_DEVICE Queries rows() const {
-    return {job_.batch, job_.head, job_.first_query + index_ * kWarpgroupRows + warp_row_};
+    return {job_.batch, job_.head, job_.first_query_of(index_) + warp_row_};
   }
 
   JK_DEVICE void receive_job() {
@@ -200,7 +202,7 @@ template <class Config>
 __global__ void __launch_bounds__(Roles<Config::kConsumers>::kThreads, 1)
     kernel(const __grid_constant__ Params params) {
   Roles<Config::kConsumers>::template run<Shared<Config>>(
-      [&](auto& shared) { produce(params, shared); },
+      params.problem.has_lengths(), [&](auto& shared) { produce(params, shared); },
       [&](auto& shared, int index) { Consumer<Config>(params, shared, index).run(); });
 }
 

@@ -4,9 +4,8 @@
 
 #include "attention/schedule.h"
 #include "attention/stages.h"
-#include "attention/tensor_maps_sm90.h"
+#include "attention/tiles_sm90.cuh"
 #include "sm90/roles.cuh"
-#include "sm90/tma.cuh"
 #include "sm90/wgmma.cuh"
 
 namespace jaxkern::attention::key_stream {
@@ -14,7 +13,7 @@ namespace jaxkern::attention::key_stream {
 using namespace sm90;
 
 struct Params {
-  TensorMap query, key, value;
+  CUtensorMap query, key, value;
   Problem problem;
   MaskBits mask_bits;
   BlockLists lists;
@@ -28,6 +27,14 @@ struct Job {
   float scale;
   Band band;
   Walk walk;
+
+  JK_DEVICE int first_query_of(int consumer) const {
+    return first_query + consumer * kWarpgroupRows;
+  }
+
+  JK_DEVICE TileSource source(const Problem& problem, int consumer) const {
+    return TileSource::of(problem.query_lengths, band.rows, batch, head, first_query_of(consumer));
+  }
 };
 
 template <class Config>
@@ -47,6 +54,7 @@ struct Buffers {
   Ring<1> query_rings[Config::kConsumers];
   Ring<Config::kStages> key_ring, value_ring;
   Mailbox<Job> jobs;
+  Trimmer trimmer;
 
   JK_DEVICE void init() {
     constexpr int kReaders = Roles<Config::kConsumers>::kConsumerWarps;
@@ -69,10 +77,9 @@ JK_DEVICE Job make_job(const Params& params, int ticket) {
   return {batch, head, tile * tiling.tile_rows, problem.scale[batch], band, walk};
 }
 
-// load_queries(consumer, origin, barrier) starts copies of `query_bytes` in all.
+// load_queries(job, consumer, barrier) starts the copies of what a consumer keeps for a tile.
 template <class Config, class LoadQueries>
-JK_DEVICE void produce(const Params& params, Buffers<Config>& shared, uint32_t query_bytes,
-                       LoadQueries load_queries) {
+JK_DEVICE void produce(const Params& params, Buffers<Config>& shared, LoadQueries load_queries) {
   Mailbox<Job>::Position job_at;
   Cursor<1> query_at;
   Cursor<Config::kStages> block_at;
@@ -81,19 +88,18 @@ JK_DEVICE void produce(const Params& params, Buffers<Config>& shared, uint32_t q
        ticket = next_ticket(ticket, params.ticket_counter)) {
     const Job job = make_job<Config>(params, ticket);
     const int key_head = job.head / params.problem.sizes.group_size();
-    const auto query_origin = [&](int consumer) {
-      return TileOrigin{job.first_query + consumer * kWarpgroupRows, job.band.rows, job.head,
-                        job.batch};
-    };
-    const auto load_block = [&](auto& tiles, auto& ring, const TensorMap& source, int block) {
-      load_tile(tiles[block_at.stage], source,
-                {block * Config::kBlockKeys, job.band.columns, key_head, job.batch},
-                ring.acquire_for_copy(block_at, sizeof tiles[0]));
+    const auto load_block = [&](auto& tiles, auto& ring, const CUtensorMap& map, int block) {
+      const TileSource source = TileSource::of(params.problem.key_lengths, job.band.columns,
+                                               job.batch, key_head, block * Config::kBlockKeys);
+      auto& tile = tiles[block_at.stage];
+      load_tile(
+          tile, map, source.origin,
+          shared.trimmer.expect(ring.acquire(block_at), sizeof tile, source.kept_rows, tile, tile));
     };
 
     shared.jobs.send(job_at, job);
     for (int consumer = 0; consumer < Config::kConsumers; ++consumer) {
-      prefetch_tile<QueryTile<Config>>(params.query, query_origin(consumer));
+      prefetch_tile<QueryTile<Config>>(params.query, job.source(params.problem, consumer).origin);
     }
 #pragma unroll 1
     for (int step = job.walk.steps.begin; step < job.walk.steps.end; ++step) {
@@ -102,8 +108,7 @@ JK_DEVICE void produce(const Params& params, Buffers<Config>& shared, uint32_t q
       // After the first keys, since the previous queries may be in use for longer.
       if (step == job.walk.steps.begin) {
         for (int consumer = 0; consumer < Config::kConsumers; ++consumer) {
-          load_queries(consumer, query_origin(consumer),
-                       shared.query_rings[consumer].acquire_for_copy(query_at, query_bytes));
+          load_queries(job, consumer, shared.query_rings[consumer].acquire(query_at));
         }
         query_at.advance();
       }

@@ -21,7 +21,7 @@ struct Shape {
 };
 
 struct GradParams : Params {
-  TensorMap out_grad;
+  CUtensorMap out_grad;
   Statistics statistics;
   Gradients gradients;
 };
@@ -34,14 +34,17 @@ struct Shared : Buffers<Config> {
 
 template <class Config>
 JK_DEVICE void produce(const GradParams& params, Shared<Config>& shared) {
-  const auto load_queries = [&](int consumer, TileOrigin origin, Barrier& filled) {
-    const int sequence = params.problem.sequence(origin.outer, origin.inner);
-    load_tile(shared.queries[consumer], params.query, origin, filled);
-    load_tile(shared.out_grads[consumer], params.out_grad, origin, filled);
-    load_bytes(shared.statistics[consumer], params.statistics.at(sequence, origin.row), filled);
-  };
-  key_stream::produce(params, shared, 2 * sizeof shared.queries[0] + sizeof shared.statistics[0],
-                      load_queries);
+  key_stream::produce(params, shared, [&](const Job& job, int consumer, Barrier& filled) {
+    const auto [origin, kept_rows] = job.source(params.problem, consumer);
+    auto &queries = shared.queries[consumer], &out_grads = shared.out_grads[consumer];
+    Barrier& arrival = shared.trimmer.expect(
+        filled, 2 * sizeof queries + sizeof shared.statistics[0], kept_rows, queries, out_grads);
+    load_tile(queries, params.query, origin, arrival);
+    load_tile(out_grads, params.out_grad, origin, arrival);
+    const int sequence = params.problem.sequence(job.batch, job.head);
+    load_bytes(shared.statistics[consumer],
+               params.statistics.at(sequence, job.first_query_of(consumer)), arrival);
+  });
 }
 
 template <class Config>
@@ -55,7 +58,7 @@ JK_DEVICE void consume(const GradParams& params, Shared<Config>& shared, int ind
   Cursor<Config::kStages> block_at;
 
   for (Job job; (job = shared.jobs.receive(job_at)).walk.steps.size() > 0;) {
-    const int first_query = job.first_query + index * kWarpgroupRows + warp * kSlabRows;
+    const int first_query = job.first_query_of(index) + warp * kSlabRows;
     Fragment<kHeadSize> sums;
     sums.clear();
     shared.query_rings[index].wait(query_at);
@@ -97,7 +100,7 @@ template <class Config>
 __global__ void __launch_bounds__(Roles<Config::kConsumers>::kThreads, 1)
     query_grad(const __grid_constant__ GradParams params) {
   Roles<Config::kConsumers>::template run<Shared<Config>>(
-      [&](auto& shared) { produce(params, shared); },
+      params.problem.has_lengths(), [&](auto& shared) { produce(params, shared); },
       [&](auto& shared, int index) { consume(params, shared, index); });
 }
 

@@ -130,13 +130,6 @@ class Ring {
     return filled_[at.stage];
   }
 
-  // The same for the one thread that has the copy engine write `bytes` to the stage.
-  JK_DEVICE Barrier& acquire_for_copy(Position at, uint32_t bytes) {
-    Barrier& filled = acquire(at);
-    filled.arrive_expecting(bytes);
-    return filled;
-  }
-
   JK_DEVICE void wait(Position at) { filled_[at.stage].wait(at.lap_parity); }
   JK_DEVICE void release(Position at) { drained_[at.stage].arrive_for_warp(); }
 

@@ -1,7 +1,7 @@
 // Warp specialization: one producer warpgroup that loads, and consumer warpgroups that compute.
 #pragma once
 
-#include "sm90/pipeline.cuh"
+#include "sm90/trimmer.cuh"
 
 namespace jaxkern::sm90 {
 
@@ -18,14 +18,16 @@ struct Roles {
   static constexpr int kConsumerWarps = kConsumers * kWarpsPerGroup;
 
   // Sets up `Shared`, then runs produce(shared) on one thread and consume(shared, index) on each
-  // consumer warpgroup, which gets the registers that the producer gives up.
+  // consumer warpgroup, which gets the registers that the producer gives up. If any copy may need
+  // it, shared.trimmer gets a warp beside the producer's.
   template <class Shared, class Produce, class Consume>
-  static JK_DEVICE void run(Produce produce, Consume consume) {
+  static JK_DEVICE void run(bool trims, Produce produce, Consume consume) {
     static_assert(sizeof(Shared) <= kMaxSharedBytes);
     extern __shared__ __align__(1024) char shared_bytes[];
     Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
     if (threadIdx.x == 0) {
       shared.init();
+      shared.trimmer.init();
       publish_to_async_units();
     }
     __syncthreads();
@@ -33,7 +35,12 @@ struct Roles {
     const int warpgroup = warp_uniform(threadIdx.x / kWarpgroupSize);
     if (warpgroup == 0) {
       asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kConsumers == 2 ? 24 : 32));
-      if (warp_index() == 0 && elect_one()) produce(shared);
+      const int warp = warp_index();
+      if (trims && warp == 1) shared.trimmer.run();
+      if (warp == 0 && elect_one()) {
+        produce(shared);
+        shared.trimmer.dismiss();
+      }
     } else {
       asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kConsumers == 2 ? 240 : 160));
       consume(shared, warpgroup - 1);

@@ -20,22 +20,19 @@ decltype(&cuTensorMapEncodeTiled) find_encoder() {
 
 }  // namespace
 
-TensorMap make_tensor_map(const void* data, std::array<int64_t, 4> sizes,
-                          std::array<int64_t, 3> strides, int tile_rows) {
+CUtensorMap make_tensor_map(const void* data, std::array<int64_t, 4> sizes,
+                            std::array<int64_t, 3> strides, int tile_rows) {
   static const auto encode = find_encoder();
-  const cuuint64_t rows = sizes[1], row_bytes = strides[0] * sizeof(uint16_t);
-  const cuuint64_t extents[] = {cuuint64_t(sizes[0]), rows, rows + 1, cuuint64_t(sizes[2]),
-                                cuuint64_t(sizes[3])};
-  const cuuint64_t byte_strides[] = {row_bytes, row_bytes, strides[1] * sizeof(uint16_t),
-                                     strides[2] * sizeof(uint16_t)};
-  const cuuint32_t panel[] = {64, static_cast<cuuint32_t>(tile_rows), 1, 1, 1};
-  const cuuint32_t steps[] = {1, 1, 1, 1, 1};
-  void* start = reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(data) - rows * row_bytes);
+  cuuint64_t extents[4], byte_strides[3];
+  for (int axis = 0; axis < 4; ++axis) extents[axis] = sizes[axis];
+  for (int axis = 0; axis < 3; ++axis) byte_strides[axis] = strides[axis] * sizeof(uint16_t);
+  const cuuint32_t panel[] = {64, static_cast<cuuint32_t>(tile_rows), 1, 1};
+  const cuuint32_t steps[] = {1, 1, 1, 1};
 
-  TensorMap map = {{}, int(rows)};
+  CUtensorMap map;
   const CUresult status =
-      encode(&map.description, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, start, extents, byte_strides,
-             panel, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, const_cast<void*>(data), extents,
+             byte_strides, panel, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error("CUDA could not describe an array to the copy engine (driver error " +

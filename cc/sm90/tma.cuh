@@ -9,21 +9,19 @@ namespace jaxkern::sm90 {
 // Where a tile starts in the array that a tensor map describes.
 struct TileOrigin {
   int row;
-  int length;  // Rows from this one on are not read, and become zero.
   int inner;
   int outer;
 };
 
 template <class T, int kRows, int kColumns>
-JK_DEVICE void load_tile(Tile<T, kRows, kColumns>& tile, const TensorMap& source, TileOrigin origin,
-                         Barrier& filled) {
+JK_DEVICE void load_tile(Tile<T, kRows, kColumns>& tile, const CUtensorMap& source,
+                         TileOrigin origin, Barrier& filled) {
 #pragma unroll
   for (int panel = 0; panel < tile.kPanels; ++panel) {
     asm volatile(
-        "cp.async.bulk.tensor.5d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
-        " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(shared_address(tile.panels[panel])),
-        "l"(&source.description), "r"(panel * kPanelColumns),
-        "r"(origin.row + source.rows - origin.length), "r"(origin.length), "r"(origin.inner),
+        "cp.async.bulk.tensor.4d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(tile.panels[panel])),
+        "l"(&source), "r"(panel * kPanelColumns), "r"(origin.row), "r"(origin.inner),
         "r"(origin.outer), "r"(filled.address())
         : "memory");
   }
@@ -31,14 +29,12 @@ JK_DEVICE void load_tile(Tile<T, kRows, kColumns>& tile, const TensorMap& source
 
 // Brings a tile as far as the L2 cache, while its place in shared memory is still taken.
 template <class TileType>
-JK_DEVICE void prefetch_tile(const TensorMap& source, TileOrigin origin) {
+JK_DEVICE void prefetch_tile(const CUtensorMap& source, TileOrigin origin) {
 #pragma unroll
   for (int panel = 0; panel < TileType::kPanels; ++panel) {
     asm volatile(
-        "cp.async.bulk.prefetch.tensor.5d.L2.global.tile [%0, {%1, %2, %3, %4, %5}];" ::"l"(
-            &source.description),
-        "r"(panel * kPanelColumns), "r"(origin.row + source.rows - origin.length),
-        "r"(origin.length), "r"(origin.inner), "r"(origin.outer));
+        "cp.async.bulk.prefetch.tensor.4d.L2.global.tile [%0, {%1, %2, %3, %4}];" ::"l"(&source),
+        "r"(panel * kPanelColumns), "r"(origin.row), "r"(origin.inner), "r"(origin.outer));
   }
 }
 
