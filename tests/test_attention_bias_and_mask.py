@@ -52,6 +52,19 @@ def test_bias_gradient_summed_in_many_parts(implementation, axes):
 
 
 @gpu
+@pytest.mark.parametrize("axes", ["1HTS", "BHTS"])
+@pytest.mark.parametrize(("D", "dtype"), [(64, jnp.bfloat16), (72, jnp.float16)])
+def test_bias_with_more_tiles_than_multiprocessors(implementation, axes, D, dtype):
+    # Each batch entry hides other tiles, and some tiles are hidden from all.
+    arrays = inputs(700, 650, 6, 2, D, batch=(3,), dtype=dtype)
+    arrays["bias"] = normal(broadcast_shape(axes, arrays), dtype)
+    arrays["query_offset"] = np.array([0, 200, -300], np.int32)
+    arrays["query_seq_lengths"] = np.array([700, 390, 641], np.int32)
+    arrays["key_value_seq_lengths"] = np.array([333, 650, 128], np.int32)
+    check(arrays, implementation, is_causal=True)
+
+
+@gpu
 def test_bias_and_mask_that_alternate_over_batch_axes(implementation):
     arrays = inputs(70, 75, 3, batch=(2, 3, 2, 2))
     arrays["bias"] = normal((2, 1, 2, 1, 3, 70, 75), np.float32)
@@ -59,8 +72,9 @@ def test_bias_and_mask_that_alternate_over_batch_axes(implementation):
     check(arrays, implementation)
 
 
-def test_vmap_keeps_the_gradients_of_a_shared_bias_apart(implementation):
-    arrays, bias = inputs(70, 75, batch=(3, 2)), normal((2, 70, 75), np.float32)
+@pytest.mark.parametrize("dtype", [np.float32, pytest.param(jnp.bfloat16, marks=gpu)])
+def test_vmap_keeps_the_gradients_of_a_shared_bias_apart(implementation, dtype):
+    arrays, bias = inputs(70, 75, batch=(3, 2)), normal((2, 70, 75), dtype)
     mapped = jax.vmap(lambda x: both_passes(x | {"bias": bias}, implementation=implementation))
     actual = jax.device_get(jax.jit(mapped)(arrays))
     arrays["bias"] = np.broadcast_to(bias, (3, 1, *bias.shape))

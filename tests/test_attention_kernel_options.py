@@ -134,6 +134,7 @@ def test_sinks_from_absent_to_dominant(implementation, D):
             *((D, (), gpu) for D in HEAD_SIZES),
             (64, ("bias", "sinks", "softcap", "scale", "alibi"), ()),
             (128, ("bias", "sinks", "causal", "reproducible"), gpu),
+            (64, ("bias", "dropout", "segments"), gpu),
             (256, ("bias", "dropout", "mask"), gpu),
         ]
     ],
@@ -151,6 +152,8 @@ def test_nan_past_a_length_reaches_nothing(implementation, D, names):
     if "bias" in names:
         past = past_queries[:, None, :, None] | past_keys[:, None, None]
         arrays["bias"] = np.where(past, np.nan, arrays["bias"].astype(np.float32))
+        if "alibi" not in names:
+            arrays["bias"] = arrays["bias"].astype(jnp.bfloat16)
     arrays |= {"query_seq_lengths": query_lengths, "key_value_seq_lengths": key_lengths}
     results = check(arrays, implementation, **options)
     assert not any(np.isnan(x).any() for x in results.values())

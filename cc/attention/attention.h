@@ -108,6 +108,10 @@ struct Problem {
 
   JK_HOST_DEVICE int sequence(int batch, int head) const { return batch * sizes.heads + head; }
 
+  JK_HOST_DEVICE int bias_matrix(int batch, int head) const {
+    return bias.of_sequence(sequence(batch, head));
+  }
+
   // The index into any array that is shaped like `residual`.
   JK_HOST_DEVICE int64_t row_index(int batch, int query, int head) const {
     return (int64_t{batch} * sizes.queries + query) * sizes.heads + head;

@@ -16,6 +16,7 @@
 #include "attention/arrays.cuh"
 #include "attention/schedule.h"
 #include "attention/score_grads.cuh"
+#include "attention/staged_bias_sm90.cuh"
 #include "attention/stages.h"
 #include "attention/tiles_sm90.cuh"
 #include "sm90/roles.cuh"
@@ -45,7 +46,7 @@ struct Division {
 };
 
 struct Params {
-  CUtensorMap query, key, value, out_grad;
+  CUtensorMap query, key, value, out_grad, bias;
   Problem problem;
   Gradients gradients;
   Workspace workspace;
@@ -78,10 +79,13 @@ struct Shared : Division<Config> {
   using QueryTile = sm90::Tile<T, D::kQueries, Config::kHeadSize>;
   using ScoreTile = sm90::Tile<T, D::kKeys, D::kQueries>;
   using StepStatistics = SlabStatistics[D::kQueries / kSlabRows];
+  using BiasTile = BiasRing<T, D::kQueries, kWarpgroupRows, 1>;
 
   KeyTile keys, values;
   QueryTile queries[Config::kStages], out_grads[Config::kStages];
   ScoreTile scores[2][D::kSharesKeys ? 2 : 1];  // The gradients, then any weights.
+  // One for each consumer's keys, so that the two need not run in step.
+  std::conditional_t<Config::kStagesBias, BiasTile, NoBiasRing> bias_rings[2];
   StepStatistics statistics[Config::kStages];
   Ring<1> key_ring;
   Ring<Config::kStages> query_ring;
@@ -93,6 +97,7 @@ struct Shared : Division<Config> {
     key_ring.init(1, Team::kConsumerWarps);
     query_ring.init(1, Team::kConsumerWarps);
     score_ring.init(Team::kConsumerWarps, Team::kConsumerWarps);
+    for (auto& ring : bias_rings) ring.init(kWarpsPerGroup);
     jobs.init(Team::kConsumerWarps);
   }
 };
@@ -128,7 +133,7 @@ JK_DEVICE void produce(const Params& params, Shared<Config>& shared) {
   using S = Shared<Config>;
   const Workspace& workspace = params.workspace;
   Mailbox<Job>::Position job_at;
-  Cursor<1> key_at;
+  Cursor<1> key_at, bias_at;
   Cursor<Config::kStages> query_at;
 
   const auto load_step = [&](Job& job) {
@@ -145,6 +150,14 @@ JK_DEVICE void produce(const Params& params, Shared<Config>& shared) {
     load_bytes(shared.statistics[query_at.stage], workspace.statistics.at(sequence, first_query),
                arrival);
     query_at.advance();
+    if constexpr (Config::kStagesBias) {
+      const int matrix = params.problem.bias_matrix(job.batch, job.head);
+      for (int consumer = 0; consumer < 2; ++consumer) {
+        shared.bias_rings[consumer].load(bias_at, params.bias, matrix, first_query,
+                                         job.first_key + consumer * kWarpgroupRows);
+      }
+      bias_at.advance();
+    }
     job.advance();
   };
 
@@ -293,16 +306,27 @@ class Consumer {
     Scores products, grads;
     shared_.query_ring.wait(query_at_);
     start_scores(products, grads, /*adds_to_grads=*/false);
-    prefetch_bias<T, D::kScoreColumns>(problem, patch_at(step.first_query));
-    finish<0>(products, grads);
-
-    Differentiation{problem, params_.workspace.mask_bits, job_.band, job_.scale}.run_in_parts<T>(
-        patch_at(step.first_query), block.is_mixed, statistics(), products, grads,
-        [&](int column, auto patch, auto& weights, auto& score_grads) {
-          step.score_grads.set_part(column, score_grads);
-          drop(problem, patch, weights);
-          step.weights.set_part(column, weights);
-        });
+    const Patch<Rows::kKeys> patch = patch_at(step.first_query);
+    // Wider parts of 128 columns spill beside a staged bias.
+    constexpr int kPart = Config::kStagesBias && D::kScoreColumns > 64 ? 32 : 64;
+    const auto differentiate = [&](auto bias) {
+      finish<0>(products, grads);
+      Differentiation{problem, params_.workspace.mask_bits, job_.band, job_.scale}
+          .run_in_parts<T, kPart>(patch, block.is_mixed, statistics(), products, grads, bias,
+                                  [&](int column, auto part, auto& weights, auto& score_grads) {
+                                    step.score_grads.set_part(column, score_grads);
+                                    drop(problem, part, weights);
+                                    step.weights.set_part(column, weights);
+                                  });
+    };
+    if constexpr (Config::kStagesBias) {
+      differentiate(shared_.bias_rings[index_].wait(bias_at_));
+      shared_.bias_rings[index_].release(bias_at_);
+      bias_at_.advance();
+    } else {
+      GlobalBias::prefetch<T, D::kScoreColumns>(problem, patch);
+      differentiate(GlobalBias());
+    }
     return step;
   }
 
@@ -398,6 +422,7 @@ class Consumer {
   const int warp_row_ = warp_in_group() * kFragmentRows;
 
   Cursor<Config::kStages> query_at_;
+  Cursor<1> bias_at_;
   Cursor<2> write_at_, read_at_;  // In the ring of scores.
 
   Job job_;
@@ -423,6 +448,7 @@ void launch_kernel(const Pass& pass, const Gradients& gradients) {
   launch(kernel<Config>, {blocks, Team::kThreads, sizeof(Shared<Config>)}, stream,
          Params{tensor_map(problem.query, D::kQueries), tensor_map(problem.key, D::kKeys),
                 tensor_map(problem.value, D::kKeys), tensor_map(gradients.out, D::kQueries),
+                Config::kStagesBias ? tensor_map(problem.bias, D::kQueries) : CUtensorMap{},
                 problem, gradients, workspace, list_blocks(pass, D::kShape.tiling()), schedule});
 }
 

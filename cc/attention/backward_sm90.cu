@@ -4,22 +4,27 @@
 namespace jaxkern::attention {
 namespace {
 
-template <class T, int kHead, bool kGeneral = false>
+template <class T, int kHead, Tier kTier = Tier::kPlain>
 struct Shape {
   using Element = T;
   static constexpr int kHeadSize = kHead;  // Narrower heads are padded with zeros.
-  static constexpr int kStages = kHead <= 128 ? 3 : 2;
-  static constexpr bool kIsGeneral = kGeneral;  // Or else for plain problems only.
+  static constexpr bool kIsGeneral = kTier != Tier::kPlain;
+  static constexpr bool kStagesBias = kTier == Tier::kStagedBias;
+  static constexpr int kStages = kHead > 128 || (kHead <= 64 && kStagesBias) ? 2 : 3;
 };
 
 template <class T>
 void launch_for(const Pass& pass, const Gradients& gradients) {
   const auto run = [&]<class Config>(Config) { backward::launch_kernel<Config>(pass, gradients); };
   const int size = pass.problem.sizes.widest_head();
+  if (can_stage_bias(pass.problem)) {
+    if (size <= 64) return run(Shape<T, 64, Tier::kStagedBias>());
+    return run(Shape<T, 128, Tier::kStagedBias>());
+  }
   if (!pass.problem.is_plain()) {
-    if (size <= 64) return run(Shape<T, 64, true>());
-    if (size <= 128) return run(Shape<T, 128, true>());
-    return run(Shape<T, 256, true>());
+    if (size <= 64) return run(Shape<T, 64, Tier::kGeneral>());
+    if (size <= 128) return run(Shape<T, 128, Tier::kGeneral>());
+    return run(Shape<T, 256, Tier::kGeneral>());
   }
   if (size <= 64) return run(Shape<T, 64>());
   if (size <= 96) return run(Shape<T, 96>());

@@ -90,21 +90,34 @@ class BiasMatrix {
   const Element* data_;
 };
 
-// Calls run(matrix). The bias has the inputs' type T, or float32.
-template <class T, Rows kRows, class Run>
-JK_DEVICE void with_bias(const Problem& problem, Patch<kRows> patch, Run run) {
-  const int sequence = problem.sequence(patch.batch, patch.head);
-  if (sizeof(T) == 4 || problem.bias_is_float32) {
-    run(BiasMatrix<float>(problem, sequence));
-  } else {
-    run(BiasMatrix<T>(problem, sequence));
-  }
-}
+// The bias, if there is one, where the caller left it. It has the inputs' type T, or float32.
+class GlobalBias {
+ public:
+  static JK_DEVICE bool is_given(const Problem& problem) { return bool(problem.bias); }
 
-template <class T, int kColumns, Rows kRows>
-JK_DEVICE void prefetch_bias(const Problem& problem, Patch<kRows> patch) {
-  if (!problem.bias) return;
-  with_bias<T>(problem, patch, [&](const auto& bias) { bias.template prefetch<kColumns>(patch); });
-}
+  template <class T, Rows kRows, int kColumns, class Visit>
+  static JK_DEVICE void for_each(const Problem& problem, Patch<kRows> patch,
+                                 Fragment<kColumns>& scores, Visit visit) {
+    with_matrix<T>(problem, patch, [&](const auto& bias) { bias.for_each(patch, scores, visit); });
+  }
+
+  template <class T, int kColumns, Rows kRows>
+  static JK_DEVICE void prefetch(const Problem& problem, Patch<kRows> patch) {
+    if (!problem.bias) return;
+    with_matrix<T>(problem, patch,
+                   [&](const auto& bias) { bias.template prefetch<kColumns>(patch); });
+  }
+
+ private:
+  template <class T, Rows kRows, class Run>
+  static JK_DEVICE void with_matrix(const Problem& problem, Patch<kRows> patch, Run run) {
+    const int sequence = problem.sequence(patch.batch, patch.head);
+    if (sizeof(T) == 4 || problem.bias_is_float32) {
+      run(BiasMatrix<float>(problem, sequence));
+    } else {
+      run(BiasMatrix<T>(problem, sequence));
+    }
+  }
+};
 
 }  // namespace jaxkern::attention

@@ -1,8 +1,8 @@
 // The gradients of the bias and of ALiBi's slopes, on every architecture.
 //
-// A block owns one tile of the gradient and steps through all the scores that add to it: those of
-// the batch entries and heads, queries and keys along which the bias is broadcast. So nothing is
-// expanded and nothing added atomically, and the main kernels know nothing of these gradients.
+// A block owns one tile of the gradient and steps through all the scores that add to it. So nothing
+// is expanded and nothing added atomically, and the main kernels know nothing of these gradients.
+#include "attention/bias_share.cuh"
 #include "attention/portable_sm80.cuh"
 #include "attention/score_grads.cuh"
 
@@ -14,6 +14,7 @@ using namespace sm80;
 inline constexpr int kQueries = PartialSums::kTileRows, kKeys = PartialSums::kTileColumns;
 inline constexpr int kWarps = 4, kThreads = kWarps * kWarpSize;
 inline constexpr int kSlabs = kQueries / kWarps / kSlabRows;
+using Share = BiasShare<kQueries, kKeys>;
 
 struct Params {
   Problem problem;
@@ -34,69 +35,11 @@ struct Shared {
   SlabStatistics statistics[2][kQueries / kSlabRows];
 };
 
-// The tiles of scores that one block sums.
-class Share {
- public:
-  struct Term {
-    int batch, head, first_query, first_key;
-  };
-
-  JK_DEVICE explicit Share(const Params& params)
-      : sizes_(params.problem.sizes), sums_(params.sums) {
-    const int across = ceil_div(sums_.columns, kKeys), down = ceil_div(sums_.rows, kQueries);
-    first_column = blockIdx.x % across * kKeys;
-    first_row = blockIdx.x / across % down * kQueries;
-    matrix = blockIdx.x / across / down;
-    key_folds_ = sums_.columns < sizes_.keys ? ceil_div(sizes_.keys, kKeys) : 1;
-    query_folds_ = sums_.rows < sizes_.queries ? ceil_div(sizes_.queries, kQueries) : 1;
-
-    const int part = matrix / sums_.matrices;
-    const int64_t all =
-        int64_t{sizes_.batch * sizes_.heads / sums_.matrices} * query_folds_ * key_folds_;
-    const int64_t first = all * part / sums_.parts;
-    terms = all * (part + 1) / sums_.parts - first;
-    first_key_fold_ = first % key_folds_;
-    first_rows_ = first / key_folds_;
-  }
-
-  JK_DEVICE Term operator[](uint32_t term) const {
-    const uint32_t key_fold = first_key_fold_ + term, rows = first_rows_ + key_fold / key_folds_;
-    const int sequence = sums_.first_sequence(matrix % sums_.matrices) +
-                         sums_.further_sequences(rows / query_folds_);
-    return {sequence / sizes_.heads, sequence % sizes_.heads,
-            first_row + int(rows % query_folds_) * kQueries,
-            first_column + int(key_fold % key_folds_) * kKeys};
-  }
-
-  int matrix;  // Counted through all parts.
-  int first_row, first_column;
-  int terms;
-
- private:
-  const Sizes& sizes_;
-  const PartialSums& sums_;
-  uint32_t key_folds_, query_folds_, first_key_fold_, first_rows_;
-};
-
-JK_DEVICE bool shows_any(const Band& band, Share::Term term) {
-  return band.blocks({term.first_query, term.first_query + kQueries}, kKeys)
-      .contains(term.first_key / kKeys);
-}
-
-template <class Element>
-JK_DEVICE void write_sums(const PartialSums& sums, const Fragment<kKeys>& fragment, int matrix,
-                          int row, int column) {
-  Element* origin = static_cast<Element*>(sums.data) +
-                    (int64_t{matrix} * sums.rows + row) * sums.columns + column;
-  store(fragment, {1, 1},
-        MatrixView<Element>{origin, sums.columns, sums.rows - row, sums.columns - column});
-}
-
 template <class Math, class T = typename Math::Element>
 __global__ void __launch_bounds__(kThreads, 2) bias_grad(const __grid_constant__ Params params) {
   Shared<T>& shared = dynamic_shared<Shared<T>>();
   const Problem& problem = params.problem;
-  const Share share(params);
+  const Share share(problem.sizes, params.sums, blockIdx.x);
   const int panels = ceil_div(problem.sizes.widest_head(), shared.kFeatures);
   const int warp_row = warp_index() * kSlabs * kSlabRows;
 
@@ -107,7 +50,7 @@ __global__ void __launch_bounds__(kThreads, 2) bias_grad(const __grid_constant__
     const Share::Term term = share[step / panels];
     const auto [batch, head, first_query, first_key] = term;
     const Band band = Band::of(problem, batch);
-    if (!shows_any(band, term)) return;
+    if (!term.shows_in(band)) return;
     const int feature = step % panels * shared.kFeatures;
     const int key_head = head / problem.sizes.group_size();
     const auto load_side = [&](auto& tile, const HeadArray& array, int length, int own, int first) {
@@ -124,7 +67,7 @@ __global__ void __launch_bounds__(kThreads, 2) bias_grad(const __grid_constant__
   const auto compute = [&](int step, int stage) {
     const Share::Term term = share[step / panels];
     const Band band = Band::of(problem, term.batch);
-    if (!shows_any(band, term)) return;
+    if (!term.shows_in(band)) return;
     if (step % panels == 0) {
       clear(weights);
       clear(grads);
@@ -153,29 +96,28 @@ __global__ void __launch_bounds__(kThreads, 2) bias_grad(const __grid_constant__
   if (share.terms > 0) for_each_step<2>(share.terms * panels, load, compute);
   repeat<kSlabs>([&](int slab) {
     const int row = share.first_row + warp_row + slab * kSlabRows;
-    if (sizeof(T) == 4 || params.sums.is_float32) {
-      write_sums<float>(params.sums, sums[slab], share.matrix, row, share.first_column);
-    } else {
-      write_sums<T>(params.sums, sums[slab], share.matrix, row, share.first_column);
-    }
+    write_sums<T>(params.sums, sums[slab], share.matrix, row, share.first_column);
+  });
+}
+
+void launch_for(const Pass& pass, const HeadArray& out_grad, const PartialSums& sums,
+                bool is_of_slopes) {
+  const unsigned blocks = Share::count(sums);
+  with_math(pass.problem.type, pass.problem.highest_precision, [&]<class Math>() {
+    launch(bias_grad<Math>, {blocks, kThreads, sizeof(Shared<typename Math::Element>)}, pass.stream,
+           {pass.problem, out_grad, pass.workspace.mask_bits, pass.workspace.statistics, sums,
+            is_of_slopes});
   });
 }
 
 }  // namespace
 
-void bias_grads_sm80(const Pass& pass, const Gradients& gradients) {
-  const auto run = [&](const PartialSums& sums, bool is_of_slopes) {
-    const unsigned blocks =
-        sums.parts * sums.matrices * ceil_div(sums.rows, kQueries) * ceil_div(sums.columns, kKeys);
-    with_math(pass.problem.type, pass.problem.highest_precision, [&]<class Math>() {
-      launch(bias_grad<Math>, {blocks, kThreads, sizeof(Shared<typename Math::Element>)},
-             pass.stream,
-             {pass.problem, gradients.out, pass.workspace.mask_bits, pass.workspace.statistics,
-              sums, is_of_slopes});
-    });
-  };
-  if (gradients.bias.data) run(gradients.bias, false);
-  if (gradients.alibi_slopes.data) run(gradients.alibi_slopes, true);
+void bias_grad_sm80(const Pass& pass, const Gradients& gradients) {
+  launch_for(pass, gradients.out, gradients.bias, /*is_of_slopes=*/false);
+}
+
+void slopes_grad_sm80(const Pass& pass, const Gradients& gradients) {
+  launch_for(pass, gradients.out, gradients.alibi_slopes, /*is_of_slopes=*/true);
 }
 
 }  // namespace jaxkern::attention

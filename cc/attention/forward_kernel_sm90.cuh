@@ -106,7 +106,9 @@ class Consumer {
 
     const Patch<Rows::kQueries> patch = {job_.batch, job_.head, rows().first,
                                          block.index * kBlockKeys};
-    if constexpr (Config::kIsGeneral) prefetch_bias<T, kBlockKeys>(problem_, patch);
+    if constexpr (Config::kIsGeneral && !Config::kStagesBias) {
+      GlobalBias::prefetch<T, kBlockKeys>(problem_, patch);
+    }
     Denominators previous;
     if (starts_tile) {
       previous = denominators();
@@ -118,12 +120,18 @@ class Consumer {
 
     finish<kHasPrevious>(scores);
     shared_.key_ring.release(key_at_);
+    const auto block_at = key_at_;
     key_at_.advance();
     if (Config::kQueriesInRegisters ? starts_tile : is_done()) {
       shared_.query_rings[index_].release(query_at_);
     }
 
-    if constexpr (Config::kIsGeneral) make_scores<T>(problem_, job_.scale, patch, scores);
+    if constexpr (Config::kStagesBias) {
+      make_scores<T>(problem_, job_.scale, patch, scores, shared_.bias_ring.wait(block_at));
+      shared_.bias_ring.release(block_at);
+    } else if constexpr (Config::kIsGeneral) {
+      make_scores<T>(problem_, job_.scale, patch, scores);
+    }
     if (!ready_blocks_.contains(block.index) || block.is_mixed) adjust(patch, block, scores);
     const Exponents exponents = OnlineSoftmax::positive(signed_exponents());
     correction_ = softmax_.raise_maximum(scores, exponents);

@@ -4,16 +4,17 @@
 namespace jaxkern::attention {
 namespace {
 
-template <class T, int kHead, int kGroups, int kKeys, int kBuffers, bool kGeneral = false>
+template <class T, int kHead, int kGroups, int kKeys, int kBuffers, Tier kTier = Tier::kPlain>
 struct Shape {
   using Element = T;
   static constexpr int kHeadSize = kHead;  // Narrower heads are padded with zeros.
   static constexpr int kConsumers = kGroups;
   static constexpr int kBlockKeys = kKeys;
   static constexpr int kStages = kBuffers;
-  static constexpr bool kIsGeneral = kGeneral;  // Or else for plain problems only.
+  static constexpr bool kIsGeneral = kTier != Tier::kPlain;
+  static constexpr bool kStagesBias = kTier == Tier::kStagedBias;
   // Frees the queries' buffer for the next tile at once.
-  static constexpr bool kQueriesInRegisters = kGroups == 2 && kHead <= (kGeneral ? 64 : 128);
+  static constexpr bool kQueriesInRegisters = kGroups == 2 && kHead <= (kIsGeneral ? 64 : 128);
   // Two consumers with narrow heads leave the tensor cores idle anyway.
   static constexpr bool kTakesTurns = kGroups == 3 || kHead > 64;
 };
@@ -38,10 +39,14 @@ template <class T>
 void launch_for(const Pass& pass) {
   const auto run = [&]<class Config>(Config) { forward::launch_kernel<Config>(pass); };
   const int size = pass.problem.sizes.widest_head();
+  if (can_stage_bias(pass.problem)) {
+    if (size <= 64) return run(Shape<T, 64, 2, 128, 3, Tier::kStagedBias>());
+    return run(Shape<T, 128, 2, 128, 2, Tier::kStagedBias>());
+  }
   if (!pass.problem.is_plain()) {
-    if (size <= 64) return run(Shape<T, 64, 2, 128, 3, true>());
-    if (size <= 128) return run(Shape<T, 128, 2, 128, 2, true>());
-    return run(Shape<T, 256, 2, 64, 2, true>());
+    if (size <= 64) return run(Shape<T, 64, 2, 128, 3, Tier::kGeneral>());
+    if (size <= 128) return run(Shape<T, 128, 2, 128, 2, Tier::kGeneral>());
+    return run(Shape<T, 256, 2, 64, 2, Tier::kGeneral>());
   }
   if (size <= 64 && prefers_three_consumers(pass.problem)) return run(Shape<T, 64, 3, 128, 4>());
   if (size <= 64) return run(Shape<T, 64, 2, 128, 4>());

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "attention/schedule.h"
+#include "attention/staged_bias_sm90.cuh"
 #include "attention/stages.h"
 #include "attention/tiles_sm90.cuh"
 #include "sm90/roles.cuh"
@@ -13,7 +14,7 @@ namespace jaxkern::attention::key_stream {
 using namespace sm90;
 
 struct Params {
-  CUtensorMap query, key, value;
+  CUtensorMap query, key, value, bias;
   Problem problem;
   MaskBits mask_bits;
   BlockLists lists;
@@ -48,9 +49,12 @@ using QueryTile = sm90::Tile<typename Config::Element, kWarpgroupRows, Config::k
 template <class Config>
 struct Buffers {
   using KeyTile = sm90::Tile<typename Config::Element, Config::kBlockKeys, Config::kHeadSize>;
+  using BiasTiles = BiasRing<typename Config::Element, kTiling<Config>.tile_rows,
+                             Config::kBlockKeys, Config::kStages>;
 
   KeyTile keys[Config::kStages];
   KeyTile values[Config::kStages];
+  std::conditional_t<Config::kStagesBias, BiasTiles, NoBiasRing> bias_ring;
   Ring<1> query_rings[Config::kConsumers];
   Ring<Config::kStages> key_ring, value_ring;
   Mailbox<Job> jobs;
@@ -61,6 +65,7 @@ struct Buffers {
     for (auto& ring : query_rings) ring.init(1, kWarpsPerGroup);
     key_ring.init(1, kReaders);
     value_ring.init(1, kReaders);
+    bias_ring.init(kReaders);
     jobs.init(kReaders);
   }
 };
@@ -88,6 +93,8 @@ JK_DEVICE void produce(const Params& params, Buffers<Config>& shared, LoadQuerie
        ticket = next_ticket(ticket, params.ticket_counter)) {
     const Job job = make_job<Config>(params, ticket);
     const int key_head = job.head / params.problem.sizes.group_size();
+    const int bias_matrix =
+        Config::kStagesBias ? params.problem.bias_matrix(job.batch, job.head) : 0;
     const auto load_block = [&](auto& tiles, auto& ring, const CUtensorMap& map, int block) {
       const TileSource source = TileSource::of(params.problem.key_lengths, job.band.columns,
                                                job.batch, key_head, block * Config::kBlockKeys);
@@ -112,6 +119,10 @@ JK_DEVICE void produce(const Params& params, Buffers<Config>& shared, LoadQuerie
         }
         query_at.advance();
       }
+      if constexpr (Config::kStagesBias) {
+        shared.bias_ring.load(block_at, params.bias, bias_matrix, job.first_query,
+                              block * Config::kBlockKeys);
+      }
       load_block(shared.values, shared.value_ring, params.value, block);
       block_at.advance();
     }
@@ -134,6 +145,7 @@ Params make_params(const Pass& pass) {
   return {tensor_map(problem.query, kWarpgroupRows),
           tensor_map(problem.key, Config::kBlockKeys),
           tensor_map(problem.value, Config::kBlockKeys),
+          Config::kStagesBias ? tensor_map(problem.bias, kTiling<Config>.tile_rows) : CUtensorMap{},
           problem,
           workspace.mask_bits,
           list_blocks(pass, kTiling<Config>),

@@ -30,7 +30,8 @@ void launch_backward(const Problem& problem, const Gradients& gradients, void* m
   } else {
     (on_hopper ? query_grad_sm90 : query_grad_sm80)(pass, gradients);
   }
-  bias_grads_sm80(pass, gradients);
+  if (gradients.bias.data) (on_hopper ? bias_grad_sm90 : bias_grad_sm80)(pass, gradients);
+  if (gradients.alibi_slopes.data) slopes_grad_sm80(pass, gradients);
 }
 
 }  // namespace jaxkern::attention

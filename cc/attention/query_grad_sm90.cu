@@ -18,6 +18,7 @@ struct Shape {
   static constexpr int kBlockKeys = kHead <= 64 ? 128 : 64;
   static constexpr int kStages = 4;
   static constexpr bool kIsGeneral = true;
+  static constexpr bool kStagesBias = false;
 };
 
 struct GradParams : Params {
@@ -79,7 +80,7 @@ JK_DEVICE void consume(const GradParams& params, Shared<Config>& shared, int ind
       const Patch<Rows::kQueries> patch = {fresh(job.batch), job.head, fresh(first_query),
                                            block.index * kBlockKeys};
       Differentiation{problem, params.mask_bits, job.band, job.scale}.run_in_parts<T>(
-          patch, block.is_mixed, shared.statistics[index] + warp, products, grads,
+          patch, block.is_mixed, shared.statistics[index] + warp, products, grads, GlobalBias(),
           [&](int column, auto, auto&, auto& part) { score_grads.set_part(column, part); });
 
       start_adding_product<kBlockKeys>(sums, score_grads, keys.columns());

@@ -45,9 +45,11 @@ struct Differentiation {
 
   // Turns `products` into weights and `grads`, which are out_grad @ values.T, into the gradient.
   // The weights have yet to pass through drop().
-  template <class T, Upstream kUpstream = Upstream::kProducts, Rows kRows, int kColumns>
+  template <class T, Upstream kUpstream = Upstream::kProducts, Rows kRows, int kColumns,
+            class Bias = GlobalBias>
   JK_DEVICE void run(Patch<kRows> patch, bool is_mixed, const SlabStatistics* statistics,
-                     Fragment<kColumns>& products, Fragment<kColumns>& grads) const {
+                     Fragment<kColumns>& products, Fragment<kColumns>& grads,
+                     Bias bias = {}) const {
     const auto each_query = [&](Statistic which) {
       return spread<kRows, kColumns>(statistics, which);
     };
@@ -62,7 +64,7 @@ struct Differentiation {
         grads.combine(products, [](float grad, float tanh) { return grad * fmaf(tanh, -tanh, 1); });
       }
     }
-    add_biases<T>(problem, scale, patch, products);
+    add_biases<T>(problem, scale, patch, products, bias);
 
     const Exponents exponents = Exponents::of(problem, scale);
     products.combine(each_query(&SlabStatistics::log_sum), [&](float score, float log_sum) {
@@ -80,16 +82,16 @@ struct Differentiation {
 
   // The same in parts, each of which frees registers for the options' work on the next. Calls
   // take(first column, patch, weights, gradient) for each.
-  template <class T, Rows kRows, int kColumns, class Take>
+  template <class T, int kWidest = 64, Rows kRows, int kColumns, class Bias, class Take>
   JK_DEVICE void run_in_parts(Patch<kRows> patch, bool is_mixed, const SlabStatistics* statistics,
                               const Fragment<kColumns>& products, const Fragment<kColumns>& grads,
-                              Take take) const {
-    constexpr int kPart = std::min(kColumns, 64);
+                              Bias bias, Take take) const {
+    constexpr int kPart = std::min(kColumns, kWidest);
 #pragma unroll
     for (int column = 0; column < kColumns; column += kPart) {
       auto weights = products.template part<kPart>(column);
       auto score_grads = grads.template part<kPart>(column);
-      run<T>(patch, is_mixed, statistics, weights, score_grads);
+      run<T>(patch, is_mixed, statistics, weights, score_grads, bias);
       take(column, patch, weights, score_grads);
       patch.first_column += kPart;
       if constexpr (patch.kIsTransposed) statistics += kPart / kSlabRows;

@@ -52,16 +52,14 @@ JK_DEVICE void saturate(const Problem& problem, float scale, Fragment<kColumns>&
 }
 
 // Takes products, or what saturate() made of them.
-template <class T, Rows kRows, int kColumns>
+template <class T, Rows kRows, int kColumns, class Bias>
 JK_DEVICE void add_biases(const Problem& problem, float scale, Patch<kRows> patch,
-                          Fragment<kColumns>& scores) {
+                          Fragment<kColumns>& scores, Bias biases) {
   float factor = problem.softcap ? problem.softcap : scale;
-  if (problem.bias) {
-    with_bias<T>(problem, patch, [&](const auto& matrix) {
-      matrix.for_each(patch, scores, [=](float& score, float bias) {
-        // -inf hides even a product that is not finite.
-        score = bias == -kInfinity ? bias : fmaf(score, factor, bias);
-      });
+  if (Bias::is_given(problem)) {
+    biases.template for_each<T>(problem, patch, scores, [=](float& score, float bias) {
+      // -inf hides even a product that is not finite.
+      score = bias == -kInfinity ? bias : fmaf(score, factor, bias);
     });
     factor = 1;
   }
@@ -74,11 +72,11 @@ JK_DEVICE void add_biases(const Problem& problem, float scale, Patch<kRows> patc
 }
 
 // Leaves scores that lack only the factor of Exponents::of().
-template <class T, Rows kRows, int kColumns>
+template <class T, Rows kRows, int kColumns, class Bias = GlobalBias>
 JK_DEVICE void make_scores(const Problem& problem, float scale, Patch<kRows> patch,
-                           Fragment<kColumns>& products) {
+                           Fragment<kColumns>& products, Bias bias = {}) {
   if (problem.softcap) saturate<T>(problem, scale, products);
-  add_biases<T>(problem, scale, patch, products);
+  add_biases<T>(problem, scale, patch, products, bias);
 }
 
 }  // namespace jaxkern::attention

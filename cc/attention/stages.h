@@ -30,6 +30,8 @@ void convert_sums(const Pass& pass, const Gradients& gradients);
 void query_grad_sm90(const Pass& pass, const Gradients& gradients);
 void query_grad_sm80(const Pass& pass, const Gradients& gradients);
 void key_grads_sm80(const Pass& pass, const Gradients& gradients);
-void bias_grads_sm80(const Pass& pass, const Gradients& gradients);
+void bias_grad_sm90(const Pass& pass, const Gradients& gradients);
+void bias_grad_sm80(const Pass& pass, const Gradients& gradients);
+void slopes_grad_sm80(const Pass& pass, const Gradients& gradients);
 
 }  // namespace jaxkern::attention

@@ -40,6 +40,10 @@ constexpr PortableShape portable_backward_shape(Rows rows, int element_bytes, in
   return {rows, 4, 2, 32};
 }
 
+// Hopper's kernels come without the code of the options that change or hide single scores, with
+// it, and with it and a bias that passes through shared memory.
+enum class Tier { kPlain, kGeneral, kStagedBias };
+
 struct HopperBackwardShape {
   int keys;     // That a thread block owns.
   int queries;  // That it takes in one step.

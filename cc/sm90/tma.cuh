@@ -11,6 +11,7 @@ struct TileOrigin {
   int row;
   int inner;
   int outer;
+  int column = 0;
 };
 
 template <class T, int kRows, int kColumns>
@@ -21,8 +22,8 @@ JK_DEVICE void load_tile(Tile<T, kRows, kColumns>& tile, const CUtensorMap& sour
     asm volatile(
         "cp.async.bulk.tensor.4d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
         " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(tile.panels[panel])),
-        "l"(&source), "r"(panel * kPanelColumns), "r"(origin.row), "r"(origin.inner),
-        "r"(origin.outer), "r"(filled.address())
+        "l"(&source), "r"(origin.column + panel * kPanelColumns), "r"(origin.row),
+        "r"(origin.inner), "r"(origin.outer), "r"(filled.address())
         : "memory");
   }
 }
@@ -34,7 +35,8 @@ JK_DEVICE void prefetch_tile(const CUtensorMap& source, TileOrigin origin) {
   for (int panel = 0; panel < TileType::kPanels; ++panel) {
     asm volatile(
         "cp.async.bulk.prefetch.tensor.4d.L2.global.tile [%0, {%1, %2, %3, %4}];" ::"l"(&source),
-        "r"(panel * kPanelColumns), "r"(origin.row), "r"(origin.inner), "r"(origin.outer));
+        "r"(origin.column + panel * kPanelColumns), "r"(origin.row), "r"(origin.inner),
+        "r"(origin.outer));
   }
 }
 
