@@ -120,9 +120,12 @@ struct Problem {
   JK_HOST_DEVICE bool has_lengths() const { return query_lengths.array || key_lengths.array; }
   JK_HOST_DEVICE bool is_sparse() const { return mask || query_segments; }
   JK_HOST_DEVICE bool adds_to_scores() const { return bias || alibi_slopes; }
+  JK_HOST_DEVICE bool changes_scores() const {
+    return adds_to_scores() || softcap || dropout.seeds;
+  }
 
   // Whether kernels without the code of the other options can serve it.
-  bool is_plain() const { return !is_sparse() && !adds_to_scores() && !softcap && !dropout.seeds; }
+  bool is_plain() const { return !is_sparse() && !changes_scores(); }
 
   bool has_uneven_tiles() const {
     return is_sparse() || has_lengths() || std::min(window.left, window.right) < Window::kUnbounded;

@@ -205,14 +205,17 @@ class Consumer {
         bool has_previous = false;
 #pragma unroll 1
         do {
-          Step step = score_with_options();
+          const Block block = job_.walk[job_.step];
+          const bool has_options =
+              Config::kStagesBias || block.is_mixed || params_.problem.changes_scores();
+          Step step = has_options ? score_with_options(block) : score_plainly(block.index);
           has_previous ? add_up<true>(step) : add_up<false>(step);
           has_previous = true;
         } while (job_.steps > 0);
       } else {
-        add_up</*kHasPrevious=*/false>(score_plainly());
+        add_up</*kHasPrevious=*/false>(score_plainly(job_.step));
 #pragma unroll 1
-        while (job_.steps > 0) add_up</*kHasPrevious=*/true>(score_plainly());
+        while (job_.steps > 0) add_up</*kHasPrevious=*/true>(score_plainly(job_.step));
       }
 
       QueryGrad query_grad;
@@ -298,17 +301,15 @@ class Consumer {
                                             adds_to_grads);
   }
 
-  JK_DEVICE Step score_with_options() {
+  JK_DEVICE Step score_with_options(Block block) {
     const Problem& problem = params_.problem;
-    const Block block = job_.walk[job_.step];
     Step step;
     step.first_query = block.index * D::kQueries;
     Scores products, grads;
     shared_.query_ring.wait(query_at_);
     start_scores(products, grads, /*adds_to_grads=*/false);
     const Patch<Rows::kKeys> patch = patch_at(step.first_query);
-    // Wider parts of 128 columns spill beside a staged bias.
-    constexpr int kPart = Config::kStagesBias && D::kScoreColumns > 64 ? 32 : 64;
+    constexpr int kPart = D::kScoreColumns > 64 ? 32 : 64;  // The widest that does not spill.
     const auto differentiate = [&](auto bias) {
       finish<0>(products, grads);
       Differentiation{problem, params_.workspace.mask_bits, job_.band, job_.scale}
@@ -331,7 +332,7 @@ class Consumer {
   }
 
   // The same without options, which lets the exponentials overlap the second product.
-  JK_DEVICE Step score_plainly() {
+  JK_DEVICE Step score_plainly(int block) {
     shared_.query_ring.wait(query_at_);
     const auto each_query = [&](Statistic which) {
       return spread<Rows::kKeys, D::kScoreColumns>(statistics(), which);
@@ -352,7 +353,7 @@ class Consumer {
     weights.combine(log_sums, [=](float score, float log_sum) {
       return fast_exp2(fmaf(score, factor, -log_sum));
     });
-    const int first_query = job_.step * D::kQueries;
+    const int first_query = block * D::kQueries;
     hide_outside(job_.band, patch_at(first_query), weights, 0);
 
     finish<0>(score_grads);
