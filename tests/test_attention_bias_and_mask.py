@@ -56,11 +56,11 @@ def test_bias_gradient_summed_in_many_parts(implementation, axes):
 @pytest.mark.parametrize(("D", "dtype"), [(64, jnp.bfloat16), (72, jnp.float16)])
 def test_bias_with_more_tiles_than_multiprocessors(implementation, axes, D, dtype):
     # Each batch entry hides other tiles, and some tiles are hidden from all.
-    arrays = inputs(700, 650, 6, 2, D, batch=(3,), dtype=dtype)
+    arrays = inputs(520, 650, 8, 8, D, batch=(4,), dtype=dtype)
     arrays["bias"] = normal(broadcast_shape(axes, arrays), dtype)
-    arrays["query_offset"] = np.array([0, 200, -300], np.int32)
-    arrays["query_seq_lengths"] = np.array([700, 390, 641], np.int32)
-    arrays["key_value_seq_lengths"] = np.array([333, 650, 128], np.int32)
+    arrays["query_offset"] = np.array([0, 200, -300, 60], np.int32)
+    arrays["query_seq_lengths"] = np.array([520, 390, 513, 1], np.int32)
+    arrays["key_value_seq_lengths"] = np.array([333, 650, 128, 600], np.int32)
     check(arrays, implementation, is_causal=True)
 
 
@@ -171,3 +171,20 @@ def test_mask_with_empty_full_and_mixed_tiles(implementation, over, D, is_causal
     else:
         arrays = inputs(T, S, len(masks), 3, D, batch=(1,)) | {"mask": masks}
     check(arrays, implementation, is_causal=is_causal)
+
+
+@gpu
+@pytest.mark.parametrize(
+    ("D", "axes", "dtype"),
+    [(64, "11TS", jnp.bfloat16), (128, "BHTS", jnp.bfloat16), (64, "1H1S", np.float32)],
+)
+@pytest.mark.parametrize("over", ["batch", "heads"])
+def test_bias_gradient_under_empty_full_and_mixed_tiles(implementation, over, D, axes, dtype):
+    masks = tile_patterns(400, 461)
+    if over == "batch":
+        arrays = inputs(400, 461, 1, D=D, batch=(len(masks),)) | {"mask": masks[:, None]}
+    else:
+        arrays = inputs(400, 461, len(masks), 3, D, batch=(1,)) | {"mask": masks}
+    arrays["bias"] = normal(broadcast_shape(axes, arrays), dtype)
+    # The band of the last queries then starts past the first block.
+    check(arrays, implementation, local_window_size=(200, 461))

@@ -36,6 +36,8 @@ BAD_VALUES = [
     ({"segment_ids": (zeros(2, 5, dtype=int),) * 2}, r"\(2, 7\), one id per key.*\(2, 5\)"),
     ({"segment_ids": (zeros(2, 5, dtype=int),) * 3}, "a pair of arrays.*tuple of 3"),
     ({"softcap": 0}, "softcap must be positive.*0"),
+    ({"softcap": 1e39}, "softcap must lie in"),
+    ({"softcap": 1e-50}, "softcap must lie in"),
     ({"alibi_slopes": zeros(2)}, r"alibi_slopes must have the shape \(4,\).*\(2,\)"),
     ({"sinks": zeros(2, 4)}, r"sinks must have the shape \(4,\).*\(2, 4\)"),
     ({"dropout_rate": 1}, r"\[0, 1\).*1"),

@@ -8,11 +8,12 @@ from attention_options import BROADCASTS, OPTIONS, broadcast_shape, with_options
 from attention_trial import EDGES, check, inputs
 
 
-def draw(rng, dtype):
+def draw(rng, dtype, widest=256):
     """The arrays and the static options of one call."""
     T, S = (int(rng.choice([rng.choice(EDGES), rng.integers(1, 420)])) for _ in range(2))
     batch, K, group = (int(x) for x in rng.integers(1, 4, 3))
     D, E = (int(rng.choice([rng.choice([64, 128, 256]), rng.integers(1, 257)])) for _ in range(2))
+    D, E = min(D, widest), min(E, widest)
     seed = int(rng.integers(2**32))
     arrays = inputs(T, S, K * group, K, D, D if rng.random() < 0.6 else E, (batch,), dtype, seed)
     share = rng.choice([0.1, 0.3, 0.6])
@@ -44,6 +45,17 @@ def test_random_call(implementation, seed):
     dtype = (jnp.bfloat16, jnp.float16)[seed % 2]
     arrays, options = draw(np.random.default_rng(seed), dtype)
     check(arrays, implementation, **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("attention_path")
+@pytest.mark.parametrize("seed", range(10))
+def test_random_call_with_a_bias_for_every_score(implementation, seed):
+    # Hopper has kernels of its own for these, which the draws above seldom reach.
+    rng, dtype = np.random.default_rng([16, seed]), (jnp.bfloat16, jnp.float16)[seed % 2]
+    arrays, options = draw(rng, dtype, widest=128)
+    shape = broadcast_shape(rng.choice(["BHTS", "1HTS", "B1TS", "11TS"]), arrays)
+    check(arrays | {"bias": rng.standard_normal(shape).astype(dtype)}, implementation, **options)
 
 
 @pytest.mark.parametrize("seed", seeds(2, 12))

@@ -91,7 +91,7 @@ def test_empty_arrays(T, S, B):
         ({"local_window_size": -1}, ValueError, "none negative"),
         ({"dropout_rate": 1.0}, ValueError, r"\[0, 1\)"),
         ({"dropout_rate": 0.5}, ValueError, "needs a key"),
-        ({"causal": True}, TypeError, "unexpected keyword argument 'causal'"),
+        ({"causal": True}, TypeError, "attention has no option 'causal'.*is_causal"),
     ],
     ids=lambda x: "-".join(x) if isinstance(x, dict) else "",
 )

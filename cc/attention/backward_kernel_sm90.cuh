@@ -79,13 +79,13 @@ struct Shared : Division<Config> {
   using QueryTile = sm90::Tile<T, D::kQueries, Config::kHeadSize>;
   using ScoreTile = sm90::Tile<T, D::kKeys, D::kQueries>;
   using StepStatistics = SlabStatistics[D::kQueries / kSlabRows];
-  using BiasTile = BiasRing<T, D::kQueries, kWarpgroupRows, 1>;
+  using BiasTiles = BiasRing<T, D::kQueries, kWarpgroupRows, 1>;
 
   KeyTile keys, values;
   QueryTile queries[Config::kStages], out_grads[Config::kStages];
   ScoreTile scores[2][D::kSharesKeys ? 2 : 1];  // The gradients, then any weights.
   // One for each consumer's keys, so that the two need not run in step.
-  std::conditional_t<Config::kStagesBias, BiasTile, NoBiasRing> bias_rings[2];
+  std::conditional_t<Config::kStagesBias, BiasTiles, NoBiasRing> bias_rings[2];
   StepStatistics statistics[Config::kStages];
   Ring<1> key_ring;
   Ring<Config::kStages> query_ring;

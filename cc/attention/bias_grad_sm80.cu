@@ -20,6 +20,7 @@ struct Params {
   Problem problem;
   HeadArray out_grad;
   MaskBits mask_bits;
+  BlockMap blocks;
   Statistics statistics;
   PartialSums sums;
   bool is_of_slopes;
@@ -50,7 +51,7 @@ __global__ void __launch_bounds__(kThreads, 2) bias_grad(const __grid_constant__
     const Share::Term term = share[step / panels];
     const auto [batch, head, first_query, first_key] = term;
     const Band band = Band::of(problem, batch);
-    if (!term.shows_in(band)) return;
+    if (term.coverage(params.blocks, band) == kNone) return;
     const int feature = step % panels * shared.kFeatures;
     const int key_head = head / problem.sizes.group_size();
     const auto load_side = [&](auto& tile, const HeadArray& array, int length, int own, int first) {
@@ -67,7 +68,8 @@ __global__ void __launch_bounds__(kThreads, 2) bias_grad(const __grid_constant__
   const auto compute = [&](int step, int stage) {
     const Share::Term term = share[step / panels];
     const Band band = Band::of(problem, term.batch);
-    if (!term.shows_in(band)) return;
+    const Coverage coverage = term.coverage(params.blocks, band);
+    if (coverage == kNone) return;
     if (step % panels == 0) {
       clear(weights);
       clear(grads);
@@ -82,7 +84,7 @@ __global__ void __launch_bounds__(kThreads, 2) bias_grad(const __grid_constant__
       const int row = warp_row + slab * kSlabRows;
       const Patch<Rows::kQueries> patch = {term.batch, term.head, term.first_query + row,
                                            term.first_key};
-      differentiation.run<T, Upstream::kBias>(patch, problem.is_sparse(),
+      differentiation.run<T, Upstream::kBias>(patch, coverage == kSome,
                                               shared.statistics[stage] + row / kSlabRows,
                                               weights[slab], grads[slab]);
       if (params.is_of_slopes) {
@@ -105,8 +107,8 @@ void launch_for(const Pass& pass, const HeadArray& out_grad, const PartialSums& 
   const unsigned blocks = Share::count(sums);
   with_math(pass.problem.type, pass.problem.highest_precision, [&]<class Math>() {
     launch(bias_grad<Math>, {blocks, kThreads, sizeof(Shared<typename Math::Element>)}, pass.stream,
-           {pass.problem, out_grad, pass.workspace.mask_bits, pass.workspace.statistics, sums,
-            is_of_slopes});
+           {pass.problem, out_grad, pass.workspace.mask_bits, map_blocks(pass, Share::tiling()),
+            pass.workspace.statistics, sums, is_of_slopes});
   });
 }
 

@@ -30,16 +30,20 @@ struct Params {
   CUtensorMap query, key, value, out_grad, bias;
   Problem problem;
   MaskBits mask_bits;
+  BlockMap blocks;
   Statistics statistics;
   PartialSums sums;
 };
 
-// One sequence's scores. A hidden one is sent only to end its tile, and neither ends the kernel.
+// One sequence's scores. Hidden ones are sent only if they end a tile. Step{} ends the kernel.
 struct Step {
-  bool is_visible, ends_tile;
+  Coverage coverage;
+  bool ends_tile;
   int batch, head, matrix, first_query, first_key;
   float scale;
   Band band;
+
+  JK_DEVICE bool is_visible() const { return coverage != kNone; }
 };
 
 template <class Config>
@@ -104,17 +108,18 @@ JK_DEVICE void produce(const Params& params, Shared<Config>& shared) {
     for (int index = 0; index < max(share.terms, 1); ++index) {
       const auto term = share[index];
       const Band band = Band::of(problem, term.batch);
-      const Step step = {.is_visible = index < share.terms && term.shows_in(band),
-                         .ends_tile = index + 1 >= share.terms,
-                         .batch = term.batch,
-                         .head = term.head,
-                         .matrix = share.matrix,
-                         .first_query = term.first_query,
-                         .first_key = term.first_key,
-                         .scale = problem.scale[term.batch],
-                         .band = band};
-      if (step.is_visible || step.ends_tile) shared.steps.send(step_at, step);
-      if (!step.is_visible) continue;
+      const Step step = {
+          .coverage = index < share.terms ? term.coverage(params.blocks, band) : kNone,
+          .ends_tile = index + 1 >= share.terms,
+          .batch = term.batch,
+          .head = term.head,
+          .matrix = share.matrix,
+          .first_query = term.first_query,
+          .first_key = term.first_key,
+          .scale = problem.scale[term.batch],
+          .band = band};
+      if (step.is_visible() || step.ends_tile) shared.steps.send(step_at, step);
+      if (!step.is_visible()) continue;
       load(params, shared, step, at);
       at.advance();
       if (has_bias) continue;
@@ -154,7 +159,7 @@ JK_DEVICE void consume(const Params& params, Shared<Config>& shared, int index) 
       const Patch<Rows::kQueries> patch = {step.batch, step.head, step.first_query + row,
                                            step.first_key + column};
       Differentiation{problem, params.mask_bits, step.band, step.scale}.run<T, Upstream::kBias>(
-          patch, problem.is_sparse(), shared.statistics[at.stage] + row / kSlabRows, products,
+          patch, step.coverage == kSome, shared.statistics[at.stage] + row / kSlabRows, products,
           grads, bias);
       sums[part].combine(grads, std::plus());
     });
@@ -163,9 +168,9 @@ JK_DEVICE void consume(const Params& params, Shared<Config>& shared, int index) 
     at.advance();
   };
 
-  for (Step step; step = shared.steps.receive(step_at), step.is_visible || step.ends_tile;) {
-    if (step.is_visible) add(step);
-    has_bias |= step.is_visible;
+  for (Step step; step = shared.steps.receive(step_at), step.is_visible() || step.ends_tile;) {
+    if (step.is_visible()) add(step);
+    has_bias |= step.is_visible();
     if (!step.ends_tile) continue;
     if (has_bias) {
       shared.bias_ring.release(bias_at);
@@ -199,10 +204,9 @@ void bias_grad_sm90(const Pass& pass, const Gradients& gradients) {
            Params{tensor_map(problem.query, kQueries), tensor_map(problem.key, Config::kKeys),
                   tensor_map(problem.value, Config::kKeys), tensor_map(gradients.out, kQueries),
                   tensor_map(problem.bias, kQueries), problem, pass.workspace.mask_bits,
-                  pass.workspace.statistics, sums});
+                  map_blocks(pass, Config::Share::tiling()), pass.workspace.statistics, sums});
   };
-  const bool folds = sums.rows < problem.sizes.queries || sums.columns < problem.sizes.keys;
-  if (folds || !can_stage_bias(problem)) return bias_grad_sm80(pass, gradients);
+  if (!can_stage_bias(problem)) return bias_grad_sm80(pass, gradients);
   with_floating_type<2>(problem.type, [&]<class T>() {
     problem.sizes.widest_head() <= 64 ? run(Shape<T, 64>()) : run(Shape<T, 128>());
   });

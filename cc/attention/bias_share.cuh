@@ -13,10 +13,12 @@ class BiasShare {
   struct Term {
     int batch, head, first_query, first_key;
 
-    JK_DEVICE bool shows_in(const Band& band) const {
-      return band.blocks({first_query, first_query + kQueries}, kKeys).contains(first_key / kKeys);
+    JK_DEVICE Coverage coverage(const BlockMap& map, const Band& band) const {
+      return map.at(tiling(), band, batch, head, first_query / kQueries, first_key / kKeys);
     }
   };
+
+  static JK_HOST_DEVICE Tiling tiling() { return {Rows::kQueries, kQueries, kKeys}; }
 
   static JK_HOST_DEVICE int count(const PartialSums& sums) {
     return sums.parts * sums.matrices * ceil_div(sums.rows, kQueries) *

@@ -62,9 +62,6 @@ __global__ void __launch_bounds__(kPackWarps* kWarpSize)
   }
 }
 
-// How much of a block is visible. Where several options are given, the least counts.
-enum Coverage { kNone, kSome, kAll };
-
 JK_DEVICE Coverage mask_coverage(const MaskBits& bits, int matrix, Range queries, Range keys) {
   // A lane reads half a square at a time.
   const uint32_t across = keys.size() / kSlabRows * 2, halves = queries.size() / kSlabRows * across;
@@ -106,10 +103,11 @@ struct ListParams {
   MaskBits bits;
   Tiling tiling;
   BlockLists lists;
+  bool closes_gaps;
 };
 
 JK_DEVICE Coverage coverage(const ListParams& params, int batch, int head, int tile, int block) {
-  const auto& [problem, bits, tiling, lists] = params;
+  const auto& [problem, bits, tiling, lists, closes_gaps] = params;
   const Range rows = tiling.rows_of(tile);
   const Range columns = {block * tiling.block_columns, (block + 1) * tiling.block_columns};
   const bool is_transposed = tiling.rows == Rows::kKeys;
@@ -133,7 +131,7 @@ JK_DEVICE Coverage coverage(const ListParams& params, int batch, int head, int t
 // A thread block takes a tile. Its warps judge the blocks, and one then closes up the gaps.
 __global__ void __launch_bounds__(kWarpSize* kWarpSize)
     list(const __grid_constant__ ListParams params) {
-  const auto& [problem, bits, tiling, lists] = params;
+  const auto& [problem, bits, tiling, lists, closes_gaps] = params;
   const int tile = blockIdx.x % lists.tiles, sequence = blockIdx.x / lists.tiles;
   const int batch = sequence / lists.heads, head = sequence % lists.heads;
   const Range blocks =
@@ -146,7 +144,7 @@ __global__ void __launch_bounds__(kWarpSize* kWarpSize)
     if (lane_index() == 0) entries[i] = found;
   }
   __syncthreads();
-  if (warp_index() != 0) return;
+  if (!closes_gaps || warp_index() != 0) return;
 
   int kept = 0;
   for (int first = 0; first < blocks.size(); first += kWarpSize) {
@@ -163,6 +161,20 @@ __global__ void __launch_bounds__(kWarpSize* kWarpSize)
   }
 }
 
+BlockLists judge_blocks(const Pass& pass, Tiling tiling, bool closes_gaps) {
+  const auto& [problem, workspace, stream] = pass;
+  if (!problem.is_sparse()) return {};
+  const BlockLists lists = tiling.lists(problem.sizes, problem.mask, workspace.list_memory);
+  const unsigned tiles = problem.sizes.batch * lists.heads * lists.tiles;
+  if (size_t{tiles} * lists.capacity > workspace.list_entries) {
+    throw std::logic_error("the workspace has no room for this kernel's lists of blocks");
+  }
+  const unsigned warps = std::min(tiling.blocks(problem.sizes), kWarpSize);
+  launch(list, {tiles, warps * kWarpSize}, stream,
+         {problem, workspace.mask_bits, tiling, lists, closes_gaps});
+  return lists;
+}
+
 }  // namespace
 
 void pack_mask(const Pass& pass) {
@@ -175,16 +187,11 @@ void pack_mask(const Pass& pass) {
 }
 
 BlockLists list_blocks(const Pass& pass, Tiling tiling) {
-  const auto& [problem, workspace, stream] = pass;
-  if (!problem.is_sparse()) return {};
-  const BlockLists lists = tiling.lists(problem.sizes, problem.mask, workspace.list_memory);
-  const unsigned tiles = problem.sizes.batch * lists.heads * lists.tiles;
-  if (size_t{tiles} * lists.capacity > workspace.list_entries) {
-    throw std::logic_error("the workspace has no room for this kernel's lists of blocks");
-  }
-  const unsigned warps = std::min(tiling.blocks(problem.sizes), kWarpSize);
-  launch(list, {tiles, warps * kWarpSize}, stream, {problem, workspace.mask_bits, tiling, lists});
-  return lists;
+  return judge_blocks(pass, tiling, /*closes_gaps=*/true);
+}
+
+BlockMap map_blocks(const Pass& pass, Tiling tiling) {
+  return {judge_blocks(pass, tiling, /*closes_gaps=*/false)};
 }
 
 }  // namespace jaxkern::attention

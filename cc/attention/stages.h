@@ -15,6 +15,7 @@ void pack_mask(const Pass& pass);
 
 // Fills the lists for a kernel that is about to run. Without mask and segments there are none.
 BlockLists list_blocks(const Pass& pass, Tiling tiling);
+BlockMap map_blocks(const Pass& pass, Tiling tiling);
 
 void forward_sm90(const Pass& pass);
 void forward_sm80(const Pass& pass);

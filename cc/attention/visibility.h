@@ -132,4 +132,19 @@ struct Tiling {
   }
 };
 
+// How much of a block a mask and segments leave visible. Of the two, the least counts.
+enum Coverage { kNone, kSome, kAll };
+
+// For a kernel that looks blocks up. A tile's list holds the Coverage of each block of its band.
+struct BlockMap {
+  BlockLists lists;
+
+  JK_HOST_DEVICE Coverage at(const Tiling& tiling, const Band& band, int batch, int head, int tile,
+                             int block) const {
+    const Range blocks = band.blocks(tiling.rows_of(tile), tiling.block_columns);
+    if (!blocks.contains(block)) return kNone;
+    return lists.entries ? Coverage(lists.of(batch, head, tile)[1 + block - blocks.begin]) : kAll;
+  }
+};
+
 }  // namespace jaxkern::attention

@@ -79,6 +79,11 @@ def softcap(value: Any) -> float | None:
         return None
     if number("softcap", value) <= 0:
         raise ValueError(f"softcap must be positive, but got {value}. Pass None for no cap.")
+    if not 1e-30 <= value <= 1e30:
+        raise ValueError(
+            f"softcap must lie in [1e-30, 1e30], since it divides and multiplies in float32, but "
+            f"got {value}. Pass None for no cap."
+        )
     return float(value)
 
 

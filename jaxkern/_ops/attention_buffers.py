@@ -23,7 +23,7 @@ _MAX_RUNS = 7
 # The arrays whose last axis is a head's features, as is that of their gradients.
 _FEATURES = ("query", "key", "value", "qkv", "kv", "out")
 
-# One thread block sums one such tile of score gradients.
+# Queries and keys that a gradient sums over are folded into one such tile.
 _TILE_ROWS, _TILE_COLUMNS = 128, 64
 # Four for each multiprocessor of an H100. A constant, so that the sums' order is one too.
 _ENOUGH_BLOCKS = 528

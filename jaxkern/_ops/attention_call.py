@@ -99,12 +99,12 @@ def _attributes(options: Options) -> dict[str, bool | int | float]:
         "softcap": options.softcap,
         "dropout_rate": options.dropout_rate or None,
         "reproducible": options.reproducible or None,
-        "highest_precision": _exceeds_tf32(options.precision) or None,
+        "highest_precision": exceeds_tf32(options.precision) or None,
     }
     return {name: value for name, value in values.items() if value is not None}
 
 
-def _exceeds_tf32(precision: Any) -> bool:
+def exceeds_tf32(precision: Any) -> bool:
     """Whether a canonical precision asks for more bits of an operand than TF32 keeps."""
     if isinstance(precision, DotAlgorithmPreset):
         return "_X" in precision.name or precision.name.startswith(("F32", "F64"))

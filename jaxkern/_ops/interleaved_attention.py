@@ -1,6 +1,7 @@
 """Fused attention over MXNet's interleaved projections: the functions and their declarations."""
 
 import functools
+import inspect
 from typing import Any, Literal, overload
 
 import jax
@@ -11,6 +12,7 @@ from jaxkern._ops import attention_buffers, attention_call, packed
 from jaxkern.reference import interleaved_attention as reference
 
 _QUERY_AXES = "queries sequences heads head_size"
+_OPTIONS = inspect.getfullargspec(attention_call.attend).kwonlyargs
 
 _declare = functools.partial(
     attention_call.declare,
@@ -102,6 +104,10 @@ def _attend(
     operation: Operation, inputs: Arrays, queries: int, source: jax.Array, options: dict[str, Any]
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
     """`source` is the input that holds the keys."""
+    if unknown := sorted(options.keys() - _OPTIONS):
+        raise TypeError(
+            f"{operation.name} has no option {unknown[0]!r}. It takes {', '.join(_OPTIONS)}."
+        )
     *leading, keys, batch, heads, _, head_size = source.shape
     query = jax.ShapeDtypeStruct((*leading, batch, queries, heads, head_size), source.dtype)
     out, residual = attention_call.attend(operation, inputs, query, keys, **options)

@@ -39,7 +39,7 @@ def _uncovered(operands: Shaped, options: reference.Options) -> str | None:
 
 
 def _attributes(options: reference.Options) -> dict[str, bool]:
-    return {"highest_precision": attention_call._exceeds_tf32(options.precision)}
+    return {"highest_precision": attention_call.exceeds_tf32(options.precision)}
 
 
 _SELFATT_QK = _Product(
