@@ -23,8 +23,10 @@ NB_MODULE(_kernels, module) {
 
   module.def("handlers", [] {
     nb::dict handlers;
-    for (const auto& family : {ffi::attention_targets(), ffi::merge_targets(),
-                               ffi::interleaved_targets(), ffi::rowwise_targets()}) {
+    for (const auto& family :
+         {ffi::attention_targets(), ffi::merge_targets(), ffi::interleaved_targets(),
+          ffi::rowwise_targets(), ffi::pointwise_targets(), ffi::cache_targets(),
+          ffi::quantized_targets()}) {
       for (const auto& [name, handler] : family) {
         handlers[name] = nb::capsule(reinterpret_cast<void*>(handler));
       }

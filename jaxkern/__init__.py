@@ -4,15 +4,21 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from jaxkern import interleaved
+from jaxkern import inference, interleaved
 from jaxkern._mechanism.dispatch import FallbackWarning
 from jaxkern._mechanism.primitive import export_checks
+from jaxkern._ops.activation import bias_activation, gated_activation
+from jaxkern._ops.append_kv import append_kv
 from jaxkern._ops.attention import dot_product_attention
 from jaxkern._ops.attention_softmax import attention_softmax
 from jaxkern._ops.cross_entropy import cross_entropy
+from jaxkern._ops.decode_attention import decode_attention
 from jaxkern._ops.linear_cross_entropy import linear_cross_entropy
 from jaxkern._ops.merge import merge_attention
 from jaxkern._ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from jaxkern._ops.quantization import QuantizedWeight, dequantize, quantize
+from jaxkern._ops.quantized_matmul import quantized_matmul
+from jaxkern._ops.rope import rope
 from jaxkern._ops.softmax import log_softmax, softmax
 
 if TYPE_CHECKING:
@@ -23,18 +29,28 @@ __version__ = "0.1.0"
 
 __all__ = [
     "FallbackWarning",
+    "QuantizedWeight",
     "add_layer_norm",
     "add_rms_norm",
+    "append_kv",
     "attention_softmax",
+    "bias_activation",
     "cross_entropy",
+    "decode_attention",
+    "dequantize",
     "dot_product_attention",
     "export_checks",
+    "gated_activation",
+    "inference",
     "interleaved",
     "layer_norm",
     "linear_cross_entropy",
     "log_softmax",
     "merge_attention",
+    "quantize",
+    "quantized_matmul",
     "rms_norm",
+    "rope",
     "softmax",
 ]
 

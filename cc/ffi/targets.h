@@ -8,8 +8,11 @@
 namespace jaxkern::ffi {
 
 std::vector<Target> attention_targets();
+std::vector<Target> cache_targets();
 std::vector<Target> interleaved_targets();
 std::vector<Target> merge_targets();
+std::vector<Target> pointwise_targets();
+std::vector<Target> quantized_targets();
 std::vector<Target> rowwise_targets();
 
 }  // namespace jaxkern::ffi

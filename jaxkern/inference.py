@@ -1,0 +1,14 @@
+"""The blocks of a transformer's forward pass, after DeepSpeed's inference module."""
+
+from jaxkern._ops.cached_attention import cached_attention
+from jaxkern._ops.linear import linear, mlp, norm_linear
+from jaxkern._ops.residual import moe_residual_mix, residual_add_bias
+
+__all__ = [
+    "cached_attention",
+    "linear",
+    "mlp",
+    "moe_residual_mix",
+    "norm_linear",
+    "residual_add_bias",
+]
