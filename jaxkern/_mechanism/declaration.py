@@ -52,7 +52,7 @@ class Derived:
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Operation:
-    """A forward and a backward pass over named arrays with named axes.
+    """A forward pass, and most often a backward pass, over named arrays with named axes.
 
     All arrays of a call start with the same number of batch axes, which are independent. The
     gradient or cotangent of `x` is called `x_grad`.
@@ -61,7 +61,8 @@ class Operation:
     name: str
     """The public function, for messages."""
     forward: Pass
-    backward: Pass
+    backward: Pass | None = None
+    """Without one, every derivative is that of the forward reference."""
     axes: Mapping[str, str]
     """Each array's axes after the batch axes, in the order of the custom call's buffers. `x_grad`
     has the axes of `x` unless listed; any that it has beyond them are summed afterwards."""
@@ -75,11 +76,11 @@ class Operation:
     same shape. Those of other operands are expanded first."""
     results: Callable[[Shaped, Any], Mapping[str, Any]]
     """The dtype of each forward result, from operands and options."""
-    saved: Callable[[Shaped, Any], Collection[str]]
+    saved: Callable[[Shaped, Any], Collection[str]] = lambda operands, options: ()
     """The operands and results that the backward pass reads, from operands and options."""
     recomputes: bool = False
     """Whether `saved` names no result, so that a program may hold the backward pass alone."""
-    required: Collection[str]
+    required: Collection[str] = ()
     """Results, gradients and cotangents that a pass has even when unused or zero."""
     equal_grads: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """Gradients with the values of another, which stands in for them if it has their dtype."""
@@ -91,6 +92,10 @@ class Operation:
     """The options as attributes of the custom calls."""
     flat: "Operation | None" = None
     """The operation that this one spreads over more axes. See `flattening`."""
+
+    @property
+    def passes(self) -> tuple[Pass, ...]:
+        return (self.forward,) if self.backward is None else (self.forward, self.backward)
 
     def named_axes(self, name: str) -> tuple[str, ...]:
         return tuple(self.axes[name if name in self.axes else name.removesuffix(GRAD)].split())

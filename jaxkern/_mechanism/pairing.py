@@ -30,6 +30,8 @@ def apply(
     arrays = place(call, operands)
     if implementation == "xla":
         results = primitive.trace_reference(call, *arrays)
+    elif operation.backward is None:
+        results = primitive.bind(call, *arrays)
     else:
         results = _paired(call, gradients_of(call, arrays), *arrays)
     return tuple(_by_name(call, results)[name] for name in outputs)
@@ -95,6 +97,7 @@ def _backward(
     forward: Call, gradients: tuple[Result, ...], saved: Arrays, cotangents: list[Any]
 ) -> tuple[jax.Array | None, ...]:
     operation = forward.operation
+    assert operation.backward is not None
     operands = dict(saved)
     for name, cotangent in _by_name(forward, cotangents).items():
         if not isinstance(cotangent, SymbolicZero):

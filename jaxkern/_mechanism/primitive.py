@@ -24,8 +24,8 @@ operations: list[Operation] = []
 
 
 def register(operation: Operation) -> Operation:
-    """Defines the primitives of the operation's two passes, unless another shares them."""
-    for direction in (operation.forward, operation.backward):
+    """Defines the primitives of the operation's passes, unless another shares them."""
+    for direction in operation.passes:
         if direction.name not in _primitives:
             _primitives[direction.name] = _define(direction.name, auto=False)
             _auto_primitives[direction.name] = _define(direction.name, auto=True)
@@ -54,7 +54,7 @@ def export_checks() -> list[jax.export.DisabledSafetyCheck]:
 
     A process that loads the artifact must `import jaxkern` before it runs it.
     """
-    passes = (direction for x in operations for direction in (x.forward, x.backward))
+    passes = (direction for x in operations for direction in x.passes)
     names = dict.fromkeys(direction.name for direction in passes if direction.composite is None)
     return [jax.export.DisabledSafetyCheck.custom_call(name) for name in names]
 
@@ -106,7 +106,7 @@ def _batch(
 def _jvp(
     operands: Sequence[jax.Array], tangents: Sequence[Any], *, call: Call
 ) -> tuple[list[jax.Array], list[jax.Array]]:
-    """Reached only by higher derivatives: `custom_vjp` serves the first."""
+    """Serves higher derivatives, and the first too where there is no backward pass."""
     moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
 
     def reference(moved: dict[int, jax.Array]) -> list[jax.Array]:

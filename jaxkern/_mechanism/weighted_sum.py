@@ -25,6 +25,7 @@ def apply(
     implementation: Implementation,
 ) -> jax.Array:
     """`sum(result * weights)`. The backward pass must read the operands and no result."""
+    assert operation.backward is not None
     (output,) = operation.results(operands, options)
     forward = pairing.forward_call(operation, operands, options, implementation, (output,))
     backward = dataclasses.replace(
