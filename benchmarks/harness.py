@@ -53,9 +53,13 @@ class Case:
     tolerance: float | None = None
     # Variables that are set while the case compiles and while it runs.
     environment: dict[str, str] = dataclasses.field(default_factory=dict)
+    # `(FORWARD,)` for an operation that has no derivative.
+    passes: Sequence[str] = PASSES
 
     @property
     def differentiated(self) -> list[str]:
+        if TRAINING not in self.passes:
+            return []
         return [name for name in self.inputs if name not in self.no_gradient]
 
 
@@ -92,7 +96,8 @@ _compile_untuned = functools.partial(_compile, xla_gpu_autotune_level=0)
 def _compile_oracle(case: Case, shapes: Sequence[Any]) -> jax.stages.Compiled:
     def in_float64(*arguments: jax.Array) -> list[jax.Array]:
         wide = (x.astype(float) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in arguments)
-        return [x.astype(jnp.float32) for x in with_gradients(case.oracle, case)(*wide)]
+        oracle = with_gradients(case.oracle, case) if TRAINING in case.passes else case.oracle
+        return [x.astype(jnp.float32) for x in jax.tree.leaves(oracle(*wide))]
 
     with jax.enable_x64(True):
         return _compile_untuned(in_float64, shapes)
@@ -150,17 +155,20 @@ class _Trial:
         self.case = case
         self.names = [name for name in names if name in case.contenders]
         inputs = list(case.inputs.values())
-        shapes = [*inputs, *case.outputs.values()]
-        self.programs: dict[str, dict[str, Program]] = {FORWARD: {}, TRAINING: {}}
+        cotangents = case.outputs if TRAINING in case.passes else {}
+        shapes = [*inputs, *cotangents.values()]
+        self.programs: dict[str, dict[str, Program]] = {pass_name: {} for pass_name in case.passes}
         for name in self.names:
             function = case.contenders[name]
             self.programs[FORWARD][name] = start(_compile, function, inputs)
-            self.programs[TRAINING][name] = start(_compile, with_gradients(function, case), shapes)
+            if TRAINING in case.passes:
+                both_passes = with_gradients(function, case)
+                self.programs[TRAINING][name] = start(_compile, both_passes, shapes)
         self.sources: list[Program | np.ndarray] = [
             case.given[name]
             if name in case.given
             else start_once(_compile_draw, like, case.from_normal.get(name))
-            for name, like in (*case.inputs.items(), *case.outputs.items())
+            for name, like in (*case.inputs.items(), *cotangents.items())
         ]
         self.results = case.outputs | {name: case.inputs[name] for name in case.differentiated}
         self.oracle = start(_compile_oracle, case, shapes) if case.oracle and with_oracle else None
@@ -225,7 +233,7 @@ class _Trial:
                 outcomes = self._outcomes()
         except Exception as error:  # One shape that runs out of memory must not cost the others.
             refusal = _refusal(error, "the oracle or the timing failed with ")
-            outcomes = {pass_name: dict.fromkeys(self.names, refusal) for pass_name in PASSES}
+            outcomes = {each: dict.fromkeys(self.names, refusal) for each in self.case.passes}
         return {
             "family": self.case.family,
             "group": self.case.group,

@@ -11,14 +11,14 @@ from pathlib import Path
 import jax
 
 import attention
-import attention_options
+import attention_variants
 import harness
 import interleaved
 import rows
 import tables
 from results import BASELINES, COPY, OURS, PASSES, PEERS, Row, Run, contenders, outcome, title
 
-SUITES = attention.SUITES | attention_options.SUITES | interleaved.SUITES | rows.SUITES
+SUITES = attention.SUITES | attention_variants.SUITES | interleaved.SUITES | rows.SUITES
 # The tables printed at the end, where `summary` does not say most about a suite.
 OVERVIEWS = {
     "attention-memory": [tables.memory],
@@ -47,7 +47,7 @@ def describe_machine() -> Run:
 
 def print_row(row: Row, *, with_kernels: bool) -> None:
     cells = (
-        f"{name} " + "/".join(tables.speed_cell(row, pass_name, name) for pass_name in PASSES)
+        f"{name} " + "/".join(tables.speed_cell(row, each, name) for each in row["outcomes"])
         for name in contenders([row])
     )
     print(f"{title(row):<52}", *(f"{cell:<17}" for cell in cells), row["unit"], flush=True)

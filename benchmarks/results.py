@@ -10,7 +10,10 @@ PEERS = ("cuDNN", "FA3", "XLA")
 # beside one with another option, whose values differ.
 CAUSAL_FLAG = "is_causal"
 PLAIN = "plain kernel"
-BASELINES = (CAUSAL_FLAG, PLAIN)
+# The same values from weights that are not quantized, and from a cache that is not paged.
+DENSE_WEIGHTS = "bfloat16 weights"
+CONTIGUOUS = "contiguous"
+BASELINES = (CAUSAL_FLAG, PLAIN, DENSE_WEIGHTS, CONTIGUOUS)
 # The contender, in a row of its own, that measures the memory's bandwidth.
 COPY = "copy"
 FORWARD = "forward"
@@ -35,7 +38,7 @@ class Row(TypedDict):
     label: str
     work: dict[str, float] | None
     unit: str
-    outcomes: dict[str, dict[str, Outcome]]  # By pass, then by contender.
+    outcomes: dict[str, dict[str, Outcome]]  # By each pass that it has, then by contender.
 
 
 class Run(TypedDict):
@@ -70,7 +73,7 @@ def contenders(rows: Sequence[Row]) -> list[str]:
 
 
 def outcome(row: Row, pass_name: str, contender: str) -> Outcome:
-    return row["outcomes"][pass_name].get(contender, {})
+    return row["outcomes"].get(pass_name, {}).get(contender, {})
 
 
 def milliseconds(row: Row, pass_name: str, contender: str) -> float | None:

@@ -3,7 +3,19 @@
 from collections.abc import Callable, Iterable, Sequence
 
 import results
-from results import COPY, OURS, PASSES, PEERS, TRAINING, Row, Run, contenders, outcome, title
+from results import (
+    COPY,
+    FORWARD,
+    OURS,
+    PASSES,
+    PEERS,
+    TRAINING,
+    Row,
+    Run,
+    contenders,
+    outcome,
+    title,
+)
 
 _NOT_RUN = "-"
 _NO_COPY = "The copy was not timed."
@@ -47,7 +59,7 @@ def _memory_cell(row: Row, pass_name: str, contender: str) -> str:
 
 
 def _pair(cell: Callable[[Row, str, str], str], row: Row, contender: str) -> str:
-    return " / ".join(cell(row, pass_name, contender) for pass_name in PASSES)
+    return " / ".join(cell(row, pass_name, contender) for pass_name in row["outcomes"])
 
 
 def _by_pass(rows: Sequence[Row], unit: str, cell: Callable[[Row, str, str], str]) -> str:
@@ -103,7 +115,7 @@ def accuracy(rows: Sequence[Row]) -> str:
     names = contenders(rows)
 
     def line(row: Row) -> list[str]:
-        outcomes = [outcome(row, TRAINING, name) for name in names]
+        outcomes = [outcome(row, TRAINING, name) or outcome(row, FORWARD, name) for name in names]
         arrays = next((each["errors"] for each in outcomes if "errors" in each), {})
         cells = (
             " / ".join(f"{error:.2e}".replace("e-0", "e-") for error in each["errors"].values())

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import attention
-import attention_options
+import attention_variants
 import harness
 import interleaved
 import jaxkern as jk
@@ -90,6 +90,18 @@ def test_wrong_values_are_marked_and_all_that_runs_is_timed(fake_clock):
     assert training["no key gradient"]["reason"] == "relative error of 1.0e+00 in key"
 
 
+def test_an_operation_without_a_derivative_is_checked_and_timed_forward(fake_clock, quick_compiles):
+    def negate(x):
+        return jax.pure_callback(np.negative, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
+
+    contenders = {OURS: negate, "XLA": jnp.abs}
+    case = dataclasses.replace(rows.copy((2, 8)), group="g", contenders=contenders)
+    (row,) = harness.measure([dataclasses.replace(case, passes=(FORWARD,), unit="ms")], contenders)
+    assert list(row["outcomes"]) == [FORWARD]
+    assert "| 1.250 | XLA | 1.250† | 1.00x |" in tables.times([row])
+    assert "| output | 0.00e+00 | wrong |" in tables.accuracy([row])
+
+
 def test_a_broken_oracle_costs_only_its_own_shape(fake_clock):
     good = rows.copy((2, 8))
     broken = dataclasses.replace(good, oracle=lambda x: 1 / 0)
@@ -150,18 +162,18 @@ def assert_forward_agrees(case):
 
 SMALL = (2, 16, 2, 8)
 CASES_WITH_OPTIONS = {
-    "highest": lambda: attention_options.float32(SMALL, "highest"),
-    "lengths": lambda: attention_options.lengths(SMALL),
-    "padding mask": lambda: attention_options.padding_mask(SMALL),
-    "shared bias": lambda: attention_options.learned_bias("", SMALL, shared=True),
-    "full bias": lambda: attention_options.learned_bias("", SMALL, shared=False),
-    "window": lambda: attention_options.window(SMALL, key_heads=1, visible_keys=4),
-    "causal mask": lambda: attention_options.causal_mask(16, 2, 8),
-    "packed mask": lambda: attention_options.packed_mask((5, 11), 2, 8),
-    "segments": lambda: attention_options.segments((5, 11), 2, 8),
-    "softcap": lambda: attention_options.single_options(SMALL)[0],
-    "ALiBi": lambda: attention_options.single_options(SMALL)[1],
-    "dropout": lambda: attention_options.single_options(SMALL)[3],
+    "highest": lambda: attention_variants.float32(SMALL, "highest"),
+    "lengths": lambda: attention_variants.lengths(SMALL),
+    "padding mask": lambda: attention_variants.padding_mask(SMALL),
+    "shared bias": lambda: attention_variants.learned_bias("", SMALL, shared=True),
+    "full bias": lambda: attention_variants.learned_bias("", SMALL, shared=False),
+    "window": lambda: attention_variants.window(SMALL, key_heads=1, visible_keys=4),
+    "causal mask": lambda: attention_variants.causal_mask(16, 2, 8),
+    "packed mask": lambda: attention_variants.packed_mask((5, 11), 2, 8),
+    "segments": lambda: attention_variants.segments((5, 11), 2, 8),
+    "softcap": lambda: attention_variants.single_options(SMALL)[0],
+    "ALiBi": lambda: attention_variants.single_options(SMALL)[1],
+    "dropout": lambda: attention_variants.single_options(SMALL)[3],
     "selfatt_qk": lambda: on_the_reference(interleaved.selfatt_qk(SMALL)),
     "selfatt_valatt": lambda: on_the_reference(interleaved.selfatt_valatt(SMALL)),
     "self_attention": lambda: on_the_reference(interleaved.self_attention(SMALL)),
@@ -179,7 +191,7 @@ def test_every_side_of_an_attention_case_computes_the_same(stand_ins, quick_comp
 def test_only_learned_options_get_gradients_and_the_plain_kernel_is_only_timed(
     stand_ins, fake_clock, quick_compiles, index, arrays
 ):
-    case = attention_options.single_options(SMALL)[index]
+    case = attention_variants.single_options(SMALL)[index]
     (row,) = harness.measure([case], [OURS, *PEERS, *BASELINES])
     training = row["outcomes"][TRAINING]
     assert list(training[OURS]["errors"]) == ["output", "query", "key", "value", *arrays.split()]
