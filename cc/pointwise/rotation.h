@@ -1,0 +1,45 @@
+// Which features of a head rotary embeddings turn together, and how fast.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <stdexcept>
+
+#include "common/element.h"
+
+namespace jaxkern::pointwise {
+
+struct Rotation {
+  int pairs = 0;  // Half of `rotary_dim`.
+  bool interleaved = false;
+  double ratio = 1;   // Of each pair's frequency to the one before. The first is 1.
+  Array frequencies;  // [pairs], float32 or float64. If present, they replace `ratio`.
+
+  JK_HOST_DEVICE int first_feature(int pair) const { return interleaved ? 2 * pair : pair; }
+  JK_HOST_DEVICE int second_feature(int pair) const {
+    return interleaved ? 2 * pair + 1 : pair + pairs;
+  }
+
+  // The way back, for features that turn.
+  JK_HOST_DEVICE bool turns(int feature) const { return feature < 2 * pairs; }
+  JK_HOST_DEVICE bool is_second(int feature) const {
+    return interleaved ? feature % 2 : feature >= pairs;
+  }
+  JK_HOST_DEVICE int pair_of(int feature) const {
+    return interleaved ? feature / 2 : feature - is_second(feature) * pairs;
+  }
+};
+
+inline Rotation checked_rotation(int64_t rotary_dim, int64_t head_size, bool interleaved,
+                                 double base, Array frequencies = {}) {
+  if (rotary_dim < 0 || rotary_dim % 2 != 0 || rotary_dim > head_size) {
+    throw std::invalid_argument("rotary_dim must be even and at most the head size");
+  }
+  if (frequencies && size_of(frequencies.type) < 4) {
+    throw std::invalid_argument("frequencies must be float32 or float64");
+  }
+  const double ratio = rotary_dim > 0 ? std::pow(base, -2.0 / rotary_dim) : 1;
+  return {int(rotary_dim / 2), interleaved, ratio, frequencies};
+}
+
+}  // namespace jaxkern::pointwise
