@@ -1,0 +1,182 @@
+"""`quantized_matmul`: the public function and the declaration of its primitive."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxkern._mechanism import dispatch, pairing, primitive
+from jaxkern._mechanism.declaration import Arrays, Implementation, Launch, Operation, Pass, Shaped
+from jaxkern._ops import activation, arguments, quantization, rows
+from jaxkern._ops.quantized_weight import QuantizedWeight, checked_leaves
+from jaxkern.reference import activation as activation_reference
+from jaxkern.reference import quantization as quantization_reference
+from jaxkern.reference import quantized_matmul as reference
+
+# The kernel converts the weight anew for each tile of tokens. Past this many tokens of two bytes,
+# or half as many of four, one dequantized copy and XLA's product are cheaper.
+MOST_TOKENS = 256
+# What the kernel can use: the sums of eight blocks, and no more than a full GPU's blocks hold.
+_MOST_SPLITS, _MOST_WORKSPACE = 8, 2**24
+
+
+def _uncovered(operands: Shaped, options: reference.Options) -> str | None:
+    for name, operand in operands.items():
+        if operand.dtype == np.float64:
+            return f"the kernels take 16 or 32 bits, but {name} is float64"
+    entries = math.prod(operands["x"].shape[: _entry_axes(operands)])
+    return rows.too_long(entries, *operands["values"].shape[-2:])
+
+
+def _attributes(options: reference.Options) -> dict[str, int]:
+    code = activation.activation_code(options.activation)
+    return quantization.attributes(options) | {"activation": code}
+
+
+def _workspace(buffers: Shaped) -> int:
+    return min(_MOST_SPLITS * 4 * buffers["out"].size, _MOST_WORKSPACE)
+
+
+def _entry_axes(operands: Shaped) -> int:
+    """How many leading axes choose a weight or a bias, as those from `vmap` may."""
+    leading = operands["x"].ndim - 1
+    shapes = [x.shape[:leading] for name, x in operands.items() if name != "x"]
+    return max((i + 1 for shape in shapes for i, size in enumerate(shape) if size != 1), default=0)
+
+
+def _flatten(operands: Arrays) -> Arrays:
+    """`x` as `[entries, tokens, K]`, and the others with one leading axis, of 1 or `entries`."""
+    x, count = operands["x"], _entry_axes(operands)
+    entries = x.shape[:count]
+    flat = {}
+    for name, operand in operands.items():
+        own = operand.shape[x.ndim - 1 :]
+        if name == "x":
+            flat[name] = operand.reshape(math.prod(entries), -1, *own)
+        elif operand.size == math.prod(own):
+            flat[name] = operand.reshape(1, *own)
+        else:
+            flat[name] = jnp.broadcast_to(operand, entries + operand.shape[count:]).reshape(
+                -1, *own
+            )
+    return flat
+
+
+def _run(operation: Operation, operands: Arrays, options: Any, result: str) -> jax.Array:
+    call = pairing.forward_call(operation, operands, options, "cuda", (result,))
+    return dispatch.run_kernel(call, *(operands[name] for name in call.operands))[0]
+
+
+def _through_dequantized(operands: Arrays, options: reference.Options) -> jax.Array:
+    x, leaves = operands["x"], {name: operands[name] for name in quantization.AXES}
+    entries = max(len(leaf) for leaf in leaves.values())
+    leaves = {k: jnp.broadcast_to(leaf, (entries, *leaf.shape[1:])) for k, leaf in leaves.items()}
+    to_dtype = quantization_reference.Options(options.group_size, x.dtype)
+    weight = _run(quantization.DEQUANTIZE, leaves, to_dtype, "weight")
+
+    finishing = {"x": reference.product(x, weight[:, None], options)}
+    if "bias" in operands:
+        finishing["bias"] = operands["bias"][:, None]
+    elif options.activation == "identity":
+        return finishing["x"]
+    function = activation_reference.Options(options.activation)
+    return _run(activation._BIAS, finishing, function, "out")
+
+
+def _adapter(
+    launch: Launch, operands: Arrays, wanted: Shaped, options: reference.Options
+) -> Arrays:
+    flat, shape = _flatten(operands), wanted["out"].shape
+    x = flat["x"]
+    if x.shape[1] * x.dtype.itemsize > 2 * MOST_TOKENS:
+        out = _through_dequantized(flat, options)
+    else:
+        out = launch(flat, {"out": jax.ShapeDtypeStruct((*x.shape[:2], shape[-1]), x.dtype)})["out"]
+    return {"out": out.reshape(shape)}
+
+
+_PRODUCT = primitive.register(
+    Operation(
+        name="quantized_matmul",
+        forward=Pass("jaxkern_quantized_matmul", reference.forward, _workspace, adapter=_adapter),
+        axes={"x": "features", **quantization.AXES, "bias": "outputs", "out": "outputs"},
+        independent={"outputs"},
+        broadcast={"values", "scales", "bias"},
+        results=lambda operands, options: {"out": operands["x"].dtype},
+        uncovered=_uncovered,
+        attributes=_attributes,
+    )
+)
+_PLAIN_SUM = quantization.with_split_features(_PRODUCT)
+
+
+def checked_operands(
+    x: Any, name: str, shape: tuple[int, ...], bias: Any, bias_name: str
+) -> Arrays:
+    """`x` and any bias, once they are known to fit the weight called `name`."""
+    x = arguments.floats("x", x)
+    arguments.require_axes("x", x, 1, "[..., K]")
+    if len(shape) != 2 or shape[0] != x.shape[-1]:
+        fix = "Transpose a weight that is laid out as [N, K]."
+        if len(shape) > 2:
+            fix = "Take one layer of a stack with jax.lax.scan, jax.vmap or jax.tree.map."
+        raise ValueError(
+            f"{name} must be [K, N] for an input of shape [..., K], but got {shape} and "
+            f"{x.shape}. {fix}"
+        )
+    if bias is None:
+        return {"x": x}
+    bias = arguments.reals(bias_name, bias)
+    arguments.require_shape(bias_name, bias, shape[1:], f"one number for each column of {name}")
+    return {"x": x, "bias": bias}
+
+
+def multiply(
+    operands: Arrays,
+    weight: QuantizedWeight,
+    function: str,
+    precision: Any,
+    implementation: Implementation,
+) -> jax.Array:
+    """`function(x @ weight + bias)`, from what `checked_operands` gave."""
+    x = operands["x"]
+    group_size = quantization.unequal_group_size(x.shape[-1], weight.group_size)
+    options = reference.Options(group_size, function, arguments.precision(precision, x.dtype))
+    shared = checked_leaves("w", weight) | {k: v for k, v in operands.items() if k != "x"}
+    arrays = {name: arguments.with_batch_axes(v, x.ndim - 1) for name, v in shared.items()}
+    # Devices can add up their parts of a sum only if nothing comes after it.
+    is_plain = group_size is None and function == "identity" and "bias" not in operands
+    operation = _PLAIN_SUM if is_plain else _PRODUCT
+    return pairing.apply(operation, {"x": x} | arrays, options, implementation, ("out",))[0]
+
+
+def quantized_matmul(
+    x: ArrayLike,
+    w: QuantizedWeight,
+    bias: ArrayLike | None = None,
+    *,
+    precision: jax.lax.PrecisionLike = None,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """`x @ dequantize(w) + bias`, summed in float32 or wider.
+
+    Up to 256 rows of `x` (128 in float32), one kernel reads the int8 values and makes no copy of
+    them. With more, the weight is dequantized to the dtype of `x` for XLA's product.
+
+    Args:
+        x: `[..., K]`.
+        w: `[K, N]`.
+        bias: `[N]`, of any floating dtype.
+        precision: For float32, as in `jnp.dot`. The kernel always has full accuracy.
+        implementation: None runs the kernel on an NVIDIA GPU and the reference elsewhere.
+            `"xla"` always runs the reference. `"cuda"` runs the kernel or raises.
+
+    Returns:
+        `[..., N]`, in the dtype of `x`.
+    """
+    implementation = arguments.implementation(implementation)
+    operands = checked_operands(x, "w", checked_leaves("w", w)["values"].shape, bias, "bias")
+    return multiply(operands, w, "identity", precision, implementation)

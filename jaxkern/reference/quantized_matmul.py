@@ -1,0 +1,40 @@
+"""The product with an int8 weight, a bias and an activation, in plain JAX.
+
+    x [..., K]     values [..., K, N]     scales [..., G, N]     bias, out [..., N]
+
+The weight and the bias have size 1 on any leading axis that shares them.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxkern.reference import quantization
+from jaxkern.reference.activation import ACTIVATIONS
+from jaxkern.reference.rows import Arrays, wide_dtype
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    group_size: int | None
+    """As in `quantization.Options`."""
+    activation: str
+    precision: Any
+
+
+def forward(operands: Arrays, options: Options) -> Arrays:
+    wide = wide_dtype(*operands.values())
+    weight = quantization.dequantize(operands, quantization.Options(options.group_size, wide))
+    out = product(operands["x"].astype(wide), weight["weight"], options)
+    if "bias" in operands:
+        out += operands["bias"]
+    return {"out": ACTIVATIONS[options.activation](out)}
+
+
+def product(x: jax.Array, weight: jax.Array, options: Options) -> jax.Array:
+    """Each row of `x` by its matrix, which is never repeated for the rows that share it."""
+    # Without it, the reference would follow whatever precision is the default at lowering.
+    precision = options.precision or jax.lax.Precision.DEFAULT
+    return jnp.matmul(x[..., None, :], weight, precision=precision).squeeze(-2)
