@@ -1,0 +1,75 @@
+"""Measures what int8 weights cost a checkpoint in perplexity.
+
+python examples/perplexity.py LICENSE --model openai-community/gpt2
+"""
+
+import argparse
+import math
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxkern as jk
+from generate import add_model_arguments
+from serving import InputError
+from serving.architectures import load
+from serving.checkpoint import Checkpoint
+from serving.model import Model, forward, logits, new_cache
+from serving.text import Tokenizer
+
+WINDOW = 512
+IGNORED = -100
+
+
+@jax.jit
+def summed_loss(model: Model, tokens: jax.Array, labels: jax.Array) -> jax.Array:
+    length = len(tokens)
+    hidden, _ = forward(model, new_cache(model, [length]), tokens[None], jnp.array([length]))
+    return jk.cross_entropy(logits(model, hidden[0]), labels, ignore_index=IGNORED).sum()
+
+
+def perplexity(model: Model, tokens: Sequence[int]) -> float:
+    """Of every token but the first, in windows that do not overlap."""
+    count = len(tokens) - 1
+    window = min(WINDOW, model.config.max_positions, count)
+    padding = (0, -count % window)
+    inputs = np.pad(tokens[:-1], padding).reshape(-1, window)
+    labels = np.pad(tokens[1:], padding, constant_values=IGNORED).reshape(-1, window)
+    losses = (float(summed_loss(model, *pair)) for pair in zip(inputs, labels, strict=True))
+    return math.exp(sum(losses) / count)
+
+
+def compare(options: argparse.Namespace) -> None:
+    try:
+        text = options.file.read_text("utf-8")
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"cannot read {options.file}: {error}") from None
+    checkpoint = Checkpoint(options.model)
+    tokens = Tokenizer(checkpoint).encode(text)
+    if len(tokens) < 2:
+        raise InputError(f"{options.file} is too short: it must have 2 tokens, got {len(tokens)}")
+    print(f"Text       {options.file}, {len(tokens):,} tokens", flush=True)
+    original = perplexity(load(checkpoint, options.dtype), tokens)
+    print(f"Original   {original:.3f}", flush=True)
+    quantized = perplexity(load(checkpoint, options.dtype, int8=True), tokens)
+    print(f"int8       {quantized:.3f}, {quantized / original - 1:+.2%}")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("file", type=Path, help="UTF-8 text")
+    add_model_arguments(parser)
+    try:
+        compare(parser.parse_args(argv))
+    except InputError as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()

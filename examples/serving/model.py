@@ -1,0 +1,150 @@
+"""A pre-norm transformer's forward pass. `Config` makes it GPT-2 or one of the Llama family."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+import jaxkern as jk
+from serving.cache import Cache, deal_pages
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    heads: int
+    key_heads: int
+    head_size: int
+    max_positions: int
+    norm: Literal["layer", "rms"]
+    epsilon: float
+    activation: str
+    gated: bool
+    # How many keys a query sees, its own included.
+    window: int | None = None
+
+
+class Norm(NamedTuple):
+    scale: jax.Array
+    bias: jax.Array | None = None
+
+
+class Linear(NamedTuple):
+    weight: jax.Array | jk.QuantizedWeight  # [inputs, outputs]
+    bias: jax.Array | None = None
+
+
+class Layer(NamedTuple):
+    attention_norm: Norm
+    qkv: Linear
+    attention_out: Linear
+    mlp_norm: Norm
+    mlp_in: Linear  # The gate and then the up projection, if gated.
+    mlp_out: Linear
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Model:
+    config: Config = dataclasses.field(metadata={"static": True})
+    embedding: jax.Array
+    layers: list[Layer]
+    final_norm: Norm
+    head: Linear
+    # A model has one of the two.
+    position_embedding: jax.Array | None = None
+    rope_frequencies: jax.Array | None = None
+
+
+def new_cache(model: Model, capacities: Sequence[int], page_size: int | None = None) -> Cache:
+    """Without pages, every sequence takes as much memory as the longest."""
+    if page_size is None:
+        table, slots = None, (len(capacities), max(capacities))
+    else:
+        table = jnp.asarray(deal_pages(capacities, page_size))
+        slots = (int(table.max()) + 1, page_size)
+    shape, dtype = (*slots, model.config.key_heads, model.config.head_size), model.embedding.dtype
+    layers = [(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in model.layers]
+    return Cache(layers, jnp.zeros(len(capacities), jnp.int32), table)
+
+
+def _precision(model: Model) -> AbstractContextManager[None]:
+    """float32 is chosen for its accuracy, which a GPU's default of TF32 would lose."""
+    exact = model.embedding.dtype == jnp.float32
+    return jax.default_matmul_precision("highest") if exact else nullcontext()
+
+
+def _add_norm(
+    config: Config, norm: Norm, update: jax.Array, stream: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    if config.norm == "rms":
+        return jk.add_rms_norm(update, stream, norm.scale, epsilon=config.epsilon)
+    return jk.add_layer_norm(update, stream, norm.scale, norm.bias, epsilon=config.epsilon)
+
+
+# Under jit, all layers share one trace.
+@functools.partial(jax.jit, static_argnums=0)
+def _layer(
+    config: Config,
+    layer: Layer,
+    update: jax.Array,
+    stream: jax.Array,
+    keys_and_values: tuple[jax.Array, jax.Array],
+    past_lengths: jax.Array,
+    new_lengths: jax.Array,
+    page_table: jax.Array | None,
+    rope_frequencies: jax.Array | None,
+) -> tuple[jax.Array, jax.Array, tuple[jax.Array, jax.Array]]:
+    """Leaves its `update` for the next norm to add to `stream`, which saves a kernel."""
+    x, stream = _add_norm(config, layer.attention_norm, update, stream)
+    x, keys, values = jk.inference.cached_attention(
+        jk.inference.linear(x, *layer.qkv),
+        *keys_and_values,
+        past_lengths,
+        heads=config.heads,
+        rotary_dim=0 if rope_frequencies is None else config.head_size,
+        rope_frequencies=rope_frequencies,
+        new_lengths=new_lengths,
+        page_table=page_table,
+        local_window_size=None if config.window is None else (config.window - 1, 0),
+    )
+    update = jk.inference.linear(x, *layer.attention_out)
+    x, stream = _add_norm(config, layer.mlp_norm, update, stream)
+    update = jk.inference.mlp(
+        x,
+        *layer.mlp_in,
+        *layer.mlp_out,
+        activation=config.activation,
+        gated=config.gated,
+        gate_first=config.gated,
+    )
+    return update, stream, (keys, values)
+
+
+def forward(
+    model: Model, cache: Cache, tokens: jax.Array, new_lengths: jax.Array
+) -> tuple[jax.Array, Cache]:
+    """Appends the first `new_lengths[b]` of `tokens[b]` to sequence `b`. Gives `[B, T, width]`."""
+    update = model.embedding[tokens]
+    if model.position_embedding is None:
+        stream = jnp.zeros(update.shape, jnp.float32)
+    else:
+        positions = cache.lengths[:, None] + jnp.arange(tokens.shape[1])
+        stream = model.position_embedding[positions].astype(jnp.float32)
+
+    shared = (cache.lengths, new_lengths, cache.page_table, model.rope_frequencies)
+    layers = []
+    with _precision(model):
+        for layer, before in zip(model.layers, cache.layers, strict=True):
+            update, stream, after = _layer(model.config, layer, update, stream, before, *shared)
+            layers.append(after)
+    hidden, _ = _add_norm(model.config, model.final_norm, update, stream)
+    return hidden, Cache(layers, cache.lengths + new_lengths, cache.page_table)
+
+
+def logits(model: Model, hidden: jax.Array) -> jax.Array:
+    with _precision(model):
+        return jk.inference.linear(hidden, *model.head)

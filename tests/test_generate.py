@@ -1,0 +1,228 @@
+"""examples/generate.py and perplexity.py, on random checkpoints and without a network."""
+
+import json
+import re
+import sys
+
+import huggingface_hub
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+import checkpoints
+import generate
+import jaxkern as jk
+import perplexity
+from checkpoints import oracle_greedy, oracle_logits
+from serving.architectures import load
+from serving.cache import NO_PAGE, deal_pages
+from serving.checkpoint import Checkpoint
+from serving.decoding import STOPPED, Generation, Sampling, sample
+from serving.display import Display
+from serving.text import TextStream, Tokenizer
+from serving_trial import every_logit, generated, relative_error
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+PROMPTS = [list(text) for text in (b"A", b"Unequal lengths, this one the most", b"and padding")]
+
+
+def random_model(folder, architecture="llama", dtype="float32", **options):
+    tensors = checkpoints.write(folder, architecture)
+    return tensors, load(Checkpoint(str(folder)), dtype, **options)
+
+
+def error_against_the_oracle(tensors, model, page_size):
+    actual = every_logit(model, PROMPTS, [list(b"then")] * 3, page_size)
+    return relative_error(actual, [oracle_logits(tensors, [*p, *b"then"]) for p in PROMPTS])
+
+
+@pytest.mark.parametrize(
+    ("architecture", "dtype", "page_size"),
+    [("gpt2", "float32", None), ("llama", "float32", 5), ("llama", "bfloat16", None)],
+)
+def test_logits_match_the_oracle(tmp_path, architecture, dtype, page_size):
+    tensors, model = random_model(tmp_path, architecture, dtype)
+    # About sixteen roundings lie between a token and its logits.
+    assert error_against_the_oracle(tensors, model, page_size) < 16 * float(jnp.finfo(dtype).eps)
+
+
+def test_int8_covers_every_matrix_and_costs_only_its_rounding(tmp_path):
+    tensors, model = random_model(tmp_path, "gpt2", "float16", int8=True)
+    leaves = jax.tree.leaves(model, is_leaf=lambda leaf: isinstance(leaf, jk.QuantizedWeight))
+    matrices = sum(isinstance(leaf, jk.QuantizedWeight) for leaf in leaves)
+    assert matrices == 4 * checkpoints.LAYERS + 1
+    assert error_against_the_oracle(tensors, model, 16) < matrices / 254
+
+
+@pytest.mark.parametrize(("architecture", "page_size"), [("gpt2", 4), ("llama", None)])
+def test_greedy_tokens_match_the_oracle_across_chunks(tmp_path, architecture, page_size):
+    tensors, model = random_model(tmp_path, architecture)
+    tokens = generated(model, PROMPTS, 10, page_size=page_size, chunk_size=8)
+    assert tokens == [oracle_greedy(tensors, prompt, 10) for prompt in PROMPTS]
+
+
+def test_each_sequence_stops_alone_and_the_last_ends_the_generation(tmp_path):
+    tensors, model = random_model(tmp_path)
+    free = [oracle_greedy(tensors, prompt, 10) for prompt in PROMPTS]
+    stops = [tokens[end] for tokens, end in zip(free, (1, 6, 3), strict=True)]
+    ends = [min(i for i, token in enumerate(tokens) if token in stops) for tokens in free]
+    assert len(set(ends)) > 1
+
+    generation = Generation(model, PROMPTS, 10, stop_tokens=stops)
+    generation.read_prompts()
+    first_cache = generation.cache.layers[0][0]
+    assert np.transpose(list(generation.tokens())).tolist() == [
+        tokens[:end] + [STOPPED] * (max(ends) - end) for tokens, end in zip(free, ends, strict=True)
+    ]
+    assert (generation.cache.lengths - np.array(ends)).tolist() == [len(p) for p in PROMPTS]
+    assert first_cache.is_deleted()
+
+
+def test_sampling_follows_the_temperature_and_skips_unlikely_tokens():
+    scores = jnp.tile(jnp.log(jnp.array([0.6, 0.3, 0.1])), (4000, 1))
+    tokens = sample(scores, jax.random.key(0), Sampling(temperature=0.5, min_p=0.1))
+    shares = np.bincount(tokens, minlength=3) / 4000
+    assert shares.tolist() == [pytest.approx(0.8, abs=0.02), pytest.approx(0.2, abs=0.02), 0]
+
+
+def test_pages_are_dealt_by_need():
+    assert deal_pages([9, 4, 5], 4).tolist() == [[0, 3, 5], [1, NO_PAGE, NO_PAGE], [2, 4, NO_PAGE]]
+
+
+def test_shards_in_bfloat16_load_like_one_file(tmp_path):
+    tensors, whole = random_model(tmp_path, dtype="bfloat16")
+    (tmp_path / "model.safetensors").unlink()
+    files = {name: f"model-{index % 2}.safetensors" for index, name in enumerate(tensors)}
+    for file in set(files.values()):
+        shard = {name: tensors[name].astype(jnp.bfloat16) for name in files if files[name] == file}
+        save_file(shard, tmp_path / file)
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    sharded = load(Checkpoint(str(tmp_path)), "bfloat16")
+    for actual, expected in zip(*map(jax.tree.leaves, (sharded, whole)), strict=True):
+        np.testing.assert_array_equal(*(np.asarray(x, jnp.bfloat16) for x in (actual, expected)))
+
+
+def test_a_character_is_streamed_only_when_whole(tmp_path):
+    checkpoints.write(tmp_path, "gpt2")
+    stream = TextStream(Tokenizer(Checkpoint(str(tmp_path))), list("é".encode()))
+    assert [stream.add(byte) for byte in "a €é".encode()] == ["a", " ", "", "", "€", "", "é"]
+
+
+@pytest.mark.parametrize("own_file", [False, True])
+def test_a_chat_message_goes_through_the_template(tmp_path, own_file):
+    checkpoints.write(tmp_path, "llama")
+    template = "{{ messages[0].content + eos_token }}{% if add_generation_prompt %}\n>{% endif %}"
+    settings = {"eos_token": {"content": checkpoints.END}}
+    if own_file:
+        (tmp_path / "chat_template.jinja").write_text(template)
+    else:
+        settings["chat_template"] = template
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    assert Tokenizer(Checkpoint(str(tmp_path))).encode_chat("Hi") == [*b"Hi", 256, *b">"]
+
+
+def test_texts_print_in_order_as_soon_as_they_can(capsys):
+    display = Display(["a", "b", "c"])
+    outputs = []
+    for pieces in (["1", "2", "3"], ["\x1b4", None, "5"], [None, None, "6"], [None] * 3):
+        display.add(pieces)
+        outputs.append(re.sub(r"\n-+ (\d) of 3 -+\n", r"<\1>", capsys.readouterr().out))
+    assert outputs == ["<1>a1", "4", "\n<2>b2\n<3>c356", "\n"]
+
+
+def test_a_terminal_also_shows_the_texts_that_wait(capsys, monkeypatch):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setenv("COLUMNS", "12")
+    Display(["a", "a long\nprompt"]).add(["1", "2"])
+    assert "\n  2: prompt2\x1b" in capsys.readouterr().out
+
+
+def test_a_run_streams_the_oracles_text_and_reports_its_speed(tmp_path, capsys, implementation):
+    tensors = checkpoints.write(tmp_path, "llama")
+    # Only letters can win, so that the text is printable.
+    tensors["lm_head.weight"][np.r_[:97, 123:257]] = 0
+    save_file(tensors, tmp_path / "model.safetensors")
+    options = ["--tokens", "12", "--temperature", "0", "--dtype", "float32", "--page-size", "8"]
+    generate.main(["--model", str(tmp_path), *options, "né", "a longer one"])
+    output = capsys.readouterr().out
+    for prompt in ("né", "a longer one"):
+        assert (
+            f"\n{prompt}{bytes(oracle_greedy(tensors, prompt.encode(), 12)).decode()}\n" in output
+        )
+    assert ("CUDA kernels" if implementation else "plain-JAX reference") in output
+    assert re.search(r"Prompts +15 tokens in .*\nGenerated +24 tokens in .*\d tokens/s", output)
+
+
+def test_perplexity_matches_the_oracle(tmp_path, capsys):
+    tensors, text = checkpoints.write(tmp_path, "gpt2"), b"More than one window of text. " * 3
+    (tmp_path / "text").write_bytes(text)
+    perplexity.main([str(tmp_path / "text"), "--model", str(tmp_path), "--dtype", "float32"])
+    scores = np.concatenate([oracle_logits(tensors, list(w)) for w in (text[:64], text[64:-1])])
+    losses = np.log(np.exp(scores).sum(-1)) - scores[np.arange(89), list(text[1:])]
+    report = re.search(r"Original +(\S+)\nint8 +(\S+), (\S+)%", capsys.readouterr().out)
+    original, quantized, change = map(float, report.groups())
+    assert original == pytest.approx(np.exp(losses.mean()), rel=1e-5)
+    assert change == pytest.approx(100 * (quantized / original - 1), abs=0.01)
+    assert quantized != original
+
+
+def assert_refused(cause, *arguments):
+    with pytest.raises(SystemExit, match=rf"^error: .*{cause}.*\Z"):
+        generate.main(["--tokens", "4", *map(str, arguments)])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["a", "x" * 61], "prompt 2 is too long: its 61 tokens and 4 new .* 64 .* --tokens 3"),
+        (["x" * 64], r"prompt 1 is too long: .* shorten it\Z"),
+        ([""], "prompt 1 is empty"),
+        (["--chat", "a"], "has no chat template"),
+        (["--tokens", "0"], "--tokens must be at least 1"),
+        (["--page-size", "0"], "--page-size must be at least 1"),
+        (["--temperature", "nan"], "--temperature must be at least 0"),
+        (["--min-p", "2"], "--min-p must be from 0 to 1"),
+    ],
+)
+def test_a_bad_prompt_or_option_gets_one_line(tmp_path, arguments, cause):
+    checkpoints.write(tmp_path, "gpt2")
+    assert_refused(cause, "--model", tmp_path, *arguments)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"model_type": "bert"}, "unsupported architecture: model_type is bert; .* gpt2, llama"),
+        ({"rope_scaling": {"type": "yarn"}}, "unsupported architecture: rope_type is yarn"),
+        ({"hidden_act": "mish"}, "unsupported architecture: hidden_act is mish"),
+        ({"quantization_config": {}}, "already quantized"),
+        ({"hidden_size": None}, "config.json has no hidden_size"),
+        ({"num_hidden_layers": 3}, "tensor layers.2.input_layernorm.weight, which the weights"),
+        ({"num_hidden_layers": 1}, "has 1 layers, but the weights have more"),
+        ({"head_dim": 16}, r"q_proj.weight has the shape \(192, 64\), .* implies \(96, 64\)"),
+    ],
+)
+def test_an_unsupported_or_inconsistent_config_gets_one_line(tmp_path, changes, cause):
+    checkpoints.write(tmp_path, "llama", **changes)
+    assert_refused(cause, "--model", tmp_path, "a")
+
+
+@pytest.mark.parametrize("file", ["config.json", "model.safetensors", "tokenizer.json"])
+def test_a_damaged_or_missing_file_is_named(tmp_path, file):
+    checkpoints.write(tmp_path, "gpt2")
+    (tmp_path / file).write_bytes((tmp_path / file).read_bytes()[:50])
+    assert_refused(f"(cannot read .*{file}|{file} is not JSON)", "--model", tmp_path, "a")
+    (tmp_path / file).unlink()
+    assert_refused(f"has no {file}", "--model", tmp_path, "a")
+
+
+def test_a_checkpoint_that_is_nowhere_gets_one_line(tmp_path, monkeypatch):
+    def not_found(name, **options):
+        raise huggingface_hub.errors.LocalEntryNotFoundError("no connection,\nand no copy")
+
+    assert_refused("cannot find the checkpoint .*not a folder", "--model", tmp_path / "absent")
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", not_found)
+    assert_refused("cannot find the checkpoint a/b: .*no connection, and no copy", "--model", "a/b")
