@@ -82,15 +82,19 @@ def with_gradients(function: Function, case: Case) -> Callable[..., list[jax.Arr
     return both_passes
 
 
-def _compile(function: Function, shapes: Sequence[Any], **options: Any) -> jax.stages.Compiled:
+def compile_program(
+    function: Function, shapes: Sequence[Any], donated: Sequence[int] = (), **options: Any
+) -> jax.stages.Compiled:
     # A new function misses JAX's caches. A shared executable would replay the CUDA graph that it
     # captured in another case's environment.
     with _TRACING:
-        lowered = jax.jit(lambda *arguments: function(*arguments)).lower(*shapes)
+        lowered = jax.jit(lambda *arguments: function(*arguments), donate_argnums=donated).lower(
+            *shapes
+        )
     return lowered.compile(options or None)
 
 
-_compile_untuned = functools.partial(_compile, xla_gpu_autotune_level=0)
+_compile_untuned = functools.partial(compile_program, xla_gpu_autotune_level=0)
 
 
 def _compile_oracle(case: Case, shapes: Sequence[Any]) -> jax.stages.Compiled:
@@ -136,7 +140,7 @@ def _environment(variables: dict[str, str]) -> Iterator[None]:
         os.environ.update(previous)
 
 
-def _refusal(error: Exception, context: str = "") -> Outcome:
+def refusal(error: Exception, context: str = "") -> Outcome:
     first_line = str(error).strip().partition("\n")[0]
     return {"failure": "refused", "reason": f"{context}{type(error).__name__}: {first_line}"}
 
@@ -160,10 +164,10 @@ class _Trial:
         self.programs: dict[str, dict[str, Program]] = {pass_name: {} for pass_name in case.passes}
         for name in self.names:
             function = case.contenders[name]
-            self.programs[FORWARD][name] = start(_compile, function, inputs)
+            self.programs[FORWARD][name] = start(compile_program, function, inputs)
             if TRAINING in case.passes:
                 both_passes = with_gradients(function, case)
-                self.programs[TRAINING][name] = start(_compile, both_passes, shapes)
+                self.programs[TRAINING][name] = start(compile_program, both_passes, shapes)
         self.sources: list[Program | np.ndarray] = [
             case.given[name]
             if name in case.given
@@ -202,7 +206,7 @@ class _Trial:
             actual = jax.tree.leaves(jax.block_until_ready(compiled(*arguments)))
             outcome = {} if name == PLAIN else self._compare(actual, expected)
         except Exception as error:  # Each library refuses a shape with a type of its own.
-            return _refusal(error)
+            return refusal(error)
         return outcome | {"temporary_bytes": compiled.memory_analysis().temp_size_in_bytes}
 
     def _outcomes(self) -> dict[str, dict[str, Outcome]]:
@@ -232,8 +236,8 @@ class _Trial:
             with _environment(self.case.environment):
                 outcomes = self._outcomes()
         except Exception as error:  # One shape that runs out of memory must not cost the others.
-            refusal = _refusal(error, "the oracle or the timing failed with ")
-            outcomes = {each: dict.fromkeys(self.names, refusal) for each in self.case.passes}
+            failure = refusal(error, "the oracle or the timing failed with ")
+            outcomes = {each: dict.fromkeys(self.names, failure) for each in self.case.passes}
         return {
             "family": self.case.family,
             "group": self.case.group,

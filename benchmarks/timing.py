@@ -30,16 +30,15 @@ def trace_kernels(program: jax.stages.Compiled, arguments: Sequence[jax.Array]) 
     return [Kernel(*kernel) for kernel in kernels]
 
 
-def median_runs(calls: dict[str, Call]) -> dict[str, list[Kernel]]:
-    """The kernels of each call's median run.
+def turns(names: Sequence[str]) -> list[str]:
+    """Each round starts with another, because a card at its power limit slows down as it works."""
+    count = len(names)
+    return [names[(repeat + turn) % count] for repeat in range(REPEATS) for turn in range(count)]
 
-    The calls take turns, and each round starts with another, because a card at its power limit
-    slows down as it works.
-    """
-    names = list(calls)
-    runs: dict[str, list[list[Kernel]]] = {name: [] for name in names}
-    for repeat in range(REPEATS):
-        for turn in range(len(names)):
-            name = names[(repeat + turn) % len(names)]
-            runs[name].append(trace_kernels(*calls[name]))
-    return {name: sorted(runs[name], key=total_ms)[REPEATS // 2] for name in names}
+
+def median_runs(calls: dict[str, Call]) -> dict[str, list[Kernel]]:
+    """The kernels of each call's median run."""
+    runs: dict[str, list[list[Kernel]]] = {name: [] for name in calls}
+    for name in turns(list(calls)):
+        runs[name].append(trace_kernels(*calls[name]))
+    return {name: sorted(runs[name], key=total_ms)[REPEATS // 2] for name in calls}

@@ -1,0 +1,224 @@
+"""Times a whole decode step of a Llama-3-8B shape on a GPU, beside plain JAX in bfloat16.
+
+The model is that of `examples/generate.py`, with random weights. It takes about 45 GB.
+"""
+
+import argparse
+import dataclasses
+import functools
+import itertools
+import json
+import math
+import statistics
+import sys
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+sys.path.append(str(Path(__file__).resolve().parents[1] / "examples"))
+
+import harness
+import jaxkern as jk
+import measure
+import plain_llama
+import tables
+import timing
+from plain_llama import KeysAndValues
+from results import FORWARD, OURS, Outcome, Row, outcome, title
+from serving.cache import Cache
+from serving.model import Config, Layer, Linear, Model, Norm, forward, logits
+
+SUITE = "decode-step"
+# In a row, so that the host prepares one step while the GPU runs another, as in a generation.
+STEPS = 10
+PEERS = {
+    "cuDNN": functools.partial(plain_llama.step, attention="cudnn"),
+    "XLA": functools.partial(plain_llama.step, attention="xla"),
+}
+
+
+class Shape(NamedTuple):
+    layers: int = 32
+    heads: int = 32
+    key_heads: int = 8
+    head_size: int = 128
+    inner: int = 14336
+    vocabulary: int = 128256
+    context: int = 4096
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _normal(key: jax.Array, shape: tuple[int, ...], deviation: float) -> jax.Array:
+    return (deviation * jax.random.normal(key, shape, jnp.float32)).astype(jnp.bfloat16)
+
+
+def random_int8_model(shape: Shape) -> Model:
+    keys = map(jax.random.key, itertools.count())
+    width = shape.heads * shape.head_size
+    norm = Norm(jnp.ones(width, jnp.float32))
+
+    def linear(inputs: int, outputs: int) -> Linear:
+        return Linear(jk.quantize(_normal(next(keys), (inputs, outputs), inputs**-0.5)))
+
+    def layer() -> Layer:
+        return Layer(
+            attention_norm=norm,
+            qkv=linear(width, width + 2 * shape.key_heads * shape.head_size),
+            attention_out=linear(width, width),
+            mlp_norm=norm,
+            mlp_in=linear(width, 2 * shape.inner),
+            mlp_out=linear(shape.inner, width),
+        )
+
+    sizes = shape.heads, shape.key_heads, shape.head_size, shape.context
+    return Model(
+        Config(*sizes, norm="rms", epsilon=1e-5, activation="silu", gated=True),
+        embedding=_normal(next(keys), (shape.vocabulary, width), 1.0),
+        layers=[layer() for _ in range(shape.layers)],
+        final_norm=norm,
+        head=linear(width, shape.vocabulary),
+        rope_frequencies=5e5 ** -(jnp.arange(0, shape.head_size, 2) / shape.head_size),
+    )
+
+
+def dequantized(model: Model) -> Model:
+    """The same function up to rounding, so that one oracle serves both."""
+
+    def is_quantized(leaf: Any) -> bool:
+        return isinstance(leaf, jk.QuantizedWeight)
+
+    return jax.tree.map(
+        lambda leaf: jk.dequantize(leaf) if is_quantized(leaf) else leaf,
+        model,
+        is_leaf=is_quantized,
+    )
+
+
+def our_step(
+    model: Model, caches: list[KeysAndValues], tokens: jax.Array, lengths: jax.Array
+) -> tuple[jax.Array, list[KeysAndValues]]:
+    hidden, cache = forward(model, Cache(caches, lengths), tokens[:, None], jnp.ones_like(lengths))
+    return logits(model, hidden[:, 0]), cache.layers
+
+
+@dataclasses.dataclass
+class _Batch:
+    """Every step fills the last slot anew, so all contenders can pass one cache around."""
+
+    caches: list[KeysAndValues]
+    tokens: jax.Array
+    lengths: jax.Array
+
+    @classmethod
+    def random(cls, shape: Shape, size: int) -> "_Batch":
+        keys = map(jax.random.key, itertools.count(10**6))
+        cache = (size, shape.context, shape.key_heads, shape.head_size)
+        # Attention averages the values, and small ones would hide its errors.
+        deviations = 1.0, math.sqrt(shape.context) / 4
+        return cls(
+            [tuple(_normal(next(keys), cache, d) for d in deviations) for _ in range(shape.layers)],
+            tokens=jnp.arange(size) % shape.vocabulary,
+            lengths=jnp.full(size, shape.context - 1, jnp.int32),
+        )
+
+    def run(self, step: harness.Function, model: Model, steps: int = 1) -> jax.Array:
+        for _ in range(steps):
+            scores, self.caches = step(model, self.caches, self.tokens, self.lengths)
+        return scores.block_until_ready()
+
+
+def _check(
+    batch: _Batch, program: Future[jax.stages.Compiled], model: Model, expected: np.ndarray
+) -> Outcome:
+    try:
+        actual = np.float32(batch.run(program.result(), model))
+    except Exception as error:  # Each library refuses a shape with a type of its own.
+        return harness.refusal(error)
+    memory: Outcome = {"temporary_bytes": program.result().memory_analysis().temp_size_in_bytes}
+    error = float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
+    # The layers' roundings add up like a random walk.
+    epsilons = harness.WRONG_ABOVE_EPSILONS * math.sqrt(len(model.layers))
+    if not error <= epsilons * float(jnp.finfo(jnp.bfloat16).eps):
+        return memory | {"failure": "wrong", "reason": f"relative error of {error:.1e} in logits"}
+    return memory | {"errors": {"logits": error}}
+
+
+def _median_ms(batch: _Batch, calls: dict[str, tuple[harness.Function, Model]]) -> dict[str, float]:
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for name in timing.turns(list(calls)):
+        start = time.perf_counter()
+        batch.run(*calls[name], STEPS)
+        times[name].append((time.perf_counter() - start) * 1000 / STEPS)
+    return {name: statistics.median(each) for name, each in times.items()}
+
+
+def measure_batch(
+    shape: Shape, size: int, ours: dict[str, Model], peers: Sequence[str]
+) -> list[Row]:
+    """One row for each of our models, of which the peers get the one in bfloat16."""
+    batch, dense = _Batch.random(shape, size), ours["bfloat16"]
+    models = ours | dict.fromkeys(peers, dense)
+    programs = {}
+    with ThreadPoolExecutor() as pool:
+        for name, model in models.items():
+            arguments = (model, batch.caches, batch.tokens, batch.lengths)
+            step = PEERS.get(name, our_step)
+            programs[name] = pool.submit(harness.compile_program, step, arguments, donated=(1,))
+
+    with jax.default_matmul_precision("highest"):
+        oracle = functools.partial(plain_llama.step, dtype=jnp.float32)
+        expected = np.asarray(batch.run(oracle, dense))
+    outcomes = {name: _check(batch, programs[name], models[name], expected) for name in models}
+    ran = [name for name in models if outcomes[name].get("failure") != "refused"]
+    calls = {name: (programs[name].result(), models[name]) for name in ran}
+    for name, ms in _median_ms(batch, calls).items():
+        outcomes[name]["ms"] = ms
+
+    return [
+        {
+            "family": "",
+            "group": f"{weights} weights",
+            "label": f"batch {size}",
+            "work": None,
+            "unit": "ms",
+            "outcomes": {FORWARD: {OURS: outcomes[weights]} | {p: outcomes[p] for p in peers}},
+        }
+        for weights in ours
+    ]
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--batches", nargs="+", type=int, default=[1, 16])
+    parser.add_argument(
+        "--peers", nargs="*", choices=PEERS, default=list(PEERS), help="plain JAX's attention"
+    )
+    parser.add_argument("--output", type=Path, help="a JSON file for merge.py")
+    options = parser.parse_args(argv)
+    run, shape = measure.describe_machine(), Shape()
+    print(tables.machine(run), flush=True)
+    if options.output:
+        options.output.parent.mkdir(parents=True, exist_ok=True)
+
+    int8 = random_int8_model(shape)
+    ours = {"bfloat16": dequantized(int8), "int8": int8}
+    rows = run["suites"][SUITE] = []
+    for size in options.batches:
+        for row in measure_batch(shape, size, ours, options.peers):
+            rows.append(row)
+            measure.print_row(row, with_kernels=False)
+        if options.output:
+            options.output.write_text(json.dumps(run) + "\n")
+    print(f"\n{tables.times(rows)}")
+    if failures := [title(row) for row in rows if "failure" in outcome(row, FORWARD, OURS)]:
+        sys.exit(f"error: {OURS} failed on {'; '.join(failures)}")
+
+
+if __name__ == "__main__":
+    main()
