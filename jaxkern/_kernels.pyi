@@ -31,6 +31,9 @@ def attention_workspace(
     `mask_shape` is the mask's own, with its batch axes as one. Raises ValueError past the limits.
     """
 
+def decode_workspace(batch: int, tokens: int, heads: int, key_heads: int, head_size: int) -> int:
+    """Bytes of scratch memory for decoding, which depend on no length and no capacity."""
+
 def row_workspace(rows: int, width: int) -> int:
     """Bytes of scratch memory for a pass over the last axis."""
 

@@ -93,6 +93,7 @@ def extension(monkeypatch):
             attention_workspace=lambda **problem: (
                 1 + zlib.crc32(repr(sorted(problem.items())).encode()) % 9973
             ),
+            decode_workspace=lambda *sizes: int(np.dot(sizes, (11, 7, 5, 3, 1))),
             row_workspace=lambda rows, width: 3 * rows + width,
             norm_backward_workspace=lambda *sizes: int(np.dot(sizes, (7, 5, 3, 1))),
             strided_softmax_workspace=lambda *sizes: int(np.dot(sizes, (5, 3, 1))),
