@@ -1,0 +1,189 @@
+// A block streams a strip of the weight through a ring of stages, for one tile of tokens.
+//
+// Where strips are too few to fill the GPU, several blocks split the rows of one. Their sums meet
+// in a cluster's shared memory, or else in the workspace, and are added in the order of the rows.
+#pragma once
+
+#include <cooperative_groups.h>
+
+#include "matmul/product.h"
+#include "matmul/totals.cuh"
+#include "pointwise/activation.cuh"
+#include "sm80/pipeline.cuh"
+
+namespace jaxkern::matmul {
+
+struct Params {
+  Product product;
+  int token_tiles, strips, splits;
+  float* partial_sums;  // [splits, entries, tokens, columns], or null if a cluster adds them.
+};
+
+template <class T, int kTokens>
+union Shared {
+  static constexpr int kStages = sm80::kMaxSharedBytes / sizeof(Stage<T, kTokens>);
+  Stage<T, kTokens> ring[kStages];
+  float sums[kTokens][kBlockColumns + 4];  // Padded against bank conflicts.
+};
+
+// Blocks that read the same values are neighbours, so that all but one find them in the cache.
+struct Place {
+  int split, first_token, first_column, entry;
+  int tokens, columns;
+
+  JK_DEVICE Place(const Params& params, int tile_tokens) {
+    unsigned block = blockIdx.x;
+    split = block % params.splits, block /= params.splits;
+    first_token = block % params.token_tiles * tile_tokens, block /= params.token_tiles;
+    first_column = block % params.strips * kBlockColumns;
+    entry = block / params.strips;
+    tokens = min(params.product.tokens - first_token, tile_tokens);
+    columns = min(params.product.shape.columns - first_column, kBlockColumns);
+  }
+
+  // Among the tokens of all entries.
+  JK_DEVICE int64_t first_row(const Product& product) const {
+    return int64_t{entry} * product.tokens + first_token;
+  }
+};
+
+template <class T>
+JK_DEVICE Sources<T> sources_of(const Product& product, const Place& place) {
+  return {static_cast<const T*>(product.x.data) + place.first_row(product) * product.shape.rows,
+          product.values + place.entry * product.values_stride + place.first_column,
+          product.scales + place.entry * product.scales_stride + place.first_column, place.tokens,
+          place.columns};
+}
+
+// From `column` on. Columns past the edge repeat the last.
+template <int kLength>
+JK_DEVICE Vector<float, kLength> load_bias(const Product& product, int entry, int column) {
+  auto bias = Vector<float, kLength>::all(0);
+  if (!product.bias) return bias;
+  with_floating_type<4>(product.bias.type, [&]<class Bias>() {
+    const Bias* row = static_cast<const Bias*>(product.bias.data) + entry * product.bias_stride;
+    repeat<kLength>([&](int i) { bias[i] = row[min(column + i, product.shape.columns - 1)]; });
+  });
+  return bias;
+}
+
+// Writes the first `count` of four numbers to a row of `columns`.
+template <class T>
+JK_DEVICE void store_four(const Vector<float, 4>& numbers, T* target, int count, int columns) {
+  const auto stored = Stored<T, 4>::from(numbers.values);
+  if (columns % 4 == 0) return stored.store_global(target);
+  stored.store_part(target, {0, count});
+}
+
+// The blocks of one cluster, or a block alone.
+struct Team {
+  int size, rank;
+
+  JK_DEVICE void synchronize() const {
+#if __CUDA_ARCH__ >= 900
+    if (size > 1) return cooperative_groups::this_cluster().sync();
+#endif
+    __syncthreads();
+  }
+
+  JK_DEVICE float* in_block(int other, float* shared) const {
+#if __CUDA_ARCH__ >= 900
+    if (size > 1) return cooperative_groups::this_cluster().map_shared_rank(shared, other);
+#endif
+    return shared;
+  }
+};
+
+// Each block of a team is sent all sums of a run of tokens, and finishes those.
+template <class T, int kTokens>
+JK_DEVICE void finish(const Params& params, const Place& place, const Totals<kTokens>& totals,
+                      Shared<T, kTokens>& shared) {
+  constexpr int kThreadsPerToken = kBlockColumns / 4;
+  const Product& product = params.product;
+  const Team team = params.partial_sums ? Team{1, 0} : Team{params.splits, place.split};
+  const int log2_run = __ffs(kTokens) - __ffs(team.size), run = 1 << log2_run;
+  const int column = threadIdx.x % kThreadsPerToken * 4;
+  const auto bias = load_bias<4>(product, place.entry, place.first_column + column);
+
+  team.synchronize();  // The sums take the ring's place.
+  totals.store(place.tokens, [&](int token) {
+    return team.in_block(token >> log2_run, shared.sums[team.rank * run + (token & run - 1)]);
+  });
+  team.synchronize();
+
+  if (column >= place.columns) return;
+  const int columns = product.shape.columns, count = place.columns - column;
+  const int own_tokens = min(place.tokens - team.rank * run, run);
+  JK_NO_UNROLL
+  for (int token = threadIdx.x / kThreadsPerToken; token < own_tokens;
+       token += kThreads / kThreadsPerToken) {
+    auto sums = Vector<float, 4>::all(0);
+    JK_NO_UNROLL
+    for (int rank = 0; rank < team.size; ++rank) {
+      const auto part = Stored<float, 4>::load_shared(&shared.sums[rank * run + token][column]);
+      repeat<4>([&](int i) { sums[i] += part.words[i]; });
+    }
+    const int64_t row = place.first_row(product) + team.rank * run + token;
+    const int64_t index = row * columns + place.first_column + column;
+    if (params.partial_sums) {
+      const int64_t outputs = int64_t{product.entries} * product.tokens * columns;
+      store_four(sums, params.partial_sums + place.split * outputs + index, count, columns);
+    } else {
+      repeat<4>([&](int i) { sums[i] += bias[i]; });
+      pointwise::activate(product.activation, sums.values);
+      store_four(sums, static_cast<T*>(product.out) + index, count, columns);
+    }
+  }
+}
+
+template <class Multiplier>
+__global__ void __launch_bounds__(kThreads, 2) quantized_product(Params params) {
+  using T = typename Multiplier::Element;
+  constexpr int kTokens = Multiplier::kTokens;
+  auto& shared = sm80::dynamic_shared<Shared<T, kTokens>>();
+  constexpr int kStages = Shared<T, kTokens>::kStages, kAhead = kStages - 1;
+  const WeightShape& shape = params.product.shape;
+  const Place place(params, kTokens);
+  const Sources<T> sources = sources_of<T>(params.product, place);
+  const int all_steps = ceil_div(shape.rows, kStepRows);
+  const Range steps = {all_steps * place.split / params.splits,
+                       all_steps * (place.split + 1) / params.splits};
+  StageReader<T, kTokens> reader(sources, shape, steps.begin * kStepRows);
+  Multiplier multiplier(sources, shape, steps.begin * kStepRows);
+  Totals<kTokens> totals;
+
+  // The first turns only fill the ring. Each later one refills the stage that the last one read.
+  int free_stage = 0;
+  JK_NO_UNROLL
+  for (int step = steps.begin - kAhead; step < steps.end; ++step) {
+    sm80::wait_for_groups<kAhead - 1>();
+    Multiplier::publish_copies();
+    __syncthreads();
+    if (step + kAhead < steps.end) {
+      reader.copy_step(shared.ring[free_stage], shape, (step + kAhead) * kStepRows);
+    }
+    sm80::commit_copies();
+    free_stage = free_stage + 1 < kStages ? free_stage + 1 : 0;
+    if (step >= steps.begin) {
+      multiplier.add_step(totals, shared.ring[free_stage], shape, step * kStepRows);
+    }
+  }
+  finish(params, place, totals, shared);
+}
+
+struct Kernel {
+  void (*function)(Params);
+  int tile_tokens;
+  unsigned shared_bytes;
+};
+
+template <class Multiplier>
+Kernel kernel_for() {
+  return {quantized_product<Multiplier>, Multiplier::kTokens,
+          sizeof(Shared<typename Multiplier::Element, Multiplier::kTokens>)};
+}
+
+// For Hopper, 16-bit tokens, and rows and groups that are made of whole steps.
+Kernel warpgroup_kernel(ElementType type);
+
+}  // namespace jaxkern::matmul

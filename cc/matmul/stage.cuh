@@ -1,0 +1,177 @@
+// What one step of the product reads, and its way from global to shared memory.
+#pragma once
+
+#include "common/tile.cuh"
+#include "common/vector.cuh"
+#include "matmul/quantization.h"
+#include "sm80/async_copy.cuh"
+
+namespace jaxkern::matmul {
+
+inline constexpr int kThreads = 128;
+inline constexpr int kStepRows = 64;
+// A block reads the tokens once for this many columns. With half as many, 64 tokens would take as
+// much of the L2 cache's bandwidth as the weight does.
+inline constexpr int kBlockColumns = 256;
+// A step that has more groups fetches the others' scales as it reaches them.
+inline constexpr int kStagedGroups = 2;
+
+using ValueTile = Tile<int8_t, kStepRows, kBlockColumns>;
+
+// Whatever lies past the edges of the arrays is unspecified.
+template <class T, int kTokens>
+struct Stage {
+  ValueTile values;
+  Tile<T, kTokens, kStepRows> x;
+  float scales[kStagedGroups][kBlockColumns];
+};
+
+// A pointer for one of a tile's shared addresses.
+template <class Word, class AnyTile>
+JK_DEVICE Word* at(const AnyTile& tile, uint32_t address) {
+  char* start = reinterpret_cast<char*>(const_cast<AnyTile*>(&tile));
+  return reinterpret_cast<Word*>(start + (address - shared_address(start)));
+}
+
+// A thread's share of a series of tiles: one piece in every few rows.
+template <class AnyTile>
+class TileReader {
+  using T = typename AnyTile::Element;
+
+ public:
+  JK_DEVICE TileReader(const T* origin, int row_stride)
+      : next_(origin + int64_t{own_row()} * row_stride + own_column()) {}
+
+  JK_DEVICE void advance(int64_t elements) { next_ += elements; }
+
+  JK_DEVICE void copy(AnyTile& tile, int row_stride, int rows, int columns) const {
+    const int rows_left = own_column() < columns ? rows - own_row() : 0;
+    if (row_stride % kPieceColumns != 0)
+      return copy_unaligned(tile, row_stride, rows_left, columns);
+    const T* source = next_;
+    repeat<kPieces>([&](int piece) {
+      sm80::copy_or_clear_async(address(tile, piece), source, piece * kRowsAtOnce < rows_left);
+      source += int64_t{row_stride} * kRowsAtOnce;
+    });
+  }
+
+ private:
+  static constexpr int kPieceColumns = kPieceBytes / sizeof(T);
+  static constexpr int kPiecesPerRow = AnyTile::kColumns / kPieceColumns;
+  static constexpr int kRowsAtOnce = kThreads / kPiecesPerRow;
+  static constexpr int kPieces = AnyTile::kRows / kRowsAtOnce;
+
+  static JK_DEVICE int own_row() { return threadIdx.x / kPiecesPerRow; }
+  static JK_DEVICE int own_column() { return threadIdx.x % kPiecesPerRow * kPieceColumns; }
+
+  static JK_DEVICE uint32_t address(const AnyTile& tile, int piece) {
+    return tile.address(piece * kRowsAtOnce, own_column(), own_row(), 0);
+  }
+
+  // cp.async needs aligned rows, so others are shifted into place in registers. This reads only
+  // aligned words that hold a byte of the source.
+  JK_DEVICE void copy_unaligned(AnyTile& tile, int row_stride, int rows_left, int columns) const {
+    static_assert(kRowsAtOnce % 4 == 0, "a thread's pieces must be misaligned alike");
+    const int skipped = reinterpret_cast<uintptr_t>(next_) % 4;
+    const int bytes = skipped + min(columns - own_column(), kPieceColumns) * int{sizeof(T)};
+    const char* source = reinterpret_cast<const char*>(next_) - skipped;
+    uint32_t words[kPieces][5] = {};
+    repeat<kPieces>([&](int piece) {
+      repeat<5>([&](int i) {
+        if (piece * kRowsAtOnce >= rows_left || 4 * i >= bytes) return;
+        words[piece][i] = __ldg(reinterpret_cast<const uint32_t*>(source) + i);
+      });
+      source += int64_t{row_stride} * kRowsAtOnce * sizeof(T);
+    });
+    repeat<kPieces>([&](int piece) {
+      const auto word = [&](int i) {
+        return __funnelshift_r(words[piece][i], words[piece][i + 1], 8 * skipped);
+      };
+      *at<uint4>(tile, address(tile, piece)) = {word(0), word(1), word(2), word(3)};
+    });
+  }
+
+  const T* next_;
+};
+
+// One block's tokens and columns.
+template <class T>
+struct Sources {
+  const T* x;
+  const int8_t* values;
+  const float* scales;
+  int tokens, columns;
+};
+
+// A thread's two columns of the scales, one group after another. A warp has those that it uses.
+class ScaleReader {
+ public:
+  template <class T>
+  JK_DEVICE ScaleReader(const Sources<T>& sources, const WeightShape& shape, int row)
+      : next_(sources.scales + int64_t{row / shape.group_size} * shape.columns + own_column()),
+        end_row_((row / shape.group_size + 1) * shape.group_size) {}
+
+  JK_DEVICE int end_row() const { return end_row_; }
+
+  JK_DEVICE void advance(const WeightShape& shape) {
+    next_ += shape.columns, end_row_ += shape.group_size;
+  }
+
+  JK_DEVICE void copy(float* target, int columns) const {
+    repeat<2>([&](int i) {
+      if (own_column() + i < columns) sm80::copy_async<4>(target + own_column() + i, next_ + i);
+    });
+  }
+
+  JK_DEVICE void copy_now(float* target, int columns) const {
+    __syncwarp();
+    repeat<2>([&](int i) {
+      if (own_column() + i < columns) target[own_column() + i] = __ldg(next_ + i);
+    });
+    __syncwarp();
+  }
+
+ private:
+  static_assert(kBlockColumns == 2 * kThreads);
+  static JK_DEVICE int own_column() { return 2 * threadIdx.x; }
+
+  const float* next_;
+  int end_row_;
+};
+
+// Copies one step after another.
+template <class T, int kTokens>
+class StageReader {
+ public:
+  JK_DEVICE StageReader(const Sources<T>& sources, const WeightShape& shape, int row)
+      : values_(sources.values + int64_t{row} * shape.columns, shape.columns),
+        x_(sources.x + row, shape.rows),
+        scales_(sources, shape, row),
+        tokens_(sources.tokens),
+        columns_(sources.columns) {}
+
+  JK_DEVICE void copy_step(Stage<T, kTokens>& stage, const WeightShape& shape, int row) {
+    values_.copy(stage.values, shape.columns, shape.rows - row, columns_);
+    values_.advance(int64_t{kStepRows} * shape.columns);
+    x_.copy(stage.x, shape.rows, tokens_, shape.rows - row);
+    x_.advance(kStepRows);
+
+    JK_NO_UNROLL
+    while (scales_.end_row() <= row) scales_.advance(shape);
+    repeat<kStagedGroups>([&](int i) {
+      if (i > 0) {
+        if (scales_.end_row() >= min(row + kStepRows, shape.rows)) return;
+        scales_.advance(shape);
+      }
+      scales_.copy(stage.scales[i], columns_);
+    });
+  }
+
+ private:
+  TileReader<ValueTile> values_;
+  TileReader<Tile<T, kTokens, kStepRows>> x_;
+  ScaleReader scales_;
+  int tokens_, columns_;
+};
+
+}  // namespace jaxkern::matmul

@@ -1,0 +1,136 @@
+"""`linear`, `norm_linear` and `mlp`, with arrays and with quantized weights."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import quantized_oracle as oracle
+from jaxkern.inference import linear, mlp, norm_linear
+from lowering import custom_calls, lower
+from quantized_oracle import ACTIVATIONS, assert_linear, normal, random_weight
+from rounding import EXACT_ROUNDING, Exact, assert_accurate
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
+both_kinds = pytest.mark.parametrize("quantized", [False, True], ids=["dense", "int8"])
+
+
+def weight(shape, quantized, seed=1):
+    w = random_weight(shape, 32, seed=seed)
+    return w if quantized else oracle.dense(w).astype(F32)
+
+
+def run(function, arrays, implementation, **options):
+    """The results, and those of the reference on the CPU."""
+    bound = functools.partial(function, precision="highest", **options)
+    actual = jax.jit(functools.partial(bound, implementation=implementation))(*arrays)
+    with jax.default_device(jax.devices("cpu")[0]):
+        plain = functools.partial(bound, implementation="xla")
+        return actual, jax.jit(plain, compiler_options=EXACT_ROUNDING)(*arrays)
+
+
+@both_kinds
+@pytest.mark.parametrize(
+    ("activation", "dtype"), list(zip(ACTIVATIONS, (BF16, F16, F32, F32, BF16), strict=True))
+)
+def test_linear(activation, dtype, quantized, implementation):
+    arrays = normal((2, 3, 72), dtype), weight((72, 40), quantized), normal(40)
+    actual, reference = run(linear, arrays, implementation, activation=activation)
+    assert actual.dtype == dtype
+    assert_accurate("out", actual, reference, oracle.linear(*arrays, activation), dtype)
+
+
+def test_gelu_tanh_does_not_overflow_after_a_quantized_product(implementation):
+    bias = np.array([11, -11, 100, -100], F16)
+    x, w = np.zeros((1, 8), F16), random_weight((8, 4))
+    out = linear(x, w, bias, activation="gelu_tanh", implementation=implementation)
+    np.testing.assert_array_equal(out, [[11, 0, 100, 0]])
+
+
+@both_kinds
+@pytest.mark.parametrize(("norm", "dtype"), [("layer", F16), ("rms", F32)])
+def test_norm_linear(norm, dtype, quantized, implementation):
+    x, scale = (1 + normal((5, 72))).astype(dtype), normal(72, seed=2)
+    norm_bias = normal(72, seed=3) if norm == "layer" else None
+    arrays = x, scale, norm_bias, weight((72, 40), quantized), normal(40)
+    (out, normed), (_, reference) = run(norm_linear, arrays, implementation, norm=norm, epsilon=0.1)
+
+    wide = np.asarray(x, float)
+    wide -= wide.mean(-1, keepdims=True) if norm == "layer" else 0
+    exact = wide / np.sqrt((wide**2).mean(-1, keepdims=True) + 0.1) * scale
+    exact += 0 if norm_bias is None else norm_bias
+    assert_accurate("normed", normed, reference, Exact(exact, np.ones_like(exact), 4), dtype)
+    assert_linear(out, normed, *arrays[3:])
+
+
+@both_kinds
+@pytest.mark.parametrize(
+    ("activation", "dtype", "options"),
+    [
+        ("gelu_tanh", F16, {}),
+        ("gelu", F32, {"gated": True}),
+        ("silu", BF16, {"gated": True, "gate_first": True}),
+    ],
+)
+def test_mlp(activation, dtype, options, quantized, implementation):
+    x, width = normal((2, 3, 40), dtype), 112 if options else 56
+    first = weight((40, width), quantized), normal(width)
+    second = weight((56, 24), quantized, seed=2), normal(24)
+    arrays = x, *first, *second
+    actual, reference = run(mlp, arrays, implementation, activation=activation, **options)
+
+    hidden = oracle.linear(x, *first).value
+    up, gate = np.split(hidden, 2, -1) if options else (1, hidden)
+    if options.get("gate_first"):
+        up, gate = gate, up
+    exact = oracle.linear(ACTIVATIONS[activation](gate) * up, *second)
+    assert_accurate("out", actual, reference, exact, dtype)
+
+
+@pytest.mark.host
+@pytest.mark.usefixtures("extension")
+@pytest.mark.parametrize(
+    ("quantized", "gated", "calls"),
+    [
+        (False, False, ["bias_activation_forward"]),
+        (False, True, ["gated_activation_forward"]),
+        (True, False, ["quantized_matmul", "quantized_matmul"]),
+        (True, True, ["quantized_matmul", "gated_activation_forward", "quantized_matmul"]),
+    ],
+)
+def test_the_bias_of_an_mlp_takes_no_kernel_of_its_own(quantized, gated, calls):
+    block = functools.partial(mlp, activation="silu", gated=gated, implementation="cuda")
+    first, second = weight((8, 16), quantized), weight((8 if gated else 16, 8), quantized)
+    text = lower(block, normal((2, 8), BF16), first, normal(16), second)
+    assert sorted(custom_calls(text)) == sorted(f"jaxkern_{name}" for name in calls)
+
+
+X, W = normal((2, 8)), normal((8, 8))
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: linear(X, W[:4]), ValueError, "weight must be [K, N]"),
+        (lambda: linear(X, W.astype(np.int8)), TypeError, "weight must be bfloat16"),
+        (lambda: linear(X, W, X), ValueError, "bias must have the shape (8,)"),
+        (lambda: linear(X, W, activation="swish"), ValueError, "but got 'swish'"),
+        (lambda: linear(X, random_weight((8, 8)), activation="elu"), ValueError, "but got 'elu'"),
+        (lambda: linear(X, W, implementation="cudnn"), ValueError, "but got 'cudnn'"),
+        (lambda: norm_linear(X, X[0], None, W, norm="batch"), ValueError, "but got 'batch'"),
+        (lambda: norm_linear(X, X[0], X[0], W, norm="rms"), ValueError, "norm_bias was given"),
+        (lambda: mlp(X, W, X[0, :4], W, activation="relu"), ValueError, "bias_in must have"),
+        (lambda: mlp(X, W, None, W, activation="silu", gated=True), ValueError, "weight_out must"),
+        (lambda: mlp(X, W[:, :7], None, W, activation="silu", gated=True), ValueError, "2 * W"),
+        (lambda: mlp(X, W, None, W, activation="silu", gate_first=True), ValueError, "gated is"),
+    ],
+)
+def test_bad_arguments(call, error, message):
+    with pytest.raises(error, match=re.escape(message)):
+        call()
