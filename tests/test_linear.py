@@ -7,12 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 import quantized_oracle as oracle
 from jaxkern.inference import linear, mlp, norm_linear
 from lowering import custom_calls, lower
 from quantized_oracle import ACTIVATIONS, assert_linear, normal, random_weight
-from rounding import EXACT_ROUNDING, Exact, assert_accurate
+from rounding import EXACT_ROUNDING, Exact, assert_accurate, assert_same
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -108,6 +110,27 @@ def test_the_bias_of_an_mlp_takes_no_kernel_of_its_own(quantized, gated, calls):
     first, second = weight((8, 16), quantized), weight((8 if gated else 16, 8), quantized)
     text = lower(block, normal((2, 8), BF16), first, normal(16), second)
     assert sorted(custom_calls(text)) == sorted(f"jaxkern_{name}" for name in calls)
+
+
+@pytest.mark.host
+@both_kinds
+@pytest.mark.parametrize("kind", ["auto", "explicit", "manual"])
+def test_tensor_parallel_mlp_needs_one_sum(kind, quantized):
+    axis_type = AxisType.Auto if kind == "auto" else AxisType.Explicit
+    mesh = jax.make_mesh((2,), ("model",), (axis_type,), devices=jax.devices("cpu")[:2])
+    arrays = normal((3, 40)), weight((40, 128), quantized), normal(128), weight((128, 8), quantized)
+    specs = P(), P(None, "model"), P("model"), P("model")
+    block = functools.partial(mlp, activation="gelu")
+    split = block
+    if kind == "manual":
+        split = jax.shard_map(
+            lambda *shards: jax.lax.psum(block(*shards), "model"), in_specs=specs, out_specs=P()
+        )
+    placed = jax.device_put(arrays, tuple(NamedSharding(mesh, spec) for spec in specs))
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(split).lower(*placed).compile()
+    assert set(re.findall("all-gather|all-reduce|all-to-all", compiled.as_text())) == {"all-reduce"}
+    assert_same(compiled(*placed), jax.jit(block)(*arrays), F32)
 
 
 X, W = normal((2, 8)), normal((8, 8))

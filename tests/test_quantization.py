@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 import jaxkern as jk
 import quantized_oracle as oracle
@@ -110,6 +112,22 @@ def test_vmap_and_scan_over_layers(implementation):
     assert_equal(jax.vmap(one)(layers), (w, back))
     dequantize = functools.partial(jk.dequantize, implementation=implementation)
     assert_equal(jax.lax.map(dequantize, w), back)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+@pytest.mark.parametrize("spec", [P("data", None, "model"), P(None, "model")], ids=["N", "K"])
+def test_split_over_devices(kind, spec):
+    mesh = jax.make_mesh((2, 4), ("data", "model"), (kind, kind), devices=jax.devices("cpu"))
+    weight, sharding = normal((2, 32, 12)), NamedSharding(mesh, spec)
+    w, back = jax.device_get(round_trip(weight, 8, None))
+    with jax.set_mesh(mesh):
+        quantized = jk.quantize(jax.device_put(weight, sharding), group_size=8)
+        dequantized = jk.dequantize(jax.device_put(w, sharding))
+    assert_equal((quantized, dequantized), (w, back))
+    assert dequantized.sharding.is_equivalent_to(sharding, 3)
+    if spec[1] is None:  # Split rows are gathered.
+        assert all(x.sharding.is_equivalent_to(sharding, 3) for x in jax.tree.leaves(quantized))
 
 
 @pytest.mark.gpu

@@ -253,6 +253,18 @@ def test_weight_split_over_devices(kind, split, K, group_size, collectives):
 
 
 @pytest.mark.host
+def test_split_columns_inside_a_shard_map_over_tokens():
+    mesh = jax.make_mesh((2, 4), ("data", "model"), devices=jax.devices("cpu"))
+    x, w = normal((6, 50)), random_weight((50, 16), 16)
+    run = jax.shard_map(
+        jk.quantized_matmul, in_specs=(P("data"), P()), out_specs=P("data"), axis_names={"data"}
+    )
+    with jax.set_mesh(mesh):
+        out = jax.jit(run)(*jax.device_put((x, w), (P("data"), P(None, "model"))))
+    assert_linear(out, x, w)
+
+
+@pytest.mark.host
 @pytest.mark.usefixtures("extension")
 class TestLowering:
     def test_few_tokens_make_one_call_and_no_copy(self):

@@ -1,5 +1,5 @@
-// With many tokens, mma.sync is slower than Hopper's memory. wgmma takes the same converted slabs
-// from registers, one of each warp, and reads the tokens from shared memory by itself.
+// Hopper's tile of 64 tokens. wgmma takes the same converted slabs from registers, one of each
+// warp, and reads the tokens from shared memory by itself, which leaves room for twice the sums.
 #include "matmul/product_kernel.cuh"
 #include "sm90/wgmma.cuh"
 
@@ -16,22 +16,19 @@ class WarpgroupMultiplier {
 
   static JK_DEVICE void publish_copies() { sm90::publish_to_async_units(); }
 
-  // Each slab is converted while the one before it is multiplied.
+  // The registers hold one slab's sums beside the totals. While a block converts and scales, the
+  // tensor cores serve the other block of the multiprocessor.
   JK_DEVICE void add_step(Totals<kTokens>& totals, const Stage<T, kTokens>& stage,
                           const WeightShape&, int) const {
-    const sm90::SharedOperand<T, /*kSumsRows=*/false, kTokens * kPanelRowBytes> x(
-        shared_address(&stage.x));
-    PackedFragment<T, kStepRows> slabs[kWarpSlabs];
-    slabs[0] = load_slab<T, kStepRows>(stage.values, 0, 0);
+    // In a cluster an address's high bits number the block, and a descriptor has no room for them.
+    const uint32_t address = shared_address(&stage.x) & 0x3ffff;
+    const sm90::SharedOperand<T, /*kSumsRows=*/false, kTokens * kPanelRowBytes> x(address);
     repeat<kWarpSlabs>([&](int i) {
-      Fragment<kTokens> sums;
-      sm90::start_product<kStepRows>(sums, slabs[i], x);
-      if (i + 1 < kWarpSlabs) {
-        slabs[i + 1] = load_slab<T, kStepRows>(stage.values, 0, i + 1);
-        sm90::pin(slabs[i + 1]);
-      }
+      auto slab = load_slab<T, kStepRows>(stage.values, 0, i);
       const float2 scales = load_scales(stage.scales[0], i);
-      sm90::finish<0>(sums, slabs[i]);
+      Fragment<kTokens> sums;
+      sm90::start_product<kStepRows>(sums, slab, x);
+      sm90::finish<0>(sums, slab);
       totals.add(i, 0, sums, scales);
     });
   }

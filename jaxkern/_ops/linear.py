@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from jaxkern._mechanism.declaration import Arrays, Implementation
@@ -27,13 +28,22 @@ def _checked(x: Any, weight: Any, bias: Any, suffix: str = "") -> tuple[Arrays, 
     return checked_operands(x, name, shape, bias, "bias" + suffix), weight
 
 
+def _dense_product(x: jax.Array, weight: jax.Array, precision: Any) -> jax.Array:
+    sharding, (rows, columns) = jax.typeof(x).sharding, jax.typeof(weight).sharding.spec
+    if rows is None or sharding.spec[-1] is None:
+        return jnp.dot(x, weight, precision=precision)
+    # Along Explicit axes, JAX must be told that the devices add up their parts of the sum.
+    summed = sharding.update(spec=PartitionSpec(*sharding.spec[:-1], columns))
+    return jnp.dot(x, weight, precision=precision, out_sharding=summed)
+
+
 def _linear(
     operands: Arrays, weight: Any, activation: str, precision: Any, implementation: Implementation
 ) -> jax.Array:
     if isinstance(weight, QuantizedWeight):
         return multiply(operands, weight, activation, precision, implementation)
     x, bias = operands["x"], operands.get("bias")
-    out = jnp.dot(x, weight.astype(x.dtype), precision=arguments.precision(precision, x.dtype))
+    out = _dense_product(x, weight.astype(x.dtype), arguments.precision(precision, x.dtype))
     if bias is None and activation == "identity":
         return out
     return bias_activation(out, bias, activation=activation, implementation=implementation)
