@@ -94,6 +94,7 @@ def extension(monkeypatch):
                 1 + zlib.crc32(repr(sorted(problem.items())).encode()) % 9973
             ),
             decode_workspace=lambda *sizes: int(np.dot(sizes, (11, 7, 5, 3, 1))),
+            column_sums_workspace=lambda *sizes: int(np.dot(sizes, (13, 3, 1))),
             row_workspace=lambda rows, width: 3 * rows + width,
             norm_backward_workspace=lambda *sizes: int(np.dot(sizes, (7, 5, 3, 1))),
             strided_softmax_workspace=lambda *sizes: int(np.dot(sizes, (5, 3, 1))),

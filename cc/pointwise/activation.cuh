@@ -22,11 +22,10 @@ struct Distribution {
   float below, density;
 };
 
-// The logistic function of z, given z * log2(e). The exponential is never above 1.
+// The logistic function of z, given z * log2(e). Saturating turns infinity times zero into zero.
 JK_DEVICE Distribution logistic(float scaled) {
-  const float ratio = fast_exp2(-fabsf(scaled));
-  const float larger = fast_reciprocal(1 + ratio), smaller = ratio * larger;
-  return {scaled < 0 ? smaller : larger, smaller * larger};
+  const float odds_against = fast_exp2(-scaled), below = fast_reciprocal(1 + odds_against);
+  return {below, __saturatef(odds_against * below) * below};
 }
 
 struct Logistic {

@@ -3,10 +3,11 @@
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxkern._mechanism import pairing, primitive
-from jaxkern._mechanism.declaration import Implementation, Operation, Pass
+from jaxkern._mechanism.declaration import Arrays, Implementation, Launch, Operation, Pass, Shaped
 from jaxkern._ops import arguments, pointwise, rows
 from jaxkern.reference import residual as reference
 
@@ -14,11 +15,22 @@ _LAYOUTS = ("pre_norm", "post_norm", "parallel")
 _BIASES = ("attention_bias", "bias")
 _WEIGHTS = ("residual_weight", "mlp_weight")
 
+
+def _name_weights(launch: Launch, operands: Arrays, wanted: Shaped, options: None) -> Arrays:
+    """A weight per token is a buffer of its own kind, with one number for every row."""
+    buffers, per_token = dict(operands), (*wanted["out"].shape[:-1], 1)
+    for name in _WEIGHTS:
+        if buffers[name].shape[-1] == 1:
+            token_name = name.replace("_weight", "_token_weight")
+            buffers[token_name] = jnp.broadcast_to(buffers.pop(name), per_token)
+    return launch(buffers, wanted)
+
+
 # In both, features count as a batch axis, so devices may split them too.
 _ADD_BIAS = primitive.register(
     Operation(
         name="inference.residual_add_bias",
-        forward=Pass("jaxkern_residual_add_bias_forward", reference.add_bias),
+        forward=Pass("jaxkern_residual_add_bias", reference.add_bias),
         axes=dict.fromkeys(("hidden", "residual", "attention", *_BIASES, "out"), ""),
         broadcast=_BIASES,
         results=pointwise.out_like("hidden"),
@@ -29,7 +41,7 @@ _ADD_BIAS = primitive.register(
 _MIX = primitive.register(
     Operation(
         name="inference.moe_residual_mix",
-        forward=Pass("jaxkern_moe_residual_mix_forward", reference.mix),
+        forward=Pass("jaxkern_moe_residual_mix", reference.mix, adapter=_name_weights),
         axes=dict.fromkeys(("residual", "mlp_output", *_WEIGHTS, "out"), ""),
         broadcast=_WEIGHTS,
         results=pointwise.out_like("residual"),

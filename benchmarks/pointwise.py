@@ -1,0 +1,181 @@
+"""The pointwise family: the shapes and byte counts of the activations, rope and residual sums."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxkern as jk
+import rows
+from harness import Case, Function
+from results import FORWARD, OURS, TRAINING
+
+Shape = tuple[int, ...]
+Arrays = dict[str, jax.ShapeDtypeStruct]
+
+BASE = 10000.0
+PLAIN_ACTIVATIONS: dict[str, Function] = {
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": jax.nn.gelu,
+    "silu": jax.nn.silu,
+}
+
+
+def _array(shape: Shape, dtype: str = "bfloat16") -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def _widened(function: Function) -> Function:
+    """Plain JAX as a careful user writes it: in float32 or wider, and rounded once."""
+
+    def plain(*arrays: jax.Array) -> jax.Array:
+        wide = jnp.promote_types(arrays[0].dtype, jnp.float32)
+        return function(*(x.astype(wide) for x in arrays)).astype(arrays[0].dtype)
+
+    return plain
+
+
+def _case(
+    group: str,
+    kernel: Function,
+    plain: Function,
+    inputs: Arrays,
+    out: jax.ShapeDtypeStruct,
+    sweeps: tuple[int, ...],
+) -> Case:
+    """`sweeps` is how often, at the least, each pass moves an array like `out`."""
+    passes = (FORWARD, TRAINING)[: len(sweeps)]
+    label = f"{out.shape[-1]:,}" if out.ndim == 2 else str(out.shape)
+    return Case(
+        family="pointwise",
+        group=group,
+        label=label if out.dtype == jnp.bfloat16 else f"{label}, {out.dtype}",
+        inputs=inputs,
+        outputs={"output": out},
+        contenders={OURS: functools.partial(kernel, implementation="cuda"), "XLA": _widened(plain)},
+        oracle=_widened(plain),
+        work={x: n * out.size * out.dtype.itemsize for x, n in zip(passes, sweeps, strict=True)},
+        unit="TB/s",
+        passes=passes,
+    )
+
+
+def bias_activation(shape: Shape, activation: str = "gelu_tanh", dtype: str = "bfloat16") -> Case:
+    x = _array(shape, dtype)
+    case = _case(
+        f"bias_activation, {activation}",
+        functools.partial(jk.bias_activation, activation=activation),
+        lambda x, bias: PLAIN_ACTIVATIONS[activation](x + bias),
+        {"x": x, "bias": _array(shape[-1:], "float32")},
+        x,
+        (2, 5),
+    )
+    # A float32 sum of thousands of rows is off by more than two epsilons.
+    return dataclasses.replace(case, tolerance=1e-6) if dtype == "float32" else case
+
+
+def gated_activation(shape: Shape) -> Case:
+    x = _array(shape)
+    return _case(
+        "gated_activation, silu",
+        functools.partial(jk.gated_activation, activation="silu"),
+        lambda gate, up: jax.nn.silu(gate) * up,
+        {"gate": x, "up": x},
+        x,
+        (3, 8),
+    )
+
+
+def packed_geglu(shape: Shape) -> Case:
+    def kernel(x: jax.Array, bias: jax.Array, implementation: str) -> jax.Array:
+        return jk.gated_activation(x, bias=bias, activation="gelu", implementation=implementation)
+
+    def plain(x: jax.Array, bias: jax.Array) -> jax.Array:
+        up, gate = jnp.split(x + bias, 2, -1)
+        return PLAIN_ACTIVATIONS["gelu"](gate) * up
+
+    both = (*shape[:-1], 2 * shape[-1])
+    inputs = {"x": _array(both), "bias": _array(both[-1:], "float32")}
+    return _case("packed gated_activation, gelu", kernel, plain, inputs, _array(shape), (3, 8))
+
+
+def rope(shape: Shape, rotary_dim: int, interleaved: bool = False) -> Case:
+    def plain(x: jax.Array, positions: jax.Array) -> jax.Array:
+        frequencies = (BASE ** -(np.arange(0, rotary_dim, 2) / rotary_dim)).astype(x.dtype)
+        angles = positions[..., None, None] * frequencies
+        cosine, sine = jnp.cos(angles), jnp.sin(angles)
+        if interleaved:
+            a, b = jnp.unstack(x[..., :rotary_dim].reshape(*shape[:-1], -1, 2), axis=-1)
+        else:
+            a, b = jnp.split(x[..., :rotary_dim], 2, -1)
+        turned = [a * cosine - b * sine, b * cosine + a * sine]
+        if interleaved:
+            turned = [jnp.stack(turned, -1).reshape(*shape[:-1], -1)]
+        return jnp.concatenate([*turned, x[..., rotary_dim:]], -1)
+
+    x, tokens = _array(shape), shape[:-2]
+    partial = f", {rotary_dim} features" if rotary_dim < shape[-1] else ""
+    case = _case(
+        "rope" + ", interleaved" * interleaved + partial,
+        functools.partial(jk.rope, base=BASE, rotary_dim=rotary_dim, interleaved=interleaved),
+        plain,
+        {"x": x, "positions": _array(tokens, "int32")},
+        x,
+        (2, 4),
+    )
+    positions = np.broadcast_to(np.arange(tokens[-1], dtype=np.int32), tokens)
+    return dataclasses.replace(case, no_gradient={"positions"}, given={"positions": positions})
+
+
+def residual_add_bias(shape: Shape) -> Case:
+    x, bias = _array(shape), _array(shape[-1:])
+    return _case(
+        "residual_add_bias",
+        functools.partial(jk.inference.residual_add_bias, layout="pre_norm"),
+        lambda *terms: sum(terms[1:], terms[0]),
+        {"hidden": x, "residual": x, "attention": x, "attention_bias": bias, "bias": bias},
+        x,
+        (4,),
+    )
+
+
+def moe_residual_mix(shape: Shape) -> Case:
+    x, weight = _array(shape), _array((*shape[:-1], 1))
+    return _case(
+        "moe_residual_mix",
+        jk.inference.moe_residual_mix,
+        lambda a, b, a_weight, b_weight: a * a_weight + b * b_weight,
+        {"residual": x, "mlp_output": x, "residual_weight": weight, "mlp_weight": weight},
+        x,
+        (3,),
+    )
+
+
+def model_shapes() -> list[Case]:
+    return [
+        rows.copy((16384, 8192)),
+        bias_activation((16384, 8192)),
+        gated_activation((8192, 14336)),
+        rope((4, 4096, 32, 128), 128),
+    ]
+
+
+def variants() -> list[Case]:
+    """Odd widths, the other layouts, and the sums."""
+    return [
+        bias_activation((16384, 4099)),
+        bias_activation((131072, 768), "gelu"),
+        bias_activation((8192, 8192), dtype="float32"),
+        packed_geglu((8192, 8192)),
+        packed_geglu((16384, 4099)),
+        rope((16, 4096, 8, 128), 128),
+        rope((4, 4096, 16, 256), 64, interleaved=True),
+        rope((8, 4096, 32, 80), 20),
+        residual_add_bias((16384, 4096)),
+        moe_residual_mix((16384, 4096)),
+    ]
+
+
+SUITES = {"pointwise": model_shapes, "pointwise-variants": variants}

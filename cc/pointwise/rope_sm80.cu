@@ -1,0 +1,134 @@
+// A block copies a run of heads to shared memory, turns them there, and copies them out. So global
+// memory sees only whole aligned vectors, wherever the two features of a pair lie.
+#include <algorithm>
+#include <climits>
+#include <numeric>
+
+#include "pointwise/pointwise.h"
+#include "pointwise/rotation.cuh"
+#include "sm80/async_copy.cuh"
+
+namespace jaxkern::pointwise {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int kTileBytes = 16 << 10, kMaxTileRows = 1024;
+// Tiles stay smaller until there are this many.
+constexpr int kEnoughTiles = 512;
+
+// A row is one head of one token.
+struct Params {
+  Rope rope;
+  int tile_rows;
+  int runs;  // The threads of one pair share a tile's rows in this many runs.
+};
+
+struct Token {
+  double position;
+  int64_t frequencies_origin;
+};
+
+JK_DEVICE Token read_token(const Rope& rope, int64_t token) {
+  const int64_t index = rope.position_of_token(token);
+  double position;
+  if (rope.positions.type == ElementType::kInt32) {
+    // Wider integers that did not fit have stopped at these two.
+    const int whole = static_cast<const int*>(rope.positions.data)[index];
+    position = whole == INT_MIN || whole == INT_MAX ? double(NAN) : whole;
+  } else {
+    position = load_wide<double>(rope.positions, index);
+  }
+  return {rope.turns_back ? -position : position, int64_t(rope.frequencies_of_token(token))};
+}
+
+// Turns one pair in each of `rows`, with one angle for all the heads of a token. The tile starts at
+// `first_head` of `tokens[0]`.
+template <class T>
+JK_DEVICE void turn_pair(const Rope& rope, T* tile, const Token* tokens, int first_head, int pair,
+                         Range rows) {
+  const Rotation& rotation = rope.rotation;
+  const int distance = rotation.second_feature(0);
+  T* at = tile + rows.begin * rope.head_size + rotation.first_feature(pair);
+  double frequency = frequency_of(rotation, pair);
+  int64_t origin = 0;
+  JK_NO_UNROLL
+  for (int row = rows.begin, token = (first_head + row) / rope.heads; row < rows.end; ++token) {
+    if (tokens[token].frequencies_origin != origin) {  // Only under vmap.
+      origin = tokens[token].frequencies_origin;
+      frequency = load_wide<double>(rotation.frequencies, origin + pair);
+    }
+    const Turn turn = Turn::by(tokens[token].position, frequency);
+    const int end = min(rows.end, (token + 1) * rope.heads - first_head);
+#pragma unroll 4
+    for (; row < end; ++row, at += rope.head_size) {
+      const float2 turned = turn(at[0], at[distance]);
+      const float values[] = {turned.x, turned.y};
+      const auto stored = Stored<T, 2>::from(values);
+      stored.store_part(at, {0, 1});
+      stored.store_part(at + distance - 1, {1, 2});
+    }
+  }
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads) turn_heads(const __grid_constant__ Params params) {
+  constexpr int kLength = 16 / sizeof(T);
+  extern __shared__ uint4 shared[];
+  const Rope& rope = params.rope;
+  T* tile = reinterpret_cast<T*>(shared);
+  Token* tokens = reinterpret_cast<Token*>(tile + params.tile_rows * rope.head_size);
+
+  const int64_t first_row = int64_t{blockIdx.x} * params.tile_rows;
+  const int rows = min(rope.tokens * rope.heads - first_row, int64_t{params.tile_rows});
+  // Only the last tile can end in part of a vector. Its first threads take an element each.
+  const int size = rows * rope.head_size, whole = size - size % kLength;
+  const int extra = whole + threadIdx.x;
+
+  const T* x = static_cast<const T*>(rope.x.data) + first_row * rope.head_size;
+  for (int i = threadIdx.x * kLength; i < whole; i += kThreads * kLength) {
+    sm80::copy_async<16>(tile + i, x + i);
+  }
+  if (extra < size) tile[extra] = x[extra];
+  const int64_t first_token = first_row / rope.heads;
+  const int first_head = first_row - first_token * rope.heads;
+  const int token_count = ceil_div(first_head + rows, rope.heads);
+  JK_NO_UNROLL
+  for (int i = threadIdx.x; i < token_count; i += kThreads) {
+    tokens[i] = read_token(rope, first_token + i);
+  }
+  sm80::wait_for_copies();
+  __syncthreads();
+
+  const int pairs = rope.rotation.pairs, run = ceil_div(rows, params.runs);
+  JK_NO_UNROLL
+  for (int job = threadIdx.x; job < params.runs * pairs; job += kThreads) {
+    const int begin = job / pairs * run;
+    turn_pair(rope, tile, tokens, first_head, job % pairs, {begin, min(begin + run, rows)});
+  }
+  __syncthreads();
+
+  T* out = static_cast<T*>(rope.out) + first_row * rope.head_size;
+  for (int i = threadIdx.x * kLength; i < whole; i += kThreads * kLength) {
+    Stored<T, kLength>::load_shared(tile + i).store_global(out + i);
+  }
+  if (extra < size) out[extra] = tile[extra];
+}
+
+}  // namespace
+
+void launch(const Rope& rope, cudaStream_t stream) {
+  const int64_t rows = rope.tokens * rope.heads;
+  const int row_bytes = rope.head_size * size_of(rope.x.type);
+  // So many rows that every tile starts at a whole vector.
+  const int unit = 16 / std::gcd(row_bytes, 16);
+  const int wanted = std::min<int64_t>({kTileBytes / row_bytes, kMaxTileRows, rows / kEnoughTiles});
+  const int tile_rows = std::max(wanted / unit, 1) * unit;
+  const int tokens = ceil_div(tile_rows, rope.heads) + 1;
+  const LaunchShape shape = {unsigned(ceil_div(rows, tile_rows)), kThreads,
+                             unsigned(tile_rows * row_bytes + tokens * sizeof(Token))};
+  const Params params = {rope, tile_rows, std::max(kThreads / std::max(rope.rotation.pairs, 1), 1)};
+  with_floating_type<4>(rope.x.type,
+                        [&]<class T>() { jaxkern::launch(turn_heads<T>, shape, stream, params); });
+}
+
+}  // namespace jaxkern::pointwise
