@@ -5,6 +5,7 @@
 
 #include "attention/attention.h"
 #include "ffi/targets.h"
+#include "pointwise/pointwise.h"
 #include "rowwise/rowwise.h"
 
 namespace nb = nanobind;
@@ -51,6 +52,14 @@ NB_MODULE(_kernels, module) {
       },
       "is_backward"_a, "batch"_a, "queries"_a, "keys"_a, "heads"_a, "key_heads"_a, "head_size"_a,
       "value_size"_a, "itemsize"_a, "mask_shape"_a.none(), "has_segments"_a, "reproducible"_a);
+
+  module.def(
+      "column_sums_workspace",
+      [](int64_t groups, int64_t rows_per_group, int64_t width) {
+        return pointwise::column_sums_workspace_bytes(
+            pointwise::checked_shape(groups, rows_per_group, width));
+      },
+      "groups"_a, "rows_per_group"_a, "width"_a);
 
   using rowwise::checked_shape;
   module.def(
