@@ -4,6 +4,7 @@
 #include <nanobind/stl/optional.h>
 
 #include "attention/attention.h"
+#include "cache/decode.h"
 #include "ffi/targets.h"
 #include "pointwise/pointwise.h"
 #include "rowwise/rowwise.h"
@@ -52,6 +53,14 @@ NB_MODULE(_kernels, module) {
       },
       "is_backward"_a, "batch"_a, "queries"_a, "keys"_a, "heads"_a, "key_heads"_a, "head_size"_a,
       "value_size"_a, "itemsize"_a, "mask_shape"_a.none(), "has_segments"_a, "reproducible"_a);
+
+  module.def(
+      "decode_workspace",
+      [](int64_t batch, int64_t tokens, int64_t heads, int64_t key_heads, int64_t head_size) {
+        return cache::decode_workspace_bytes(
+            cache::checked_decode_sizes(batch, tokens, heads, key_heads, head_size));
+      },
+      "batch"_a, "tokens"_a, "heads"_a, "key_heads"_a, "head_size"_a);
 
   module.def(
       "column_sums_workspace",

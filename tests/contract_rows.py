@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib
 from collections.abc import Callable
 
 import jax
@@ -364,6 +365,9 @@ ROWS = [
         kernel_shard=(1, 4, 11),
     ),
 ]
+# These import `Row` from here, so they come last.
+for _family in ("pointwise", "cache", "quantized"):
+    ROWS += importlib.import_module(f"contract_rows_{_family}").ROWS
 
 
 def _marks(row):

@@ -191,7 +191,9 @@ def over_auto_axes(call: Call, function: Function, *operands: jax.Array) -> list
 
         return mesh, run_shard, split.result_shardings, split.operand_shardings
 
-    partitioned: Any = custom_partitioning(lambda *xs: over_explicit_axes(call, function, *xs))
+    # `custom_partitioning` refuses a function with array constants, unless a `jit` holds them.
+    whole = jax.jit(functools.partial(over_explicit_axes, call, function))
+    partitioned: Any = custom_partitioning(lambda *xs: whole(*xs))
     partitioned.def_partition(
         partition, decode_shardings=False, sharding_rule=_sharding_rule(call, operands)
     )

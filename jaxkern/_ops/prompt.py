@@ -81,4 +81,4 @@ def attend(operands: Arrays, options: reference.Options) -> Arrays:
     dense["sinks"] = jnp.broadcast_to(sinks.astype(jnp.float32), (batch, heads))
     for name in {"scale", "alibi_slopes"} & operands.keys():
         dense[name] = jnp.broadcast_to(operands[name], (batch, *operands[name].shape[1:]))
-    return _run(ATTENTION, dense, options.for_attention(), "out", "residual")
+    return _run(ATTENTION, dense, options.for_attention(dense["query"]), "out", "residual")

@@ -8,6 +8,7 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+from jax.lax import Precision
 
 from jaxkern.reference import attention, cache
 from jaxkern.reference.rows import Arrays
@@ -21,7 +22,9 @@ class Options:
     window_left: int | None
     softcap: float | None
 
-    def for_attention(self) -> attention.Options:
+    def for_attention(self, query: jax.Array) -> attention.Options:
+        """float32 keeps its accuracy, so that a prompt and its tokens one by one agree."""
+        precision = Precision.DEFAULT if query.dtype.itemsize == 2 else Precision.HIGHEST
         return attention.Options(
             scale=self.scale,
             query_offset=None,
@@ -29,7 +32,7 @@ class Options:
             window=None if self.window_left is None else (self.window_left, None),
             softcap=self.softcap,
             dropout_rate=0.0,
-            precision=(jax.lax.Precision.HIGHEST,) * 2,
+            precision=(precision, precision),
             reproducible=False,
         )
 
@@ -47,7 +50,7 @@ def forward(operands: Arrays, options: Options) -> Arrays:
     dense = {x: flat[x] for x in ("query", "scale", "alibi_slopes", "sinks") if x in flat}
     dense |= {"key": key, "value": value, "mask": is_live[:, None, None]}
     dense |= {"query_offset": live.position, "query_lengths": live.queries}
-    results = attention.forward(dense, options.for_attention())
+    results = attention.forward(dense, options.for_attention(dense["query"]))
 
     is_bad, shape = live.is_bad[:, None, None], operands["query"].shape
     return {

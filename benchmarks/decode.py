@@ -1,0 +1,179 @@
+"""Decoding from contiguous and paged caches, and a prompt through `cached_attention`."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxkern as jk
+import plain_attention as plain
+from attention import OUR_CALL, PEER_CALLS, K, flash_attention_3
+from harness import Case, Function
+from results import CONTIGUOUS, FORWARD, OURS, PLAIN
+
+OUR_DECODE = functools.partial(jk.decode_attention, implementation="cuda")
+
+
+class Heads(NamedTuple):
+    queries: int = 32
+    keys: int = 8
+    size: int = 128
+    dtype: str = "bfloat16"
+
+    def array(self, batch: int, tokens: int, heads: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((batch, tokens, heads, self.size), self.dtype)
+
+
+LLAMA = Heads()
+
+
+def _oracle(query: jax.Array, key: jax.Array, value: jax.Array, lengths: jax.Array) -> jax.Array:
+    batch, tokens, _, size = query.shape
+    grouped = query.reshape(batch, tokens, key.shape[2], -1, size)
+    scores = jnp.einsum("btkgd,bskd->btkgs", grouped, key) * size**-0.5
+    positions = lengths[:, None] - tokens + jnp.arange(tokens)
+    visible = jnp.arange(key.shape[1]) <= positions[:, :, None, None, None]
+    weights = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf))
+    return jnp.einsum("btkgs,bskd->btkgd", weights, value).reshape(query.shape)
+
+
+def _peers(heads: Heads, is_full: bool) -> dict[str, Function]:
+    def with_lengths(attend: Function) -> Function:
+        return lambda *arrays: attend(*arrays[:3], key_value_seq_lengths=arrays[3])
+
+    peers = {name: with_lengths(attend) for name, attend in PEER_CALLS.items()}
+    if is_full and (flash := flash_attention_3(heads.size)):
+        peers["FA3"] = lambda *arrays: flash.flash_mha(*arrays[:3])
+    return peers
+
+
+def decode(
+    label: str, lengths: Sequence[int], capacity: int, heads: Heads = LLAMA, tokens: int = 1
+) -> Case:
+    """The work is the live part of both caches. The peers have no way to place several tokens."""
+    batch = len(lengths)
+    query, cache = heads.array(batch, tokens, heads.queries), heads.array(batch, capacity, heads.keys)
+    peers = _peers(heads, min(lengths) == capacity) if tokens == 1 else {}
+    return Case(
+        group="contiguous",
+        label=label,
+        inputs={"query": query, "key_cache": cache, "value_cache": cache}
+        | {"lengths": jax.ShapeDtypeStruct((batch,), "int32")},
+        outputs={"out": query},
+        contenders={OURS: OUR_DECODE, **peers},
+        oracle=_oracle,
+        work={FORWARD: 2 * sum(lengths) * heads.keys * heads.size * cache.dtype.itemsize},
+        unit="TB/s",
+        given={"lengths": np.array(lengths, np.int32)},
+        # Two epsilons of float32 would leave no room for sums this long.
+        tolerance=1e-5 if heads.dtype == "float32" else None,
+        passes=(FORWARD,),
+    )
+
+
+def paged(case: Case, page_size: int = 16) -> Case:
+    """The same keys and values, in pages that are shuffled over the whole pool."""
+    cache = case.inputs["key_cache"]
+    pages = cache.shape[0] * cache.shape[1] // page_size
+    pool = jax.ShapeDtypeStruct((pages, page_size, *cache.shape[2:]), cache.dtype)
+    table = np.random.default_rng(0).permutation(pages).astype(np.int32).reshape(cache.shape[0], -1)
+
+    # Both forms must hold the same numbers, so each ignores those that were drawn for it.
+    def draws(name: str, seed: int) -> dict[str, Function]:
+        def dense(_: jax.Array) -> jax.Array:
+            return jax.random.normal(jax.random.key(seed), cache.shape)
+
+        order = np.argsort(table.ravel())
+        return {f"{name}_cache": dense, f"{name}_pages": lambda x: dense(x).reshape(pool.shape)[order]}
+
+    def from_pages(query: jax.Array, *arrays: jax.Array) -> jax.Array:
+        *_, lengths, keys, values, page_table = arrays
+        return OUR_DECODE(query, keys, values, lengths, page_table=page_table)
+
+    return dataclasses.replace(
+        case,
+        group=f"pages of {page_size}",
+        inputs=case.inputs
+        | {"key_pages": pool, "value_pages": pool}
+        | {"page_table": jax.ShapeDtypeStruct(table.shape, "int32")},
+        contenders={OURS: from_pages, CONTIGUOUS: lambda *arrays: OUR_DECODE(*arrays[:4])},
+        oracle=lambda *arrays: _oracle(*arrays[:4]),
+        from_normal=draws("key", 1234) | draws("value", 5678),
+        given=case.given | {"page_table": table},
+    )
+
+
+def _turned(x: jax.Array) -> jax.Array:
+    half = x.shape[-1] // 2
+    angles = jnp.arange(x.shape[1])[:, None, None] * 1e4 ** (-jnp.arange(half) / half)
+    first, second, cos, sin = x[..., :half], x[..., half:], jnp.cos(angles), jnp.sin(angles)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
+
+
+def prompt(length: int, heads: Heads = LLAMA, page_size: int | None = None) -> Case:
+    """Beside causal attention alone, on queries and keys that are already split and turned."""
+    query, key = (heads.array(1, length, count) for count in (heads.queries, heads.keys))
+    width = (heads.queries + 2 * heads.keys) * heads.size
+    table = np.arange(2 * length // page_size)[None, ::-1] if page_size else None
+    cache = heads.array(*((table.size, page_size) if page_size else (1, 2 * length)), heads.keys)
+
+    def ours(qkv: jax.Array, keys: jax.Array, values: jax.Array, past: jax.Array, *_: jax.Array) -> jax.Array:
+        options = {"heads": heads.queries, "rotary_dim": heads.size, "page_table": table}
+        out, *_ = jk.inference.cached_attention(qkv, keys, values, past, **options, implementation="cuda")
+        return out.reshape(query.shape)
+
+    def oracle(qkv: jax.Array, *_: jax.Array) -> jax.Array:
+        cuts = (heads.queries, heads.queries + heads.keys)
+        q, k, v = jnp.split(qkv.reshape(1, length, -1, heads.size), cuts, axis=2)
+        return plain.attention(_turned(q), _turned(k), v, is_causal=True)
+
+    return Case(
+        group="cached_attention",
+        label=f"prompt of {length:,}" + (f", pages of {page_size}" if page_size else ""),
+        inputs={"qkv": jax.ShapeDtypeStruct((1, length, width), heads.dtype)}
+        | {"key_cache": cache, "value_cache": cache, "past": jax.ShapeDtypeStruct((1,), "int32")}
+        | {"query": query, "key": key, "value": key},
+        outputs={"out": query},
+        contenders={OURS: ours, PLAIN: lambda *arrays: OUR_CALL(*arrays[4:], is_causal=True)},
+        oracle=oracle,
+        work=None,
+        unit="ms",
+        given={"past": np.zeros(1, np.int32)},
+        passes=(FORWARD,),
+    )
+
+
+def llama_shapes() -> list[Case]:
+    return [
+        decode("B 1, 32k", [32 * K], 32 * K),
+        decode("B 8, 8k", [8 * K] * 8, 8 * K),
+        decode("B 64, 4k", [4 * K] * 64, 4 * K),
+        decode("B 64, 4k, a quarter full", [K] * 64, 4 * K),
+    ]
+
+
+def other_shapes() -> list[Case]:
+    uneven = np.random.default_rng(0).integers(1, 8 * K, 32).tolist()
+    full = ([8 * K] * 8, 8 * K)
+    return [
+        decode("B 32, uneven up to 8k", uneven, 8 * K),
+        decode("B 512, 256", [256] * 512, 256),
+        decode("B 8, 8k, 4 new tokens", *full, tokens=4),
+        decode("B 8, 8k, 8 new tokens", *full, tokens=8),
+        decode("B 8, 8k, 12 heads of 64", *full, Heads(12, 12, 64)),
+        decode("B 8, 8k, 16 over 8 heads of 256", *full, Heads(16, 8, 256)),
+        decode("B 8, 8k, float32", *full, Heads(dtype="float32")),
+        decode("B 8, 64k, 8 over 1 head", [64 * K] * 8, 64 * K, Heads(8, 1)),
+    ]
+
+
+SUITES = {
+    "decode": llama_shapes,
+    "decode-paged": lambda: [paged(case) for case in llama_shapes()],
+    "decode-shapes": other_shapes,
+    "prompt": lambda: [prompt(4 * K), prompt(4 * K, page_size=16)],
+}

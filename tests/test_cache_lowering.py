@@ -1,0 +1,134 @@
+"""The custom calls on caches, lowered for CUDA and not run, and their split over CPU devices."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxkern as jk
+from cache_trial import normal, shuffled_table
+from lowering import custom_calls, lower, parse
+from rounding import assert_same
+
+pytestmark = [pytest.mark.host, pytest.mark.usefixtures("extension", "quick_compiles")]
+
+attend = functools.partial(jk.inference.cached_attention, heads=8, rotary_dim=16)
+
+
+def bf16(*shape):
+    return jax.ShapeDtypeStruct(shape, jnp.bfloat16)
+
+
+def int32(*shape):
+    return jax.ShapeDtypeStruct(shape, np.int32)
+
+
+def aliases(text, name):
+    line = next(x for x in text.splitlines() if f"custom_call @{name}" in x)
+    return re.findall(r"output_tuple_indices = \[(\d)\], operand_index = (\d)", line)
+
+
+def test_append_overwrites_both_caches():
+    cache, rows = bf16(9, 16, 2, 5), bf16(3, 4, 2, 5)
+    text = lower(
+        lambda *xs: jk.append_kv(*xs[:5], new_lengths=xs[4], page_table=xs[5])[1],
+        *(cache, cache, rows, rows, int32(3), int32(3, 7)),
+    )
+    assert parse(text, "jaxkern_append_kv") == (
+        {},
+        dict.fromkeys(("key_cache", "value_cache"), "9x16x2x5xbf16")
+        | dict.fromkeys(("key", "value"), "3x4x2x5xbf16")
+        | {"past_lengths": "3xi32", "new_lengths": "3xi32", "page_table": "3x7xi32"},
+        dict.fromkeys(("new_key_cache", "new_value_cache"), "9x16x2x5xbf16"),
+    )
+    assert aliases(text, "jaxkern_append_kv") == [("0", "0"), ("1", "1")]
+
+
+def test_decode_shares_what_the_sequences_share(extension):
+    def decode(query, cache, lengths, table, sinks):
+        options = {"page_table": table, "sinks": sinks, "local_window_size": (7, 0), "softcap": 2.0}
+        return jk.decode_attention(query, cache, cache, lengths, **options)
+
+    mapped = jax.vmap(decode, (0, None, 0, 0, None))
+    text = lower(mapped, bf16(5, 3, 1, 4, 4), bf16(9, 16, 2, 4), int32(5, 3), int32(5, 3, 7), bf16(4))
+    attributes, operands, results = parse(text, "jaxkern_decode_attention")
+    assert attributes.keys() == {"scale", "softcap", "window_left"}
+    assert operands == dict.fromkeys(("key_cache", "value_cache"), "9x16x2x4xbf16") | {
+        "query": "15x1x4x4xbf16",
+        "lengths": "15xi32",
+        "page_table": "15x7xi32",
+        "sinks": "1x4xf32",
+    }
+    workspace = extension.decode_workspace(15, 1, 4, 2, 4)
+    assert results == {"out": "15x1x4x4xbf16", "workspace": f"{workspace}xui8"}
+
+
+@pytest.mark.parametrize(
+    ("tokens", "options", "calls"),
+    [
+        (1, {}, ["decode_attention"]),
+        (512, {}, ["attention_forward"]),
+        (512, {"starts": 3}, ["gather_kv", "attention_forward"]),
+        (512, {"local_window_size": 9}, ["gather_kv", "attention_forward"]),
+        (512, {"page_table": np.zeros((2, 3), int)}, ["gather_kv", "attention_forward"]),
+    ],
+)
+def test_calls_of_cached_attention_and_their_export(tokens, options, calls):
+    cache = bf16(2, 1024, 2, 16)
+    arguments = bf16(2, tokens, 192), cache, cache, int32(2)
+    function = jax.jit(functools.partial(attend, **options))
+    checks = jk.export_checks()
+    text = jax.export.export(function, platforms=["cuda"], disabled_checks=checks)(*arguments)
+    text = text.mlir_module()
+    assert custom_calls(text) == [f"jaxkern_{name}" for name in ("rope_append_kv", *calls)]
+    assert aliases(text, "jaxkern_rope_append_kv") == [("0", "0"), ("1", "1")]
+    attributes, operands, results = parse(text, "jaxkern_rope_append_kv")
+    assert attributes.keys() == {"rotary_dim", "interleaved", "base"}
+    assert operands.keys() == {"key_cache", "value_cache", "qkv", "past_lengths"} | (
+        options.keys() - {"local_window_size"}
+    )
+    assert results["query"] == f"2x{tokens}x8x16xbf16"
+
+
+@pytest.mark.parametrize(
+    ("cache", "cause"),
+    [(bf16(1, 8, 1, 264), "head sizes up to 256"), (bf16(1, 2**30, 1, 1), r"fewer than 2\*\*30")],
+)
+def test_uncovered_caches_warn_or_raise(cache, cause):
+    arguments = bf16(1, 1, 1, cache.shape[-1]), cache, cache, int32(1)
+    with pytest.warns(jk.FallbackWarning, match=cause):
+        assert custom_calls(lower(jk.decode_attention, *arguments)) == []
+    with pytest.raises(ValueError, match=cause):
+        lower(functools.partial(jk.decode_attention, implementation="cuda"), *arguments)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+@pytest.mark.parametrize("is_paged", [False, True], ids=["contiguous", "paged"])
+def test_split_caches_stay_where_they_are(kind, is_paged):
+    """Sequences go over one mesh axis and heads over the other. `qkv` is split across its parts."""
+    rng = np.random.default_rng(0)
+    table, pages = shuffled_table(rng, 4, 24, 12)
+    keys, values = (normal(rng, (pages if is_paged else 4, 12, 4, 16), "f4") for _ in "kv")
+    arguments = normal(rng, (4, 2, 256), "f4"), keys, values, np.array([0, 3, 7, 10], "i4"), table
+
+    @jax.jit
+    def layer(qkv, keys, values, past, table):
+        return attend(qkv, keys, values, past, page_table=table if is_paged else None)
+
+    expected = layer(*arguments)
+    mesh = jax.make_mesh((2, 2), ("data", "model"), (kind,) * 2, devices=jax.devices("cpu")[:4])
+    cached = P(None if is_paged else "data", None, "model")
+    specs = P("data", None, "model"), cached, cached, P("data"), P("data")
+    placed = jax.device_put(arguments, tuple(NamedSharding(mesh, x) for x in specs))
+    with jax.set_mesh(mesh):
+        program = layer.lower(*placed).compile()
+        actual = layer(*placed)
+    assert_same(actual, expected, np.float32)
+    assert actual[1].sharding.is_equivalent_to(placed[1].sharding, 4)
+    moved = re.findall(r"= (\S+) (?:all-\w+|all-to-all|collective-permute)\(", program.as_text())
+    assert [x for x in moved if ",12," in x] == []
