@@ -13,7 +13,7 @@ import statistics
 import sys
 import time
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,6 +35,7 @@ from serving.cache import Cache
 from serving.model import Config, Layer, Linear, Model, Norm, forward, logits
 
 SUITE = "decode-step"
+ORACLE = "oracle"
 # In a row, so that the host prepares one step while the GPU runs another, as in a generation.
 STEPS = 10
 PEERS = {
@@ -107,6 +108,11 @@ def our_step(
     return logits(model, hidden[:, 0]), cache.layers
 
 
+def oracle_step(*arguments: Any) -> tuple[jax.Array, list[KeysAndValues]]:
+    with jax.default_matmul_precision("highest"):
+        return plain_llama.step(*arguments, dtype=jnp.float32)
+
+
 @dataclasses.dataclass
 class _Batch:
     """Every step fills the last slot anew, so all contenders can pass one cache around."""
@@ -133,9 +139,7 @@ class _Batch:
         return scores.block_until_ready()
 
 
-def _check(
-    batch: _Batch, program: Future[jax.stages.Compiled], model: Model, expected: np.ndarray
-) -> Outcome:
+def _check(batch: _Batch, program: harness.Program, model: Model, expected: np.ndarray) -> Outcome:
     try:
         actual = np.float32(batch.run(program.result(), model))
     except Exception as error:  # Each library refuses a shape with a type of its own.
@@ -158,22 +162,23 @@ def _median_ms(batch: _Batch, calls: dict[str, tuple[harness.Function, Model]]) 
     return {name: statistics.median(each) for name, each in times.items()}
 
 
-def measure_batch(
-    shape: Shape, size: int, ours: dict[str, Model], peers: Sequence[str]
-) -> list[Row]:
-    """One row for each of our models, of which the peers get the one in bfloat16."""
-    batch, dense = _Batch.random(shape, size), ours["bfloat16"]
-    models = ours | dict.fromkeys(peers, dense)
-    programs = {}
-    with ThreadPoolExecutor() as pool:
-        for name, model in models.items():
-            arguments = (model, batch.caches, batch.tokens, batch.lengths)
-            step = PEERS.get(name, our_step)
-            programs[name] = pool.submit(harness.compile_program, step, arguments, donated=(1,))
+def _start_compiling(
+    pool: ThreadPoolExecutor, batch: _Batch, models: dict[str, Model]
+) -> dict[str, harness.Program]:
+    def start(step: harness.Function, model: Model, **options: Any) -> harness.Program:
+        arguments = (model, batch.caches, batch.tokens, batch.lengths)
+        return pool.submit(harness.compile_program, step, arguments, donated=(1,), **options)
 
-    with jax.default_matmul_precision("highest"):
-        oracle = functools.partial(plain_llama.step, dtype=jnp.float32)
-        expected = np.asarray(batch.run(oracle, dense))
+    programs = {name: start(PEERS.get(name, our_step), model) for name, model in models.items()}
+    return programs | {ORACLE: start(oracle_step, models["bfloat16"], xla_gpu_autotune_level=0)}
+
+
+def _measure_batch(
+    batch: _Batch, models: dict[str, Model], programs: dict[str, harness.Program]
+) -> list[Row]:
+    """One row for each of our models."""
+    peers = [name for name in models if name in PEERS]
+    expected = np.asarray(batch.run(programs[ORACLE].result(), models["bfloat16"]))
     outcomes = {name: _check(batch, programs[name], models[name], expected) for name in models}
     ran = [name for name in models if outcomes[name].get("failure") != "refused"]
     calls = {name: (programs[name].result(), models[name]) for name in ran}
@@ -184,12 +189,13 @@ def measure_batch(
         {
             "family": "",
             "group": f"{weights} weights",
-            "label": f"batch {size}",
+            "label": f"batch {len(batch.tokens)}",
             "work": None,
             "unit": "ms",
             "outcomes": {FORWARD: {OURS: outcomes[weights]} | {p: outcomes[p] for p in peers}},
         }
-        for weights in ours
+        for weights in models
+        if weights not in PEERS
     ]
 
 
@@ -207,15 +213,22 @@ def main(argv: Sequence[str] | None = None) -> None:
         options.output.parent.mkdir(parents=True, exist_ok=True)
 
     int8 = random_int8_model(shape)
-    ours = {"bfloat16": dequantized(int8), "int8": int8}
+    dense = dequantized(int8)
+    models = {"bfloat16": dense, "int8": int8} | dict.fromkeys(options.peers, dense)
+    batches = [_Batch.random(shape, size) for size in options.batches]
+    # XLA's autotuner uses the GPU, so it must have it alone.
+    jax.block_until_ready((models, [batch.caches for batch in batches]))
+    with ThreadPoolExecutor() as pool:
+        compiled = [_start_compiling(pool, batch, models) for batch in batches]
+
     rows = run["suites"][SUITE] = []
-    for size in options.batches:
-        for row in measure_batch(shape, size, ours, options.peers):
+    for batch, programs in zip(batches, compiled, strict=True):
+        for row in _measure_batch(batch, models, programs):
             rows.append(row)
             measure.print_row(row, with_kernels=False)
         if options.output:
             options.output.write_text(json.dumps(run) + "\n")
-    print(f"\n{tables.times(rows)}")
+    print(f"\n{tables.fastest(rows)}")
     if failures := [title(row) for row in rows if "failure" in outcome(row, FORWARD, OURS)]:
         sys.exit(f"error: {OURS} failed on {'; '.join(failures)}")
 

@@ -12,13 +12,17 @@ import jax
 
 import attention
 import attention_variants
+import decode
 import harness
 import interleaved
+import pointwise
+import quantized
 import rows
 import tables
 from results import BASELINES, COPY, OURS, PASSES, PEERS, Row, Run, contenders, outcome, title
 
-SUITES = attention.SUITES | attention_variants.SUITES | interleaved.SUITES | rows.SUITES
+_FAMILIES = (attention, attention_variants, interleaved, rows, pointwise, decode, quantized)
+SUITES = {name: cases for family in _FAMILIES for name, cases in family.SUITES.items()}
 # The tables printed at the end, where `summary` does not say most about a suite.
 OVERVIEWS = {
     "attention-memory": [tables.memory],
@@ -29,6 +33,10 @@ OVERVIEWS = {
     "rows-linear-loss": [tables.summary, tables.memory],
     "rows-shapes": [tables.families],
     "rows-widths": [tables.ceiling],
+    "pointwise": [tables.fastest, tables.bandwidth],
+    **{
+        name: [tables.fastest] for name in ("pointwise-variants", *decode.SUITES, *quantized.SUITES)
+    },
 }
 
 

@@ -82,6 +82,11 @@ def milliseconds(row: Row, pass_name: str, contender: str) -> float | None:
     return None if contender == OURS and "failure" in measured else measured.get("ms")
 
 
+def fastest_rival(row: Row, pass_name: str) -> str | None:
+    times = ((milliseconds(row, pass_name, name), name) for name in (*PEERS, *BASELINES))
+    return min(((ms, name) for ms, name in times if ms), default=(None, None))[1]
+
+
 def rate(row: Row, pass_name: str, contender: str) -> float | None:
     """The row's work, in 10^12 a second, if the contender's time counts."""
     ms = milliseconds(row, pass_name, contender)

@@ -94,6 +94,24 @@ def times(rows: Sequence[Row]) -> str:
     return _markdown(["ms", OURS, "Against", "Its time", "Speed", "Error, at most"], body)
 
 
+def fastest(rows: Sequence[Row]) -> str:
+    """Each shape and pass against whichever of its peers and baselines took the least time."""
+    body, ratios = [], []
+    for row in rows:
+        for pass_name in row["outcomes"] if row["group"] != COPY else ():
+            name = title(row) if len(row["outcomes"]) == 1 else f"{title(row)}, {pass_name}"
+            cells = [_NOT_RUN] * 3
+            if rival := results.fastest_rival(row, pass_name):
+                theirs = speed_cell(row, pass_name, rival)
+                cells = [rival, theirs, _speedup_cell(row, pass_name, rival)]
+                if ratio := results.speedup([row], [pass_name], rival):
+                    ratios.append((ratio.worst, name))
+            body.append([name, speed_cell(row, pass_name, OURS), *cells])
+    if len(ratios) > 1 and (mean := results.summarize(ratios)):
+        body.append([f"Geometric mean of {mean.count}", "", "", "", f"{mean.geometric_mean:.2f}x"])
+    return _markdown([rows[0]["unit"], OURS, "Fastest other", "Its figure", "Speed"], body)
+
+
 def bandwidth(rows: Sequence[Row]) -> str:
     """Each contender's share of a copy's bandwidth, on the shapes whose bytes are counted."""
     if not (copy := results.copy_rate(rows)):
@@ -187,7 +205,6 @@ def ceiling(rows: Sequence[Row]) -> str:
     return _markdown([share, "Pass", "Timed", "Geometric mean", "Worst width"], body)
 
 
-BY_NAME = {
-    table.__name__: table
-    for table in (summary, families, ceiling, speed, times, bandwidth, widths, accuracy, memory)
-}
+_OVER_SHAPES = (summary, families, ceiling)
+_BY_SHAPE = (speed, times, fastest, bandwidth, widths, accuracy, memory)
+BY_NAME = {table.__name__: table for table in (*_OVER_SHAPES, *_BY_SHAPE)}

@@ -16,16 +16,21 @@ import pytest
 
 import attention
 import attention_variants
+import decode
 import harness
 import interleaved
 import jaxkern as jk
+import lowering
 import measure
 import merge
+import pointwise
+import quantized
 import report
 import results
 import rows
 import tables
 import timing
+from jaxkern._ops import arguments as argument_checks
 from results import BASELINES, COPY, FORWARD, OURS, PASSES, PEERS, PLAIN, TRAINING
 
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
@@ -196,6 +201,74 @@ def test_only_learned_options_get_gradients_and_the_plain_kernel_is_only_timed(
     training = row["outcomes"][TRAINING]
     assert list(training[OURS]["errors"]) == ["output", "query", "key", "value", *arrays.split()]
     assert training[PLAIN].keys() == {"temporary_bytes", "ms", "kernels"}
+
+
+@pytest.fixture
+def inference_stand_ins(stand_ins, monkeypatch):
+    """Lets the reference run where a case asks for the kernels."""
+    monkeypatch.setattr(argument_checks, "implementation", lambda asked: None)
+    monkeypatch.setattr(decode, "flash_attention_3", lambda head_size: None)
+
+
+FEW_HEADS = decode.Heads(4, 2, 16)
+INFERENCE_CASES = {
+    "bias_activation": lambda: pointwise.bias_activation((8, 33)),
+    "float32 GELU": lambda: pointwise.bias_activation((8, 33), "gelu", "float32"),
+    "gated_activation": lambda: pointwise.gated_activation((8, 33)),
+    "packed GEGLU": lambda: pointwise.packed_geglu((8, 33)),
+    "rope": lambda: pointwise.rope(SMALL, 8),
+    "interleaved rope": lambda: pointwise.rope(SMALL, 4, interleaved=True),
+    "residual_add_bias": lambda: pointwise.residual_add_bias((8, 33)),
+    "moe_residual_mix": lambda: pointwise.moe_residual_mix((8, 33)),
+    "decode": lambda: decode.decode("", [32, 5], 32, FEW_HEADS),
+    "3 tokens": lambda: decode.decode("", [32, 5], 32, decode.Heads(4, 2, 16, "float32"), 3),
+    "paged decode": lambda: decode.paged(decode.decode("", [32, 5], 32, FEW_HEADS)),
+    "prompt": lambda: decode.prompt(16, FEW_HEADS),
+    "paged prompt": lambda: decode.prompt(16, FEW_HEADS, page_size=4),
+    "quantized_matmul": lambda: quantized.product(3, (256, 33)),
+    "quantize": lambda: quantized.quantize((256, 33)),
+    "dequantize": lambda: quantized.dequantize((256, 33)),
+}
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("name", INFERENCE_CASES)
+def test_every_side_of_an_inference_case_agrees_with_its_oracle(
+    inference_stand_ins, fake_clock, quick_compiles, name
+):
+    case = INFERENCE_CASES[name]()
+    (row,) = harness.measure([case], [OURS, *PEERS, *BASELINES])
+    for pass_name in case.passes:
+        reasons = {side: each.get("reason") for side, each in row["outcomes"][pass_name].items()}
+        assert reasons == dict.fromkeys(case.contenders)
+        assert row["outcomes"][pass_name][OURS]["errors"].keys() >= case.outputs.keys()
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("suite", [*pointwise.SUITES, *decode.SUITES, *quantized.SUITES])
+def test_every_full_size_inference_case_reaches_a_kernel(extension, suite):
+    for case in measure.SUITES[suite]():
+        if case.group != COPY:
+            text = lowering.lower(case.contenders[OURS], *case.inputs.values())
+            assert lowering.custom_calls(text), case.label
+
+
+def test_decoding_counts_the_live_bytes_of_both_caches():
+    gibibytes = [case.work[FORWARD] / 2**30 for case in decode.llama_shapes()]
+    assert gibibytes == [1 / 8, 1 / 4, 1, 1 / 4]
+
+
+def test_each_shape_is_compared_with_its_own_fastest_rival():
+    measured = [timed_row(label, {"ms": 2}, {"ms": 16}) for label in "abc"]
+    others = [{"cuDNN": {"ms": 1}}, {"cuDNN": {"failure": "refused"}}, {"XLA": {}}]
+    for row, other in zip(measured, others, strict=True):
+        row["outcomes"] = {FORWARD: row["outcomes"][FORWARD] | other}
+    assert tables.fastest(measured).splitlines()[2:] == [
+        "| g, a | 3.00 | cuDNN | 6.00 | 0.50x |",
+        "| g, b | 3.00 | XLA | 0.38 | 8.00x |",
+        "| g, c | 3.00 | - | - | - |",
+        "| Geometric mean of 2 |  |  |  | 2.00x |",
+    ]
 
 
 def test_interleaved_bytes_include_the_whole_packed_gradient():
