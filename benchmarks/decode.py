@@ -56,7 +56,10 @@ def decode(
 ) -> Case:
     """The work is the live part of both caches. The peers have no way to place several tokens."""
     batch = len(lengths)
-    query, cache = heads.array(batch, tokens, heads.queries), heads.array(batch, capacity, heads.keys)
+    query, cache = (
+        heads.array(batch, tokens, heads.queries),
+        heads.array(batch, capacity, heads.keys),
+    )
     peers = _peers(heads, min(lengths) == capacity) if tokens == 1 else {}
     return Case(
         group="contiguous",
@@ -88,7 +91,10 @@ def paged(case: Case, page_size: int = 16) -> Case:
             return jax.random.normal(jax.random.key(seed), cache.shape)
 
         order = np.argsort(table.ravel())
-        return {f"{name}_cache": dense, f"{name}_pages": lambda x: dense(x).reshape(pool.shape)[order]}
+        return {
+            f"{name}_cache": dense,
+            f"{name}_pages": lambda x: dense(x).reshape(pool.shape)[order],
+        }
 
     def from_pages(query: jax.Array, *arrays: jax.Array) -> jax.Array:
         *_, lengths, keys, values, page_table = arrays
@@ -119,11 +125,18 @@ def prompt(length: int, heads: Heads = LLAMA, page_size: int | None = None) -> C
     query, key = (heads.array(1, length, count) for count in (heads.queries, heads.keys))
     width = (heads.queries + 2 * heads.keys) * heads.size
     table = np.arange(2 * length // page_size)[None, ::-1] if page_size else None
-    cache = heads.array(*((table.size, page_size) if page_size else (1, 2 * length)), heads.keys)
+    slots = (2 * length // page_size, page_size) if page_size else (1, 2 * length)
+    cache = heads.array(*slots, heads.keys)
 
-    def ours(qkv: jax.Array, keys: jax.Array, values: jax.Array, past: jax.Array, *_: jax.Array) -> jax.Array:
+    def ours(qkv: jax.Array, past: jax.Array, *_: jax.Array) -> jax.Array:
+        # A server donates its caches. The harness keeps its arguments, so XLA would copy those.
+        # The second has another shape, so that no compiler takes the two for one.
+        keys = jax.lax.empty(cache.shape, cache.dtype)
+        values = jax.lax.empty((cache.size,), cache.dtype).reshape(cache.shape)
         options = {"heads": heads.queries, "rotary_dim": heads.size, "page_table": table}
-        out, *_ = jk.inference.cached_attention(qkv, keys, values, past, **options, implementation="cuda")
+        out, *_ = jk.inference.cached_attention(
+            qkv, keys, values, past, **options, implementation="cuda"
+        )
         return out.reshape(query.shape)
 
     def oracle(qkv: jax.Array, *_: jax.Array) -> jax.Array:
@@ -135,10 +148,10 @@ def prompt(length: int, heads: Heads = LLAMA, page_size: int | None = None) -> C
         group="cached_attention",
         label=f"prompt of {length:,}" + (f", pages of {page_size}" if page_size else ""),
         inputs={"qkv": jax.ShapeDtypeStruct((1, length, width), heads.dtype)}
-        | {"key_cache": cache, "value_cache": cache, "past": jax.ShapeDtypeStruct((1,), "int32")}
+        | {"past": jax.ShapeDtypeStruct((1,), "int32")}
         | {"query": query, "key": key, "value": key},
         outputs={"out": query},
-        contenders={OURS: ours, PLAIN: lambda *arrays: OUR_CALL(*arrays[4:], is_causal=True)},
+        contenders={OURS: ours, PLAIN: lambda *arrays: OUR_CALL(*arrays[2:], is_causal=True)},
         oracle=oracle,
         work=None,
         unit="ms",
