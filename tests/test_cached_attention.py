@@ -45,7 +45,9 @@ def check(implementation, past, *, T=3, H=4, K=2, D=32, dtype=BF16, page_size=No
     rng, past = np.random.default_rng(0), np.array(past)
     keys, values, table = caches(rng, len(past), past.max() + T, K, D, dtype, page_size)
     qkv = normal(rng, (len(past), T, H + 2 * K, D), dtype)
-    static = {x: given.pop(x) for x in ("rotary_dim", "rope_base", "rope_interleaved") if x in given}
+    static = {
+        x: given.pop(x) for x in ("rotary_dim", "rope_base", "rope_interleaved") if x in given
+    }
     arguments = {"qkv": qkv.reshape(len(past), T, -1), "key_cache": keys, "value_cache": values}
     arguments |= {"past_lengths": past, "page_table": table, **given}
     actual, reference = (
@@ -81,7 +83,14 @@ def check(implementation, past, *, T=3, H=4, K=2, D=32, dtype=BF16, page_size=No
 @pytest.mark.parametrize("interleaved", [False, True], ids=["halves", "interleaved"])
 @pytest.mark.parametrize(
     ("dtype", "D", "rotary_dim"),
-    [(BF16, 128, 128), (BF16, 256, 64), (F16, 72, 48), (F16, 80, 20), (F32, 44, 24), (F32, 255, 254)],
+    [
+        (BF16, 128, 128),
+        (BF16, 256, 64),
+        (F16, 72, 48),
+        (F16, 80, 20),
+        (F32, 44, 24),
+        (F32, 255, 254),
+    ],
 )
 def test_rotations(implementation, dtype, D, rotary_dim, interleaved):
     rotation = {"rotary_dim": rotary_dim, "rope_interleaved": interleaved, "rope_base": 5e5}
@@ -173,12 +182,16 @@ def test_generation_in_one_program_copies_no_cache(implementation, page_size):
         return keys, values, outs.swapaxes(0, 1)
 
     arguments = (keys, values, qkv.reshape(2, 6 + steps, -1), prompts.astype(np.int32))
-    program = jax.jit(generate, donate_argnums=(0, 1)).lower(*arguments).compile()
+    lowered = jax.jit(generate, donate_argnums=(0, 1)).lower(*arguments)
+    # By default, XLA records no CUDA graph for so few kernels.
+    program = lowered.compile({"xla_gpu_graph_min_graph_size": 1})
     cache_type = re.escape(f"f32[{','.join(map(str, keys.shape))}]")
     assert not re.search(cache_type + r"\S* copy(-start)?\(", program.as_text())
 
     positions = np.arange(6 + steps)
-    rotated = turned(qkv[:, :, : H + K], positions, D, 1e4 ** (-np.arange(0, D, 2) / D), False).value
+    rotated = turned(
+        qkv[:, :, : H + K], positions, D, 1e4 ** (-np.arange(0, D, 2) / D), False
+    ).value
     whole, _ = exact(rotated[:, :, :H], rotated[:, :, H:], qkv[:, :, H + K :], [6 + steps] * 2)
     # Again with other lengths, for which a recorded graph must read the new ones.
     for lengths in (arguments[3], arguments[3][::-1].copy()):
