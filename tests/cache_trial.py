@@ -116,7 +116,9 @@ def check_decode(implementation, lengths, run=decode, **description):
     actual = reference if implementation is None else run(implementation, **arguments)
     query = arguments["query"]
     physical = ("query", "key_cache", "value_cache", "page_table")
-    out, residual = exact(query, *dense, **{k: x for k, x in arguments.items() if k not in physical})
+    out, residual = exact(
+        query, *dense, **{k: x for k, x in arguments.items() if k not in physical}
+    )
     assert (actual[0].dtype, actual[1].dtype) == (query.dtype, np.float32)
     assert_accurate("out", actual[0], reference[0], out, query.dtype)
     assert_accurate("residual", actual[1], reference[1], residual, np.float32)

@@ -55,7 +55,9 @@ def test_decode_shares_what_the_sequences_share(extension):
         return jk.decode_attention(query, cache, cache, lengths, **options)
 
     mapped = jax.vmap(decode, (0, None, 0, 0, None))
-    text = lower(mapped, bf16(5, 3, 1, 4, 4), bf16(9, 16, 2, 4), int32(5, 3), int32(5, 3, 7), bf16(4))
+    text = lower(
+        mapped, bf16(5, 3, 1, 4, 4), bf16(9, 16, 2, 4), int32(5, 3), int32(5, 3, 7), bf16(4)
+    )
     attributes, operands, results = parse(text, "jaxkern_decode_attention")
     assert attributes.keys() == {"scale", "softcap", "window_left"}
     assert operands == dict.fromkeys(("key_cache", "value_cache"), "9x16x2x4xbf16") | {

@@ -34,7 +34,15 @@ OPTIONS = {
 }
 EVERY_OPTION = {
     name: x
-    for key in ("new_lengths", "starts", "window", "traced_scale", "softcap", "alibi_slopes", "sinks")
+    for key in (
+        "new_lengths",
+        "starts",
+        "window",
+        "traced_scale",
+        "softcap",
+        "alibi_slopes",
+        "sinks",
+    )
     for name, x in OPTIONS[key].items()
 }
 LENGTHS = [2, 40, 75, 130]
@@ -73,14 +81,16 @@ def test_every_kernel(implementation, dtype, D):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "D"), [(BF16, 1), (F16, 5), (BF16, 80), (BF16, 100), (F16, 255), (F32, 7), (F32, 132), (F32, 201)]
+    ("dtype", "D"),
+    [(BF16, 1), (F16, 5), (BF16, 80), (BF16, 100), (F16, 255), (F32, 7), (F32, 132), (F32, 201)],
 )
 def test_other_head_sizes(implementation, dtype, D):
     check_decode(implementation, [7, 70], T=2, D=D, dtype=dtype, page_size=8)
 
 
 @pytest.mark.parametrize(
-    ("T", "H", "K"), [(1, 14, 2), (1, 5, 5), (1, 71, 1), (4, 8, 2), (5, 9, 3), (16, 6, 2), (40, 2, 1)]
+    ("T", "H", "K"),
+    [(1, 14, 2), (1, 5, 5), (1, 71, 1), (4, 8, 2), (5, 9, 3), (16, 6, 2), (40, 2, 1)],
 )
 def test_groups_and_new_tokens(implementation, T, H, K):
     check_decode(implementation, [T, 3, 150], T=T, H=H, K=K)
@@ -294,4 +304,4 @@ def test_more_than_2_to_the_31_elements(implementation, page_size):
         )
         return out
 
-    assert (np.asarray(last_slots(rows.astype(BF16)))[:, 0].T == np.arange(1, batch + 1)).all()
+    assert (np.arange(1, batch + 1) == np.asarray(last_slots(rows.astype(BF16)))[:, 0].T).all()

@@ -17,7 +17,11 @@ pytestmark = [
 
 @pytest.mark.parametrize(
     ("name", "sources"),
-    [("attention", [CC / "attention" / "workspace.cc"]), ("cache", [CC / "cache" / "workspace.cc"]), ("rowwise", [CC / "rowwise" / "plan.cc"])],
+    [
+        ("attention", [CC / "attention" / "workspace.cc"]),
+        ("cache", [CC / "cache" / "workspace.cc"]),
+        ("rowwise", [CC / "rowwise" / "plan.cc"]),
+    ],
 )
 def test_arithmetic_matches_brute_force(name, sources, tmp_path):
     program = tmp_path / name

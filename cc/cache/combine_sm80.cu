@@ -38,7 +38,8 @@ struct Partial {
 };
 
 // Every `stride`th of the partial results in `which`.
-JK_DEVICE Partial join_all(const Partials& partials, Range which, int stride, int row, int feature) {
+JK_DEVICE Partial join_all(const Partials& partials, Range which, int stride, int row,
+                           int feature) {
   Partial total = Partial::empty();
 #pragma unroll 1
   for (int first = which.begin; first < which.end; first += kLoadsAtOnce * stride) {
@@ -48,7 +49,8 @@ JK_DEVICE Partial join_all(const Partials& partials, Range which, int stride, in
       if (first + i * stride >= which.end) return;
       const int64_t index = partials.index(first + i * stride, row);
       const float* values = partials.values + index * partials.width + feature;
-      loaded[i] = {Stored<float, kFeatures>::load_global(values).words, partials.denominators[index]};
+      loaded[i] = {Stored<float, kFeatures>::load_global(values).words,
+                   partials.denominators[index]};
     });
     repeat<kLoadsAtOnce>([&](int i) { total.join(loaded[i]); });
   }
@@ -67,14 +69,16 @@ JK_DEVICE void write_result(const Decode& decode, Partial total, int sequence, i
   const int64_t query = (int64_t{sequence} * sizes.tokens + token) * sizes.heads + head;
   if (decode.residual && feature == 0) decode.residual[query] = maximum + logf(sum);
   float out[kFeatures];
-  repeat<kFeatures>([&](int i) { out[i] = sees_nothing ? 0 : rough_quotient(total.values[i], sum); });
+  repeat<kFeatures>(
+      [&](int i) { out[i] = sees_nothing ? 0 : rough_quotient(total.values[i], sum); });
   with_floating_type<4>(decode.caches.type, [&]<class T>() {
     T* target = static_cast<T*>(decode.out) + query * sizes.head_size + feature;
     Stored<T, kFeatures>::from(out).store_part(target, {0, sizes.head_size - feature});
   });
 }
 
-__global__ void __launch_bounds__(kThreads, 3) combine_parts(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kThreads, 3)
+    combine_parts(const __grid_constant__ Params params) {
   const Partials& partials = params.partials;
   const int teams = kThreads / params.team_size, member = threadIdx.x / teams;
   const int teams_per_row = partials.width / kFeatures;

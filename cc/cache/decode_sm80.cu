@@ -157,7 +157,8 @@ struct Accumulator {
   }
 
   // A sum of NaN tells of a bad sequence.
-  JK_DEVICE void write(const Partials& partials, int64_t first, int rows, int column, bool is_bad) const {
+  JK_DEVICE void write(const Partials& partials, int64_t first, int rows, int column,
+                       bool is_bad) const {
     RowValues sum;
     repeat<2>([&](int half) { sum.of[half] = quad_sum(is_bad ? NAN : lane_sum.of[half]); });
     Denominator* denominators = partials.denominators + first;
@@ -180,8 +181,8 @@ JK_DEVICE void copy_queries(Tile<T, kTileRows, kHeadSize>& target, const Decode&
   copy_rows(target, {origin, sizes.head_size, sizes.head_size, from});
 }
 
-// Copies the keys and values of consecutive steps. Each lane finds one slot of a step, and reads its
-// page number a step early to hide the wait.
+// Copies the keys and values of consecutive steps. Each lane finds one slot of a step, and reads
+// its page number a step early to hide the wait.
 template <class T, int kHeadSize>
 class StepLoader {
  public:
@@ -256,9 +257,9 @@ JK_DEVICE void attend(const Params& params, WarpTiles<T, kHeadSize>& tiles, Outp
   }
 
   const int group_rows = decode.sizes.group_rows();
-  accumulator.write(params.partials,
-                    params.partials.index(partial, tile.key_head * group_rows + tile.first_row),
-                    group_rows - tile.first_row, tile.first_column, loader.met_bad_page() || live.is_bad);
+  accumulator.write(
+      params.partials, params.partials.index(partial, tile.key_head * group_rows + tile.first_row),
+      group_rows - tile.first_row, tile.first_column, loader.met_bad_page() || live.is_bad);
 }
 
 template <class T, int kHeadSize>
@@ -281,11 +282,13 @@ __global__ void __launch_bounds__(WarpTiles<T, kHeadSize>::kWarps* kWarpSize, 1)
     const Live live = Live::of(params.decode, place.sequence);
     const Range steps = {place.first_step, place.first_step + live.steps(Tiles::kStepSlots)};
     const Range overlap = {std::max(steps.begin, own.begin), std::min(steps.end, own.end)};
-    const OutputTile tile = {place.sequence, within / split.tiles, within % split.tiles * kTileRows, first_column};
+    const OutputTile tile = {place.sequence, within / split.tiles, within % split.tiles * kTileRows,
+                             first_column};
     attend(params, tiles, tile, live, overlap.relative_to(steps.begin),
            Split::partial_index(part, place.sequence));
     if (own.contains(steps.begin) && within == 0 && lane_index() == 0) {
-      params.partials.of_sequence[place.sequence] = Split::partials_of(place.sequence, steps, share);
+      params.partials.of_sequence[place.sequence] =
+          Split::partials_of(place.sequence, steps, share);
     }
     place.first_step = steps.end;
   }
@@ -300,7 +303,8 @@ Split launch_parts(const Decode& decode, const Partials& partials, cudaStream_t 
   const int warps =
       std::min(resident * Tiles::kWarps, multiprocessor_count() * kWarpsPerMultiprocessor);
   const Split split = Split::over(warps / Tiles::kSharers, decode.sizes);
-  shape.blocks = ceil_div(split.parts * split.warps_per_part * unsigned{Tiles::kSharers}, Tiles::kWarps);
+  shape.blocks =
+      ceil_div(split.parts * split.warps_per_part * unsigned{Tiles::kSharers}, Tiles::kWarps);
   launch(kernel, shape, stream, {decode, split, partials});
   return split;
 }

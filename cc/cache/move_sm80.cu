@@ -51,7 +51,8 @@ void launch_with(Params params, int64_t row_bytes, cudaStream_t stream) {
   params.blocks_per_sequence =
       std::min<int64_t>(ceil_div(int64_t{params.placement.tokens} * params.row_words, kThreads),
                         ceil_div(multiprocessor_count() * kBlocksPerMultiprocessor, batch));
-  launch(move_slots<Word>, {unsigned(batch * params.blocks_per_sequence), kThreads}, stream, params);
+  launch(move_slots<Word>, {unsigned(batch * params.blocks_per_sequence), kThreads}, stream,
+         params);
 }
 
 void launch_move(const Params& params, cudaStream_t stream) {

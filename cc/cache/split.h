@@ -1,4 +1,5 @@
-// How decoding divides its work. Lengths are known only on the device, so the division is made there.
+// How decoding divides its work. Lengths are known only on the device, so the division is made
+// there.
 //
 // A step is a few adjacent live slots of one sequence. The steps of all sequences form one line,
 // which is cut into equal parts. A part goes to one warp for each key head and tile of queries, so

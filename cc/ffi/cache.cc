@@ -45,8 +45,9 @@ class Reader {
       require(buffer == call_.get(name).untyped_data(), prefix + name + " must alias " + name);
       return buffer;
     };
-    return {type,      data("key_cache"), data("value_cache"), pages, page_size,
-            key_heads, head_size,         table,               width};
+    return {type,      data("key_cache"), data("value_cache"), pages,
+            page_size, key_heads,         head_size,           table,
+            width};
   }
 
   void* like_caches(std::string_view name, int64_t elements) const {
@@ -124,10 +125,11 @@ void rope_append_kv(const Call& call) {
   const auto rotation = pointwise::checked_rotation(
       rotary_dim, head_size, call.attribute<bool>("interleaved"), call.attribute<double>("base"),
       call.floats_or_none("frequencies", reader.elements(stride, rotary_dim / 2)));
-  launch_rope_append({caches, reader.placement(tokens), heads, reader.per_token("qkv", tokens, width),
-                      reader.per_token("query", tokens, query_size),
-                      reader.integers_or_null("starts"), rotation, stride},
-                     call.stream());
+  launch_rope_append(
+      {caches, reader.placement(tokens), heads, reader.per_token("qkv", tokens, width),
+       reader.per_token("query", tokens, query_size), reader.integers_or_null("starts"), rotation,
+       stride},
+      call.stream());
 }
 
 void decode_attention(const Call& call) {

@@ -74,8 +74,8 @@ int main() {
   std::mt19937 random(0);
   for (int round = 0; round < 500; ++round) {
     const int batch = 1 + random() % 70, key_heads = 1 + random() % 40;
-    const DecodeSizes sizes =
-        checked_decode_sizes(batch, 1 + random() % 20, key_heads * (1 + random() % 9), key_heads, 8);
+    const DecodeSizes sizes = checked_decode_sizes(batch, 1 + random() % 20,
+                                                   key_heads * (1 + random() % 9), key_heads, 8);
     std::vector<int> steps(batch);
     for (int& own : steps) own = 1 + random() % (1 << random() % 10);
     for (int warps : {1, 108 * 8, 132 * 8, 2 * kMaxWarps}) check_division(steps, sizes, warps);
