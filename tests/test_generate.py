@@ -180,6 +180,7 @@ def assert_refused(cause, *arguments):
         (["a", "x" * 61], "prompt 2 is too long: its 61 tokens and 4 new .* 64 .* --tokens 3"),
         (["x" * 64], r"prompt 1 is too long: .* shorten it\Z"),
         ([""], "prompt 1 is empty"),
+        (["caf\udce9"], "the prompt is not UTF-8: 'caf"),
         (["--chat", "a"], "has no chat template"),
         (["--tokens", "0"], "--tokens must be at least 1"),
         (["--page-size", "0"], "--page-size must be at least 1"),

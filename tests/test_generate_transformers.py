@@ -14,9 +14,6 @@ from serving.checkpoint import Checkpoint
 from serving.text import Tokenizer
 from serving_trial import every_logit, generated, relative_error
 
-torch = pytest.importorskip("torch")
-transformers = pytest.importorskip("transformers")
-
 downloads = pytest.mark.skipif(
     os.environ.get("JAXKERN_DOWNLOAD_MODELS") != "1", reason="needs JAXKERN_DOWNLOAD_MODELS=1"
 )
@@ -46,7 +43,17 @@ SMALL = {
 }
 
 
-def assert_matches_transformers(name, prompts, count, page_size):
+# A fixture, since the import takes seconds, which every worker would spend while collecting.
+@pytest.fixture
+def transformers():
+    pytest.importorskip("torch")
+    return pytest.importorskip("transformers")
+
+
+def assert_matches_transformers(name, prompts, count, page_sizes):
+    import torch
+    import transformers
+
     theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     theirs.generation_config.eos_token_id = None
     sequences = [
@@ -58,17 +65,22 @@ def assert_matches_transformers(name, prompts, count, page_size):
     greedy = [sequence[0, -count:].tolist() for sequence in sequences]
 
     ours = load(Checkpoint(name), "float32")
-    error = relative_error(every_logit(ours, prompts, greedy, page_size), expected)
-    print(f"{name}: logits differ by {error:.1e} of the largest")
-    assert error < TOLERANCE
-    assert generated(ours, prompts, count, page_size=page_size, chunk_size=48) == greedy
+    for page_size in page_sizes:
+        error = relative_error(every_logit(ours, prompts, greedy, page_size), expected)
+        print(f"{name}, page size {page_size}: logits differ by {error:.1e} of the largest")
+        assert error < TOLERANCE
+        assert generated(ours, prompts, count, page_size=page_size, chunk_size=48) == greedy
 
 
 @pytest.mark.parametrize(
     ("architecture", "page_size"),
     [("gpt2", None), ("llama", None), ("llama", 16), ("mistral", 7), ("qwen2", None)],
 )
-def test_a_checkpoint_that_transformers_initializes(tmp_path, architecture, page_size):
+def test_a_checkpoint_that_transformers_initializes(
+    transformers, tmp_path, architecture, page_size
+):
+    import torch
+
     torch.manual_seed(0)
     common = {"vocab_size": 501, "bos_token_id": 0, "eos_token_id": 0, "initializer_range": 0.08}
     config = transformers.AutoConfig.for_model(architecture, **common, **SMALL[architecture])
@@ -80,21 +92,21 @@ def test_a_checkpoint_that_transformers_initializes(tmp_path, architecture, page
     model.save_pretrained(tmp_path, max_shard_size="2MB")
 
     random = np.random.default_rng(0)
-    prompts = [random.integers(501, size=length).tolist() for length in (1, 131, 17)]
-    assert_matches_transformers(str(tmp_path), prompts, 24, page_size)
+    # With four heads, these take the dense attention kernel whole, and the decoding one in chunks.
+    prompts = [random.integers(501, size=length).tolist() for length in (1, 181, 17)]
+    assert_matches_transformers(str(tmp_path), prompts, 24, [page_size])
 
 
 @downloads
-@pytest.mark.parametrize("page_size", [None, 16])
 @pytest.mark.parametrize("name", ["openai-community/gpt2", generate.MODEL])
-def test_a_published_checkpoint(name, page_size):
+def test_a_published_checkpoint(transformers, name):
     prompts = [Tokenizer(Checkpoint(name)).encode(prompt) for prompt in generate.PROMPTS]
     assert prompts == transformers.AutoTokenizer.from_pretrained(name)(generate.PROMPTS).input_ids
-    assert_matches_transformers(name, prompts, 32, page_size)
+    assert_matches_transformers(name, prompts, 32, [None, 16])
 
 
 @downloads
-def test_a_published_chat_template():
+def test_a_published_chat_template(transformers):
     expected = transformers.AutoTokenizer.from_pretrained(generate.MODEL).apply_chat_template(
         [{"role": "user", "content": "Why?"}], add_generation_prompt=True, return_dict=False
     )

@@ -28,7 +28,14 @@ class Tokenizer:
         self._tokenizer = loaded
 
     def encode(self, text: str) -> list[int]:
-        return list(self._tokenizer.encode(text).ids)
+        return self._encode(text, add_special_tokens=True)
+
+    def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeError:  # Python keeps a command line's undecodable bytes as surrogates.
+            raise InputError(f"the prompt is not UTF-8: {text!a}") from None
+        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
 
     def encode_chat(self, message: str) -> list[int]:
         """A user's message in the checkpoint's chat template, up to where the answer starts."""
@@ -54,7 +61,7 @@ class Tokenizer:
             )
         except jinja2.TemplateError as error:
             raise InputError(f"the chat template of {checkpoint.name} failed: {error}") from None
-        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
+        return self._encode(text, add_special_tokens=False)
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode(tokens)
