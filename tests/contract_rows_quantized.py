@@ -32,9 +32,7 @@ def _dequantize(scales, *, implementation):
     return (jk.dequantize(weight, implementation=implementation)[..., 1::_GROUP_SIZE, :],)
 
 
-# The reference runs in a shard_map, and JAX cannot transpose one inside another over fewer axes.
-# So these rows leave "model" whole. The operations' own tests split it, without derivatives.
-_BATCH = P("data")
+_TOKENS, _COLUMNS = P("data", "model"), P("data", None, "model")
 
 ROWS = [
     Row(
@@ -42,8 +40,8 @@ ROWS = [
         _quantized_linear,
         shapes=((2, 4, 10), (3, 10), (10,)),
         dtypes=(jnp.float32,) * 3,
-        specs=(_BATCH, P(), P()),
-        result_specs=(_BATCH,),
+        specs=(_TOKENS, P(), P()),
+        result_specs=(_TOKENS,),
         custom_calls=("jaxkern_quantized_matmul",),
     ),
     Row(
@@ -51,8 +49,8 @@ ROWS = [
         _quantize,
         shapes=((2, 3, 8),),
         dtypes=(jnp.float32,),
-        specs=(_BATCH,),
-        result_specs=(_BATCH,),
+        specs=(_COLUMNS,),
+        result_specs=(_COLUMNS,),
         custom_calls=("jaxkern_quantize",),
     ),
     Row(
@@ -60,9 +58,9 @@ ROWS = [
         _dequantize,
         shapes=((2, 3, 8),),
         dtypes=(jnp.float32,),
-        specs=(_BATCH,),
-        result_specs=(_BATCH,),
+        specs=(_COLUMNS,),
+        result_specs=(_COLUMNS,),
         custom_calls=("jaxkern_dequantize",),
-        kernel_shard=(1, 12, 8),
+        kernel_shard=(1, 12, 4),
     ),
 ]

@@ -164,9 +164,13 @@ def over_explicit_axes(call: Call, function: Function, *operands: jax.Array) -> 
     split = explicit_split(call, [jax.typeof(operand) for operand in operands])
     if split is None:
         return function(*operands)
+    run_shard: Function = functools.partial(split.run_shard, function)
+    if split.mesh.manual_axes:
+        # JAX cannot lower the residuals of one `shard_map` inside another, so this leaves none.
+        run_shard = jax.checkpoint(run_shard)
     with jax.sharding.use_abstract_mesh(split.mesh.abstract_mesh):
         return jax.shard_map(
-            functools.partial(split.run_shard, function),
+            run_shard,
             in_specs=tuple(sharding.spec for sharding in split.operand_shardings),
             out_specs=[sharding.spec for sharding in split.result_shardings],
             axis_names=set(split.mesh.explicit_axes) - _jax_internals.vmapped_mesh_axes(),
