@@ -25,7 +25,7 @@ class Row:
     """A layout of the arguments over "data" and "model" that needs no gather."""
     result_specs: tuple[P, ...]
     custom_calls: tuple[str, ...] = ()
-    """The forward and the backward call, or nothing if no kernel covers the row."""
+    """The forward calls and then any backward call, or nothing if no kernel covers the row."""
     result_dtype: object = None
     """The first result's, if not the first argument's."""
     kernel_shard: tuple[int, ...] | None = None

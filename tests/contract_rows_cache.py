@@ -15,12 +15,12 @@ def _table(x, pages):
 
 def _append(key_cache, value_cache, key, *, implementation):
     options = {"new_lengths": 2, "implementation": implementation}
-    return jk.append_kv(key_cache, value_cache, key, -key, 1, **options)
+    return jk.append_kv(key_cache, value_cache, key, 2 * key, 1, **options)
 
 
 def _append_to_pages(key_cache, value_cache, key, *, implementation):
     options = {"page_table": np.array([[3, 0], [1, 4]]), "implementation": implementation}
-    return jk.append_kv(key_cache, value_cache, key, -key, np.array([1, 0]), **options)
+    return jk.append_kv(key_cache, value_cache, key, 2 * key, np.array([1, 0]), **options)
 
 
 def _decode(query, key_cache, value_cache, sinks, *, implementation):

@@ -59,7 +59,8 @@ def test_driver_of_the_same_major_version_is_enough(row, extension, monkeypatch)
     monkeypatch.setattr(_extension, "local_gpus", lambda: [fake_gpu("9.0")])
     monkeypatch.setattr(extension, "cuda_version", 13020)
     monkeypatch.setattr(extension, "driver_version", lambda: 13000)
-    assert set(custom_calls(lower(row.bound("cuda"), *row.arguments()))) == {row.custom_calls[0]}
+    forward = {name for name in row.custom_calls if not name.endswith("_backward")}
+    assert set(custom_calls(lower(row.bound("cuda"), *row.arguments()))) == forward
 
 
 @rows_with_kernels

@@ -72,7 +72,8 @@ def append_kv(
 ) -> tuple[jax.Array, jax.Array]:
     """Writes new keys and values to the caches: in place, if they are donated or a loop's carry.
 
-    A token whose slot or page number is out of range is dropped.
+    A token whose slot or page number is out of range is dropped. If a table sends two tokens to
+    one slot, it is left with any mix of their features.
 
     Args:
         key_cache: `[..., capacity, K, D]`, or `[pages, page_size, K, D]` beside `page_table`.

@@ -70,12 +70,15 @@ def write(cache: jax.Array, rows: jax.Array, operands: Arrays) -> jax.Array:
     if "new_lengths" in operands:
         kept &= tokens < operands["new_lengths"][:, None]
     pages, page_size = cache.shape[:2]
+    # Tokens that share a slot race in the kernel too. To order them, JAX's derivative would add a
+    # scatter that fails under a `vmap` over an Explicit axis.
+    how: dict[str, Any] = {"mode": "drop", "unique_indices": True}
     if "page_table" not in operands:
-        put = jax.vmap(lambda own, at, new: own.at[at].set(new, mode="drop"))
+        put = jax.vmap(lambda own, at, new: own.at[at].set(new, **how))
         return put(cache, jnp.where(kept, slots, page_size), rows)
     page = jnp.take_along_axis(operands["page_table"], slots // page_size, 1, mode="clip")
     page = jnp.where(kept & _is_page(page, pages), page, pages)
-    return cache.at[page, slots % page_size].set(rows, mode="drop")
+    return cache.at[page, slots % page_size].set(rows, **how)
 
 
 def read(cache: jax.Array, operands: Arrays) -> jax.Array:
