@@ -14,6 +14,7 @@ from serving.checkpoint import Checkpoint
 from serving.text import Tokenizer
 from serving_trial import every_logit, generated, relative_error
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
 downloads = pytest.mark.skipif(
     os.environ.get("JAXKERN_DOWNLOAD_MODELS") != "1", reason="needs JAXKERN_DOWNLOAD_MODELS=1"
 )
