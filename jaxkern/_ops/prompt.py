@@ -79,6 +79,6 @@ def attend(operands: Arrays, options: reference.Options) -> Arrays:
     # A sink of NaN spoils every row of a bad sequence, without another pass over the output.
     sinks = jnp.where(live.is_bad[:, None], jnp.nan, operands.get("sinks", -jnp.inf))
     dense["sinks"] = jnp.broadcast_to(sinks.astype(jnp.float32), (batch, heads))
-    for name in {"scale", "alibi_slopes"} & operands.keys():
+    for name in sorted({"scale", "alibi_slopes"} & operands.keys()):
         dense[name] = jnp.broadcast_to(operands[name], (batch, *operands[name].shape[1:]))
     return _run(ATTENTION, dense, options.for_attention(dense["query"]), "out", "residual")

@@ -34,7 +34,7 @@ def _turn_back(
     launch: Launch, operands: Arrays, wanted: Shaped, options: reference.Options
 ) -> Arrays:
     """The kernel gives `x_grad`. Angles are rarely learned, so their gradients are plain JAX."""
-    buffers = {
+    buffers: Arrays = {
         name: operands[name]
         for name in ("out_grad", "positions", "frequencies")
         if name in operands

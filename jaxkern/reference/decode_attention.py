@@ -47,7 +47,7 @@ def forward(operands: Arrays, options: Options) -> Arrays:
         jnp.where(is_live[..., None, None], cache.read(flat[name], flat), 0)
         for name in cache.CACHES
     )
-    dense = {x: flat[x] for x in ("query", "scale", "alibi_slopes", "sinks") if x in flat}
+    dense: Arrays = {x: flat[x] for x in ("query", "scale", "alibi_slopes", "sinks") if x in flat}
     dense |= {"key": key, "value": value, "mask": is_live[:, None, None]}
     dense |= {"query_offset": live.position, "query_lengths": live.queries}
     results = attention.forward(dense, options.for_attention(dense["query"]))
