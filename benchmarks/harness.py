@@ -53,9 +53,13 @@ class Case:
     tolerance: float | None = None
     # Variables that are set while the case compiles and while it runs.
     environment: dict[str, str] = dataclasses.field(default_factory=dict)
+    # `(FORWARD,)` for an operation that has no derivative.
+    passes: Sequence[str] = PASSES
 
     @property
     def differentiated(self) -> list[str]:
+        if TRAINING not in self.passes:
+            return []
         return [name for name in self.inputs if name not in self.no_gradient]
 
 
@@ -78,21 +82,26 @@ def with_gradients(function: Function, case: Case) -> Callable[..., list[jax.Arr
     return both_passes
 
 
-def _compile(function: Function, shapes: Sequence[Any], **options: Any) -> jax.stages.Compiled:
+def compile_program(
+    function: Function, shapes: Sequence[Any], donated: Sequence[int] = (), **options: Any
+) -> jax.stages.Compiled:
     # A new function misses JAX's caches. A shared executable would replay the CUDA graph that it
     # captured in another case's environment.
     with _TRACING:
-        lowered = jax.jit(lambda *arguments: function(*arguments)).lower(*shapes)
+        lowered = jax.jit(lambda *arguments: function(*arguments), donate_argnums=donated).lower(
+            *shapes
+        )
     return lowered.compile(options or None)
 
 
-_compile_untuned = functools.partial(_compile, xla_gpu_autotune_level=0)
+_compile_untuned = functools.partial(compile_program, xla_gpu_autotune_level=0)
 
 
 def _compile_oracle(case: Case, shapes: Sequence[Any]) -> jax.stages.Compiled:
     def in_float64(*arguments: jax.Array) -> list[jax.Array]:
         wide = (x.astype(float) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in arguments)
-        return [x.astype(jnp.float32) for x in with_gradients(case.oracle, case)(*wide)]
+        oracle = with_gradients(case.oracle, case) if TRAINING in case.passes else case.oracle
+        return [x.astype(jnp.float32) for x in jax.tree.leaves(oracle(*wide))]
 
     with jax.enable_x64(True):
         return _compile_untuned(in_float64, shapes)
@@ -131,7 +140,7 @@ def _environment(variables: dict[str, str]) -> Iterator[None]:
         os.environ.update(previous)
 
 
-def _refusal(error: Exception, context: str = "") -> Outcome:
+def refusal(error: Exception, context: str = "") -> Outcome:
     first_line = str(error).strip().partition("\n")[0]
     return {"failure": "refused", "reason": f"{context}{type(error).__name__}: {first_line}"}
 
@@ -150,17 +159,20 @@ class _Trial:
         self.case = case
         self.names = [name for name in names if name in case.contenders]
         inputs = list(case.inputs.values())
-        shapes = [*inputs, *case.outputs.values()]
-        self.programs: dict[str, dict[str, Program]] = {FORWARD: {}, TRAINING: {}}
+        cotangents = case.outputs if TRAINING in case.passes else {}
+        shapes = [*inputs, *cotangents.values()]
+        self.programs: dict[str, dict[str, Program]] = {pass_name: {} for pass_name in case.passes}
         for name in self.names:
             function = case.contenders[name]
-            self.programs[FORWARD][name] = start(_compile, function, inputs)
-            self.programs[TRAINING][name] = start(_compile, with_gradients(function, case), shapes)
+            self.programs[FORWARD][name] = start(compile_program, function, inputs)
+            if TRAINING in case.passes:
+                both_passes = with_gradients(function, case)
+                self.programs[TRAINING][name] = start(compile_program, both_passes, shapes)
         self.sources: list[Program | np.ndarray] = [
             case.given[name]
             if name in case.given
             else start_once(_compile_draw, like, case.from_normal.get(name))
-            for name, like in (*case.inputs.items(), *case.outputs.items())
+            for name, like in (*case.inputs.items(), *cotangents.items())
         ]
         self.results = case.outputs | {name: case.inputs[name] for name in case.differentiated}
         self.oracle = start(_compile_oracle, case, shapes) if case.oracle and with_oracle else None
@@ -194,7 +206,7 @@ class _Trial:
             actual = jax.tree.leaves(jax.block_until_ready(compiled(*arguments)))
             outcome = {} if name == PLAIN else self._compare(actual, expected)
         except Exception as error:  # Each library refuses a shape with a type of its own.
-            return _refusal(error)
+            return refusal(error)
         return outcome | {"temporary_bytes": compiled.memory_analysis().temp_size_in_bytes}
 
     def _outcomes(self) -> dict[str, dict[str, Outcome]]:
@@ -224,8 +236,8 @@ class _Trial:
             with _environment(self.case.environment):
                 outcomes = self._outcomes()
         except Exception as error:  # One shape that runs out of memory must not cost the others.
-            refusal = _refusal(error, "the oracle or the timing failed with ")
-            outcomes = {pass_name: dict.fromkeys(self.names, refusal) for pass_name in PASSES}
+            failure = refusal(error, "the oracle or the timing failed with ")
+            outcomes = {each: dict.fromkeys(self.names, failure) for each in self.case.passes}
         return {
             "family": self.case.family,
             "group": self.case.group,

@@ -3,7 +3,19 @@
 from collections.abc import Callable, Iterable, Sequence
 
 import results
-from results import COPY, OURS, PASSES, PEERS, TRAINING, Row, Run, contenders, outcome, title
+from results import (
+    COPY,
+    FORWARD,
+    OURS,
+    PASSES,
+    PEERS,
+    TRAINING,
+    Row,
+    Run,
+    contenders,
+    outcome,
+    title,
+)
 
 _NOT_RUN = "-"
 _NO_COPY = "The copy was not timed."
@@ -47,7 +59,7 @@ def _memory_cell(row: Row, pass_name: str, contender: str) -> str:
 
 
 def _pair(cell: Callable[[Row, str, str], str], row: Row, contender: str) -> str:
-    return " / ".join(cell(row, pass_name, contender) for pass_name in PASSES)
+    return " / ".join(cell(row, pass_name, contender) for pass_name in row["outcomes"])
 
 
 def _by_pass(rows: Sequence[Row], unit: str, cell: Callable[[Row, str, str], str]) -> str:
@@ -82,6 +94,24 @@ def times(rows: Sequence[Row]) -> str:
     return _markdown(["ms", OURS, "Against", "Its time", "Speed", "Error, at most"], body)
 
 
+def fastest(rows: Sequence[Row]) -> str:
+    """Each shape and pass against whichever of its peers and baselines took the least time."""
+    body, ratios = [], []
+    for row in rows:
+        for pass_name in row["outcomes"] if row["group"] != COPY else ():
+            name = title(row) if len(row["outcomes"]) == 1 else f"{title(row)}, {pass_name}"
+            cells = [_NOT_RUN] * 3
+            if rival := results.fastest_rival(row, pass_name):
+                theirs = speed_cell(row, pass_name, rival)
+                cells = [rival, theirs, _speedup_cell(row, pass_name, rival)]
+                if ratio := results.speedup([row], [pass_name], rival):
+                    ratios.append((ratio.worst, name))
+            body.append([name, speed_cell(row, pass_name, OURS), *cells])
+    if len(ratios) > 1 and (mean := results.summarize(ratios)):
+        body.append([f"Geometric mean of {mean.count}", "", "", "", f"{mean.geometric_mean:.2f}x"])
+    return _markdown([rows[0]["unit"], OURS, "Fastest other", "Its figure", "Speed"], body)
+
+
 def bandwidth(rows: Sequence[Row]) -> str:
     """Each contender's share of a copy's bandwidth, on the shapes whose bytes are counted."""
     if not (copy := results.copy_rate(rows)):
@@ -103,7 +133,7 @@ def accuracy(rows: Sequence[Row]) -> str:
     names = contenders(rows)
 
     def line(row: Row) -> list[str]:
-        outcomes = [outcome(row, TRAINING, name) for name in names]
+        outcomes = [outcome(row, TRAINING, name) or outcome(row, FORWARD, name) for name in names]
         arrays = next((each["errors"] for each in outcomes if "errors" in each), {})
         cells = (
             " / ".join(f"{error:.2e}".replace("e-0", "e-") for error in each["errors"].values())
@@ -175,7 +205,6 @@ def ceiling(rows: Sequence[Row]) -> str:
     return _markdown([share, "Pass", "Timed", "Geometric mean", "Worst width"], body)
 
 
-BY_NAME = {
-    table.__name__: table
-    for table in (summary, families, ceiling, speed, times, bandwidth, widths, accuracy, memory)
-}
+_OVER_SHAPES = (summary, families, ceiling)
+_BY_SHAPE = (speed, times, fastest, bandwidth, widths, accuracy, memory)
+BY_NAME = {table.__name__: table for table in (*_OVER_SHAPES, *_BY_SHAPE)}

@@ -4,7 +4,9 @@
 #include <nanobind/stl/optional.h>
 
 #include "attention/attention.h"
+#include "cache/decode.h"
 #include "ffi/targets.h"
+#include "pointwise/pointwise.h"
 #include "rowwise/rowwise.h"
 
 namespace nb = nanobind;
@@ -23,8 +25,10 @@ NB_MODULE(_kernels, module) {
 
   module.def("handlers", [] {
     nb::dict handlers;
-    for (const auto& family : {ffi::attention_targets(), ffi::merge_targets(),
-                               ffi::interleaved_targets(), ffi::rowwise_targets()}) {
+    for (const auto& family :
+         {ffi::attention_targets(), ffi::merge_targets(), ffi::interleaved_targets(),
+          ffi::rowwise_targets(), ffi::pointwise_targets(), ffi::cache_targets(),
+          ffi::quantized_targets()}) {
       for (const auto& [name, handler] : family) {
         handlers[name] = nb::capsule(reinterpret_cast<void*>(handler));
       }
@@ -49,6 +53,22 @@ NB_MODULE(_kernels, module) {
       },
       "is_backward"_a, "batch"_a, "queries"_a, "keys"_a, "heads"_a, "key_heads"_a, "head_size"_a,
       "value_size"_a, "itemsize"_a, "mask_shape"_a.none(), "has_segments"_a, "reproducible"_a);
+
+  module.def(
+      "decode_workspace",
+      [](int64_t batch, int64_t tokens, int64_t heads, int64_t key_heads, int64_t head_size) {
+        return cache::decode_workspace_bytes(
+            cache::checked_decode_sizes(batch, tokens, heads, key_heads, head_size));
+      },
+      "batch"_a, "tokens"_a, "heads"_a, "key_heads"_a, "head_size"_a);
+
+  module.def(
+      "column_sums_workspace",
+      [](int64_t groups, int64_t rows_per_group, int64_t width) {
+        return pointwise::column_sums_workspace_bytes(
+            pointwise::checked_shape(groups, rows_per_group, width));
+      },
+      "groups"_a, "rows_per_group"_a, "width"_a);
 
   using rowwise::checked_shape;
   module.def(

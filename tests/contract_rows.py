@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib
 from collections.abc import Callable
 
 import jax
@@ -24,7 +25,7 @@ class Row:
     """A layout of the arguments over "data" and "model" that needs no gather."""
     result_specs: tuple[P, ...]
     custom_calls: tuple[str, ...] = ()
-    """The forward and the backward call, or nothing if no kernel covers the row."""
+    """The forward calls and then any backward call, or nothing if no kernel covers the row."""
     result_dtype: object = None
     """The first result's, if not the first argument's."""
     kernel_shard: tuple[int, ...] | None = None
@@ -364,6 +365,9 @@ ROWS = [
         kernel_shard=(1, 4, 11),
     ),
 ]
+# These import `Row` from here, so they come last.
+for _family in ("pointwise", "cache", "quantized"):
+    ROWS += importlib.import_module(f"contract_rows_{_family}").ROWS
 
 
 def _marks(row):

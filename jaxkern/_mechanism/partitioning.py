@@ -164,9 +164,13 @@ def over_explicit_axes(call: Call, function: Function, *operands: jax.Array) -> 
     split = explicit_split(call, [jax.typeof(operand) for operand in operands])
     if split is None:
         return function(*operands)
+    run_shard: Function = functools.partial(split.run_shard, function)
+    if split.mesh.manual_axes:
+        # JAX cannot lower the residuals of one `shard_map` inside another, so this leaves none.
+        run_shard = jax.checkpoint(run_shard)
     with jax.sharding.use_abstract_mesh(split.mesh.abstract_mesh):
         return jax.shard_map(
-            functools.partial(split.run_shard, function),
+            run_shard,
             in_specs=tuple(sharding.spec for sharding in split.operand_shardings),
             out_specs=[sharding.spec for sharding in split.result_shardings],
             axis_names=set(split.mesh.explicit_axes) - _jax_internals.vmapped_mesh_axes(),
@@ -191,7 +195,9 @@ def over_auto_axes(call: Call, function: Function, *operands: jax.Array) -> list
 
         return mesh, run_shard, split.result_shardings, split.operand_shardings
 
-    partitioned: Any = custom_partitioning(lambda *xs: over_explicit_axes(call, function, *xs))
+    # `custom_partitioning` refuses a function with array constants, unless a `jit` holds them.
+    whole = jax.jit(functools.partial(over_explicit_axes, call, function))
+    partitioned: Any = custom_partitioning(lambda *xs: whole(*xs))
     partitioned.def_partition(
         partition, decode_shardings=False, sharding_rule=_sharding_rule(call, operands)
     )
