@@ -41,13 +41,17 @@ def _oracle(query: jax.Array, key: jax.Array, value: jax.Array, lengths: jax.Arr
     return jnp.einsum("btkgs,bskd->btkgd", weights, value).reshape(query.shape)
 
 
-def _peers(heads: Heads, is_full: bool) -> dict[str, Function]:
+def _peers(heads: Heads, batch: int) -> dict[str, Function]:
     def with_lengths(attend: Function) -> Function:
         return lambda *arrays: attend(*arrays[:3], key_value_seq_lengths=arrays[3])
 
     peers = {name: with_lengths(attend) for name, attend in PEER_CALLS.items()}
-    if is_full and (flash := flash_attention_3(heads.size)):
-        peers["FA3"] = lambda *arrays: flash.flash_mha(*arrays[:3])
+    if flash := flash_attention_3(heads.size):
+        # It does not split by default. These many fill an H100's 132 multiprocessors.
+        splits = max(132 // (batch * heads.keys), 1)
+        peers["FA3"] = lambda *arrays: flash.flash_mha_with_kvcache(
+            *arrays[:3], cache_seqlens=arrays[3], num_splits=splits
+        )
     return peers
 
 
@@ -60,7 +64,7 @@ def decode(
         heads.array(batch, tokens, heads.queries),
         heads.array(batch, capacity, heads.keys),
     )
-    peers = _peers(heads, min(lengths) == capacity) if tokens == 1 else {}
+    peers = _peers(heads, batch) if tokens == 1 else {}
     return Case(
         group="contiguous",
         label=label,
