@@ -104,6 +104,13 @@ def test_saturated_softcap(implementation, D, dtype):
 
 
 @gpu
+@pytest.mark.parametrize("softcap", [2.0, 30.0])
+def test_softcap_keeps_the_residual_as_accurate_as_float32(implementation, softcap):
+    # With one key, the residual is the capped score, and no sum averages an error in tanh away.
+    check(inputs(300, 1, dtype=jnp.float16), implementation, softcap=softcap)
+
+
+@gpu
 def test_softcap_far_above_the_scores(implementation):
     # An absolute error in tanh would be multiplied by the cap.
     check(inputs(200, 300, dtype=jnp.float16), implementation, softcap=1000.0)

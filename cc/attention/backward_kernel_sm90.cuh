@@ -206,9 +206,7 @@ class Consumer {
 #pragma unroll 1
         do {
           const Block block = job_.walk[job_.step];
-          const bool has_options =
-              Config::kStagesBias || block.is_mixed || params_.problem.changes_scores();
-          Step step = has_options ? score_with_options(block) : score_plainly(block.index);
+          Step step = is_plain(block) ? score_plainly(block.index) : score_with_options(block);
           has_previous ? add_up<true>(step) : add_up<false>(step);
           has_previous = true;
         } while (job_.steps > 0);
@@ -301,6 +299,12 @@ class Consumer {
                                             adds_to_grads);
   }
 
+  // With 128 columns of scores, the registers do not suffice for both kinds of step.
+  JK_DEVICE bool is_plain(Block block) const {
+    return !Config::kStagesBias && D::kScoreColumns <= 64 && !block.is_mixed &&
+           !params_.problem.changes_scores();
+  }
+
   JK_DEVICE Step score_with_options(Block block) {
     const Problem& problem = params_.problem;
     Step step;
@@ -309,7 +313,8 @@ class Consumer {
     shared_.query_ring.wait(query_at_);
     start_scores(products, grads, /*adds_to_grads=*/false);
     const Patch<Rows::kKeys> patch = patch_at(step.first_query);
-    constexpr int kPart = D::kScoreColumns > 64 ? 32 : 64;  // The widest that does not spill.
+    // The widest that does not spill.
+    constexpr int kPart = Config::kStagesBias && D::kScoreColumns > 64 ? 32 : 64;
     const auto differentiate = [&](auto bias) {
       finish<0>(products, grads);
       Differentiation{problem, params_.workspace.mask_bits, job_.band, job_.scale}

@@ -59,7 +59,7 @@ struct Differentiation {
     });
 
     if (problem.softcap) {
-      saturate<T>(problem, scale, products);
+      saturate(problem, scale, products);
       if constexpr (kUpstream == Upstream::kProducts) {
         grads.combine(products, [](float grad, float tanh) { return grad * fmaf(tanh, -tanh, 1); });
       }

@@ -41,13 +41,19 @@ JK_DEVICE void for_each_with_distance(const Problem& problem, Patch<kRows> patch
 }
 
 // Replaces products by tanh(scale * product / softcap).
-template <class T, int kColumns>
+template <int kColumns>
 JK_DEVICE void saturate(const Problem& problem, float scale, Fragment<kColumns>& scores) {
   const float factor = rough_quotient(scale, problem.softcap);
-  if (sizeof(T) == 4 && problem.highest_precision) {
-    scores.for_each([=](float& score, int, int) { score = tanhf(score * factor); });
+  RowValues largest = {0, 0};
+  scores.for_each([&](float& score, int half, int) {
+    score *= factor;
+    largest.of[half] = fmaxf(largest.of[half], fabsf(score));
+  });
+  // As a rule, scores stay well below their cap.
+  if (__all_sync(kAllLanes, fmaxf(largest.of[0], largest.of[1]) <= kSmallTanh)) {
+    scores.for_each([](float& score, int, int) { score = small_tanh(score); });
   } else {
-    scores.for_each([=](float& score, int, int) { score = fast_tanh(score * factor); });
+    scores.for_each([](float& score, int, int) { score = any_tanh(score); });
   }
 }
 
@@ -75,7 +81,7 @@ JK_DEVICE void add_biases(const Problem& problem, float scale, Patch<kRows> patc
 template <class T, Rows kRows, int kColumns, class Bias = GlobalBias>
 JK_DEVICE void make_scores(const Problem& problem, float scale, Patch<kRows> patch,
                            Fragment<kColumns>& products, Bias bias = {}) {
-  if (problem.softcap) saturate<T>(problem, scale, products);
+  if (problem.softcap) saturate(problem, scale, products);
   add_biases<T>(problem, scale, patch, products, bias);
 }
 

@@ -80,11 +80,21 @@ JK_DEVICE float fast_exp2(float x) {
 
 JK_DEVICE float fast_exp(float x) { return fast_exp2(x * kLog2E); }
 
-// One instruction, with a relative error of about 1e-5.
-JK_DEVICE float fast_tanh(float x) {
-  float result;
-  asm("tanh.approx.f32 %0, %1;" : "=f"(result) : "f"(x));
-  return result;
+// Up to here a polynomial gives tanh to float32's accuracy. The instruction for it errs by 1e-5.
+inline constexpr float kSmallTanh = 0.6f;
+
+JK_DEVICE float small_tanh(float x) {
+  const float z = x * x;
+  const float tail =
+      fmaf(fmaf(fmaf(0.0156124718f, z, -0.0522117093f), z, 0.133131146f), z, -0.333325982f);
+  return fmaf(tail * z, x, x);
+}
+
+// With the same bits as small_tanh() wherever that applies.
+JK_DEVICE float any_tanh(float x) {
+  float inverse;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(1 + fast_exp2(x * (2 * kLog2E))));
+  return fabsf(x) <= kSmallTanh ? small_tanh(x) : fmaf(inverse, -2, 1);
 }
 
 }  // namespace jaxkern
