@@ -10,6 +10,7 @@ from jaxkern._mechanism.primitive import export_checks
 from jaxkern._ops.activation import bias_activation, gated_activation
 from jaxkern._ops.append_kv import append_kv
 from jaxkern._ops.attention import dot_product_attention
+from jaxkern._ops.attention_checkpoint import ATTENTION_CHECKPOINT_NAMES, save_attention
 from jaxkern._ops.attention_softmax import attention_softmax
 from jaxkern._ops.cross_entropy import cross_entropy
 from jaxkern._ops.decode_attention import decode_attention
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "ATTENTION_CHECKPOINT_NAMES",
     "FallbackWarning",
     "QuantizedWeight",
     "add_layer_norm",
@@ -51,6 +53,7 @@ __all__ = [
     "quantized_matmul",
     "rms_norm",
     "rope",
+    "save_attention",
     "softmax",
 ]
 

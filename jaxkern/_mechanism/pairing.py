@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad
 
@@ -16,14 +17,18 @@ from jaxkern._mechanism import dispatch, partitioning, primitive
 from jaxkern._mechanism.declaration import GRAD, Arrays, Call, Implementation, Operation, Result
 from jaxkern.reference.rows import wide_dtype
 
+# Pairs of a result and the name by which a policy of `jax.checkpoint` knows it.
+CheckpointNames = tuple[tuple[str, str], ...]
 
-@functools.partial(jax.jit, static_argnums=(0, 2, 3, 4), inline=True)
+
+@functools.partial(jax.jit, static_argnums=(0, 2, 3, 4, 5), inline=True)
 def apply(
     operation: Operation,
     operands: Arrays,
     options: Hashable,
     implementation: Implementation,
     outputs: tuple[str, ...],
+    checkpoint_names: CheckpointNames = (),
 ) -> tuple[jax.Array, ...]:
     """The results named in `outputs`. The operands must be in the operation's canonical form."""
     call = forward_call(operation, operands, options, implementation, outputs)
@@ -33,7 +38,7 @@ def apply(
     elif operation.backward is None:
         results = primitive.bind(call, *arrays)
     else:
-        results = _paired(call, gradients_of(call, arrays), *arrays)
+        results = _paired(call, gradients_of(call, arrays), checkpoint_names, *arrays)
     return tuple(_by_name(call, results)[name] for name in outputs)
 
 
@@ -78,24 +83,37 @@ def gradients_of(call: Call, operands: Sequence[jax.Array]) -> tuple[Result, ...
     return tuple(gradients)
 
 
+def with_checkpoint_names(arrays: Arrays, names: CheckpointNames) -> Arrays:
+    """For a forward rule: a name given outside it would miss what the backward pass reads."""
+    return arrays | {x: checkpoint_name(arrays[x], name) for x, name in names if x in arrays}
+
+
 def _by_name(call: Call, results: list[Any]) -> dict[str, Any]:
     return {result.name: value for result, value in zip(call.results, results, strict=True)}
 
 
 def _forward(
-    call: Call, gradients: tuple[Result, ...], *primals: Any
+    call: Call, gradients: tuple[Result, ...], names: CheckpointNames, *primals: Any
 ) -> tuple[list[jax.Array], Arrays]:
     operation, operands = call.operation, call.named([primal.value for primal in primals])
     outputs = [result.name for result in call.results]
     saved = operation.saved(operands, call.options)
     call = forward_call(operation, operands, call.options, call.implementation, {*outputs, *saved})
     arrays = operands | _by_name(call, primitive.bind(call, *operands.values()))
+    arrays = with_checkpoint_names(arrays, names)
     return [arrays[name] for name in outputs], {k: x for k, x in arrays.items() if k in saved}
 
 
 def _backward(
+    forward: Call, gradients: tuple[Result, ...], _: CheckpointNames, *saved_and_cotangents: Any
+) -> tuple[jax.Array | None, ...]:
+    return run_backward(forward, gradients, *saved_and_cotangents)
+
+
+def run_backward(
     forward: Call, gradients: tuple[Result, ...], saved: Arrays, cotangents: list[Any]
 ) -> tuple[jax.Array | None, ...]:
+    """The gradient of each of the forward call's operands, or None where it has none."""
     operation = forward.operation
     assert operation.backward is not None
     operands = dict(saved)
@@ -136,8 +154,10 @@ def _sum_shares(operation: Operation, name: str, grad: jax.Array) -> jax.Array:
     return grad.sum(extra) if extra else grad
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _paired(call: Call, gradients: tuple[Result, ...], *operands: jax.Array) -> list[jax.Array]:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _paired(
+    call: Call, gradients: tuple[Result, ...], names: CheckpointNames, *operands: jax.Array
+) -> list[jax.Array]:
     return primitive.bind(call, *operands)
 
 

@@ -18,7 +18,7 @@ from jaxkern._mechanism.declaration import (
     Pass,
     Shaped,
 )
-from jaxkern._ops import arguments, attention_buffers
+from jaxkern._ops import arguments, attention_buffers, attention_checkpoint
 from jaxkern._ops import attention_arguments as check
 from jaxkern.reference.attention import Options
 from jaxkern.reference.rows import wide_dtype
@@ -184,5 +184,12 @@ def attend(
     shared = arguments.flag("broadcast_dropout", broadcast_dropout)
     operands |= check.dropout_seeds(dropout_rng, options.dropout_rate, shared, batch, heads)
 
-    out, residual = pairing.apply(operation, operands, options, implementation, ("out", "residual"))
+    out, residual = pairing.apply(
+        operation,
+        operands,
+        options,
+        implementation,
+        ("out", "residual"),
+        attention_checkpoint.NAMES,
+    )
     return out, residual if return_residual else None
