@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxkern import dot_product_attention
+from jaxkern._mechanism import fallback
 
 
 def attend(
@@ -43,6 +44,9 @@ def _weights(
     options: dict[str, Any],
 ) -> jax.Array:
     """The `[..., H, T, S]` probabilities that no kernel holds: attention over one-hot values."""
+    if options.get("implementation") is None:
+        cause = "no kernel holds the weights that sow_weights=True asks for"
+        query = fallback.mark(query, "dot_product_attention", cause, None)
     keys = key.shape[-3]
     one_hot = jnp.broadcast_to(jnp.eye(keys, dtype=key.dtype)[:, None], (*key.shape[:-1], keys))
     options = options | {"implementation": "xla"}

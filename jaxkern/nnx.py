@@ -5,13 +5,18 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from flax.nnx.nn import dtypes
 from jax.typing import DTypeLike
 
-from jaxkern import _flax
+from jaxkern import _flax, _flax_norms
+from jaxkern._flax_subclassing import extends, with_attention_options
+from jaxkern._mechanism import fallback
+from jaxkern._mechanism.declaration import Implementation
+from jaxkern._ops import arguments
 
-__all__ = ["attention_fn"]
+__all__ = ["LayerNorm", "MultiHeadAttention", "RMSNorm", "attention_fn"]
 
 
 def attention_fn(
@@ -54,3 +59,83 @@ def attention_fn(
         is_causal=is_causal,
         **options,
     )
+
+
+def _norm(
+    module: "LayerNorm | RMSNorm", x: Any, mask: Any, flax_call: Callable[..., jax.Array]
+) -> jax.Array:
+    x, centers = jnp.asarray(x), isinstance(module, LayerNorm)
+    parameters = (module.scale, module.bias) if isinstance(module, LayerNorm) else (module.scale,)
+    weights = [None if parameter is None else parameter[...] for parameter in parameters]
+    implementation = arguments.implementation(module.implementation)
+    if cause := _flax_norms.uncovered(module, x, mask, any(w is not None for w in weights)):
+        name = "nnx.LayerNorm" if centers else "nnx.RMSNorm"
+        return flax_call(fallback.mark(x, name, cause, implementation), mask=mask)
+    x, *weights = module.promote_dtype((x, *weights), dtype=module.dtype)
+    return _flax_norms.normalize(
+        module,
+        x,
+        *weights,
+        centers=centers,
+        dtype=dtypes.canonicalize_dtype(x, *weights, dtype=module.dtype),
+        implementation=implementation,
+    )
+
+
+class LayerNorm(nnx.LayerNorm):
+    """`nnx.LayerNorm` on `jaxkern.layer_norm`. It takes Flax's arguments, and `implementation`."""
+
+    @extends(nnx.LayerNorm.__init__)
+    def __init__(self, *args: Any, implementation: Implementation = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.implementation = arguments.implementation(implementation)
+
+    def __call__(self, x: Any, *, mask: jax.Array | None = None) -> jax.Array:
+        return _norm(self, x, mask, super().__call__)
+
+
+class RMSNorm(nnx.RMSNorm):
+    """`nnx.RMSNorm` on `jaxkern.rms_norm`. It takes Flax's arguments, and `implementation`."""
+
+    @extends(nnx.RMSNorm.__init__)
+    def __init__(self, *args: Any, implementation: Implementation = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.implementation = arguments.implementation(implementation)
+
+    def __call__(self, x: Any, mask: jax.Array | None = None) -> jax.Array:
+        return _norm(self, x, mask, super().__call__)
+
+
+class MultiHeadAttention(nnx.MultiHeadAttention):
+    """`nnx.MultiHeadAttention` with its attention and its QK norm on jaxkern's kernels.
+
+    It takes Flax's arguments, and `implementation`. Unlike in Flax, a query that sees no key gives
+    0 before the output projection, and dropout draws other bits.
+    """
+
+    @extends(nnx.MultiHeadAttention.__init__)
+    def __init__(
+        self,
+        *args: Any,
+        attention_fn: Callable[..., jax.Array] = attention_fn,
+        implementation: Implementation = None,
+        **kwargs: Any,
+    ) -> None:
+        kwargs["attention_fn"] = attention_fn
+        super().__init__(*args, **kwargs)
+        self.implementation = arguments.implementation(implementation)
+        norms: list[Any] = [self.query_ln, self.key_ln] if self.normalize_qk else []
+        for norm in norms:
+            # Building a new one would draw from `rngs`, and so change every later parameter.
+            object.__setattr__(norm, "__class__", LayerNorm)
+            norm.implementation = implementation
+
+    @extends(nnx.MultiHeadAttention.__call__)
+    def __call__(self, *args: Any, **kwargs: Any) -> jax.Array:
+        decode = self.decode if kwargs.get("decode") is None else kwargs["decode"]
+        if decode:
+            # The cache's mask is causal. Flax 0.12.8 would also hide every key but the first.
+            kwargs["is_causal"] = False
+        implementation = arguments.implementation(self.implementation)
+        module = with_attention_options(self, implementation=implementation)
+        return nnx.MultiHeadAttention.__call__(module, *args, **kwargs)

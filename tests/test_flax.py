@@ -151,14 +151,17 @@ def test_an_unknown_argument_is_refused(api):
         ours(api)(*QKV, input_positions=np.arange(LENGTH))
 
 
-def test_linen_refuses_a_custom_product():
-    with pytest.raises(ValueError, match="qk_attn_weights_einsum and attn_weights_value_einsum"):
-        run_module(
-            "linen",
-            jk.linen.attention_fn,
-            qk_attn_weights_einsum_cls=lambda: jnp.einsum,
-            attn_weights_value_einsum_cls=lambda: jnp.einsum,
-        )
+@pytest.mark.host
+def test_linen_runs_custom_products_in_flax():
+    def doubled(*operands):
+        return 2 * jnp.einsum(*operands)
+
+    products = {"qk_attn_weights_einsum": doubled, "attn_weights_value_einsum": doubled}
+    mask = np.arange(LENGTH) != 3
+    expected = linen.dot_product_attention(*QKV, mask=CAUSAL_MASK * mask, **products)
+    assert_same([jk.linen.attention_fn(*QKV, mask=mask, is_causal=True, **products)], [expected])
+    with pytest.raises(ValueError, match=r"attn_weights_value_einsum.*takes no softcap"):
+        jk.linen.attention_fn(*QKV, softcap=5.0, **products)
 
 
 @pytest.mark.host
