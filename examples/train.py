@@ -1,90 +1,44 @@
 """Trains a byte-level GPT in bfloat16 with jaxkern's attention, norms and loss, and samples it.
 
+Each batch is split over all devices.
+
 python examples/train.py                      # Python's own documentation, about a minute
 python examples/train.py book.txt --preset large
 python examples/train.py --ops both           # jaxkern, then plain JAX, on the same batches
+python examples/train.py --spread 5           # the same, beside plain JAX's spread over 5 seeds
+python examples/train.py --coordinator first-host:8476 --processes 2 --process-id 0
 """
 
 import argparse
 import dataclasses
+import functools
 import re
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
-from matplotlib.figure import Figure
+from jax.sharding import Mesh, PartitionSpec
 from tqdm import trange
 
-import jaxkern as jk
+from training import cluster, curves
+from training.cluster import DATA
+from training.model import GPT, OPS, Config
 
-VOCABULARY = 256
 SAMPLE_BYTES = 400
 TEMPERATURE = 0.7
-
-
-class Ops(NamedTuple):
-    """The functions that jaxkern replaces."""
-
-    attention: Callable[..., jax.Array]
-    rms_norm: Callable[..., jax.Array]
-    add_rms_norm: Callable[..., tuple[jax.Array, jax.Array]]
-    cross_entropy: Callable[..., jax.Array]
-
-
-def plain_rms_norm(x: jax.Array, scale: jax.Array) -> jax.Array:
-    wide = x.astype(jnp.float32)
-    mean_square = jnp.square(wide).mean(-1, keepdims=True)
-    return (wide * jax.lax.rsqrt(mean_square + 1e-6) * scale).astype(x.dtype)
-
-
-def plain_add_rms_norm(
-    x: jax.Array, residual: jax.Array, scale: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    total = x + residual
-    return plain_rms_norm(total, scale), total
-
-
-def plain_cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    return optax.softmax_cross_entropy_with_integer_labels(logits.astype(jnp.float32), labels)
-
-
-OPS = {
-    "jaxkern": Ops(jk.dot_product_attention, jk.rms_norm, jk.add_rms_norm, jk.cross_entropy),
-    "jax": Ops(
-        jax.nn.dot_product_attention, plain_rms_norm, plain_add_rms_norm, plain_cross_entropy
-    ),
-}
 # How the names of each part's kernels begin in a lowered program.
 KERNELS = {
     "Attention": "jaxkern_attention",
     "Norms": "jaxkern_norm",
     "Loss": "jaxkern_cross_entropy",
 }
-
-
-@dataclasses.dataclass(frozen=True)
-class Config:
-    layers: int
-    heads: int
-    head_size: int
-    context: int
-    batch: int
-    steps: int
-    learning_rate: float
-
-    @property
-    def width(self) -> int:
-        return self.heads * self.head_size
-
-
 PRESETS = {
     "small": Config(
         layers=2, heads=4, head_size=32, context=64, batch=12, steps=400, learning_rate=5e-3
@@ -96,67 +50,19 @@ PRESETS = {
 }
 
 
-def rotate(x: jax.Array) -> jax.Array:
-    """Rotary position embedding of `[batch, length, heads, head size]`."""
-    half = x.shape[-1] // 2
-    angles = jnp.arange(x.shape[1])[:, None, None] * 10_000 ** (-jnp.arange(half) / half)
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
-    a, b = jnp.split(x, 2, axis=-1)
-    return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], axis=-1).astype(x.dtype)
+@nnx.jit(donate_argnums=(0, 1), static_argnums=3)
+def train_step(model: GPT, optimizer: nnx.Optimizer, tokens: jax.Array, mesh: Mesh) -> jax.Array:
+    structure, weights = nnx.split(model)
+    whole, split = PartitionSpec(), PartitionSpec(DATA)
 
+    @jax.shard_map(mesh=mesh, in_specs=(whole, split), out_specs=whole)
+    def next_byte_loss(weights: nnx.State, tokens: jax.Array) -> jax.Array:
+        # The devices' gradients are summed at this cast: in float32, where later is in bfloat16.
+        model = nnx.merge(structure, jax.lax.pcast(weights, DATA, to="varying"))
+        losses = model.ops.cross_entropy(model(tokens[:, :-1]), tokens[:, 1:])
+        return jax.lax.pmean(losses.mean(), DATA)
 
-def linear(inputs: int, outputs: int, rngs: nnx.Rngs) -> nnx.Linear:
-    return nnx.Linear(inputs, outputs, use_bias=False, dtype=jnp.bfloat16, rngs=rngs)
-
-
-class Block(nnx.Module):
-    def __init__(self, config: Config, ops: Ops, rngs: nnx.Rngs) -> None:
-        width = config.width
-        self.qkv_shape = (-1, config.context, 3, config.heads, config.head_size)
-        self.ops = ops
-        self.attention_scale = nnx.Param(jnp.ones(width))
-        self.qkv = linear(width, 3 * width, rngs)
-        self.mix_heads = linear(width, width, rngs)
-        self.mlp_scale = nnx.Param(jnp.ones(width))
-        self.up = linear(width, 4 * width, rngs)
-        self.down = linear(4 * width, width, rngs)
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        normed = self.ops.rms_norm(x, self.attention_scale[...])
-        query, key, value = jnp.unstack(self.qkv(normed).reshape(self.qkv_shape), axis=2)
-        attended = self.ops.attention(rotate(query), rotate(key), value, is_causal=True)
-        mixed = self.mix_heads(attended.reshape(x.shape))
-        normed, x = self.ops.add_rms_norm(mixed, x, self.mlp_scale[...])
-        return x + self.down(jax.nn.gelu(self.up(normed)))
-
-
-class GPT(nnx.Module):
-    def __init__(self, config: Config, ops: Ops, rngs: nnx.Rngs) -> None:
-        self.ops = ops
-        self.embed = nnx.Embed(
-            VOCABULARY,
-            config.width,
-            dtype=jnp.bfloat16,
-            embedding_init=nnx.initializers.normal(1.0),
-            rngs=rngs,
-        )
-        self.blocks = nnx.Sequential(*(Block(config, ops, rngs) for _ in range(config.layers)))
-        self.scale = nnx.Param(jnp.ones(config.width))
-        self.unembed = linear(config.width, VOCABULARY, rngs)
-
-    def __call__(self, tokens: jax.Array) -> jax.Array:
-        # One row a token: on CPUs, some versions of XLA multiply two axes much faster than three.
-        x = self.blocks(self.embed(tokens.ravel()))
-        logits = self.unembed(self.ops.rms_norm(x, self.scale[...]))
-        return logits.reshape(*tokens.shape, VOCABULARY)
-
-
-@nnx.jit(donate_argnums=(0, 1))
-def train_step(model: GPT, optimizer: nnx.Optimizer, tokens: jax.Array) -> jax.Array:
-    def next_byte_loss(model: GPT) -> jax.Array:
-        return model.ops.cross_entropy(model(tokens[:, :-1]), tokens[:, 1:]).mean()
-
-    loss, gradients = nnx.value_and_grad(next_byte_loss)(model)
+    loss, gradients = jax.value_and_grad(next_byte_loss)(weights, tokens)
     optimizer.update(model, gradients)
     return loss
 
@@ -182,19 +88,29 @@ def describe(part: str, ops: str, program: str) -> str:
     return "plain JAX"
 
 
-def train(text: np.ndarray, config: Config, ops: str, seed: int) -> tuple[GPT, np.ndarray]:
-    """Returns the model and each step's loss. The seed fixes the weights and the batches."""
-    model = GPT(config, OPS[ops], nnx.Rngs(seed))
+@functools.cache  # With the same object, runs that differ only in their seed share one program.
+def adamw(config: Config) -> optax.GradientTransformation:
     schedule = optax.warmup_cosine_decay_schedule(
         0.0, config.learning_rate, config.steps // 10, config.steps, config.learning_rate / 10
     )
-    adamw = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule, b2=0.95))
-    optimizer = nnx.Optimizer(model, adamw, wrt=nnx.Param)
+    return optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule, b2=0.95))
+
+
+def train(
+    text: np.ndarray, config: Config, ops: str, seed: int, mesh: Mesh
+) -> tuple[GPT, np.ndarray]:
+    """Returns the model and each step's loss. The seed fixes the weights and the batches."""
+    model = GPT(config, OPS[ops], nnx.Rngs(seed))
+    optimizer = nnx.Optimizer(model, adamw(config), wrt=nnx.Param)
+    cluster.replicate((model, optimizer), mesh)
     windows = np.lib.stride_tricks.sliding_window_view(text, config.context + 1)
     random = np.random.default_rng(seed)
     starts = random.integers(len(windows), size=(config.steps, config.batch))
 
-    lowered = train_step.lower(model, optimizer, windows[starts[0]])
+    def batch(index: int) -> jax.Array:
+        return cluster.split_batch(windows, starts[index], mesh)
+
+    lowered = train_step.lower(model, optimizer, batch(0), mesh)
     parameters = sum(array.size for array in jax.tree.leaves(nnx.state(model, nnx.Param)))
     print(f"\nModel      {parameters / 1e6:.1f}M parameters, context of {config.context:,} bytes")
     program = lowered.as_text()
@@ -203,7 +119,7 @@ def train(text: np.ndarray, config: Config, ops: str, seed: int) -> tuple[GPT, n
     step = lowered.compile()
 
     # The first step loads the program, which would distort the rate.
-    losses = [step(model, optimizer, windows[starts[0]]).block_until_ready()]
+    losses = [step(model, optimizer, batch(0)).block_until_ready()]
     started = time.perf_counter()
 
     def progress(steps_done: int) -> str:
@@ -215,22 +131,12 @@ def train(text: np.ndarray, config: Config, ops: str, seed: int) -> tuple[GPT, n
         1, config.steps, initial=1, total=config.steps, desc="Training", unit="step"
     ) as bar:
         for index in bar:
-            losses.append(step(model, optimizer, windows[starts[index]]))
+            losses.append(step(model, optimizer, batch(index)))
             # Waiting for the step before this one keeps the device busy meanwhile.
             bar.set_postfix_str(progress(index - 1), refresh=False)
     print(f"Finished   {progress(config.steps - 1)}")
+    cluster.keep_one_copy(model)
     return model, np.array(jax.device_get(losses))
-
-
-def plot_losses(curves: dict[str, np.ndarray], path: Path) -> None:
-    figure = Figure(figsize=(7, 4), layout="constrained")
-    axes = figure.subplots()
-    for name, losses in curves.items():
-        axes.plot(np.arange(len(losses)) + 1, losses, label=name, linewidth=1, alpha=0.8)
-    axes.set(xlabel="Step", ylabel="Loss, in nats a byte", title="Training loss")
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(title="Attention, norms and loss", frameon=False)
-    figure.savefig(path, dpi=150)
 
 
 def read_text(path: Path | None, context: int) -> np.ndarray:
@@ -258,12 +164,28 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("file", nargs="?", type=Path, help="the text to learn")
     parser.add_argument("--preset", choices=PRESETS, default="small", help="large loads an H100")
     parser.add_argument(
-        "--ops", choices=[*OPS, "both"], default="jaxkern", help="whose attention, norms and loss"
+        "--ops", choices=[*OPS, "both"], help="whose attention, norms and loss; default: jaxkern"
     )
+    parser.add_argument(
+        "--spread", type=int, metavar="SEEDS", help="compare with plain JAX on this many seeds"
+    )
+    parser.add_argument("--batch", type=int, help="windows a step, over all devices")
     parser.add_argument("--steps", type=int, help="in place of the preset's number")
     parser.add_argument("--seed", type=int, default=0, help="of weights, batches and the sample")
     parser.add_argument("--plot", type=Path, default=Path("loss.png"), help="default: %(default)s")
+    parser.add_argument("--losses", type=Path, help="a JSON file for each step's loss")
+    cluster.add_arguments(parser)
     options = parser.parse_args(argv)
+    cluster.check_arguments(options)
+    if options.spread is not None and options.spread < 2:
+        sys.exit(f"error: --spread must be at least 2 seeds, got {options.spread}")
+    if options.spread and options.ops in OPS:
+        sys.exit(f"error: --spread must run both kinds of ops, so leave out --ops {options.ops}")
+    options.ops = options.ops or ("both" if options.spread else "jaxkern")
+    if options.batch is not None and options.batch < 1:
+        sys.exit(f"error: --batch must be at least 1, got {options.batch}")
+    if options.losses and (options.losses.is_dir() or not options.losses.parent.is_dir()):
+        sys.exit(f"error: --losses must be a file in a folder that exists: {options.losses}")
     if options.steps is not None and options.steps < 2:
         sys.exit(f"error: --steps must be at least 2, got {options.steps}")
     if options.seed < 0:
@@ -275,24 +197,54 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     return options
 
 
+def configure(options: argparse.Namespace, devices: int) -> Config:
+    config = PRESETS[options.preset]
+    if options.batch and options.batch % devices:
+        sys.exit(f"error: --batch must be a multiple of the {devices} devices, got {options.batch}")
+    batch = options.batch or config.batch + -config.batch % devices
+    return dataclasses.replace(config, steps=options.steps or config.steps, batch=batch)
+
+
+def report(losses: dict[str, np.ndarray], options: argparse.Namespace) -> None:
+    curves.plot(losses, options.plot)
+    print(f"\nLoss plot  {options.plot}")
+    if options.losses:
+        curves.save(losses, options.losses)
+    if options.ops == "both":
+        gap = np.abs(losses["jaxkern"] - losses["jax"])
+        print(f"Loss gap   {gap.mean():.4f} on average, {gap.max():.4f} at most")
+    if options.spread:
+        ours, *plain = losses.values()
+        parts = curves.parts(ours, plain)
+        print(f"\n{curves.spread_table(parts)}")
+        if not all(part.is_within_spread for part in parts):
+            sys.exit(f"error: the gap exceeds plain JAX's spread over {options.spread} seeds")
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     options = parse_arguments(argv)
-    config = PRESETS[options.preset]
-    config = dataclasses.replace(config, steps=options.steps or config.steps)
-    text = read_text(options.file, config.context)
+    text = read_text(options.file, PRESETS[options.preset].context)
     print(f"Text       {options.file or 'the topics of pydoc'}, {len(text):,} bytes")
-    print(f"Device     {jax.devices()[0].device_kind}")
+    mesh = cluster.join(options)
+    shared = ("preset", "ops", "spread", "batch", "steps", "seed")
+    cluster.require_agreement(
+        {"text": text.tobytes()} | {f"--{x}": str(getattr(options, x)).encode() for x in shared}
+    )
+    config = configure(options, mesh.size)
+    print(f"Devices    {mesh.size} x {mesh.devices[0].device_kind}, {len(mesh.local_devices)} here")
+    print(f"Batch      {config.batch} windows, {config.batch // mesh.size} a device")
 
-    names = list(OPS) if options.ops == "both" else [options.ops]
-    runs = {name: train(text, config, name, options.seed) for name in names}
-    curves = {name: losses for name, (_, losses) in runs.items()}
-    plot_losses(curves, options.plot)
-    print(f"\nLoss plot  {options.plot}")
-    if options.ops == "both":
-        gap = np.abs(curves["jaxkern"] - curves["jax"])
-        print(f"Loss gap   {gap.mean():.4f} on average, {gap.max():.4f} at most")
+    first, *others = list(OPS) if options.ops == "both" else [options.ops]
+    losses = {}
+    model, losses[first] = train(text, config, first, options.seed, mesh)
+    for name in others:
+        losses[name] = train(text, config, name, options.seed, mesh)[1]
+    for seed in range(options.seed + 1, options.seed + (options.spread or 1)):
+        losses[f"jax, seed {seed}"] = train(text, config, "jax", seed, mesh)[1]
+    if jax.process_index() != 0:
+        return
 
-    model, _ = runs[names[0]]
+    report(losses, options)
     tokens = sample(model, text[: config.context], jax.random.key(options.seed))
     print(f"\n{' Sample ':-^72}\n{printable(tokens)}\n{'':-^72}")
 

@@ -1,13 +1,18 @@
 """examples/train.py, on a model small enough for a test."""
 
+import json
 import re
 
 import jax
 import numpy as np
+import optax
 import pytest
 from flax import nnx
+from jax.sharding import Mesh
 
+import lowering
 import train
+from training import cluster
 
 TINY = train.Config(
     layers=1, heads=2, head_size=32, context=32, batch=8, steps=30, learning_rate=5e-3
@@ -19,12 +24,25 @@ def tiny_default(monkeypatch):
     monkeypatch.setitem(train.PRESETS, "small", TINY)
 
 
-def test_it_learns_and_the_curve_follows_plain_jax(implementation, capsys):
+def cpus(count):
+    return Mesh(jax.devices("cpu")[:count], (cluster.DATA,))
+
+
+@pytest.fixture
+def mesh(implementation, monkeypatch):
+    """Keeps the example off a GPU that the kernels do not support."""
+    if implementation:
+        return Mesh(jax.devices()[:1], (cluster.DATA,))
+    monkeypatch.setattr(cluster, "join", lambda options: cpus(1))
+    return cpus(1)
+
+
+def test_it_learns_and_the_curve_follows_plain_jax(implementation, mesh, capsys):
     text = train.read_text(None, TINY.context)
-    _, ours = train.train(text, TINY, "jaxkern", seed=0)
+    _, ours = train.train(text, TINY, "jaxkern", seed=0, mesh=mesh)
     said = "CUDA kernels" if implementation == "cuda" else "plain-JAX reference"
     assert capsys.readouterr().out.count(said) == 3
-    _, plain = train.train(text, TINY, "jax", seed=0)
+    _, plain = train.train(text, TINY, "jax", seed=0, mesh=mesh)
     assert "jaxkern" not in capsys.readouterr().out
     assert ours[-5:].mean() < ours[0] - 2
     np.testing.assert_allclose(ours, plain, rtol=float(jax.numpy.finfo("bfloat16").eps))
@@ -39,7 +57,7 @@ def test_the_model_cannot_see_the_future():
     assert (first[21] != second[21]).any()
 
 
-def test_a_run_on_the_shortest_file_plots_compares_and_samples(tmp_path, capsys):
+def test_a_run_on_the_shortest_file_plots_compares_and_samples(mesh, tmp_path, capsys):
     file, plot = tmp_path / "text.txt", tmp_path / "loss.png"
     file.write_text("é" * 16 + "\n", encoding="utf-8", newline="\n")
     train.main([str(file), "--steps", "2", "--ops", "both", "--plot", str(plot)])
@@ -49,6 +67,74 @@ def test_a_run_on_the_shortest_file_plots_compares_and_samples(tmp_path, capsys)
     assert re.search(r"Loss gap +0\.0\d+ on average", output)
     assert re.search(r"Sample -+\n.{20}", output, re.DOTALL)
     assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.host
+def test_eight_devices_take_the_step_of_one(quick_compiles):
+    """With plain descent, since Adam would hide a wrong scale of the gradients."""
+    windows = np.random.default_rng(0).integers(256, size=(TINY.batch, TINY.context + 1))
+
+    def step(mesh):
+        model = train.GPT(TINY, train.OPS["jaxkern"], nnx.Rngs(0))
+        before = jax.tree.map(np.array, nnx.state(model))
+        optimizer = nnx.Optimizer(model, optax.sgd(1.0), wrt=nnx.Param)
+        cluster.replicate((model, optimizer), mesh)
+        tokens = cluster.split_batch(windows, np.arange(TINY.batch), mesh)
+        assert tokens.addressable_data(0).shape[0] == TINY.batch // mesh.size
+        loss = train.train_step(model, optimizer, tokens, mesh)
+        return loss, jax.tree.leaves(jax.tree.map(np.subtract, before, nnx.state(model)))
+
+    (loss, gradients), (expected_loss, expected) = step(cpus(8)), step(cpus(1))
+    np.testing.assert_allclose(loss, expected_loss, rtol=1e-4)
+    for gradient, whole in zip(gradients, expected, strict=True):
+        assert np.linalg.norm(gradient - whole) < 2**-7 * np.linalg.norm(whole)
+
+
+@pytest.mark.host
+def test_each_device_gives_its_own_rows_to_the_kernels(extension):
+    model = train.GPT(TINY, train.OPS["jaxkern"], nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, train.adamw(TINY), wrt=nnx.Param)
+    structure, state = nnx.split((model, optimizer))
+
+    def step(state, tokens):
+        modules = nnx.merge(structure, state)
+        return train.train_step(*modules, tokens, cpus(4)), nnx.state(modules)
+
+    text = lowering.lower(step, state, np.zeros((TINY.batch, TINY.context + 1), np.int32))
+    assert lowering.parse(text, "jaxkern_attention_backward")[1]["query"] == "2x32x2x32xbf16"
+    assert all("CUDA kernels" in train.describe(part, "jaxkern", text) for part in train.KERNELS)
+    assert set(re.findall(r"stablehlo\.(all_\w+|collective_\w+)", text)) == {"all_reduce"}
+    assert set(re.findall(r"all_reduce.*\n.*tensor<(\w+)>", text)) == {"f32"}
+
+
+def test_a_preset_batch_grows_to_fit_the_devices_and_a_given_one_must_fit():
+    preset, given = train.parse_arguments([]), train.parse_arguments(["--batch", "6"])
+    assert [train.configure(preset, devices).batch for devices in (1, 3, 8, 16)] == [8, 9, 8, 16]
+    assert train.configure(given, 3).batch == 6
+    with pytest.raises(SystemExit, match="--batch must be a multiple of the 4 devices, got 6"):
+        train.configure(given, 4)
+
+
+def test_the_spread_is_that_of_plain_jax_on_further_seeds(mesh, tmp_path, capsys):
+    file = tmp_path / "losses.json"
+    outputs = ["--losses", str(file), "--plot", str(tmp_path / "loss.svg")]
+    train.main(["--spread", "3", "--seed", "4", *outputs])
+    losses = json.loads(file.read_text())
+    assert list(losses) == ["jaxkern", "jax", "jax, seed 5", "jax, seed 6"]
+    ours, *plain = (np.mean(curve[-3:]) for curve in losses.values())
+    printed = re.search(r"^28-30 (.*)", capsys.readouterr().out, re.MULTILINE)[1].split()
+    expected = [ours, plain[0], abs(ours - plain[0]), max(plain) - min(plain)]
+    np.testing.assert_allclose(np.float64(printed), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("late_loss", [3.2, 2.8, np.nan])
+def test_a_curve_that_leaves_the_spread_fails_the_run(late_loss, tmp_path, capsys):
+    options = train.parse_arguments(["--spread", "2", "--plot", str(tmp_path / "loss.svg")])
+    plain = np.full(300, 3.0)
+    ours = np.where(np.arange(300) < 270, 2.95, late_loss)
+    with pytest.raises(SystemExit, match="exceeds plain JAX's spread over 2 seeds"):
+        train.report({"jaxkern": ours, "jax": plain, "jax, seed 1": plain + 0.1}, options)
+    assert re.findall(r"(\d+-\d+) .*outside", capsys.readouterr().out) == ["271-300"]
 
 
 def test_kernels_are_named_only_when_the_program_calls_them(extension):
@@ -74,8 +160,26 @@ def test_an_unusable_file_gets_one_line(tmp_path, content, cause):
 
 
 @pytest.mark.parametrize(
-    "option", [("--steps", "1"), ("--seed", "-1"), ("--plot", "loss.txt"), ("--plot", "no/a.png")]
+    "options",
+    [
+        "--steps 1",
+        "--seed -1",
+        "--plot loss.txt",
+        "--plot no/a.png",
+        "--losses no/a.json",
+        "--losses .",
+        "--batch 0",
+        "--spread 1",
+        "--spread 2 --ops jax",
+        "--processes 2",
+        "--coordinator 127.0.0.1:1 --processes 2",
+        "--coordinator 127.0.0.1 --processes 2 --process-id 0",
+        "--coordinator 127.0.0.1:65536 --processes 2 --process-id 0",
+        "--processes 0 --coordinator 127.0.0.1:1 --process-id 0",
+        "--process-id 2 --coordinator 127.0.0.1:1 --processes 2",
+    ],
 )
-def test_a_bad_option_is_refused_before_training(option):
-    with pytest.raises(SystemExit, match=f"^error: {option[0]} must"):
-        train.main(option)
+def test_a_bad_option_is_refused_before_training(options, monkeypatch):
+    monkeypatch.setattr(cluster, "join", lambda options: pytest.fail("the options were accepted"))
+    with pytest.raises(SystemExit, match=f"^error: {options.split()[0]} must"):
+        train.main(options.split())

@@ -1,0 +1,1 @@
+"""The model, the devices and the loss curves of `train.py`."""
