@@ -17,7 +17,7 @@ def _machine(run: Run) -> dict[str, str]:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("run", type=Path, help="what measure.py wrote")
+    parser.add_argument("run", type=Path, help="what a benchmark wrote with --output")
     parser.add_argument("--into", type=Path, default=_MEASURED)
     options = parser.parse_args(argv)
     new: Run = json.loads(options.run.read_text())

@@ -27,6 +27,7 @@ class Outcome(TypedDict, total=False):
     failure: Literal["refused", "wrong"]
     reason: str
     temporary_bytes: int
+    compile_seconds: float
     errors: dict[str, float]  # Of each output, and of the gradient of each input.
     ms: float
     kernels: list[tuple[str, float]]
@@ -68,7 +69,7 @@ def split(rows: Sequence[Row], field: Literal["family", "group"]) -> dict[str, l
 
 
 def contenders(rows: Sequence[Row]) -> list[str]:
-    present = {name for row in rows for name in row["outcomes"][FORWARD]}
+    present = {name for row in rows for outcomes in row["outcomes"].values() for name in outcomes}
     return [name for name in (OURS, *PEERS, *BASELINES, COPY) if name in present]
 
 

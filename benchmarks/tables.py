@@ -146,6 +146,33 @@ def accuracy(rows: Sequence[Row]) -> str:
     return _markdown(["Relative error", "Arrays", *names], map(line, rows))
 
 
+def steps(rows: Sequence[Row]) -> str:
+    """Whole training steps. Every ratio is to one program: the fastest peer of the first row."""
+    peer = results.fastest_rival(rows[0], TRAINING)
+    base = outcome(rows[0], TRAINING, peer) if peer else {}
+
+    def line(row: Row, name: str) -> list[str]:
+        measured, ms = outcome(row, TRAINING, name), results.milliseconds(row, TRAINING, name)
+        size, seconds = measured.get("temporary_bytes"), measured.get("compile_seconds")
+        errors = dict(measured.get("errors", {}))
+        loss_error = errors.pop("loss", None)
+        return [
+            title(row),
+            name,
+            speed_cell(row, TRAINING, name),
+            f"{base['ms'] / ms:.2f}x" if base and ms else _NOT_RUN,
+            f"{size / 2**30:.1f}" if size else _NOT_RUN,
+            f"{size / base['temporary_bytes']:.2f}x" if base and size else _NOT_RUN,
+            f"{seconds:.1f}" if seconds else _NOT_RUN,
+            _NOT_RUN if loss_error is None else f"{loss_error:.1e}",
+            f"{max(errors.values()):.1e}" if errors else _NOT_RUN,
+        ]
+
+    header = ["Step", "With", "ms", "Speed", "GiB of temporaries", "Memory", "Seconds to compile"]
+    body = (line(row, name) for row in rows for name in contenders([row]))
+    return _markdown([*header, "Loss's error", "Gradients' error, at most"], body)
+
+
 def _comparisons(first_column: str, parts: dict[str, tuple[Sequence[Row], Sequence[str]]]) -> str:
     """One line for each peer and each part, which is some rows and some passes."""
     body = []
@@ -206,5 +233,5 @@ def ceiling(rows: Sequence[Row]) -> str:
 
 
 _OVER_SHAPES = (summary, families, ceiling)
-_BY_SHAPE = (speed, times, fastest, bandwidth, widths, accuracy, memory)
+_BY_SHAPE = (speed, times, fastest, bandwidth, widths, accuracy, memory, steps)
 BY_NAME = {table.__name__: table for table in (*_OVER_SHAPES, *_BY_SHAPE)}

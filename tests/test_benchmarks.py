@@ -30,6 +30,7 @@ import results
 import rows
 import tables
 import timing
+import train_step
 from jaxkern._ops import arguments as argument_checks
 from results import BASELINES, COPY, FORWARD, OURS, PASSES, PEERS, PLAIN, TRAINING
 
@@ -426,7 +427,7 @@ def test_measurements_fill_every_block_of_the_page(
     case = small_case({OURS: ours, "XLA": plain})
     run = {"gpu": "Test card", "versions": {"jax": "1"}, "suites": {}}
     monkeypatch.setattr(measure, "describe_machine", lambda: run)
-    suites = dict.fromkeys(measure.SUITES, lambda: [case])
+    suites = dict.fromkeys([*measure.SUITES, train_step.SUITE], lambda: [case])
     sweep = [rows.copy((16, 32)), *(on_the_reference(rows.softmax((8, w))) for w in (32, 64))]
     monkeypatch.setattr(measure, "SUITES", suites | {"rows-widths": lambda: sweep})
     # Compiling is slow, so the one case that stands in for most suites is measured once.

@@ -1,0 +1,159 @@
+"""A Llama's next-token loss, on jaxkern's functions or on plain JAX's, with the same weights."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+import jaxkern as jk
+import plain_rows
+
+ROPE_BASE = 5e5
+# What the backward pass computes again, in place of keeping it.
+RECOMPUTED = ("nothing", "activation", "MLP")
+
+
+class Shape(NamedTuple):
+    """Llama-3.2-1B's, by default."""
+
+    layers: int = 16
+    heads: int = 32
+    key_heads: int = 8
+    head_size: int = 64
+    inner: int = 8192
+    vocabulary: int = 128256
+    batch: int = 4
+    length: int = 4096
+
+
+class Layer(NamedTuple):
+    attention_norm: jax.Array
+    query: jax.Array
+    key: jax.Array
+    value: jax.Array
+    attention_out: jax.Array
+    mlp_norm: jax.Array
+    gate: jax.Array
+    up: jax.Array
+    down: jax.Array
+
+
+class Weights(NamedTuple):
+    embedding: jax.Array
+    layers: list[Layer]
+    final_norm: jax.Array
+
+
+class Ops(NamedTuple):
+    attention: Callable[..., jax.Array]
+    rms_norm: Callable[..., jax.Array]
+    add_rms_norm: Callable[..., tuple[jax.Array, ...]]
+    rope: Callable[..., jax.Array]
+    swiglu: Callable[..., jax.Array]
+    linear_cross_entropy: Callable[..., jax.Array]
+
+
+def _plain_add_rms_norm(
+    x: jax.Array, residual: jax.Array, scale: jax.Array
+) -> tuple[jax.Array, ...]:
+    # Not `plain_rows`' own, whose forced rounding would only hinder XLA here.
+    total = x + residual
+    return plain_rows.rms_norm(total, scale), total
+
+
+def _plain_rope(x: jax.Array, positions: jax.Array) -> jax.Array:
+    half = x.shape[-1] // 2
+    angles = positions[:, None, None] * ROPE_BASE ** -(jnp.arange(half) / half)
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    a, b = jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
+
+
+def plain_ops(attention: str) -> Ops:
+    """`attention` is `jax.nn`'s implementation."""
+    return Ops(
+        functools.partial(jax.nn.dot_product_attention, is_causal=True, implementation=attention),
+        plain_rows.rms_norm,
+        _plain_add_rms_norm,
+        _plain_rope,
+        lambda gate, up: jax.nn.silu(gate) * up,
+        plain_rows.linear_cross_entropy,
+    )
+
+
+OUR_OPS = Ops(
+    functools.partial(jk.dot_product_attention, is_causal=True),
+    jk.rms_norm,
+    jk.add_rms_norm,
+    functools.partial(jk.rope, base=ROPE_BASE),
+    functools.partial(jk.gated_activation, activation="silu"),
+    jk.linear_cross_entropy,
+)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _normal(key: jax.Array, shape: tuple[int, ...], deviation: float) -> jax.Array:
+    return (deviation * jax.random.normal(key, shape, jnp.float32)).astype(jnp.bfloat16)
+
+
+def random_weights(shape: Shape) -> Weights:
+    keys = map(jax.random.key, itertools.count())
+    width, key_width = shape.heads * shape.head_size, shape.key_heads * shape.head_size
+
+    def norm() -> jax.Array:
+        return 1 + _normal(next(keys), (width,), 0.1).astype(jnp.float32)
+
+    def linear(inputs: int, outputs: int) -> jax.Array:
+        return _normal(next(keys), (inputs, outputs), inputs**-0.5)
+
+    def layer() -> Layer:
+        return Layer(
+            attention_norm=norm(),
+            query=linear(width, width),
+            key=linear(width, key_width),
+            value=linear(width, key_width),
+            attention_out=linear(width, width),
+            mlp_norm=norm(),
+            gate=linear(width, shape.inner),
+            up=linear(width, shape.inner),
+            down=linear(shape.inner, width),
+        )
+
+    embedding = _normal(next(keys), (shape.vocabulary, width), width**-0.5)
+    return Weights(embedding, [layer() for _ in range(shape.layers)], norm())
+
+
+def _attention(ops: Ops, shape: Shape, layer: Layer, x: jax.Array) -> jax.Array:
+    query, key, value = (
+        (x @ weight).reshape(len(x) // shape.length, shape.length, -1, shape.head_size)
+        for weight in (layer.query, layer.key, layer.value)
+    )
+    positions = jnp.arange(shape.length)
+    out = ops.attention(ops.rope(query, positions), ops.rope(key, positions), value)
+    return out.reshape(x.shape) @ layer.attention_out
+
+
+def _mlp(ops: Ops, recomputed: str, layer: Layer, x: jax.Array) -> jax.Array:
+    # No gradient needs the last product's result, so a checkpoint never repeats that product.
+    def narrow(gate: jax.Array, up: jax.Array) -> jax.Array:
+        return ops.swiglu(gate, up) @ layer.down
+
+    def mlp(x: jax.Array) -> jax.Array:
+        rest = jax.checkpoint(narrow) if recomputed == "activation" else narrow
+        return rest(x @ layer.gate, x @ layer.up)
+
+    return jax.checkpoint(mlp)(x) if recomputed == "MLP" else mlp(x)
+
+
+def loss(weights: Weights, tokens: jax.Array, ops: Ops, shape: Shape, recomputed: str) -> jax.Array:
+    """`tokens` is `[batch, length + 1]`. `recomputed` is one of `RECOMPUTED`."""
+    stream = weights.embedding[tokens[:, :-1].ravel()]
+    scales = [*(layer.attention_norm for layer in weights.layers), weights.final_norm]
+    x = ops.rms_norm(stream, scales[0])
+    for layer, next_scale in zip(weights.layers, scales[1:], strict=True):
+        x, stream = ops.add_rms_norm(_attention(ops, shape, layer, x), stream, layer.mlp_norm)
+        x, stream = ops.add_rms_norm(_mlp(ops, recomputed, layer, x), stream, next_scale)
+    return ops.linear_cross_entropy(x, weights.embedding, tokens[:, 1:].ravel())

@@ -1,0 +1,202 @@
+"""Times the loss and gradients of a Llama-3.2-1B shape on a GPU, beside plain JAX with cuDNN.
+
+The weights and the 4 x 4,096 tokens are random. It needs a GPU of 80 GB.
+"""
+
+import argparse
+import functools
+import json
+import math
+import statistics
+import sys
+import time
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import harness
+import jaxkern as jk
+import llama_loss
+import measure
+import tables
+import timing
+from llama_loss import Layer, Ops, Shape, Weights
+from results import OURS, TRAINING, Outcome, Row, outcome, title
+
+SUITE = "train-step"
+CONTENDERS = {OURS: llama_loss.OUR_OPS, "cuDNN": llama_loss.plain_ops("cudnn")}
+
+# The loss, and the gradient of each weight.
+Step = tuple[jax.Array, Weights]
+Programs = dict[str, jax.stages.Compiled]
+
+
+def step(ops: Ops, shape: Shape, recomputed: str) -> harness.Function:
+    loss = functools.partial(llama_loss.loss, ops=ops, shape=shape, recomputed=recomputed)
+    return jax.value_and_grad(loss)
+
+
+def oracle_step(weights: Weights, tokens: jax.Array, shape: Shape) -> Step:
+    """In float32, which fits only one sequence at a time and without keeping its scores."""
+    plain = llama_loss.plain_ops("xla")
+    ops = plain._replace(attention=jax.checkpoint(plain.attention))
+    wide = jax.tree.map(lambda x: x.astype(jnp.float32), weights)
+
+    def add_sequence(total: Step, sequence: jax.Array) -> tuple[Step, None]:
+        terms = step(ops, shape, "MLP")(wide, sequence[None])
+        return jax.tree.map(lambda x, term: x + term / len(tokens), total, terms), None
+
+    with jax.default_matmul_precision("highest"):
+        return jax.lax.scan(add_sequence, jax.tree.map(jnp.zeros_like, (0.0, wide)), tokens)[0]
+
+
+def _by_kind(result: Step) -> dict[str, list[jax.Array]]:
+    loss, grads = result
+    layers = {name: [getattr(layer, name) for layer in grads.layers] for name in Layer._fields}
+    ends = {"embedding": [grads.embedding], "final_norm": [grads.final_norm]}
+    return {"loss": [loss]} | ends | layers
+
+
+@jax.jit
+def _squares(actual: jax.Array, expected: jax.Array) -> jax.Array:
+    return jnp.stack([jnp.square(actual - expected).sum(), jnp.square(expected).sum()])
+
+
+def _compare(actual: Step, expected: Step) -> Outcome:
+    """The relative L2 error of the loss, and of each kind of weight's gradient over all layers."""
+    errors, exact = {}, _by_kind(expected)
+    for name, arrays in _by_kind(actual).items():
+        difference, size = np.sum(jax.device_get(list(map(_squares, arrays, exact[name]))), axis=0)
+        errors[name] = math.sqrt(difference / size)
+    epsilon = float(jnp.finfo(jnp.bfloat16).eps)
+    # The roundings of both passes through the layers add up like a random walk. In the loss they
+    # average out over the tokens.
+    walk = harness.WRONG_ABOVE_EPSILONS * math.sqrt(2 * len(actual[1].layers))
+    limits = dict.fromkeys(errors, walk * epsilon) | {"loss": epsilon / 8}
+    if wrong := [f"{x:.1e} in {name}" for name, x in errors.items() if not x <= limits[name]]:
+        return {"failure": "wrong", "reason": f"relative error of {', '.join(wrong)}"}
+    return {"errors": errors}
+
+
+def _compile(
+    function: harness.Function, weights: Weights, tokens: jax.Array
+) -> tuple[jax.stages.Compiled, float]:
+    """The program, and the seconds that tracing, lowering and compiling it took."""
+    with warnings.catch_warnings(action="error", category=jk.FallbackWarning):
+        # XLA tunes a product once in a process, which would count against the first contender
+        # alone. One layer has every product.
+        harness.compile_program(function, (weights._replace(layers=weights.layers[:1]), tokens))
+        start = time.perf_counter()
+        program = harness.compile_program(function, (weights, tokens))
+    return program, time.perf_counter() - start
+
+
+def _median_ms(programs: Programs, weights: Weights, tokens: jax.Array) -> dict[str, float]:
+    times: dict[str, list[float]] = {name: [] for name in programs}
+    for name in timing.turns(list(programs)):
+        start = time.perf_counter()
+        jax.block_until_ready(programs[name](weights, tokens))
+        times[name].append((time.perf_counter() - start) * 1000)
+    return {name: statistics.median(each) for name, each in times.items()}
+
+
+def _measure(
+    shape: Shape, recomputed: str, weights: Weights, tokens: jax.Array, expected: Step
+) -> tuple[Row, Programs]:
+    outcomes: dict[str, Outcome] = {}
+    programs = {}
+    for name, ops in CONTENDERS.items():
+        try:
+            program, seconds = _compile(step(ops, shape, recomputed), weights, tokens)
+            outcomes[name] = _compare(program(weights, tokens), expected)
+        except Exception as error:  # Each library refuses a shape with a type of its own.
+            outcomes[name] = harness.refusal(error)
+            continue
+        outcomes[name]["temporary_bytes"] = program.memory_analysis().temp_size_in_bytes
+        outcomes[name]["compile_seconds"] = seconds
+        programs[name] = program
+    for name, ms in _median_ms(programs, weights, tokens).items():
+        outcomes[name]["ms"] = ms
+    row: Row = {
+        "family": "",
+        "group": f"{shape.batch} x {shape.length:,} tokens",
+        "label": f"{recomputed} recomputed",
+        "work": None,
+        "unit": "ms",
+        "outcomes": {TRAINING: outcomes},
+    }
+    return row, programs
+
+
+def kernel_totals(kernels: Sequence[timing.Kernel]) -> list[tuple[str, float]]:
+    """Each kernel's launches and their summed time, longest first."""
+    launches: dict[str, list[float]] = {}
+    for name, ms in kernels:
+        launches.setdefault(name, []).append(ms)
+    totals = [(f"{len(ms)} x {name[:80]}", round(sum(ms), 5)) for name, ms in launches.items()]
+    return sorted(totals, key=lambda total: -total[1])
+
+
+def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--recompute",
+        nargs="+",
+        choices=llama_loss.RECOMPUTED,
+        default=["nothing", "activation"],
+        help="what both contenders compute again in the backward pass; a row for each",
+    )
+    parser.add_argument("--kernels", action="store_true", help="print the time of each kernel")
+    parser.add_argument("--output", type=Path, help="a JSON file for merge.py")
+    return parser.parse_args(argv)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    options = parse_arguments(argv)
+    run, shape = measure.describe_machine(), Shape()
+    print(tables.machine(run), flush=True)
+    rows = run["suites"][SUITE] = []
+
+    def record(row: Row) -> None:
+        measure.print_row(row, with_kernels=True)
+        if options.output:
+            options.output.write_text(json.dumps(run) + "\n")
+
+    if options.output:
+        options.output.parent.mkdir(parents=True, exist_ok=True)
+    weights = llama_loss.random_weights(shape)
+    tokens = jax.random.randint(
+        jax.random.key(10**6), (shape.batch, shape.length + 1), 0, shape.vocabulary
+    )
+    # cuBLAS is fast without tuning, and XLA's own products are not.
+    untuned = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+    oracle = functools.partial(oracle_step, shape=shape)
+    expected = harness.compile_program(oracle, (weights, tokens), **untuned)(weights, tokens)
+    # XLA's autotuner uses the GPU, so it must have it alone.
+    jax.block_until_ready(expected)
+
+    compiled = []
+    for recomputed in options.recompute:
+        row, programs = _measure(shape, recomputed, weights, tokens, expected)
+        rows.append(row)
+        compiled.append(programs)
+        record(row)
+    print(f"\n{tables.steps(rows)}\n", flush=True)
+
+    # Last, because CUPTI stays attached and would slow the steps that are timed.
+    if options.kernels:
+        for row, programs in zip(rows, compiled, strict=True):
+            for name, program in programs.items():
+                kernels = timing.trace_kernels(program, (weights, tokens))
+                outcome(row, TRAINING, name)["kernels"] = kernel_totals(kernels)
+            record(row)
+    if failures := [title(row) for row in rows if "failure" in outcome(row, TRAINING, OURS)]:
+        sys.exit(f"error: {OURS} failed on {'; '.join(failures)}")
+
+
+if __name__ == "__main__":
+    main()
