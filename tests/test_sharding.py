@@ -2,35 +2,34 @@
 
 import contextlib
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxkern as jk
 from attention_trial import inputs
-from contract_rows import both_passes, every_row
+from contract_rows import both_passes, every_row, rows_with_kernels
+from meshes import (
+    AUTO,
+    EXPLICIT,
+    auto_or_explicit,
+    collectives,
+    first_operands,
+    make_mesh,
+    partitioned_with_kernels,
+    place,
+)
 from rounding import assert_same
 
 pytestmark = [pytest.mark.host, pytest.mark.usefixtures("quick_compiles")]
 
-AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
-auto_or_explicit = pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=["auto", "explicit"])
 HEADS = P("data", None, "model")
 GATHERS = ("all-gather", "all-to-all", "collective-permute")
-
-
-def make_mesh(kind, shape=(2, 2)):
-    kinds = kind if isinstance(kind, tuple) else (kind, kind)
-    devices = jax.devices("cpu")[: np.prod(shape)]
-    return jax.make_mesh(shape, ("data", "model"), kinds, devices=devices)
-
-
-def place(mesh, arguments, specs):
-    return jax.device_put(tuple(arguments), tuple(NamedSharding(mesh, spec) for spec in specs))
 
 
 def qkv(**sizes):
@@ -78,6 +77,24 @@ def test_sharded_jit(row, kind, set_mesh, implementation):
     results, grads = compare_row(row, row.bound(implementation), mesh, set_mesh=set_mesh)
     for array, spec in zip(results + grads, row.result_specs + row.specs, strict=True):
         assert array.sharding.is_equivalent_to(NamedSharding(mesh, spec), array.ndim)
+
+
+@rows_with_kernels
+def test_auto_axes_hand_each_kernel_a_shard_and_sum_only_shared_gradients(extension, row):
+    """`test_lowering.py` reads the programs of the other two modes, which need no compiler."""
+    mesh = make_mesh(AUTO)
+    placed = place(mesh, row.arguments(), row.specs)
+    # Without a backward kernel, the gradients are plain JAX, which XLA splits as it likes.
+    inference = not row.custom_calls[0].endswith("_forward")
+    function = row.bound(None) if inference else both_passes(row.bound(None))
+    text = partitioned_with_kernels(function, *placed)
+    shards = [x.sharding.shard_shape(x.shape) for x in placed]
+    for name in row.custom_calls:
+        assert (row.kernel_shard or shards[0]) in first_operands(text, name)
+    used = {axis for spec in row.specs for axis in spec if axis}
+    shared = [x for x, spec in zip(shards, row.specs, strict=True) if used - set(spec)]
+    sums = set() if inference else {("all-reduce", math.prod(x)) for x in shared}
+    assert set(collectives(text)) <= sums
 
 
 @every_row
@@ -262,3 +279,47 @@ def test_split_rows_and_weights_are_gathered(kind, function, weight_shape, weigh
     rng = np.random.default_rng(0)
     arguments = [rng.normal(size=x).astype(np.float32) for x in ((2, 4, 6), weight_shape)]
     compare(function, make_mesh(kind), arguments, (HEADS, weight_spec), banned=())
+
+
+@auto_or_explicit
+def test_fully_sharded_parameters_are_gathered_and_activations_are_not(kind):
+    def layer(x, scale, bias, sinks, slopes):
+        x = jk.bias_activation(jk.layer_norm(x, scale, bias), bias, activation="silu")
+        return jk.dot_product_attention(x, x, x, sinks=sinks, alibi_slopes=slopes)
+
+    rng, mesh = np.random.default_rng(0), make_mesh(kind, (4, 1))
+    shapes, specs = ((4, 6, 4, 8), (8,), (8,), (4,), (4,)), [P("data")] * 5
+    arguments = [rng.normal(size=shape).astype(np.float32) for shape in shapes]
+    compare(layer, mesh, arguments, specs, banned=())
+    with jax.set_mesh(mesh):
+        program = jax.jit(both_passes(layer)).lower(*place(mesh, arguments, specs)).compile()
+    # The sinks and the slopes have one copy for each sequence.
+    assert max(size for _, size in collectives(program.as_text())) <= 4 * 4
+
+
+@auto_or_explicit
+@pytest.mark.parametrize(("K", "is_paged"), [(1, False), (2, False), (2, True)])
+def test_caches_with_fewer_heads_than_devices(kind, K, is_paged):
+    def step(query, cache, key):
+        options = {"page_table": np.array([[1], [0]]) if is_paged else None}
+        caches = jk.append_kv(cache, cache, key, 2 * key, np.array([1, 3]), **options)
+        return jk.decode_attention(query, *caches, np.array([3, 5]), **options)
+
+    query, key, _ = qkv(T=2, H=8, K=K)
+    mesh, arguments = make_mesh(kind, (1, 4)), (query, qkv(H=8, K=K)[2], key)
+    with jax.set_mesh(mesh):
+        placed = place(mesh, arguments, (P(None, None, "model"), P(), P()))
+        program = jax.jit(step).lower(*placed).compile()
+    assert collectives(program.as_text()) == []
+    assert_same(program(*placed), jax.jit(step)(*arguments), np.float32)
+
+
+@every_row
+def test_any_split_of_the_last_axes_gives_one_devices_results(row):
+    """No kernel can split most of them. The scores' rows reshape in a way that JAX refuses."""
+    specs = [
+        P(*[None] * (len(x) - 1), "model") if x and x[-1] % 2 == 0 else P() for x in row.shapes
+    ]
+    kind = AUTO if row.name.endswith("_qk") else EXPLICIT
+    options = {"expected": on_one_device(row), "banned": ()}
+    compare(row.bound(None), make_mesh(kind), row.arguments(), specs, **options)

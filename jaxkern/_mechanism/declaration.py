@@ -10,6 +10,7 @@ import numpy as np
 Implementation = Literal["cuda", "xla"] | None
 Arrays = dict[str, jax.Array]
 Shape = tuple[int, ...]
+MeshAxes = tuple[str, ...]
 # Anything with a shape and a dtype, by name.
 Shaped = Mapping[str, Any]
 # Makes a pass's custom call, from its operands and the shapes of its results.
@@ -50,6 +51,18 @@ class Derived:
     """The gradient, unsummed, from the source and the saved arrays, and the options."""
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Exchange:
+    """An axis that devices may split although it is not independent, since the passes can talk."""
+
+    axis: str
+    over: Callable[[MeshAxes], "Operation"]
+    """The operation on one piece of the axis, whose passes hold collectives over these mesh axes.
+    A result that lacks the axis is the device's share of a sum."""
+    complete: Collection[str] = ()
+    """The exceptions: results that every device has in full."""
+
+
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Operation:
     """A forward pass, and most often a backward pass, over named arrays with named axes.
@@ -68,7 +81,8 @@ class Operation:
     has the axes of `x` unless listed; any that it has beyond them are summed afterwards."""
     independent: Collection[str] = ()
     """Axes that devices may split. A result that lacks one is a sum over it, and so over the
-    devices. Every other axis stays whole."""
+    devices. Every other axis stays whole, but for that of `exchange`."""
+    exchange: Exchange | None = None
     groups: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """Axes each of whose entries serves a run of entries of an independent axis."""
     broadcast: Collection[str] = ()
@@ -106,7 +120,11 @@ class Operation:
         return (*(f"batch{i}" for i in range(ndim - len(named))), *named)
 
     def can_split(self, axis: str) -> bool:
-        return axis in self.independent or axis.removeprefix("batch").isdigit()
+        is_batch = axis.removeprefix("batch").isdigit()
+        return is_batch or axis in self.independent or self.exchanges(axis)
+
+    def exchanges(self, axis: str) -> bool:
+        return self.exchange is not None and axis == self.exchange.axis
 
     def axis_sizes(self, operands: Shaped) -> dict[str, int]:
         sizes: dict[str, int] = {}

@@ -4,6 +4,7 @@ Explicit mesh axes are known while tracing, so `shard_map` splits the call. Auto
 only to the compiler, which asks through `custom_partitioning`. Both follow one `Split`.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -13,15 +14,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.custom_partitioning import SdyShardingRule, custom_partitioning
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jaxkern import _jax_internals
-from jaxkern._mechanism.declaration import Call
+from jaxkern._mechanism import fingerprint
+from jaxkern._mechanism.declaration import Call, MeshAxes
 from jaxkern.reference.rows import wide_dtype
 
-# Maps a call's operands to its results.
+# Maps a call and its operands to its results.
 Function = Callable[..., list[jax.Array]]
-MeshAxes = tuple[str, ...]
 
 
 class Split:
@@ -50,8 +52,17 @@ class Split:
                 mesh_axes = entry if isinstance(entry, tuple) else (entry,)
                 found.setdefault(axis, mesh_axes)
                 axis = operation.groups.get(axis, axis)
-                free = axis not in self.mesh_axes and set(self.used).isdisjoint(mesh_axes)
-                if free and operation.can_split(axis) and sizes[axis] % self.count(mesh_axes) == 0:
+                if axis in self.mesh_axes or not operation.can_split(axis):
+                    continue
+                if operation.exchanges(axis):
+                    # Fully sharded, a weight is split by the tokens' mesh axes as well.
+                    mesh_axes = tuple(x for x in mesh_axes if x not in self.used)
+                    if self.count(mesh_axes) == 1 or sizes[axis] == 0:
+                        continue
+                if (
+                    set(self.used).isdisjoint(mesh_axes)
+                    and sizes[axis] % self.count(mesh_axes) == 0
+                ):
                     self.mesh_axes[axis] = mesh_axes
                     self.used += mesh_axes
 
@@ -80,6 +91,13 @@ class Split:
     def result_shardings(self) -> list[NamedSharding]:
         return [self.sharding(result.name) for result in self.call.results]
 
+    def move(self, name: str, operand: jax.Array) -> jax.Array:
+        """The operand where this split needs it along Explicit axes."""
+        if jax.typeof(operand).sharding == (sharding := self.sharding(name)):
+            return operand
+        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+            return jax.sharding.reshard(operand, sharding)
+
     def run_shard(self, function: Function, *operands: jax.Array) -> list[jax.Array]:
         """One device's part of the call, with the sums over devices that its results need."""
         shards = []
@@ -87,11 +105,20 @@ class Split:
             for dim, _, indices in self._shared_groups(name):
                 operand = jnp.take(operand, indices, axis=dim, mode="clip")
             shards.append(operand)
-        results = function(*_jax_internals.match_varying_axes(shards))
+        results = function(self._shard_call(), *_jax_internals.match_varying_axes(shards))
         return [
             self._sum_over_devices(result.name, value)
             for result, value in zip(self.call.results, results, strict=True)
         ]
+
+    def _shard_call(self) -> Call:
+        """The call that each device makes: another if the devices have to exchange something."""
+        call, exchange = self.call, self.call.operation.exchange
+        if exchange is None or exchange.axis not in self.mesh_axes:
+            return call
+        operation = exchange.over(self.mesh_axes[exchange.axis])
+        direction = operation.passes[call.operation.passes.index(call.direction)]
+        return dataclasses.replace(call, operation=operation, direction=direction)
 
     def _shared_groups(self, name: str) -> list[tuple[int, int, jax.Array]]:
         """For each group axis split less finely than its members (key heads fewer than devices):
@@ -113,6 +140,8 @@ class Split:
 
     def _sum_over_devices(self, name: str, value: jax.Array) -> jax.Array:
         kept = {x for axis, _ in self.dimensions[name] for x in self.mesh_axes.get(axis, ())}
+        if (exchange := self.call.operation.exchange) and name in exchange.complete:
+            kept.update(self.mesh_axes.get(exchange.axis, ()))
         summed = tuple(axis for axis in self.used if axis not in kept)
         if not summed:
             return value
@@ -141,8 +170,10 @@ def expand_operands(call: Call, operands: Sequence[jax.Array]) -> list[jax.Array
         axes = operation.all_axes(name, operand.ndim)
         shape = tuple(sizes[axis] for axis in axes)
         if name not in operation.broadcast and operand.shape != shape:
-            # Resharding afterwards would put an all-gather into the gradient.
-            sharding = split.sharding_of(axes) if split else None
+            sharding = None
+            if split:
+                # Resharding afterwards would put an all-gather into the gradient.
+                operand, sharding = split.move(name, operand), split.sharding_of(axes)
             named[name] = jnp.broadcast_to(operand, shape, out_sharding=sharding)
     return list(named.values())
 
@@ -152,18 +183,14 @@ def reshard_operands(call: Call, operands: Sequence[jax.Array]) -> Sequence[jax.
     split = explicit_split(call, [jax.typeof(operand) for operand in operands])
     if split is None:
         return operands
-    with jax.sharding.use_abstract_mesh(split.mesh.abstract_mesh):
-        return [
-            operand if jax.typeof(operand).sharding == to else jax.sharding.reshard(operand, to)
-            for operand, to in zip(operands, split.operand_shardings, strict=True)
-        ]
+    return [split.move(name, operand) for name, operand in call.named(operands).items()]
 
 
 def over_explicit_axes(call: Call, function: Function, *operands: jax.Array) -> list[jax.Array]:
     """Runs the function on each shard along Explicit axes. This is differentiable."""
     split = explicit_split(call, [jax.typeof(operand) for operand in operands])
     if split is None:
-        return function(*operands)
+        return function(call, *operands)
     run_shard: Function = functools.partial(split.run_shard, function)
     if split.mesh.manual_axes:
         # JAX cannot lower the residuals of one `shard_map` inside another, so this leaves none.
@@ -201,7 +228,8 @@ def over_auto_axes(call: Call, function: Function, *operands: jax.Array) -> list
     partitioned.def_partition(
         partition, decode_shardings=False, sharding_rule=_sharding_rule(call, operands)
     )
-    return partitioned(*operands)
+    with set_xla_metadata(jaxkern_call=fingerprint.of(call, function.__name__)):
+        return partitioned(*operands)
 
 
 def _sharding_rule(call: Call, operands: Sequence[jax.Array]) -> SdyShardingRule:

@@ -68,8 +68,11 @@ def bind(call: Call, *operands: jax.Array) -> list[jax.Array]:
 
 def trace_reference(call: Call, *operands: jax.Array) -> list[jax.Array]:
     """The same results as `bind`, from ordinary JAX operations."""
-    reference = functools.partial(dispatch.run_reference, call)
-    return partitioning.over_explicit_axes(call, reference, *operands)
+    results = partitioning.over_explicit_axes(call, dispatch.run_reference, *operands)
+    if call.operation.exchange is None:
+        return results
+    # What the devices agree on does not vary among them, but all the primitive's results do.
+    return list(_jax_internals.match_varying_axes([operands[0], *results])[1:])
 
 
 def _mesh(avals: Sequence[Any]) -> AbstractMesh:
@@ -137,7 +140,7 @@ def _lower(
     ctx: mlir.LoweringRuleContext, *values: Any, call: Call, on_cuda: bool, auto: bool
 ) -> Any:
     kernel = dispatch.use_kernel(call, ctx, on_cuda)
-    run = functools.partial(dispatch.run_kernel if kernel else dispatch.run_reference, call)
+    run = dispatch.run_kernel if kernel else dispatch.run_reference
 
     # `custom_partitioning` rules out export and the compilation cache, so it is the last resort.
     if auto and _jax_internals.compiler_partitions(ctx) and not dispatch.is_empty(ctx.avals_in):

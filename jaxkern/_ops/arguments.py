@@ -221,3 +221,17 @@ def broadcastable(name: str, value: jax.Array, shape: tuple[int, ...], axes: str
             "Give it size 1 on each axis that it does not depend on."
         )
     return with_batch_axes(value, len(shape) - value.ndim)
+
+
+def manual_axes(name: str, value: Any) -> tuple[str, ...]:
+    """None, or one or several of the mesh axes of an enclosing `shard_map`, as a tuple."""
+    if value is None:
+        return ()
+    axes = tuple(value) if isinstance(value, tuple | list) else (value,)
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    if any(axis not in manual or axes.count(axis) > 1 for axis in axes):
+        raise ValueError(
+            f"{name} must name distinct mesh axes of an enclosing shard_map, which here are "
+            f"{manual}, but got {value!r}. Under sharded jit, leave it out."
+        )
+    return axes

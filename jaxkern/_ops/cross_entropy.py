@@ -1,5 +1,7 @@
 """`cross_entropy`: the public function and the declaration of its primitives."""
 
+import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -7,13 +9,26 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxkern._mechanism import pairing, primitive
-from jaxkern._mechanism.declaration import Implementation, Operation, Pass, Shaped
+from jaxkern import _jax_internals
+from jaxkern._mechanism import dispatch, pairing, primitive
+from jaxkern._mechanism.declaration import (
+    Arrays,
+    Call,
+    Exchange,
+    Implementation,
+    MeshAxes,
+    Operation,
+    Pass,
+    Result,
+    Shaped,
+)
 from jaxkern._ops import arguments, rows
 from jaxkern.reference import cross_entropy as reference
+from jaxkern.reference import split_cross_entropy
 from jaxkern.reference.rows import wide_dtype
 
-_PER_ROW = ("loss", "maximum", "log_sum")
+_STATISTICS = ("maximum", "log_sum")
+_PER_ROW = ("loss", *_STATISTICS)
 
 # What labels become when int32 cannot hold them or `ignore_index`.
 _IGNORED, _OUT_OF_RANGE = -1, -2
@@ -31,7 +46,39 @@ def _results(operands: Shaped, options: reference.Options) -> dict[str, Any]:
     return dict.fromkeys(_PER_ROW, wide_dtype(logits)) | fused
 
 
-CROSS_ENTROPY = primitive.register(
+def run_kernel(
+    operands: Arrays, options: reference.Options, outputs: tuple[str, ...], backward: bool = False
+) -> Arrays:
+    """One of the kernels on one device's arrays, for a composite pass."""
+    dtypes = _results(operands, options)
+    results = tuple(Result(name, dtypes[name]) for name in outputs if name in dtypes)
+    direction, names = CROSS_ENTROPY.passes[backward], CROSS_ENTROPY.in_order(operands)
+    call = Call(CROSS_ENTROPY, direction, names, results, options, "cuda")
+    arrays = _jax_internals.match_varying_axes([operands[name] for name in names])
+    return {x.name: y for x, y in zip(results, dispatch.run_kernel(call, *arrays), strict=True)}
+
+
+def split_kernels(mesh_axes: MeshAxes) -> split_cross_entropy.Passes:
+    return split_cross_entropy.Passes(
+        mesh_axes,
+        functools.partial(run_kernel, outputs=_PER_ROW),
+        functools.partial(run_kernel, outputs=("logits_grad",), backward=True),
+    )
+
+
+@functools.cache
+def _split_over(mesh_axes: MeshAxes) -> Operation:
+    plain, kernels = split_cross_entropy.Passes(mesh_axes), split_kernels(mesh_axes)
+    forward, backward = CROSS_ENTROPY.passes
+    return dataclasses.replace(
+        CROSS_ENTROPY,
+        forward=Pass(forward.name, plain.forward, composite=kernels.forward),
+        backward=Pass(backward.name, plain.backward, composite=kernels.backward),
+        exchange=Exchange("classes", lambda inner: _split_over(mesh_axes + inner), _STATISTICS),
+    )
+
+
+CROSS_ENTROPY: Operation = primitive.register(
     Operation(
         name="cross_entropy",
         forward=Pass(
@@ -42,6 +89,7 @@ CROSS_ENTROPY = primitive.register(
         ),
         backward=Pass("jaxkern_cross_entropy_backward", reference.backward, rows.workspace),
         axes={"logits": "classes", "labels": ""} | dict.fromkeys(_PER_ROW, ""),
+        exchange=Exchange("classes", _split_over, _STATISTICS),
         results=_results,
         saved=lambda operands, options: ("logits", "labels", "maximum", "log_sum"),
         required={"loss", "logits_grad", "loss_grad"},
@@ -51,6 +99,17 @@ CROSS_ENTROPY = primitive.register(
         attributes=rows.attributes,
     )
 )
+
+
+def for_piece(operation: Operation, mesh_axes: MeshAxes, classes: int) -> Operation:
+    """Either loss's operation on the caller's piece of the classes, if it is not all of them."""
+    assert operation.exchange is not None
+    is_whole = not mesh_axes or jax.lax.axis_size(mesh_axes) == 1 or classes == 0
+    return operation if is_whole else operation.exchange.over(mesh_axes)
+
+
+def sum_shares(loss: jax.Array, mesh_axes: MeshAxes) -> jax.Array:
+    return jax.lax.psum(loss, mesh_axes) if mesh_axes else loss
 
 
 def _as_int32(labels: Any, ignore_index: int) -> tuple[jax.Array, int]:
@@ -94,6 +153,7 @@ def cross_entropy(
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
     softcap: float | None = None,
+    axis_name: str | tuple[str, ...] | None = None,
     implementation: Implementation = None,
 ) -> jax.Array:
     """The loss of each row of logits against its label.
@@ -109,6 +169,8 @@ def cross_entropy(
         label_smoothing: The share of the target to spread over all classes, in `[0, 1]`.
         z_loss: The weight of the squared log of the softmax denominator.
         softcap: Turns a logit `s` into `softcap * tanh(s / softcap)`.
+        axis_name: Inside `shard_map`, the mesh axes that split `V`. Their devices hold the same
+            rows and labels, which count over all classes. Sharded `jit` needs no such argument.
         implementation: None runs the kernel on an NVIDIA GPU and the reference elsewhere.
             `"xla"` always runs the reference. `"cuda"` runs the kernel or raises.
 
@@ -122,4 +184,7 @@ def cross_entropy(
         labels, logits.shape[:-1], ignore_index, label_smoothing, z_loss, softcap
     )
     operands = {"logits": logits, "labels": labels}
-    return pairing.apply(CROSS_ENTROPY, operands, options, implementation, ("loss",))[0]
+    mesh_axes = arguments.manual_axes("axis_name", axis_name)
+    operation = for_piece(CROSS_ENTROPY, mesh_axes, logits.shape[-1])
+    (loss,) = pairing.apply(operation, operands, options, implementation, ("loss",))
+    return sum_shares(loss, mesh_axes)

@@ -1,5 +1,6 @@
 """`linear_cross_entropy`: the public function and the declaration of its primitives."""
 
+import dataclasses
 import functools
 from typing import Any, Literal
 
@@ -7,24 +8,45 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxkern._mechanism import dispatch, pairing, primitive, weighted_sum
-from jaxkern._mechanism.declaration import Arrays, Implementation, Operation, Pass, Shaped
+from jaxkern._mechanism import pairing, primitive, weighted_sum
+from jaxkern._mechanism.declaration import (
+    Arrays,
+    Exchange,
+    Implementation,
+    MeshAxes,
+    Operation,
+    Pass,
+    Shaped,
+)
 from jaxkern._ops import arguments, cross_entropy
 from jaxkern.reference import linear_cross_entropy as reference
+from jaxkern.reference import split_cross_entropy
+from jaxkern.reference.cross_entropy import LossPass
 from jaxkern.reference.rows import wide_dtype
 
 Reduction = Literal["none", "sum", "mean"]
 
 
-def _loss_kernel(operands: Arrays, options: Any) -> Arrays:
-    outputs = ("loss", "logits_grad")
-    call = pairing.forward_call(cross_entropy.CROSS_ENTROPY, operands, options, "cuda", outputs)
-    results = dispatch.run_kernel(call, *(operands[name] for name in call.operands))
-    return dict(zip(outputs, results, strict=False))
+def _passes(plain: LossPass, kernel: LossPass) -> dict[str, Any]:
+    """Both passes, around cross entropy's forward pass in plain JAX and in its kernels."""
+    return {
+        name: Pass(
+            f"jaxkern_linear_cross_entropy_{name}",
+            functools.partial(function, loss_pass=plain),
+            composite=functools.partial(function, loss_pass=kernel),
+        )
+        for name, function in (("forward", reference.forward), ("backward", reference.backward))
+    }
 
 
-def _pass(name: str, function: Any) -> Pass:
-    return Pass(name, function, composite=functools.partial(function, loss_pass=_loss_kernel))
+@functools.cache
+def _split_over(mesh_axes: MeshAxes) -> Operation:
+    plain, kernels = split_cross_entropy.Passes(mesh_axes), cross_entropy.split_kernels(mesh_axes)
+    return dataclasses.replace(
+        LINEAR_CROSS_ENTROPY,
+        **_passes(plain.forward, kernels.forward),
+        exchange=Exchange("classes", lambda inner: _split_over(mesh_axes + inner)),
+    )
 
 
 def _logits_dtype(operands: Shaped) -> Any:
@@ -37,13 +59,14 @@ def _uncovered(operands: Shaped, options: reference.Options) -> str | None:
 
 
 _OPERANDS = {"x": "features", "weight": "classes features", "bias": "classes", "labels": ""}
+_LOSS_KERNEL = functools.partial(cross_entropy.run_kernel, outputs=("loss", "logits_grad"))
 
-LINEAR_CROSS_ENTROPY = primitive.register(
+LINEAR_CROSS_ENTROPY: Operation = primitive.register(
     Operation(
         name="linear_cross_entropy",
-        forward=_pass("jaxkern_linear_cross_entropy_forward", reference.forward),
-        backward=_pass("jaxkern_linear_cross_entropy_backward", reference.backward),
+        **_passes(cross_entropy.CROSS_ENTROPY.forward.reference, _LOSS_KERNEL),
         axes=_OPERANDS | {"loss": ""},
+        exchange=Exchange("classes", _split_over),
         broadcast={"weight", "bias"},
         results=lambda operands, _: {"loss": wide_dtype(operands["x"], operands["weight"])},
         saved=lambda operands, options: _OPERANDS,
@@ -102,6 +125,7 @@ def linear_cross_entropy(
     softcap: float | None = None,
     chunk_size: int | None = None,
     precision: jax.lax.PrecisionLike = None,
+    axis_name: str | tuple[str, ...] | None = None,
     implementation: Implementation = None,
 ) -> jax.Array:
     """The `cross_entropy` of `x @ weight.T + bias`, holding the logits of one chunk at a time.
@@ -124,6 +148,8 @@ def linear_cross_entropy(
         chunk_size: Tokens per chunk on each device. By default a quarter of them, kept between
             1,024 and 2,048, or 4,096 with gradients.
         precision: For float32 products, as in `jnp.dot`.
+        axis_name: Inside `shard_map`, the mesh axes that split `V` in `weight` and `bias`. Their
+            devices hold the same tokens and labels, which count over all classes.
         implementation: None runs the kernel on an NVIDIA GPU and the reference elsewhere.
             `"xla"` always runs the reference. `"cuda"` runs the kernel or raises.
 
@@ -145,11 +171,17 @@ def linear_cross_entropy(
     options = reference.Options(loss_options, len(tokens), _chunk_size(chunk_size), precision)
     counted = operands["labels"] != loss_options.ignore_index
     weights = _token_weights(token_weights, counted, wide_dtype(operands["x"], operands["weight"]))
+    mesh_axes = arguments.manual_axes("axis_name", axis_name)
+    operation = cross_entropy.for_piece(
+        LINEAR_CROSS_ENTROPY, mesh_axes, operands["weight"].shape[-2]
+    )
 
     if reduction == "none":
-        (loss,) = pairing.apply(LINEAR_CROSS_ENTROPY, operands, options, implementation, ("loss",))
+        (loss,) = pairing.apply(operation, operands, options, implementation, ("loss",))
+        loss = cross_entropy.sum_shares(loss, mesh_axes)
         return loss if token_weights is None else loss * weights
     if reduction == "mean":
         total = weights.sum()
         weights = jnp.where(total == 0, 0, weights / jnp.where(total == 0, 1, total))
-    return weighted_sum.apply(LINEAR_CROSS_ENTROPY, operands, weights, options, implementation)
+    loss = weighted_sum.apply(operation, operands, weights, options, implementation)
+    return cross_entropy.sum_shares(loss, mesh_axes)

@@ -4,6 +4,7 @@ logits [..., V]     labels, loss, maximum, log_sum [...]
 """
 
 import dataclasses
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,9 @@ class Options:
     label_smoothing: float
     z_loss: float
     softcap: float | None
+
+
+LossPass = Callable[[Arrays, Options], Arrays]
 
 
 def forward(operands: Arrays, options: Options) -> Arrays:

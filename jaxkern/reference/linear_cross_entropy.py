@@ -16,9 +16,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxkern.reference import cross_entropy, rows
+from jaxkern.reference.cross_entropy import LossPass
 from jaxkern.reference.rows import Arrays
 
-LossPass = Callable[[Arrays, cross_entropy.Options], Arrays]
 # From one chunk's arrays to its results for each token, and its terms of sums over the tokens.
 Step = Callable[[Arrays], tuple[Arrays, Arrays]]
 
@@ -40,9 +40,7 @@ class Options:
     precision: Any
 
 
-def forward(
-    operands: Arrays, options: Options, loss_pass: LossPass = cross_entropy.forward
-) -> Arrays:
+def forward(operands: Arrays, options: Options, loss_pass: LossPass) -> Arrays:
     tokens, shared = _flatten(operands, options)
 
     # Differentiating this function must not keep the logits either.
@@ -56,9 +54,7 @@ def forward(
     return {"loss": results["loss"].reshape(operands["labels"].shape)}
 
 
-def backward(
-    operands: Arrays, options: Options, loss_pass: LossPass = cross_entropy.forward
-) -> Arrays:
+def backward(operands: Arrays, options: Options, loss_pass: LossPass) -> Arrays:
     """The gradients, summed over the tokens, and the loss, which comes with them for free."""
     tokens, shared = _flatten(operands, options)
     weight = shared["weight"]
