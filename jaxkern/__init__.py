@@ -19,6 +19,7 @@ from jaxkern._ops.merge import merge_attention
 from jaxkern._ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from jaxkern._ops.quantization import QuantizedWeight, dequantize, quantize
 from jaxkern._ops.quantized_matmul import quantized_matmul
+from jaxkern._ops.ring_attention import ring_attention
 from jaxkern._ops.rope import rope
 from jaxkern._ops.softmax import log_softmax, softmax
 
@@ -51,6 +52,7 @@ __all__ = [
     "merge_attention",
     "quantize",
     "quantized_matmul",
+    "ring_attention",
     "rms_norm",
     "rope",
     "save_attention",

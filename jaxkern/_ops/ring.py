@@ -1,0 +1,111 @@
+"""Passes pieces of keys and values around a mesh axis, only as far as a query can see them."""
+
+import dataclasses
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxkern._mechanism.declaration import Arrays
+from jaxkern._ops.arguments import INT32_MAX, INT32_MIN
+from jaxkern.reference.attention import Options
+from jaxkern.reference.rows import wide_dtype
+
+# From a piece and the offset of this device's queries against it, None for the device's own piece:
+# the results that stay on the device, and those that belong to the piece.
+Visit = Callable[[Arrays, jax.Array | None], tuple[Arrays, Arrays]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Ring:
+    """Devices that each hold `queries` consecutive queries and `keys` consecutive keys."""
+
+    axis_name: Hashable
+    size: int
+    queries: int
+    keys: int
+    options: Options
+
+    def offset(self, device: Any, owner: Any) -> Any:
+        """The `query_offset` of a device's queries against the keys of their owner."""
+        return device * self.queries - owner * self.keys
+
+    def visible_offsets(self) -> tuple[int, int]:
+        """The least and greatest offset at which any query of a block sees any key."""
+        left, right = self.options.window or (None, None)
+        right = 0 if self.options.is_causal else right
+        return (
+            INT32_MIN if right is None else max(1 - self.queries - right, INT32_MIN),
+            INT32_MAX if left is None else min(self.keys - 1 + left, INT32_MAX),
+        )
+
+    def legs(self) -> list[tuple[int, int]]:
+        """The direction and number of hops of each trip that a piece makes from its owner."""
+        if not self.queries or not self.keys:
+            return []
+        least, greatest = self.visible_offsets()
+        onward = back = 0
+        for device in range(self.size):
+            first = max(-((greatest - self.offset(device, 0)) // self.keys), 0)
+            last = min((self.offset(device, 0) - least) // self.keys, self.size - 1)
+            if first <= last:
+                onward, back = max(onward, device - first), max(back, last - device)
+        # A piece that goes far enough onward reaches the devices behind its owner too.
+        back = min(back, self.size - 1 - onward)
+        return [(direction, hops) for direction, hops in ((1, onward), (-1, back)) if hops]
+
+    def shift(self, arrays: Arrays, distance: int) -> Arrays:
+        pairs = [(i, (i + distance) % self.size) for i in range(self.size)]
+        return {name: jax.lax.ppermute(x, self.axis_name, pairs) for name, x in arrays.items()}
+
+
+def add(total: Arrays, part: Arrays) -> Arrays:
+    return {name: x + part[name].astype(x.dtype) for name, x in total.items()}
+
+
+def circulate(
+    ring: Ring, piece: Arrays, visit: Visit, combine: Callable[[Arrays, Arrays], Arrays]
+) -> tuple[Arrays, Arrays]:
+    """Visits each piece that this device's queries can see.
+
+    Returns what stayed here, combined, and the sum of what all devices found for this device's
+    piece. Both are in float32 or wider. No visit waits for a transfer of its own step.
+    """
+    own = visit(piece, None)
+    totals = jax.tree.map(lambda x: x.astype(wide_dtype(x)), own)
+    if not any(x.size for x in jax.tree.leaves(own)):
+        return totals
+    least, greatest = ring.visible_offsets()
+    device = jax.lax.axis_index(ring.axis_name)
+
+    def nothing() -> tuple[Arrays, Arrays]:
+        kept, carried = jax.tree.map(jnp.zeros_like, own)
+        if "residual" in kept:
+            # The log of an empty sum.
+            kept["residual"] -= jnp.inf
+        return kept, carried
+
+    def step(held: Arrays, totals: Any, direction: int, hop: Any) -> tuple[Arrays, Arrays]:
+        offset = ring.offset(device, (device - direction * hop) % ring.size)
+        if (least, greatest) == (INT32_MIN, INT32_MAX):
+            kept, carried = visit(held, offset)
+        else:
+            is_visible = (least <= offset) & (offset <= greatest)
+            kept, carried = jax.lax.cond(is_visible, lambda: visit(held, offset), nothing)
+        # A piece's sum follows one step behind it, so that it travels during this visit.
+        return combine(totals[0], kept), add(ring.shift(totals[1], direction), carried)
+
+    for direction, hops in ring.legs():
+
+        def send_and_step(state: Any, hop: jax.Array, direction: int = direction) -> Any:
+            held, totals = state
+            return (ring.shift(held, direction), step(held, totals, direction, hop)), None
+
+        # A loop, since the compiler could run unrolled transfers first and hold every piece.
+        state = ring.shift(piece, direction), totals
+        if hops > 1:
+            state, _ = jax.lax.scan(send_and_step, state, jnp.arange(1, hops, dtype=jnp.int32))
+        kept, carried = step(*state, direction, hops)
+        totals = kept, ring.shift(carried, -direction * hops)
+    return totals
