@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
+from flax import linen, nnx
 from jax.sharding import PartitionSpec as P
 
 import jaxkern as jk
@@ -23,6 +23,7 @@ from flax_trial import (
     norms,
     parameters_of,
     run,
+    with_gradients,
 )
 from lowering import custom_calls, lower, parse
 
@@ -160,3 +161,17 @@ def test_sown_weights_warn_and_the_output_keeps_its_kernel():
 
     with pytest.warns(jk.FallbackWarning, match="sow_weights"):
         assert custom_calls(lower(sow, parameters_of(module))) == ["jaxkern_attention_forward"]
+
+
+@both
+@pytest.mark.parametrize("policy, forwards", [(None, 2), (jk.save_attention, 1)])
+def test_remat_with_the_policy_runs_attention_once(api, policy, forwards):
+    def step(x):
+        if api == "linen":
+            module = build(jk.linen, ATTENTION, wrap=lambda cls: linen.remat(cls, policy=policy))
+            return run(module, parameters_of(module), x)
+        graph, parameters = nnx.split(build(jk.nnx, ATTENTION))
+        forward = nnx.remat(lambda module, x: module(x), policy=policy)
+        return with_gradients(lambda p, x: forward(nnx.merge(graph, p), x), parameters, x)
+
+    assert custom_calls(lower(step, X)).count("jaxkern_attention_forward") == forwards
