@@ -84,7 +84,9 @@ def _packing(array, parts, head_size, implementation):
 
 def _time_first(scores, like):
     """In the shape of an argument, so that a `scan` can carry it."""
-    return (scores.swapaxes(0, 1).reshape(like.shape),)
+    # Over Explicit axes, one reshape cannot both split an axis and join two.
+    by_head = scores.swapaxes(0, 1).reshape(*like.shape[:2], -1, scores.shape[-1])
+    return (by_head.reshape(like.shape),)
 
 
 def _widen(out, parts):
