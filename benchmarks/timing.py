@@ -1,7 +1,7 @@
 """GPU time of compiled programs, from CUPTI."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
@@ -19,7 +19,7 @@ def total_ms(kernels: Sequence[Kernel]) -> float:
     return sum(kernel.ms for kernel in kernels)
 
 
-def trace_kernels(program: jax.stages.Compiled, arguments: Sequence[jax.Array]) -> list[Kernel]:
+def trace_kernels(program: jax.stages.Compiled, arguments: Sequence[Any]) -> list[Kernel]:
     """Runs `program` once to warm up, then again to list every kernel that it launches."""
     from jax.experimental.mosaic.gpu.profiler import Cupti
 

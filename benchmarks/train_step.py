@@ -13,6 +13,7 @@ import time
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -116,7 +117,8 @@ def _measure(
         except Exception as error:  # Each library refuses a shape with a type of its own.
             outcomes[name] = harness.refusal(error)
             continue
-        outcomes[name]["temporary_bytes"] = program.memory_analysis().temp_size_in_bytes
+        memory: Any = program.memory_analysis()
+        outcomes[name]["temporary_bytes"] = memory.temp_size_in_bytes
         outcomes[name]["compile_seconds"] = seconds
         programs[name] = program
     for name, ms in _median_ms(programs, weights, tokens).items():
@@ -173,7 +175,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         jax.random.key(10**6), (shape.batch, shape.length + 1), 0, shape.vocabulary
     )
     # cuBLAS is fast without tuning, and XLA's own products are not.
-    untuned = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+    untuned: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
     oracle = functools.partial(oracle_step, shape=shape)
     expected = harness.compile_program(oracle, (weights, tokens), **untuned)(weights, tokens)
     # XLA's autotuner uses the GPU, so it must have it alone.

@@ -245,7 +245,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         return
 
     report(losses, options)
-    tokens = sample(model, text[: config.context], jax.random.key(options.seed))
+    tokens = sample(model, jnp.asarray(text[: config.context]), jax.random.key(options.seed))
     print(f"\n{' Sample ':-^72}\n{printable(tokens)}\n{'':-^72}")
 
 

@@ -85,8 +85,9 @@ def keep_one_copy(module: Any) -> None:
 
 def split_batch(windows: np.ndarray, starts: np.ndarray, mesh: Mesh) -> jax.Array:
     """`windows[starts]`, of which each process reads only the rows of its own devices."""
-    return jax.make_array_from_callback(
-        (len(starts), windows.shape[1]),
-        NamedSharding(mesh, PartitionSpec(DATA)),
-        lambda index: windows[starts[index[0]]],
-    )
+
+    def rows(index: Any) -> np.ndarray:
+        return windows[starts[index[0]]]
+
+    shape = len(starts), windows.shape[1]
+    return jax.make_array_from_callback(shape, NamedSharding(mesh, PartitionSpec(DATA)), rows)
