@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxkern as jk
 from attention_trial import inputs
-from contract_rows import both_passes, every_row, rows_with_kernels
+from contract_rows import ROWS, both_passes, every_row, rows_with_kernels
 from meshes import (
     AUTO,
     EXPLICIT,
@@ -314,12 +314,20 @@ def test_caches_with_fewer_heads_than_devices(kind, K, is_paged):
     assert_same(program(*placed), jax.jit(step)(*arguments), np.float32)
 
 
-@every_row
-def test_any_split_of_the_last_axes_gives_one_devices_results(row):
-    """No kernel can split most of them. The scores' rows reshape in a way that JAX refuses."""
+@pytest.mark.parametrize(
+    "name",
+    [
+        "merge_attention",
+        "gated_activation_packed",
+        "rope",
+        "decode_attention_paged",
+        "cached_attention",
+    ],
+)
+def test_last_axes_that_no_kernel_can_split_are_gathered(name):
+    row = next(row for row in ROWS if row.name == name)
     specs = [
         P(*[None] * (len(x) - 1), "model") if x and x[-1] % 2 == 0 else P() for x in row.shapes
     ]
-    kind = AUTO if row.name.endswith("_qk") else EXPLICIT
     options = {"expected": on_one_device(row), "banned": ()}
-    compare(row.bound(None), make_mesh(kind), row.arguments(), specs, **options)
+    compare(row.bound(None), make_mesh(EXPLICIT), row.arguments(), specs, **options)

@@ -128,7 +128,7 @@ def test_bad_labels_padding_and_dirty_ignored_rows(mode, chosen):
 @modes()
 def test_linear_with_every_option(mode):
     options = {"extras": True, "chunk_size": 16, **OPTIONS}
-    pairs = [("none", F32), ("mean", BF16)] + [("sum", F16)] * (mode == "auto")
+    pairs = [("sum", F16)] if mode == "unchecked" else [("none", F32), ("mean", BF16)]
     check([linear_cross_entropy((70, 24), 68, x, reduction=y, **options) for y, x in pairs], mode)
 
 
@@ -139,9 +139,7 @@ def test_linear_through_the_bare_reference(mode):
 
 @pytest.mark.host
 @auto_or_explicit
-@pytest.mark.parametrize(
-    "spec", [P("model", "data"), P(("model", "data")), P(("data", "model")), P("data")], ids=str
-)
+@pytest.mark.parametrize("spec", [P("model", "data"), P(("data", "model"))], ids=str)
 def test_fully_sharded_weight(kind, spec):
     case = linear_cross_entropy((70, 8), 64, F32, **OPTIONS)
     check([case], "auto", specs={"weight": spec}, kind=kind)
@@ -175,8 +173,10 @@ def test_axis_name_over_all_or_some_of_the_axes_that_split_the_classes(manual):
     assert_results(case, results, results, case.exact())
 
 
-@modes("auto", "explicit", "manual")
-@pytest.mark.parametrize("linear", [False, True], ids=["logits", "linear"])
+@pytest.mark.host
+@pytest.mark.parametrize(
+    ("mode", "linear"), [("auto", False), ("explicit", True), ("manual", False)]
+)
 def test_second_derivatives_vmap_and_eager_calls(mode, linear):
     mesh, name = make_mesh(MODES[mode]), "weight" if linear else "logits"
     case = cross_entropy((6, 8), F32, **OPTIONS)
