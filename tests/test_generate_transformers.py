@@ -47,7 +47,8 @@ SMALL = {
 # A fixture, since the import takes seconds, which every worker would spend while collecting.
 @pytest.fixture
 def transformers():
-    pytest.importorskip("torch")
+    # The other workers use the other cores.
+    pytest.importorskip("torch").set_num_threads(1)
     return pytest.importorskip("transformers")
 
 
