@@ -9,9 +9,7 @@ import functools
 import itertools
 import json
 import math
-import statistics
 import sys
-import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -29,6 +27,7 @@ import measure
 import plain_llama
 import tables
 import timing
+from llama_loss import random_normal
 from plain_llama import KeysAndValues
 from results import FORWARD, OURS, Outcome, Row, outcome, title
 from serving.cache import Cache
@@ -54,18 +53,13 @@ class Shape(NamedTuple):
     context: int = 4096
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _normal(key: jax.Array, shape: tuple[int, ...], deviation: float) -> jax.Array:
-    return (deviation * jax.random.normal(key, shape, jnp.float32)).astype(jnp.bfloat16)
-
-
 def random_int8_model(shape: Shape) -> Model:
     keys = map(jax.random.key, itertools.count())
     width = shape.heads * shape.head_size
     norm = Norm(jnp.ones(width, jnp.float32))
 
     def linear(inputs: int, outputs: int) -> Linear:
-        return Linear(jk.quantize(_normal(next(keys), (inputs, outputs), inputs**-0.5)))
+        return Linear(jk.quantize(random_normal(next(keys), (inputs, outputs), inputs**-0.5)))
 
     def layer() -> Layer:
         return Layer(
@@ -80,7 +74,7 @@ def random_int8_model(shape: Shape) -> Model:
     sizes = shape.heads, shape.key_heads, shape.head_size, shape.context
     return Model(
         Config(*sizes, norm="rms", epsilon=1e-5, activation="silu", gated=True),
-        embedding=_normal(next(keys), (shape.vocabulary, width), 1.0),
+        embedding=random_normal(next(keys), (shape.vocabulary, width), 1.0),
         layers=[layer() for _ in range(shape.layers)],
         final_norm=norm,
         head=linear(width, shape.vocabulary),
@@ -128,7 +122,10 @@ class _Batch:
         # Attention averages the values, and small ones would hide its errors.
         deviations = 1.0, math.sqrt(shape.context) / 4
         return cls(
-            [tuple(_normal(next(keys), cache, d) for d in deviations) for _ in range(shape.layers)],
+            [
+                tuple(random_normal(next(keys), cache, d) for d in deviations)
+                for _ in range(shape.layers)
+            ],
             tokens=jnp.arange(size) % shape.vocabulary,
             lengths=jnp.full(size, shape.context - 1, jnp.int32),
         )
@@ -153,15 +150,6 @@ def _check(batch: _Batch, program: harness.Program, model: Model, expected: np.n
     return memory | {"errors": {"logits": error}}
 
 
-def _median_ms(batch: _Batch, calls: dict[str, tuple[harness.Function, Model]]) -> dict[str, float]:
-    times: dict[str, list[float]] = {name: [] for name in calls}
-    for name in timing.turns(list(calls)):
-        start = time.perf_counter()
-        batch.run(*calls[name], STEPS)
-        times[name].append((time.perf_counter() - start) * 1000 / STEPS)
-    return {name: statistics.median(each) for name, each in times.items()}
-
-
 def _start_compiling(
     pool: ThreadPoolExecutor, batch: _Batch, models: dict[str, Model]
 ) -> dict[str, harness.Program]:
@@ -182,8 +170,9 @@ def _measure_batch(
     outcomes = {name: _check(batch, programs[name], models[name], expected) for name in models}
     ran = [name for name in models if outcomes[name].get("failure") != "refused"]
     calls = {name: (programs[name].result(), models[name]) for name in ran}
-    for name, ms in _median_ms(batch, calls).items():
-        outcomes[name]["ms"] = ms
+    times = timing.median_wall_ms(ran, lambda name: batch.run(*calls[name], STEPS))
+    for name, ms in times.items():
+        outcomes[name]["ms"] = ms / STEPS
 
     return [
         {

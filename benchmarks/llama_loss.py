@@ -95,7 +95,7 @@ OUR_OPS = Ops(
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _normal(key: jax.Array, shape: tuple[int, ...], deviation: float) -> jax.Array:
+def random_normal(key: jax.Array, shape: tuple[int, ...], deviation: float) -> jax.Array:
     return (deviation * jax.random.normal(key, shape, jnp.float32)).astype(jnp.bfloat16)
 
 
@@ -104,10 +104,10 @@ def random_weights(shape: Shape) -> Weights:
     width, key_width = shape.heads * shape.head_size, shape.key_heads * shape.head_size
 
     def norm() -> jax.Array:
-        return 1 + _normal(next(keys), (width,), 0.1).astype(jnp.float32)
+        return 1 + random_normal(next(keys), (width,), 0.1).astype(jnp.float32)
 
     def linear(inputs: int, outputs: int) -> jax.Array:
-        return _normal(next(keys), (inputs, outputs), inputs**-0.5)
+        return random_normal(next(keys), (inputs, outputs), inputs**-0.5)
 
     def layer() -> Layer:
         return Layer(
@@ -122,7 +122,7 @@ def random_weights(shape: Shape) -> Weights:
             down=linear(shape.inner, width),
         )
 
-    embedding = _normal(next(keys), (shape.vocabulary, width), width**-0.5)
+    embedding = random_normal(next(keys), (shape.vocabulary, width), width**-0.5)
     return Weights(embedding, [layer() for _ in range(shape.layers)], norm())
 
 

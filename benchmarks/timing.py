@@ -1,6 +1,8 @@
 """GPU time of compiled programs, from CUPTI."""
 
-from collections.abc import Sequence
+import statistics
+import time
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -42,3 +44,13 @@ def median_runs(calls: dict[str, Call]) -> dict[str, list[Kernel]]:
     for name in turns(list(calls)):
         runs[name].append(trace_kernels(*calls[name]))
     return {name: sorted(runs[name], key=total_ms)[REPEATS // 2] for name in calls}
+
+
+def median_wall_ms(names: Sequence[str], run: Callable[[str], object]) -> dict[str, float]:
+    """For calls so long that the host's clock will do. `run` must wait for its results."""
+    times: dict[str, list[float]] = {name: [] for name in names}
+    for name in turns(names):
+        start = time.perf_counter()
+        run(name)
+        times[name].append((time.perf_counter() - start) * 1000)
+    return {name: statistics.median(each) for name, each in times.items()}

@@ -7,7 +7,6 @@ import argparse
 import functools
 import json
 import math
-import statistics
 import sys
 import time
 import warnings
@@ -96,15 +95,6 @@ def _compile(
     return program, time.perf_counter() - start
 
 
-def _median_ms(programs: Programs, weights: Weights, tokens: jax.Array) -> dict[str, float]:
-    times: dict[str, list[float]] = {name: [] for name in programs}
-    for name in timing.turns(list(programs)):
-        start = time.perf_counter()
-        jax.block_until_ready(programs[name](weights, tokens))
-        times[name].append((time.perf_counter() - start) * 1000)
-    return {name: statistics.median(each) for name, each in times.items()}
-
-
 def _measure(
     shape: Shape, recomputed: str, weights: Weights, tokens: jax.Array, expected: Step
 ) -> tuple[Row, Programs]:
@@ -121,7 +111,10 @@ def _measure(
         outcomes[name]["temporary_bytes"] = memory.temp_size_in_bytes
         outcomes[name]["compile_seconds"] = seconds
         programs[name] = program
-    for name, ms in _median_ms(programs, weights, tokens).items():
+    times = timing.median_wall_ms(
+        list(programs), lambda name: jax.block_until_ready(programs[name](weights, tokens))
+    )
+    for name, ms in times.items():
         outcomes[name]["ms"] = ms
     row: Row = {
         "family": "",

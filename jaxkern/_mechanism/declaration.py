@@ -94,6 +94,8 @@ class Operation:
     """The operands and results that the backward pass reads, from operands and options."""
     recomputes: bool = False
     """Whether `saved` names no result, so that a program may hold the backward pass alone."""
+    checkpoint_names: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """The names by which a policy of `jax.checkpoint` knows these results."""
     required: Collection[str] = ()
     """Results, gradients and cotangents that a pass has even when unused or zero."""
     equal_grads: Mapping[str, str] = dataclasses.field(default_factory=dict)

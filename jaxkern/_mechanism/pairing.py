@@ -17,18 +17,14 @@ from jaxkern._mechanism import dispatch, partitioning, primitive
 from jaxkern._mechanism.declaration import GRAD, Arrays, Call, Implementation, Operation, Result
 from jaxkern.reference.rows import wide_dtype
 
-# Pairs of a result and the name by which a policy of `jax.checkpoint` knows it.
-CheckpointNames = tuple[tuple[str, str], ...]
 
-
-@functools.partial(jax.jit, static_argnums=(0, 2, 3, 4, 5), inline=True)
+@functools.partial(jax.jit, static_argnums=(0, 2, 3, 4), inline=True)
 def apply(
     operation: Operation,
     operands: Arrays,
     options: Hashable,
     implementation: Implementation,
     outputs: tuple[str, ...],
-    checkpoint_names: CheckpointNames = (),
 ) -> tuple[jax.Array, ...]:
     """The results named in `outputs`. The operands must be in the operation's canonical form."""
     call = forward_call(operation, operands, options, implementation, outputs)
@@ -38,7 +34,7 @@ def apply(
     elif operation.backward is None:
         results = primitive.bind(call, *arrays)
     else:
-        results = _paired(call, gradients_of(call, arrays), checkpoint_names, *arrays)
+        results = _paired(call, gradients_of(call, arrays), *arrays)
     return tuple(_by_name(call, results)[name] for name in outputs)
 
 
@@ -56,6 +52,12 @@ def forward_call(
     )
     names = operation.in_order(operands)
     return Call(operation, operation.forward, names, results, options, implementation)
+
+
+def run_kernel(operation: Operation, operands: Arrays, options: Hashable, *outputs: str) -> Arrays:
+    """The forward kernel on one device's arrays, for another operation's adapter."""
+    call = forward_call(operation, operands, options, "cuda", outputs)
+    return _by_name(call, dispatch.run_kernel(call, *(operands[name] for name in call.operands)))
 
 
 def place(call: Call, operands: Arrays) -> Sequence[jax.Array]:
@@ -83,8 +85,9 @@ def gradients_of(call: Call, operands: Sequence[jax.Array]) -> tuple[Result, ...
     return tuple(gradients)
 
 
-def with_checkpoint_names(arrays: Arrays, names: CheckpointNames) -> Arrays:
+def with_checkpoint_names(operation: Operation, arrays: Arrays) -> Arrays:
     """For a forward rule: a name given outside it would miss what the backward pass reads."""
+    names = operation.checkpoint_names.items()
     return arrays | {x: checkpoint_name(arrays[x], name) for x, name in names if x in arrays}
 
 
@@ -93,21 +96,15 @@ def _by_name(call: Call, results: list[Any]) -> dict[str, Any]:
 
 
 def _forward(
-    call: Call, gradients: tuple[Result, ...], names: CheckpointNames, *primals: Any
+    call: Call, gradients: tuple[Result, ...], *primals: Any
 ) -> tuple[list[jax.Array], Arrays]:
     operation, operands = call.operation, call.named([primal.value for primal in primals])
     outputs = [result.name for result in call.results]
     saved = operation.saved(operands, call.options)
     call = forward_call(operation, operands, call.options, call.implementation, {*outputs, *saved})
     arrays = operands | _by_name(call, primitive.bind(call, *operands.values()))
-    arrays = with_checkpoint_names(arrays, names)
+    arrays = with_checkpoint_names(operation, arrays)
     return [arrays[name] for name in outputs], {k: x for k, x in arrays.items() if k in saved}
-
-
-def _backward(
-    forward: Call, gradients: tuple[Result, ...], _: CheckpointNames, *saved_and_cotangents: Any
-) -> tuple[jax.Array | None, ...]:
-    return run_backward(forward, gradients, *saved_and_cotangents)
 
 
 def run_backward(
@@ -154,11 +151,9 @@ def _sum_shares(operation: Operation, name: str, grad: jax.Array) -> jax.Array:
     return grad.sum(extra) if extra else grad
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
-def _paired(
-    call: Call, gradients: tuple[Result, ...], names: CheckpointNames, *operands: jax.Array
-) -> list[jax.Array]:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _paired(call: Call, gradients: tuple[Result, ...], *operands: jax.Array) -> list[jax.Array]:
     return primitive.bind(call, *operands)
 
 
-_paired.defvjp(_forward, _backward, symbolic_zeros=True)
+_paired.defvjp(_forward, run_backward, symbolic_zeros=True)

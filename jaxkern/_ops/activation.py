@@ -46,7 +46,7 @@ def _workspace(buffers: Shaped, parts: int) -> int:
     return parts * _extension.kernels.column_sums_workspace(groups, rows_per_group, width)
 
 
-_BIAS = primitive.register(
+BIAS = primitive.register(
     Operation(
         name="bias_activation",
         forward=Pass("jaxkern_bias_activation_forward", reference.bias_forward),
@@ -119,7 +119,7 @@ def bias_activation(
     operands = {"x": arguments.floats("x", x)}
     if bias is not None:
         operands["bias"] = pointwise.per_feature("bias", bias, "x", operands["x"])
-    return pairing.apply(_BIAS, operands, options, implementation, ("out",))[0]
+    return pairing.apply(BIAS, operands, options, implementation, ("out",))[0]
 
 
 def _in_halves(array: jax.Array) -> jax.Array:

@@ -70,6 +70,7 @@ def declare(
         broadcast={"bias", "mask"},
         results=_results,
         saved=_saved,
+        checkpoint_names=attention_checkpoint.NAMES,
         required={"out", "residual", "out_grad", *(array + GRAD for array in inputs)},
         uncovered=attention_buffers.uncovered,
         attributes=_attributes,
@@ -184,12 +185,5 @@ def attend(
     shared = arguments.flag("broadcast_dropout", broadcast_dropout)
     operands |= check.dropout_seeds(dropout_rng, options.dropout_rate, shared, batch, heads)
 
-    out, residual = pairing.apply(
-        operation,
-        operands,
-        options,
-        implementation,
-        ("out", "residual"),
-        attention_checkpoint.NAMES,
-    )
+    out, residual = pairing.apply(operation, operands, options, implementation, ("out", "residual"))
     return out, residual if return_residual else None

@@ -2,12 +2,10 @@
 
 import jax
 
-from jaxkern._mechanism.pairing import CheckpointNames
-
 _OUT, _RESIDUAL = "jaxkern_attention_out", "jaxkern_attention_residual"
 
 # Were one of these left out, the forward kernel would run again to find it.
-NAMES: CheckpointNames = (("out", _OUT), ("residual", _RESIDUAL), ("residual_low", _RESIDUAL))
+NAMES = {"out": _OUT, "residual": _RESIDUAL, "residual_low": _RESIDUAL}
 
 ATTENTION_CHECKPOINT_NAMES = (_OUT, _RESIDUAL)
 """The names of attention's output and residual, for `jax.checkpoint_policies`."""

@@ -5,12 +5,11 @@ later, or lie in pages, a kernel first copies them to the front of dense arrays.
 """
 
 import math
-from collections.abc import Hashable
 from typing import Any
 
 import jax.numpy as jnp
 
-from jaxkern._mechanism import dispatch, pairing, primitive
+from jaxkern._mechanism import pairing, primitive
 from jaxkern._mechanism.declaration import Arrays, Operation, Pass
 from jaxkern._ops import cache_buffers
 from jaxkern._ops.attention import ATTENTION
@@ -50,19 +49,13 @@ def is_prompt(query: Any) -> bool:
     return query.shape[1] > _MOST_DECODED_TOKENS and rows > _MOST_DECODED_ROWS
 
 
-def _run(operation: Operation, operands: Arrays, options: Hashable, *outputs: str) -> Arrays:
-    call = pairing.forward_call(operation, operands, options, "cuda", outputs)
-    results = dispatch.run_kernel(call, *(operands[name] for name in call.operands))
-    return dict(zip(outputs, results, strict=True))
-
-
 def _dense_keys(operands: Arrays, live: cache.Live, options: reference.Options) -> Arrays:
     is_paged = "page_table" in operands
     if not is_paged and "starts" not in operands and options.window_left is None:
         return {"key": operands["key_cache"], "value": operands["value_cache"]}
     sources = {x: operands[x] for x in (*cache.CACHES, "page_table") if x in operands}
     sources |= {"starts": live.first, "lengths": live.end}
-    gathered = _run(_GATHER[is_paged], sources, None, "key", "value")
+    gathered = pairing.run_kernel(_GATHER[is_paged], sources, None, "key", "value")
     return {name: x.reshape(len(x), -1, *x.shape[-2:]) for name, x in gathered.items()}
 
 
@@ -81,4 +74,6 @@ def attend(operands: Arrays, options: reference.Options) -> Arrays:
     dense["sinks"] = jnp.broadcast_to(sinks.astype(jnp.float32), (batch, heads))
     for name in sorted({"scale", "alibi_slopes"} & operands.keys()):
         dense[name] = jnp.broadcast_to(operands[name], (batch, *operands[name].shape[1:]))
-    return _run(ATTENTION, dense, options.for_attention(dense["query"]), "out", "residual")
+    return pairing.run_kernel(
+        ATTENTION, dense, options.for_attention(dense["query"]), "out", "residual"
+    )

@@ -5,12 +5,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
-from jaxkern._mechanism import dispatch, pairing, primitive
+from jaxkern._mechanism import pairing, primitive
 from jaxkern._mechanism.declaration import Arrays, Implementation, Launch, Operation, Pass, Shaped
-from jaxkern._ops import activation, arguments, quantization, rows
+from jaxkern._ops import activation, arguments, pointwise, quantization, rows
 from jaxkern._ops.quantized_weight import QuantizedWeight, checked_leaves
 from jaxkern.reference import activation as activation_reference
 from jaxkern.reference import quantization as quantization_reference
@@ -24,9 +23,8 @@ _MOST_SPLITS, _MOST_WORKSPACE = 8, 2**24
 
 
 def _uncovered(operands: Shaped, options: reference.Options) -> str | None:
-    for name, operand in operands.items():
-        if operand.dtype == np.float64:
-            return f"the kernels take 16 or 32 bits, but {name} is float64"
+    if cause := pointwise.too_wide_a_dtype(operands):
+        return cause
     entries = math.prod(operands["x"].shape[: _entry_axes(operands)])
     return rows.too_long(entries, *operands["values"].shape[-2:])
 
@@ -65,17 +63,12 @@ def _flatten(operands: Arrays) -> Arrays:
     return flat
 
 
-def _run(operation: Operation, operands: Arrays, options: Any, result: str) -> jax.Array:
-    call = pairing.forward_call(operation, operands, options, "cuda", (result,))
-    return dispatch.run_kernel(call, *(operands[name] for name in call.operands))[0]
-
-
 def _through_dequantized(operands: Arrays, options: reference.Options) -> jax.Array:
     x, leaves = operands["x"], {name: operands[name] for name in quantization.AXES}
     entries = max(len(leaf) for leaf in leaves.values())
     leaves = {k: jnp.broadcast_to(leaf, (entries, *leaf.shape[1:])) for k, leaf in leaves.items()}
     to_dtype = quantization_reference.Options(options.group_size, x.dtype)
-    weight = _run(quantization.DEQUANTIZE, leaves, to_dtype, "weight")
+    weight = pairing.run_kernel(quantization.DEQUANTIZE, leaves, to_dtype, "weight")["weight"]
 
     finishing = {"x": reference.product(x, weight[:, None], options)}
     if "bias" in operands:
@@ -83,7 +76,7 @@ def _through_dequantized(operands: Arrays, options: reference.Options) -> jax.Ar
     elif options.activation == "identity":
         return finishing["x"]
     function = activation_reference.Options(options.activation)
-    return _run(activation._BIAS, finishing, function, "out")
+    return pairing.run_kernel(activation.BIAS, finishing, function, "out")["out"]
 
 
 def _adapter(

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxkern._mechanism import pairing, primitive
 from jaxkern._mechanism.declaration import Arrays, Call, Implementation
-from jaxkern._ops import arguments, attention_buffers, attention_call, attention_checkpoint
+from jaxkern._ops import arguments, attention_buffers, attention_call
 from jaxkern._ops import attention_arguments as check
 from jaxkern._ops.attention import ATTENTION
 from jaxkern._ops.ring import Ring, add, circulate
@@ -210,7 +210,7 @@ def _forward(
     ring: Ring, implementation: Implementation, operands: Arrays
 ) -> tuple[Arrays, tuple[Arrays, Arrays]]:
     results = _attend(ring, implementation, operands)
-    results = pairing.with_checkpoint_names(results, attention_checkpoint.NAMES)
+    results = pairing.with_checkpoint_names(_BLOCK, results)
     return results, (operands, results)
 
 
