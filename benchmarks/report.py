@@ -1,6 +1,6 @@
-"""Rewrites the tables and charts of the performance page from measured results. Needs no GPU.
+"""Rewrites the tables and charts of the pages in docs/ from measured results. Needs no GPU.
 
-In the page, `<!-- speed attention-dense -->` ... `<!-- end -->` holds the `speed` table of the
+In a page, `<!-- speed attention-dense -->` ... `<!-- end -->` holds the `speed` table of the
 suite `attention-dense`. The other kinds are `machine`, the charts `bars` and `curves`, and the
 rest of `tables.BY_NAME`. A block stays empty until its suite is first measured.
 """
@@ -46,24 +46,28 @@ def render(kind: str, suite: str, run: Run, folder: Path) -> str:
     return tables.BY_NAME[kind](rows)
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--results", type=Path, default=_HERE / "measured", help="a folder of JSON")
-    parser.add_argument("--page", type=Path, default=_HERE.parent / "docs" / "performance.md")
-    options = parser.parse_args(argv)
-    runs = load_runs(options.results)
-
+def fill(page: Path, runs: dict[str, Run]) -> None:
     def rewrite(block: re.Match[str]) -> str:
         opening, kind, suite, figures, closing = block.groups()
         if suite not in runs and not figures.strip():
             print(f"warning: {suite} is not measured, so its {kind} stays empty", file=sys.stderr)
             return block[0]
         if suite not in runs:
-            sys.exit(f"error: no file in {options.results} holds {suite}; run measure.py for it")
-        return f"{opening}\n{render(kind, suite, runs[suite], options.page.parent)}\n\n{closing}"
+            sys.exit(f"error: no result holds {suite}, which {page} shows; run measure.py for it")
+        return f"{opening}\n{render(kind, suite, runs[suite], page.parent)}\n\n{closing}"
 
-    page = _BLOCK.sub(rewrite, options.page.read_text(encoding="utf-8"))
-    options.page.write_text(page, encoding="utf-8")
+    page.write_text(_BLOCK.sub(rewrite, page.read_text(encoding="utf-8")), encoding="utf-8")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--results", type=Path, default=_HERE / "measured", help="a folder of JSON")
+    every_page = sorted(_HERE.parent.glob("docs/*.md"))
+    parser.add_argument("--page", type=Path, nargs="+", default=every_page, help="only these")
+    options = parser.parse_args(argv)
+    runs = load_runs(options.results)
+    for page in options.page:
+        fill(page, runs)
 
 
 if __name__ == "__main__":

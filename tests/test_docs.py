@@ -1,10 +1,14 @@
-"""The snippets in the README and the docs run as written, each page's as one program."""
+"""The README and the docs: snippets run as written, links lead somewhere, figures are measured."""
 
+import collections
 import re
+import shutil
 from pathlib import Path
 
 import jax
 import pytest
+
+import report
 
 ROOT = Path(__file__).parents[1]
 # Its snippets are signatures.
@@ -29,3 +33,40 @@ def test_snippets_run(quick_compiles, page):
 def test_guides_have_snippets():
     guides = ("flax", "inference", "migration", "quantization", "ring-attention", "sharding")
     assert [name for name in guides if not snippets(ROOT / f"docs/{name}.md")] == []
+
+
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL | re.M)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def test_links_lead_somewhere():
+    broken = []
+    for page in (*PAGES, REFERENCE):
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose(page)):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert broken == []
+
+
+def test_the_readme_lists_every_page():
+    readme = prose(ROOT / "README.md")
+    assert [x.name for x in ROOT.glob("docs/*.md") if f"(docs/{x.name})" not in readme] == []
+
+
+def test_each_table_and_chart_stands_once():
+    blocks = (x for page in PAGES for x in re.findall(r"<!-- (\w+) ([\w-]+) -->", prose(page)))
+    counts = collections.Counter(block for block in blocks if block[0] != "machine")
+    assert set(counts.values()) == {1}, counts
+
+
+def test_tables_hold_what_was_measured(tmp_path, monkeypatch):
+    monkeypatch.setattr(report.chart, "save", lambda *_: None)
+    report.main(["--page", *(shutil.copy(page, tmp_path) for page in PAGES)])
+    stale = [x.name for x in PAGES if (tmp_path / x.name).read_bytes() != x.read_bytes()]
+    assert stale == [], "run benchmarks/report.py"
