@@ -98,7 +98,13 @@ def off_grid() -> list[Case]:
         *(case(f"head size {d}", "4k", (4, 4 * K, 16, d), causal=True) for d in (80, 96, 192)),
         case("float16", "4k", (4, 4 * K, 16, 128), dtype="float16", causal=True),
         case("one key head, batch 1", "4k", (1, 4 * K, 16, 128), key_heads=1, causal=True),
+        case("4 heads, batch 1", "4k", (1, 4 * K, 4, 128), causal=True),
+        case("2 heads, batch 1", "16k", (1, 16 * K, 2, 128), causal=True),
+        case("8 heads of 64, batch 1", "1k", (1, K, 8, 64), causal=False),
         case("128 queries", "32k", (4, 128, 16, 128), keys=32 * K, causal=False),
+        case("256 queries, 4 heads of 64", "64k", (1, 256, 4, 64), keys=64 * K, causal=False),
+        case("16 queries, grouped", "8k", (4, 16, 32, 128), keys=8 * K, key_heads=8, causal=False),
+        case("77 keys, head size 64", "4k", (16, 4 * K, 8, 64), keys=77, causal=False),
     ]
 
 
