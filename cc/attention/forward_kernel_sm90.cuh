@@ -8,7 +8,7 @@
 #include "attention/dropout.cuh"
 #include "attention/hiding.cuh"
 #include "attention/key_stream_sm90.cuh"
-#include "attention/online_softmax.cuh"
+#include "attention/partial_rows.cuh"
 
 namespace jaxkern::attention::forward {
 
@@ -64,11 +64,11 @@ class Consumer {
 
   // The 16 queries of this warp.
   struct Queries {
-    int batch, head, first;
+    int batch, head, first, split;
   };
 
   JK_DEVICE Queries rows() const {
-    return {job_.batch, job_.head, job_.first_query_of(index_) + warp_row_};
+    return {job_.batch, job_.head, job_.first_query_of(index_) + warp_row_, job_.split};
   }
 
   JK_DEVICE void receive_job() {
@@ -178,8 +178,13 @@ class Consumer {
   }
 
   JK_DEVICE void write_results(const Denominators& denominators) const {
-    const auto [batch, head, first] = previous_rows_;
-    write_rows<T>(problem_, out_, denominators, batch, head, first);
+    const auto [batch, head, first, split] = previous_rows_;
+    if (Config::kSplitsKeys && params_.split.count > 1) {
+      write_partial(params_.split, split, problem_.sequence(batch, head), first, out_,
+                    denominators);
+    } else {
+      write_rows<T>(problem_, out_, denominators, batch, head, first);
+    }
   }
 
   const Params& params_;
@@ -218,6 +223,7 @@ template <class Config>
 void launch_kernel(const Pass& pass) {
   const Params params = make_params<Config>(pass);
   launch(kernel<Config>, launch_shape<Config>(params, sizeof(Shared<Config>)), pass.stream, params);
+  if (params.split.count > 1) join_splits_sm90(pass, params.split);
 }
 
 }  // namespace jaxkern::attention::forward

@@ -13,6 +13,7 @@ struct Shape {
   static constexpr int kStages = kBuffers;
   static constexpr bool kIsGeneral = kTier != Tier::kPlain;
   static constexpr bool kStagesBias = kTier == Tier::kStagedBias;
+  static constexpr bool kSplitsKeys = kGroups == 2;  // Three are chosen only for many tiles.
   // Frees the queries' buffer for the next tile at once.
   static constexpr bool kQueriesInRegisters = kGroups == 2 && kHead <= (kIsGeneral ? 64 : 128);
   // Two consumers with narrow heads leave the tensor cores idle anyway.

@@ -19,15 +19,17 @@ struct Params {
   MaskBits mask_bits;
   BlockLists lists;
   Schedule schedule;
+  KeySplit split;
   int* ticket_counter;
 };
 
-// One tile of queries. A job without steps ends the kernel.
+// One tile of queries, or a split of its steps. A job without steps ends the kernel.
 struct Job {
   int batch, head, first_query;
   float scale;
   Band band;
   Walk walk;
+  int split;
 
   JK_DEVICE int first_query_of(int consumer) const {
     return first_query + consumer * kWarpgroupRows;
@@ -74,12 +76,19 @@ template <class Config>
 JK_DEVICE Job make_job(const Params& params, int ticket) {
   constexpr Tiling tiling = kTiling<Config>;
   const Problem& problem = params.problem;
-  const auto [batch, head, tile] = locate(params.schedule[ticket], tiling, problem.sizes,
+  const int splits = Config::kSplitsKeys ? params.split.count : 1;
+  const auto [sequence, rank] = params.schedule[ticket];
+  const auto [batch, head, tile] = locate({sequence, rank / splits}, tiling, problem.sizes,
                                           Config::kIsGeneral && takes_batch_first(problem));
-  const Band band = Band::of(problem, batch);
-  const Walk walk =
+  Band band = Band::of(problem, batch);
+  Walk walk =
       tiling.walk(band, Config::kIsGeneral ? params.lists : BlockLists{}, batch, head, tile);
-  return {batch, head, tile * tiling.tile_rows, problem.scale[batch], band, walk};
+  if (splits > 1) {
+    walk.steps = params.split.share(walk.steps, rank % splits);
+    // A split without steps takes a wholly hidden one.
+    if (walk.steps.size() == 0) ++walk.steps.end, band.columns = 0;
+  }
+  return {batch, head, tile * tiling.tile_rows, problem.scale[batch], band, walk, rank % splits};
 }
 
 // load_queries(job, consumer, barrier) starts the copies of what a consumer keeps for a tile.
@@ -134,8 +143,12 @@ JK_DEVICE void produce(const Params& params, Buffers<Config>& shared, LoadQuerie
 template <class Config>
 Params make_params(const Pass& pass) {
   const auto& [problem, workspace, stream] = pass;
-  const Schedule schedule = make_schedule(problem, kTiling<Config>,
-                                          2 * (problem.sizes.head_size + problem.sizes.value_size));
+  const KeySplit split = Config::kSplitsKeys ? workspace.key_split.fitted_to(
+                                                   problem, kTiling<Config>, multiprocessor_count())
+                                             : KeySplit{};
+  const Schedule schedule =
+      make_schedule(problem, kTiling<Config>,
+                    2 * (problem.sizes.head_size + problem.sizes.value_size), split.count);
 
   // Tiles of equal length are dealt round the grid, which saves clearing a counter.
   const bool needs_counter = problem.has_uneven_tiles() && schedule.size() > multiprocessor_count();
@@ -150,6 +163,7 @@ Params make_params(const Pass& pass) {
           workspace.mask_bits,
           list_blocks(pass, kTiling<Config>),
           schedule,
+          split,
           counter};
 }
 

@@ -84,7 +84,8 @@ class OnlineSoftmax {
 // Lets the sink join the denominators, and writes the output and the residuals of 16 queries.
 template <class T, int kColumns>
 JK_DEVICE void write_rows(const Problem& problem, const Fragment<kColumns>& weighted_values,
-                          Denominators denominators, int batch, int head, int first_query) {
+                          Denominators denominators, int batch, int head, int first_query,
+                          int first_column = 0) {
   RowValues normalizer, residual, residual_low;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
@@ -102,11 +103,13 @@ JK_DEVICE void write_rows(const Problem& problem, const Fragment<kColumns>& weig
     residual.of[half] = maximum + log_sum;
     residual_low.of[half] = sum == 0 ? 0 : (maximum - residual.of[half]) + log_sum;
   }
-  store_per_query(problem, residual, problem.residual, batch, head, first_query);
-  if (problem.residual_low) {
-    store_per_query(problem, residual_low, problem.residual_low, batch, head, first_query);
+  if (first_column == 0) {
+    store_per_query(problem, residual, problem.residual, batch, head, first_query);
+    if (problem.residual_low) {
+      store_per_query(problem, residual_low, problem.residual_low, batch, head, first_query);
+    }
   }
-  store(weighted_values, normalizer, view<T>(problem.out, batch, head, first_query));
+  store(weighted_values, normalizer, view<T>(problem.out, batch, head, first_query, first_column));
 }
 
 }  // namespace jaxkern::attention

@@ -19,6 +19,7 @@ struct Shape {
   static constexpr int kStages = 4;
   static constexpr bool kIsGeneral = true;
   static constexpr bool kStagesBias = false;
+  static constexpr bool kSplitsKeys = false;
 };
 
 struct GradParams : Params {

@@ -18,6 +18,7 @@ BlockLists list_blocks(const Pass& pass, Tiling tiling);
 BlockMap map_blocks(const Pass& pass, Tiling tiling);
 
 void forward_sm90(const Pass& pass);
+void join_splits_sm90(const Pass& pass, const KeySplit& split);
 void forward_sm80(const Pass& pass);
 
 // Writes the statistics and the sinks' gradient, and clears the sums and the ticket counter.

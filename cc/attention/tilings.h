@@ -5,6 +5,9 @@
 
 namespace jaxkern::attention {
 
+// An H100's. The size of a workspace must not depend on the device.
+inline constexpr int kPlannedMultiprocessors = 132;
+
 // The portable kernels pad heads to one of three sizes.
 constexpr int padded_head_size(int size) { return size <= 64 ? 64 : size <= 128 ? 128 : 256; }
 

@@ -6,12 +6,11 @@ namespace {
 // More than one split costs a pass through float32 sums, so only when the tiles alone are too few
 // to load the GPU evenly.
 int count_splits(const Sizes& sizes) {
-  constexpr int64_t kMultiprocessors = 132;  // An H100's. Sizes must not depend on the device.
   const Tiling tiling = hopper_backward_shape(sizes.widest_head()).tiling();
   const int64_t tiles = int64_t{sizes.batch} * sizes.key_heads * tiling.tiles(sizes);
   const int64_t steps = int64_t{sizes.group_size()} * tiling.blocks(sizes);
-  const int64_t to_fill = std::min(kMultiprocessors / tiles, steps / 4);
-  const int64_t to_even_out = std::min(3 * kMultiprocessors / tiles, steps / 32);
+  const int64_t to_fill = std::min(kPlannedMultiprocessors / tiles, steps / 4);
+  const int64_t to_even_out = std::min(3 * kPlannedMultiprocessors / tiles, steps / 32);
   return std::max({to_fill, to_even_out, int64_t{1}});
 }
 
@@ -50,7 +49,13 @@ Workspace::Workspace(const Footprint& footprint, bool on_hopper, void* memory) {
   if (footprint.mask.count || footprint.has_segments) {
     take(list_memory, list_entries = count_list_entries(footprint));
   }
-  if (!footprint.is_backward) return;
+  if (!footprint.is_backward) {
+    if (on_hopper) key_split = KeySplit::largest(sizes);
+    if (key_split.count > 1) {
+      take(key_split.partials, key_split.index(sizes.batch * sizes.heads, 0, 0));
+    }
+    return;
+  }
 
   statistics.slabs = round_up(sizes.queries, Statistics::kLargestTile) / kSlabRows;
   take(statistics.data, size_t(sizes.batch) * sizes.heads * statistics.slabs);

@@ -3,6 +3,7 @@
 
 #include <vector_types.h>
 
+#include "attention/key_split.h"
 #include "attention/tilings.h"
 
 namespace jaxkern::attention {
@@ -51,6 +52,7 @@ struct Workspace {
   MaskBits mask_bits = {};
   int* list_memory = nullptr;
   size_t list_entries = 0;
+  KeySplit key_split;  // For Hopper's forward pass.
   Statistics statistics = {};
 
   // For Hopper's backward pass, unless it must be reproducible.

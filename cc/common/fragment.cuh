@@ -123,6 +123,12 @@ JK_DEVICE void store_if(bool condition, uint4* target, uint4 value) {
       "l"(target), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w));
 }
 
+JK_DEVICE void store_if(bool condition, float4* target, float4 value) {
+  store_if(condition, reinterpret_cast<uint4*>(target),
+           {__float_as_uint(value.x), __float_as_uint(value.y), __float_as_uint(value.z),
+            __float_as_uint(value.w)});
+}
+
 JK_DEVICE void store_if(bool condition, float2* target, float2 value) {
   asm volatile(
       "{\n.reg .pred p;\nsetp.ne.b32 p, %0, 0;\n@p st.global.v2.f32 [%1], {%2, %3};\n}" ::"r"(
