@@ -27,6 +27,9 @@ namespace jaxkern::attention::backward {
 using namespace sm90;
 using Team = Roles<2>;
 
+// The two gradients that a block keeps, and the tiles of scores that are summed into them.
+enum { kOfKeys, kOfValues };
+
 // How two consumers divide a block's products.
 template <class Config>
 struct Division {
@@ -35,14 +38,26 @@ struct Division {
   static constexpr int kQueries = kShape.queries;
 
   // Wide heads leave registers for 64 keys in all. Each consumer then scores half of the queries,
-  // the weights meet in shared memory, and each consumer sums half of the gradients' columns.
+  // the results meet in shared memory, and one sums the keys' gradient and the other the values'.
   static constexpr bool kSharesKeys = kKeys == kWarpgroupRows;
   static constexpr int kScoreColumns = kSharesKeys ? kQueries / 2 : kQueries;
-  static constexpr int kKeyGradColumns = kSharesKeys ? Config::kHeadSize / 2 : Config::kHeadSize;
+  static constexpr int kGradsEach = kSharesKeys ? 1 : 2;
 
   // The query gradient is halved by rows where there are enough, or else by columns.
   static constexpr bool kHalvesQueryRows = kQueries > kWarpgroupRows;
   static constexpr int kQueryGradColumns = kHalvesQueryRows ? kShape.columns : kShape.columns / 2;
+
+  // Products cover whole panels, so the second consumer's may overlap the first's, or the padding.
+  static constexpr int kSecondColumn =
+      round_up(Config::kHeadSize, kPanelColumns) - kQueryGradColumns;
+  static JK_DEVICE bool sends_query_grad(int consumer, int column_of_product) {
+    if (kHalvesQueryRows) return true;
+    constexpr int kMiddle = std::max(Config::kHeadSize / 2, kSecondColumn);
+    const bool first_sends = column_of_product < kMiddle;
+    const bool second_sends =
+        Range{kMiddle, Config::kHeadSize}.contains(kSecondColumn + column_of_product);
+    return first_sends == second_sends || consumer == 0 ? first_sends : second_sends;
+  }
 };
 
 struct Params {
@@ -197,8 +212,7 @@ class Consumer {
     Mailbox<Job>::Position job_at;
     Cursor<1> key_at;
     while ((job_ = shared_.jobs.receive(job_at)).steps > 0) {
-      key_grad_.clear();
-      value_grad_.clear();
+      for_each_grad([](auto& grad, int) { grad.clear(); });
       shared_.key_ring.wait(key_at);
       if constexpr (Config::kIsGeneral) {
         // One copy of the options' code is enough.
@@ -231,16 +245,18 @@ class Consumer {
   using D = Division<Config>;
   using Scores = Fragment<D::kScoreColumns>;
   using PackedScores = PackedFragment<T, D::kScoreColumns>;
-  using KeyGrad = Fragment<D::kKeyGradColumns>;
   using QueryGrad = Fragment<D::kQueryGradColumns>;
 
   // Where this consumer's parts start within the block's tiles.
   JK_DEVICE int key_row() const { return D::kSharesKeys ? 0 : index_ * kWarpgroupRows; }
   JK_DEVICE int score_column() const { return D::kSharesKeys ? index_ * D::kScoreColumns : 0; }
-  JK_DEVICE int key_column() const { return D::kSharesKeys ? index_ * D::kKeyGradColumns : 0; }
   JK_DEVICE int query_row() const { return D::kHalvesQueryRows ? index_ * kWarpgroupRows : 0; }
-  JK_DEVICE int query_column() const {
-    return D::kHalvesQueryRows ? 0 : index_ * D::kQueryGradColumns;
+  JK_DEVICE int query_column() const { return index_ * D::kSecondColumn; }
+
+  template <class Visit>
+  JK_DEVICE void for_each_grad(Visit visit) {
+    visit(grads_[0], D::kSharesKeys ? index_ : kOfKeys);
+    if constexpr (!D::kSharesKeys) visit(grads_[kOfValues], kOfValues);
   }
 
   // What the first half of a step hands to the second.
@@ -264,25 +280,24 @@ class Consumer {
     if constexpr (kHasPrevious) start_query_grad(query_grad);
     if constexpr (D::kSharesKeys) {
       shared_.score_ring.wait(write_at_);
-      const auto& [all_grads, all_weights] = shared_.scores[write_at_.stage];
-      start_adding_product<D::kQueries>(value_grad_, all_weights.rows(),
-                                        out_grads.columns(key_column()));
-      start_adding_product<D::kQueries>(key_grad_, all_grads.rows(), queries.columns(key_column()));
+      start_adding_product<D::kQueries>(grads_[0], shared_.scores[write_at_.stage][index_].rows(),
+                                        (index_ == kOfKeys ? queries : out_grads).columns());
     } else {
-      start_adding_product<D::kQueries>(value_grad_, step.weights, out_grads.columns());
-      start_adding_product<D::kQueries>(key_grad_, step.score_grads, queries.columns());
+      start_adding_product<D::kQueries>(grads_[kOfValues], step.weights, out_grads.columns());
+      start_adding_product<D::kQueries>(grads_[kOfKeys], step.score_grads, queries.columns());
     }
     write_at_.advance();
 
     if constexpr (kHasPrevious) {
-      finish<2>(query_grad);
+      finish<D::kGradsEach>(query_grad);
       send_query_grad(query_grad);
     }
     query_sums_ =
         params_.workspace.query_sums.at(params_.problem.sequence(job_.batch, job_.head),
                                         step.first_query + query_row() + warp_row_, query_column());
     job_.advance();
-    finish<0>(value_grad_, key_grad_);
+    finish<0>();
+    for_each_grad([](auto& grad, int) { pin(grad); });
     shared_.query_ring.release(query_at_);
     query_at_.advance();
   }
@@ -372,8 +387,8 @@ class Consumer {
   JK_DEVICE void share(const PackedScores& score_grads, const PackedScores& weights) {
     Barrier& filled = shared_.score_ring.acquire(write_at_);
     auto& tiles = shared_.scores[write_at_.stage];
-    tiles[0].store(score_grads, key_row() + warp_row_, score_column());
-    if constexpr (D::kSharesKeys) tiles[1].store(weights, warp_row_, score_column());
+    tiles[kOfKeys].store(score_grads, key_row() + warp_row_, score_column());
+    if constexpr (D::kSharesKeys) tiles[kOfValues].store(weights, warp_row_, score_column());
     publish_to_async_units();
     __syncwarp();
     filled.arrive_for_warp();
@@ -381,21 +396,25 @@ class Consumer {
 
   JK_DEVICE void start_query_grad(QueryGrad& query_grad) {
     shared_.score_ring.wait(read_at_);
-    start_product<D::kKeys>(query_grad, shared_.scores[read_at_.stage][0].columns(query_row()),
+    start_product<D::kKeys>(query_grad,
+                            shared_.scores[read_at_.stage][kOfKeys].columns(query_row()),
                             shared_.keys.columns(query_column()));
   }
 
   JK_DEVICE void send_query_grad(const QueryGrad& query_grad) {
     shared_.score_ring.release(read_at_);
     read_at_.advance();
-    add_atomically(query_sums_, query_grad);
+    add_atomically(query_sums_, query_grad,
+                   [&](int column) { return D::sends_query_grad(index_, column); });
   }
 
-  template <int kColumns>
-  static JK_DEVICE void add_atomically(float4* sums, const Fragment<kColumns>& fragment) {
+  template <int kColumns, class IsWanted>
+  static JK_DEVICE void add_atomically(float4* sums, const Fragment<kColumns>& fragment,
+                                       IsWanted is_wanted) {
     if (!sums) return;
 #pragma unroll
     for (int i = 0; i < kColumns / 8; ++i) {
+      if (!is_wanted(8 * i)) continue;
       const float4 v = fragment.vector(i);
       asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums + i * kWarpSize +
                                                                          lane_index()),
@@ -407,19 +426,19 @@ class Consumer {
     const Sizes& sizes = params_.problem.sizes;
     const Workspace& workspace = params_.workspace;
     const int first_key = job_.first_key + key_row() + warp_row_;
-    if (workspace.splits > 1) {
-      const int sequence = job_.batch * sizes.key_heads + job_.key_head;
-      add_atomically(workspace.key_sums.at(sequence, first_key, key_column()), key_grad_);
-      add_atomically(workspace.value_sums.at(sequence, first_key, key_column()), value_grad_);
-      return;
-    }
-    const auto write = [&](const KeyGrad& grad, float factor, const HeadArray& target) {
-      store(grad, {factor, factor},
-            view<T>(target, job_.batch, job_.key_head, first_key, key_column()));
-    };
-    write(key_grad_, job_.scale, params_.gradients.key);
-    write(value_grad_, Config::kIsGeneral ? params_.problem.dropout.gain : 1,
-          params_.gradients.value);
+    for_each_grad([&](const auto& grad, int kind) {
+      const bool is_keys = kind == kOfKeys;
+      if (workspace.splits > 1) {
+        const Sums& sums = is_keys ? workspace.key_sums : workspace.value_sums;
+        add_atomically(sums.at(job_.batch * sizes.key_heads + job_.key_head, first_key), grad,
+                       [](int) { return true; });
+        return;
+      }
+      const float gain = Config::kIsGeneral ? params_.problem.dropout.gain : 1;
+      const float factor = is_keys ? job_.scale : gain;
+      const HeadArray& target = is_keys ? params_.gradients.key : params_.gradients.value;
+      store(grad, {factor, factor}, view<T>(target, job_.batch, job_.key_head, first_key));
+    });
   }
 
   const Params& params_;
@@ -433,7 +452,7 @@ class Consumer {
 
   Job job_;
   float4* query_sums_;  // Where this warp's part of the previous step's query gradient goes.
-  KeyGrad key_grad_, value_grad_;
+  Fragment<Config::kHeadSize> grads_[D::kGradsEach];
 };
 
 template <class Config>

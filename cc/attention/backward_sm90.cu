@@ -10,7 +10,7 @@ struct Shape {
   static constexpr int kHeadSize = kHead;  // Narrower heads are padded with zeros.
   static constexpr bool kIsGeneral = kTier != Tier::kPlain;
   static constexpr bool kStagesBias = kTier == Tier::kStagedBias;
-  static constexpr int kStages = kHead > 128 || (kHead <= 64 && kStagesBias) ? 2 : 3;
+  static constexpr int kStages = kHead > 192 || (kHead <= 64 && kStagesBias) ? 2 : 3;
 };
 
 template <class T>
@@ -29,6 +29,7 @@ void launch_for(const Pass& pass, const Gradients& gradients) {
   if (size <= 64) return run(Shape<T, 64>());
   if (size <= 96) return run(Shape<T, 96>());
   if (size <= 128) return run(Shape<T, 128>());
+  if (size <= 192) return run(Shape<T, 192>());
   return run(Shape<T, 256>());
 }
 
