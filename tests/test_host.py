@@ -18,7 +18,7 @@ pytestmark = [
 @pytest.mark.parametrize(
     ("name", "sources"),
     [
-        ("attention", [CC / "attention" / "workspace.cc"]),
+        ("attention", [CC / "attention" / name for name in ("workspace.cc", "key_split.cc")]),
         ("cache", [CC / "cache" / "workspace.cc"]),
         ("rowwise", [CC / "rowwise" / "plan.cc"]),
     ],

@@ -86,6 +86,34 @@ void check_schedule(int sequences, int tiles, int section) {
   EXPECT(taken == std::vector<int>(sequences, tiles), sequences, tiles, section);
 }
 
+int count_key_splits(int heads, int queries, int keys, Window window = {}) {
+  Problem problem = {};
+  problem.sizes = {1, queries, keys, heads, heads, 128, 128};
+  problem.window = window;
+  problem.query_lengths = {queries};
+  problem.key_lengths = {keys};
+  return KeySplit::largest(problem.sizes).fitted_to(problem, {Rows::kQueries, 128, 128}, 132).count;
+}
+
+void check_key_splits() {
+  const Window causal = {.right = 0};
+  EXPECT(count_key_splits(8, 100, 1 << 16) == 16, 0);
+  EXPECT(count_key_splits(4, 4096, 4096, causal) == 2, 0);
+  EXPECT(count_key_splits(4, 4096, 4096) == 1, 0);
+  EXPECT(count_key_splits(8, 100, 1 << 16, causal) == 1, 0);
+  for (int count = 1; count < 9; ++count) {
+    for (int end = 4; end < 30; ++end) {
+      int next = 3;
+      for (int split = 0; split < count; ++split) {
+        const Range share = KeySplit{.count = count}.share({3, end}, split);
+        EXPECT(share.begin == next && share.begin < end, count, end, split);
+        next = share.end;
+      }
+      EXPECT(next == end, count, end);
+    }
+  }
+}
+
 int main() {
   constexpr int64_t kAny = Window::kUnbounded;
   for (int queries : {1, 4, 5, 13}) {
@@ -105,6 +133,8 @@ int main() {
   for (int sequences = 1; sequences < 12; ++sequences) {
     for (int section = 1; section < 14; ++section) check_schedule(sequences, 5, section);
   }
+
+  check_key_splits();
 
   // Short sequences are padded to one slab of float32 sums, and not to a whole step.
   const Footprint many_short = {true, {4096, 4, 4, 32, 32, 64, 64}, 2, {}, false, false};

@@ -1,0 +1,62 @@
+"""Few queries over many keys, which Hopper's forward pass splits among its multiprocessors."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from attention_trial import check, inputs, run
+from rounding import assert_same
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize(
+    ("T", "S", "D", "E"),
+    [
+        (1, 17_000, 128, 128),
+        (17, 5003, 40, 72),
+        (130, 3000, 192, 128),
+        (65, 2500, 256, 256),
+        (200, 2100, 64, 8),
+    ],
+)
+def test_sizes(implementation, T, S, D, E):
+    dtype = jnp.float16 if D % 16 else jnp.bfloat16
+    check(inputs(T, S, 2, 1, D, E, batch=(1,), dtype=dtype), implementation)
+
+
+def test_causal_tiles_with_fewer_steps_than_splits(implementation):
+    check(inputs(2100, H=1, batch=(1,)), implementation, is_causal=True)
+
+
+def test_lengths_that_leave_splits_empty(implementation):
+    lengths = np.array([4000, 0, 1, 130], np.int32)
+    arrays = inputs(20, 4000, batch=lengths.shape)
+    for name in ("key", "value"):
+        arrays[name][np.arange(4000) >= lengths[:, None]] = np.nan
+    arrays |= {"key_value_seq_lengths": lengths, "sinks": np.float32([9, -np.inf])}
+    check(arrays, implementation)
+
+
+@pytest.mark.parametrize("bias_dtype", [jnp.bfloat16, jnp.float32])
+def test_mask_and_bias(implementation, bias_dtype):
+    rng = np.random.default_rng(0)
+    mask = rng.random((2, 1, 33, 3000)) < 0.5
+    mask[0, ..., 200:2900] = mask[:, :, 1] = False
+    bias = rng.standard_normal((1, 2, 33, 3000))
+    arrays = inputs(33, 3000, D=128) | {"mask": mask, "bias": bias.astype(bias_dtype)}
+    check(arrays, implementation)
+
+
+def test_a_bias_that_swallows_the_scores_weights_all_keys_alike(implementation):
+    arrays = inputs(33, 3000)
+    actual = run(arrays | {"bias": np.float32([[-1e30]])}, implementation=implementation)
+    uniform = run(arrays, scale=0.0, implementation="xla")
+    for name in ("out", "value_grad"):
+        assert_same(actual[name], uniform[name], jnp.bfloat16)
+
+
+def test_dropout_and_a_traced_offset(implementation):
+    arrays = inputs(40, 3000) | {"query_offset": np.array([2960, 700], np.int32)}
+    arrays["dropout_rng"] = np.array([1, 2], np.uint32)
+    check(arrays, implementation, is_causal=True, dropout_rate=0.25, softcap=3.0)
