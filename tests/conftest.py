@@ -4,7 +4,9 @@ import os
 
 # Several test processes share one GPU and the cores, and none of them needs tuned XLA code.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_cpu_parallel_codegen_split_count=1"
+)
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import types
@@ -51,11 +53,11 @@ def attention_path(request, monkeypatch):
 
 
 @pytest.fixture
-def implementation():
+def implementation(request):
     """`"cuda"` where the kernels run, so that no test passes on the reference; else None."""
     gpus = _extension.local_gpus()
     if gpus and _extension.obstacle(gpus) is None:
-        return "cuda"
+        return None if request.node.get_closest_marker("host") else "cuda"
     if os.environ.get("JAXKERN_REQUIRE_GPU") == "1":
         pytest.fail(f"JAXKERN_REQUIRE_GPU=1, but:\n{report()}", pytrace=False)
     return None
@@ -65,7 +67,7 @@ def implementation():
 def _placement(request, implementation):
     if implementation is None and request.node.get_closest_marker("gpu"):
         pytest.skip("needs the kernels and a GPU that runs them")
-    if implementation is None or request.node.get_closest_marker("host"):
+    if implementation is None:
         # This also keeps the suite off a GPU that the kernels do not support.
         with jax.default_device(jax.devices("cpu")[0]):
             yield
@@ -74,10 +76,9 @@ def _placement(request, implementation):
 
 
 @pytest.fixture
-def quick_compiles(request, implementation):
+def quick_compiles(implementation):
     """Halves the time to compile for the CPU, which is nearly all that a small program takes."""
-    on_cpu = implementation is None or request.node.get_closest_marker("host") is not None
-    jax.config.update("jax_disable_most_optimizations", on_cpu)
+    jax.config.update("jax_disable_most_optimizations", implementation is None)
     yield
     jax.config.update("jax_disable_most_optimizations", False)
 

@@ -372,13 +372,15 @@ for _family in ("pointwise", "cache", "quantized"):
     ROWS += importlib.import_module(f"contract_rows_{_family}").ROWS
 
 
-def _marks(row):
-    return () if row.custom_calls else pytest.mark.host
+def _rows(on_gpu):
+    marks = {True: (), False: pytest.mark.host}
+    rows = [pytest.param(x, id=x.name, marks=marks[on_gpu(x)]) for x in ROWS]
+    return pytest.mark.parametrize("row", rows)
 
 
-every_row = pytest.mark.parametrize(
-    "row", [pytest.param(x, id=x.name, marks=_marks(x)) for x in ROWS]
-)
+every_row = _rows(lambda row: bool(row.custom_calls))
+# For rules that ask nothing new of a kernel. These two have an adapter and aliases between them.
+every_row_few_on_gpu = _rows(lambda row: row.name in ("attention", "append_kv"))
 rows_with_kernels = pytest.mark.parametrize(
     "row", [x for x in ROWS if x.custom_calls], ids=lambda row: row.name
 )

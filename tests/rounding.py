@@ -53,9 +53,12 @@ def _errors(name, actual, reference, exact, dtype):
     assert actual.dtype == reference.dtype, name
     actual, reference = np.asarray(actual, float), np.asarray(reference, float)
     finite = np.isfinite(exact.value)
-    for result in (actual, reference):
-        np.testing.assert_array_equal(np.isfinite(result), finite, f"where {name} is finite")
-        np.testing.assert_array_equal(result[~finite], exact.value[~finite], name)
+    if finite.all() and np.isfinite(actual).all() and np.isfinite(reference).all():
+        finite = ...  # Selects the same, without copies.
+    else:
+        for result in (actual, reference):
+            np.testing.assert_array_equal(np.isfinite(result), finite, f"where {name} is finite")
+            np.testing.assert_array_equal(result[~finite], exact.value[~finite], name)
     value = exact.value[finite]
     size = np.maximum(abs(value), exact.terms[finite])
 

@@ -25,7 +25,8 @@ def normal(shape, dtype):
     [
         pytest.param(axes, is_wide, D, id=f"{axes}-{'f32' if is_wide else 'narrow'}-D{D}")
         for i, axes in enumerate(BROADCASTS)
-        for is_wide in (False, True)
+        # Only a bias with a row for each query and a column for each key has kernels by its type.
+        for is_wide in ((False, True) if axes.endswith("TS") else [i.bit_count() % 2 == 1])
         for D in [HEAD_SIZES[(i + is_wide) % 3]]
     ],
 )
@@ -52,8 +53,9 @@ def test_bias_gradient_summed_in_many_parts(implementation, axes):
 
 
 @gpu
-@pytest.mark.parametrize("axes", ["1HTS", "BHTS"])
-@pytest.mark.parametrize(("D", "dtype"), [(64, jnp.bfloat16), (72, jnp.float16)])
+@pytest.mark.parametrize(
+    ("axes", "D", "dtype"), [("1HTS", 64, jnp.bfloat16), ("BHTS", 72, jnp.float16)]
+)
 def test_bias_with_more_tiles_than_multiprocessors(implementation, axes, D, dtype):
     # Each batch entry hides other tiles, and some tiles are hidden from all.
     arrays = inputs(520, 650, 8, 8, D, batch=(4,), dtype=dtype)
@@ -125,7 +127,9 @@ def test_infinite_bias_on_whole_rows_and_tiles(implementation, D):
 
 @gpu
 @pytest.mark.parametrize(
-    ("axes", "D"), [(axes, HEAD_SIZES[i % 3]) for i, axes in enumerate(BROADCASTS)]
+    ("axes", "D"),
+    # This half of the shapes has every combination for any three axes.
+    [(axes, HEAD_SIZES[i % 3]) for i, axes in enumerate(BROADCASTS) if i.bit_count() % 2 == 0],
 )
 def test_mask_shape(implementation, axes, D):
     arrays = inputs(200, 203, 6, 2, D)
@@ -155,14 +159,13 @@ def tile_patterns(T, S):
 
 
 @pytest.mark.parametrize(
-    ("D", "is_causal"),
+    ("over", "D", "is_causal"),
     [
-        pytest.param(D, is_causal, id=f"D{D}-{name}", marks=gpu if D > 64 or is_causal else ())
+        pytest.param(over, D, (D == 128) == (over == "batch"), marks=gpu if i or D > 64 else ())
+        for i, over in enumerate(["batch", "grouped_heads"])
         for D in HEAD_SIZES
-        for is_causal, name in ((False, "full"), (True, "causal"))
     ],
 )
-@pytest.mark.parametrize("over", ["batch", pytest.param("grouped_heads", marks=gpu)])
 def test_mask_with_empty_full_and_mixed_tiles(implementation, over, D, is_causal):
     T, S = (400, 512) if is_causal else (400, 461)
     masks = tile_patterns(T, S)
@@ -175,10 +178,14 @@ def test_mask_with_empty_full_and_mixed_tiles(implementation, over, D, is_causal
 
 @gpu
 @pytest.mark.parametrize(
-    ("D", "axes", "dtype"),
-    [(64, "11TS", jnp.bfloat16), (128, "BHTS", jnp.bfloat16), (64, "1H1S", np.float32)],
+    ("over", "D", "axes", "dtype"),
+    [
+        ("batch", 64, "11TS", jnp.bfloat16),
+        ("heads", 64, "11TS", jnp.bfloat16),
+        ("heads", 128, "BHTS", jnp.bfloat16),
+        ("batch", 64, "1H1S", np.float32),
+    ],
 )
-@pytest.mark.parametrize("over", ["batch", "heads"])
 def test_bias_gradient_under_empty_full_and_mixed_tiles(implementation, over, D, axes, dtype):
     masks = tile_patterns(400, 461)
     if over == "batch":

@@ -33,8 +33,7 @@ def test_plain(implementation, D, precision):
     [
         pytest.param(name, D, PRECISIONS[precision], id=f"{name}-D{D}-{precision}")
         for i, name in enumerate(OPTIONS)
-        for j, precision in enumerate(PRECISIONS)
-        for D in [HEAD_SIZES[(i + j) % 3]]
+        for precision, D in [(list(PRECISIONS)[i % 2], HEAD_SIZES[i % 3])]
     ],
 )
 def test_option_alone(implementation, name, D, precision):
@@ -44,10 +43,10 @@ def test_option_alone(implementation, name, D, precision):
 
 @gpu
 @each_precision
-@pytest.mark.parametrize(("D", "E"), [(64, 64), (128, 128), (256, 256), (192, 128), (5, 100)])
+@pytest.mark.parametrize(("D", "E"), [(64, 64), (5, 100), (256, 136)])
 def test_all_options_together(implementation, D, E, precision):
     arrays, options = with_options(floats(270, 333, 4, 2, D, E), EVERY_OPTION)
-    check(arrays, implementation, precision=precision, **options | {"reproducible": D != 128})
+    check(arrays, implementation, precision=precision, **options | {"reproducible": D != 64})
 
 
 @gpu

@@ -22,6 +22,8 @@ each_kernel = pytest.mark.parametrize("D", HEAD_SIZES, ids="D{}".format)
         pytest.param(name, D, NARROW[dtype], id=f"{name}-D{D}-{dtype}")
         for i, name in enumerate(OPTIONS)
         for j, D in enumerate(HEAD_SIZES)
+        # Each option meets two sizes here, and every size together with the others below.
+        if j != i % 3
         for dtype in [list(NARROW)[(i + j) % 2]]
     ],
 )
@@ -30,12 +32,12 @@ def test_option_alone(implementation, name, D, dtype):
     check(arrays, implementation, **options)
 
 
-@pytest.mark.parametrize("dtype", NARROW)
 @pytest.mark.parametrize(
-    ("D", "E"),
+    ("D", "E", "dtype"),
     [
-        pytest.param(D, E, id=f"D{D}-E{E}", marks=() if D == 64 else gpu)
-        for D, E in [*((D, D) for D in HEAD_SIZES), (192, 128), (5, 100)]
+        *(pytest.param(D, D, x, marks=() if D == 64 else gpu) for D in HEAD_SIZES for x in NARROW),
+        pytest.param(192, 128, "bf16", marks=gpu),
+        pytest.param(5, 100, "f16", marks=gpu),
     ],
 )
 def test_all_options_together(implementation, D, E, dtype):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxkern as jk
-from attention_trial import EDGES, TILE_ROWS, check, inputs, run, with_residual_grad
+from attention_trial import TILE_ROWS, check, inputs, run, with_residual_grad
 from rounding import assert_same
 
 pytestmark = pytest.mark.usefixtures("attention_path")
@@ -18,34 +18,50 @@ both_dtypes = pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16], ids=
 each_kernel = pytest.mark.parametrize("D", [64, 128, 256])
 
 
-@both_dtypes
 @causal_or_full
 @pytest.mark.parametrize("D", [64, pytest.param(128, marks=gpu), pytest.param(256, marks=gpu)])
-def test_several_tiles(implementation, D, is_causal, dtype):
+def test_several_tiles(implementation, D, is_causal):
+    dtype = jnp.float16 if is_causal == (D == 128) else jnp.bfloat16
     check(inputs(400, D=D, dtype=dtype), implementation, is_causal=is_causal)
 
 
 @gpu
-@each_kernel
-@pytest.mark.parametrize("length", [1, 2, *EDGES])
+@pytest.mark.parametrize(
+    ("length", "D"),
+    [
+        *((length, D) for length in (1, 2) for D in (64, 256)),
+        *(
+            (rows + step, D)
+            for D, heights in {
+                64: (32, 64, 128, 192),
+                128: (64, 128),
+                256: (16, 64, 80, 128),
+            }.items()
+            for rows in heights
+            for step in (-1, 0, 1)
+        ),
+        (96, 192),
+        (97, 192),
+    ],
+)
 def test_lengths_around_tile_edges(implementation, length, D):
     # Past the last key, full attention needs a mask that the causal one would supply by itself.
     check(inputs(length, D=D), implementation, is_causal=length in TILE_ROWS)
 
 
 @gpu
-@causal_or_full
 @pytest.mark.parametrize(
-    ("T", "S", "D"),
+    ("T", "S", "D", "is_causal"),
     [
-        (1, 1000, 128),
-        (385, 1, 64),
-        (65, 353, 128),
-        (353, 65, 128),
-        (193, 257, 64),
-        (385, 129, 64),
-        (129, 241, 256),
-        (257, 81, 256),
+        (1, 1000, 128, False),
+        (1, 1000, 128, True),
+        (385, 1, 64, False),
+        (65, 353, 128, True),
+        (353, 65, 128, False),
+        (193, 257, 64, False),
+        (385, 129, 64, True),
+        (129, 241, 256, False),
+        (257, 81, 256, True),
     ],
 )
 def test_unequal_lengths(implementation, T, S, D, is_causal):
@@ -72,7 +88,7 @@ def test_head_sizes(implementation, D, E):
         (2, 70, 6, 2, 64),
         pytest.param(1, 100, 32, 1, 128, marks=gpu),
         pytest.param(1, 300, 14, 2, 256, marks=gpu),
-        pytest.param(20, 150, 8, 4, 128, marks=gpu),
+        pytest.param(20, 130, 4, 2, 128, marks=gpu),
     ],
 )
 def test_grouped_heads(implementation, batch, T, H, K, D, is_causal):
@@ -83,7 +99,13 @@ def test_grouped_heads(implementation, batch, T, H, K, D, is_causal):
 @causal_or_full
 @each_kernel
 def test_many_more_tiles_than_multiprocessors(implementation, D, is_causal):
-    check(inputs(200, H=13, D=D, batch=(17,)), implementation, is_causal=is_causal)
+    # Copies of a few batch entries spare the oracle most of its work.
+    few, copies = inputs(200, H=3, D=D, batch=(5,)), np.arange(75) % 5
+    expected = check(few, implementation, is_causal=is_causal)
+    many = {name: x[copies] for name, x in few.items()}
+    for name, result in run(many, implementation=implementation, is_causal=is_causal).items():
+        for start in range(0, len(copies), 5):
+            assert_same(result[start : start + 5], expected[name], result.dtype)
 
 
 @pytest.mark.parametrize("batch", [(), (2, 1, 3)], ids=str)

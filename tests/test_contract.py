@@ -10,10 +10,10 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 
 import jaxkern as jk
-from contract_rows import both_passes, every_row
+from contract_rows import both_passes, every_row, every_row_few_on_gpu
 from rounding import ENOUGH_ELEMENTS, EXACT_ROUNDING, assert_as_accurate, assert_same
 
-pytestmark = [every_row, pytest.mark.usefixtures("quick_compiles")]
+pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 
 @functools.cache
@@ -52,29 +52,27 @@ def check_second_derivative(row, implementation, differentiate):
     assert_as_accurate(run(implementation, draws), reference, exact)
 
 
-def test_gradients_have_their_arguments_types(row, implementation):
+@every_row
+def test_agrees_with_differentiating_the_reference(row, implementation):
     arguments = row.arguments()
     results, grads = plain(row, implementation)(*arguments)
     assert results[0].dtype == (row.result_dtype or row.dtype)
     for argument, grad in zip(arguments, grads, strict=True):
         assert (grad.shape, grad.dtype) == (argument.shape, argument.dtype)
         assert np.any(grad)
-
-
-def test_agrees_with_differentiating_the_reference(row, implementation):
-    arguments = row.arguments()
-    results, grads = plain(row, implementation)(*arguments)
     with jax.default_device(jax.devices("cpu")[0]):
         expected = jax.device_get(plain(row, "xla")(*arguments))
     assert_same((results, grads), expected, row.dtype)
 
 
+@every_row_few_on_gpu
 def test_eager_on_numpy_arrays(row, implementation):
     arguments = row.arguments()
     actual = both_passes(row.bound(implementation))(*arguments)
     assert_same(actual, plain(row, implementation)(*arguments), row.dtype)
 
 
+@every_row_few_on_gpu
 def test_with_jit_disabled(row, implementation):
     arguments = row.arguments()
     with jax.disable_jit():
@@ -82,6 +80,7 @@ def test_with_jit_disabled(row, implementation):
     assert_same(actual, plain(row, implementation)(*arguments)[0], row.dtype)
 
 
+@every_row
 def test_gradient_of_one_argument_alone(row, implementation):
     arguments, function = row.arguments(), row.bound(implementation)
     _, grads = plain(row, implementation)(*arguments)
@@ -95,11 +94,13 @@ def test_gradient_of_one_argument_alone(row, implementation):
     assert_same(tuple(x[0] for x in again), grads, row.dtype)
 
 
+@every_row
 def test_vmap_over_subsets_of_the_arguments(row, implementation):
     entries = [row.arguments(seed) for seed in range(3)]
     count = len(row.shapes)
     # Every subset of the first three, and the other arguments together.
     subsets = [set(x) for n in (1, 2, 3) for x in itertools.combinations(range(min(count, 3)), n)]
+    functions, given, expected = [], [], []
     for mapped in filter(None, [*subsets, set(range(3, count))]):
         calls = [[(x if i in mapped else entries[0])[i] for i in range(count)] for x in entries]
         axes = [-1 if i in mapped else None for i in range(count)]
@@ -107,10 +108,15 @@ def test_vmap_over_subsets_of_the_arguments(row, implementation):
             column[0] if axis is None else np.stack(column, axis)
             for column, axis in zip(zip(*calls, strict=True), axes, strict=True)
         ]
-        actual = jax.jit(jax.vmap(both_passes(row.bound(implementation)), axes))(*arguments)
-        assert_same(actual, stack([plain(row, implementation)(*x) for x in calls]), row.dtype)
+        functions.append(jax.vmap(both_passes(row.bound(implementation)), axes))
+        given.append(arguments)
+        expected.append(stack([plain(row, implementation)(*x) for x in calls]))
+    # One program compiles faster than several.
+    actual = jax.jit(lambda given: [f(*x) for f, x in zip(functions, given, strict=True)])(given)
+    assert_same(actual, expected, row.dtype)
 
 
+@every_row_few_on_gpu
 def test_vmap_over_the_cotangent_alone(row, implementation):
     results, vjp = jax.vjp(row.bound(implementation), *row.arguments())
     rng = np.random.default_rng(1)
@@ -121,6 +127,7 @@ def test_vmap_over_the_cotangent_alone(row, implementation):
     assert_same(jax.vmap(vjp)(stack(cotangents)), expected, row.dtype)
 
 
+@every_row
 def test_gradient_through_nested_vmaps_sums_shared_arguments(row, implementation):
     rest = row.arguments()[1:]
     firsts = [row.arguments(seed)[0] for seed in range(4)]
@@ -132,6 +139,7 @@ def test_gradient_through_nested_vmaps_sums_shared_arguments(row, implementation
     assert_same(grads[1:], expected, row.dtype)
 
 
+@every_row_few_on_gpu
 def test_vmap_over_nothing(row, implementation):
     arguments = row.arguments()
     empty = [np.zeros((0, *x.shape), x.dtype) for x in arguments]
@@ -140,6 +148,7 @@ def test_vmap_over_nothing(row, implementation):
     assert jax.tree.map(np.shape, actual) == jax.tree.map(lambda x: (0, *x.shape), expected)
 
 
+@every_row_few_on_gpu
 def test_checkpoint_inside_scan(row, implementation):
     entries = [row.arguments(seed) for seed in range(3)]
     step = jax.checkpoint(row.bound(implementation))
@@ -151,6 +160,7 @@ def test_checkpoint_inside_scan(row, implementation):
     assert_same(actual, stack([plain(row, implementation)(*x) for x in entries]), row.dtype)
 
 
+@every_row_few_on_gpu
 def test_gradient_of_a_gradient(row, implementation):
     every = tuple(range(len(row.shapes)))
     check_second_derivative(
@@ -158,12 +168,14 @@ def test_gradient_of_a_gradient(row, implementation):
     )
 
 
+@every_row_few_on_gpu
 def test_hessian(row, implementation):
     last = len(row.shapes) - 1
     check_second_derivative(row, implementation, lambda loss: jax.hessian(loss, last))
 
 
 @pytest.mark.host
+@every_row
 def test_forward_mode_under_xla(row):
     loss, last = loss_of(row.bound("xla")), len(row.shapes) - 1
     forward, reverse = (jax.jit(x(loss, last))(*row.arguments()) for x in (jax.jacfwd, jax.grad))
@@ -172,6 +184,7 @@ def test_forward_mode_under_xla(row):
 
 
 @pytest.mark.parametrize("kind", ["auto", "explicit", "manual"])
+@every_row_few_on_gpu
 def test_mesh_of_one_device(row, implementation, kind):
     arguments = row.arguments()
     expected = plain(row, implementation)(*arguments)
@@ -187,6 +200,7 @@ def test_mesh_of_one_device(row, implementation, kind):
     assert_same(actual, expected, row.dtype)
 
 
+@every_row_few_on_gpu
 def test_export_and_run(row, implementation):
     arguments, function = row.arguments(), plain(row, implementation)
     platform = "cuda" if implementation and row.custom_calls else "cpu"
@@ -194,12 +208,14 @@ def test_export_and_run(row, implementation):
     assert_same(export(*arguments).call(*arguments), function(*arguments), row.dtype)
 
 
+@every_row_few_on_gpu
 def test_unknown_implementation_is_refused(row):
     with pytest.raises(ValueError, match='must be None, "cuda" or "xla", but got \'cudnn\''):
         jax.eval_shape(functools.partial(row.function, implementation="cudnn"), *row.arguments())
 
 
 @pytest.mark.parametrize("reference", [False, True], ids=["paired", "xla"])
+@every_row_few_on_gpu
 def test_strict_dtype_and_rank_promotion(row, implementation, reference):
     implementation = "xla" if reference else implementation
     arguments = row.arguments()

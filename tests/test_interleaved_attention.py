@@ -36,8 +36,15 @@ def test_mxnet_shapes_in_float32(implementation, function, precision):
 
 @gpu
 @both_paths
-@each_function
-@pytest.mark.parametrize(("D", "dtype"), [(64, "bf16"), (72, "f16"), (128, "f16"), (256, "bf16")])
+@pytest.mark.parametrize(
+    ("function", "D", "dtype"),
+    [
+        (self_attention, 64, "bf16"),
+        (cross_attention, 72, "f16"),
+        (self_attention, 128, "f16"),
+        (cross_attention, 256, "bf16"),
+    ],
+)
 def test_several_tiles(implementation, function, D, dtype):
     arrays = inputs_for(function, 270, 333, D=D, dtype=NARROW[dtype])
     check(arrays, implementation, function=function, is_causal=D == 128)

@@ -132,8 +132,8 @@ def test_tile_edges(function, dtype, T, S, D, implementation):
 @pytest.mark.gpu
 @every_function
 @every_arithmetic
-@pytest.mark.parametrize(("T", "S", "D"), [(200, 264, 64), (131, 197, 81)])
-def test_several_tiles(function, dtype, precision, T, S, D, implementation):
+def test_several_tiles(function, dtype, precision, implementation):
+    T, S, D = (200, 264, 64) if function.startswith("self") else (131, 197, 81)
     check(function, implementation, dtype, precision, T=T, S=S, D=D, H=2)
 
 

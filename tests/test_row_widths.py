@@ -12,8 +12,10 @@ from rounding import Exact, assert_same
 from row_trial import FLOATS, NORMS, WEIGHTS
 
 FUNCTIONS = (*NORMS, "softmax", "log_softmax", "attention_softmax", "cross_entropy")
-# More elements than all resident threads hold, and for the narrowest rows more rows than threads.
+# A norm's backward pass loops once there are more elements, or rows, than resident threads hold.
 MANY_ELEMENTS, MOST_ROWS = 12 * 2**20, 600_000
+# The other plans stop changing once there are more rows than multiprocessors.
+ENOUGH_ROWS = 200
 # From here on a row may be spread over a cluster.
 WIDE = 2**12
 
@@ -56,7 +58,8 @@ def around(function, powers):
 
 def repeated(case):
     main = next(iter(case.arrays.values()))
-    count = min(MANY_ELEMENTS // main.size, MOST_ROWS // main.shape[-2]) + 1
+    rows = MOST_ROWS if case.function in NORMS else ENOUGH_ROWS
+    count = min(MANY_ELEMENTS // main.size, rows // main.shape[-2]) + 1
     shared = (*WEIGHTS, "where", "mask", "alibi_slopes")
     arrays = {x: y if x in shared else y.repeat(count, 0) for x, y in case.arrays.items()}
     return dataclasses.replace(case, arrays=arrays)
@@ -82,9 +85,10 @@ def assert_repeats(case, actual, reference, exact):
     trial.assert_results(case, actual, reference, exact)
 
 
-def check_few_and_many(cases, implementation, monkeypatch):
+def check_few_and_many(cases, grown, implementation, monkeypatch):
+    """Runs each case with few rows, and those at the indices `grown` with many too."""
     references, oracles = trial.run_on_cpu(cases), [case.exact() for case in cases]
-    many = [repeated(case) for case in cases]
+    many = [repeated(cases[i]) for i in grown]
     is_wide = max(x.shape[-1] for x in cases[-1].arrays.values()) > WIDE
     for portable in ("0", "1") if is_wide else ("0",):
         if portable == "1":
@@ -92,15 +96,21 @@ def check_few_and_many(cases, implementation, monkeypatch):
         results = trial.run(cases + many, implementation)
         for i, case in enumerate(cases):
             trial.assert_results(case, results[i], references[i], oracles[i])
-            assert_repeats(case, results[len(cases) + i], references[i], oracles[i])
+        for i, actual in zip(grown, results[len(cases) :], strict=True):
+            assert_repeats(cases[i], actual, references[i], oracles[i])
 
 
-# The widest rows are costly to check, so functions that share a kernel take turns there.
+# Functions that share a kernel take turns, and more so at the widest rows, which are costly.
+TURNS = [
+    ("layer_norm", "add_rms_norm", "softmax", "attention_softmax", "cross_entropy"),
+    ("rms_norm", "add_layer_norm", "log_softmax", "attention_softmax", "cross_entropy"),
+]
 SWEEP = [
-    *itertools.product(("rms_norm", "log_softmax", "cross_entropy"), [(20,)]),
-    *itertools.product(("layer_norm", "add_rms_norm", *FUNCTIONS[4:]), [(19,)]),
-    *itertools.product(("rms_norm", "add_layer_norm", *FUNCTIONS[4:]), [(18,)]),
-    *itertools.product(FUNCTIONS, [(16, 17), (14, 15), (12, 13), (9, 10, 11), (6, 7, 8), range(6)]),
+    *itertools.product(("rms_norm", "log_softmax"), [(20,)]),
+    *itertools.product(("layer_norm", "attention_softmax", "cross_entropy"), [(19,)]),
+    *itertools.product(("add_layer_norm", "softmax"), [(18,)]),
+    *itertools.product(TURNS[0], [(16, 17), (12, 13), (6, 7, 8)]),
+    *itertools.product(TURNS[1], [(14, 15), (9, 10, 11), range(6)]),
 ]
 
 
@@ -109,7 +119,10 @@ SWEEP = [
     ("function", "powers"), SWEEP, ids=[f"{x}-to_{2 ** powers[-1]}" for x, powers in SWEEP]
 )
 def test_around_powers_of_two(implementation, monkeypatch, function, powers):
-    check_few_and_many(around(function, powers), implementation, monkeypatch)
+    cases = around(function, powers)
+    # A step of three meets each kind of width in turn, and two norms meet different cases.
+    first, step = FUNCTIONS.index(function) % 3, 3 if function in NORMS or powers[0] > 11 else 1
+    check_few_and_many(cases, range(first % step, len(cases), step), implementation, monkeypatch)
 
 
 @pytest.mark.gpu
@@ -125,13 +138,16 @@ def test_every_dtype(implementation, function):
     # DeepSpeed's widths, and two odd ones.
     widths = (33, 384, 512, 1232, 4096, 4099, 14432)
     cases = [make(function, x, dtype, i) for i, x in enumerate(widths) for dtype in FLOATS]
-    # The reference is the same at every width.
-    trial.check(cases if implementation else cases[::5], implementation)
+    # Functions that share a kernel take turns, and the reference is the same at every width.
+    step = 3 if implementation else 5
+    trial.check(cases[FUNCTIONS.index(function) % step :: step], implementation)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("function", ["softmax", "log_softmax"])
-@pytest.mark.parametrize("inner", [2, 3, 8, 100, 1024])
+@pytest.mark.parametrize(
+    ("function", "inner"),
+    [*(("softmax", x) for x in (2, 8, 100)), *(("log_softmax", x) for x in (3, 100, 1024))],
+)
 def test_strided(implementation, function, inner):
     shapes = [(3, 1), (5, 2), (3, 21), (2, 64), (2, 257), (1, 1025), (1, 2**20 // inner + 1)]
     shapes.append((2**19 // inner + 1, 3))
