@@ -115,14 +115,21 @@ def test_each_option_alone_and_all_together(mode):
 @modes("auto", "manual")
 @pytest.mark.parametrize("chosen", [None, "xla"])
 def test_bad_labels_padding_and_dirty_ignored_rows(mode, chosen):
-    cases = [awkward(F32), awkward(BF16, **OPTIONS)]
-    if chosen is None:
-        # Smoothing over padding gives an infinite loss, which JAX's own derivative cannot follow.
-        cases.append(awkward(F32, label_smoothing=0.1))
+    # Smoothing over padding gives an infinite loss, but a finite gradient.
+    cases = [awkward(F32), awkward(BF16, **OPTIONS), awkward(F32, label_smoothing=0.1)]
     for results in check(cases, mode, chosen):
         for result in results.values():
             assert np.isnan(result[[0, 1, 4, 5]]).all()
             assert not result[2:4].any()
+
+
+@modes("explicit", "manual")
+def test_smoothing_gives_a_piece_of_padding_its_gradient(mode):
+    case = cross_entropy((8, 12), F32, label_smoothing=0.3).given(labels=np.arange(8))
+    case.arrays["logits"][:, 9:] = -np.inf
+    (results,) = check([case], mode, "xla")
+    expected = np.repeat(-0.3 / 12 * case.arrays["out_grad"][:, None], 3, axis=1)
+    assert_same(results["logits_grad"][:, 9:], expected, F32)
 
 
 @modes()

@@ -20,6 +20,15 @@ from jaxkern.reference.rows import Arrays
 _IGNORED = -1
 
 
+@jax.custom_jvp
+def _cleared(x: jax.Array, where: jax.Array) -> jax.Array:
+    """Zeros in place of the NaN of `-inf - -inf`, whose derivative is right and stays."""
+    return jnp.where(where, 0, x)
+
+
+_cleared.defjvp(lambda primals, tangents: (_cleared(*primals), tangents[0]))
+
+
 class _Piece:
     """What each row's label means to one device."""
 
@@ -84,7 +93,7 @@ class Passes:
         if smoothing < 1:
             loss += (1 - smoothing) * jnp.where(piece.owns_label, maximum - piece.picked, 0)
         if smoothing:
-            mean = jnp.where(hidden, 0, own["log_sum"] - own["loss"]) + shift
+            mean = _cleared(own["log_sum"] - own["loss"], hidden) + shift
             loss -= smoothing / piece.devices * mean
 
         results = {"loss": piece.by_label(loss), "maximum": maximum, "log_sum": log_sum}
