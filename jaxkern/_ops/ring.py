@@ -64,10 +64,20 @@ def add(total: Arrays, part: Arrays) -> Arrays:
     return {name: x + part[name].astype(x.dtype) for name, x in total.items()}
 
 
+def zeros_like(arrays: Arrays) -> Arrays:
+    return {name: jnp.zeros_like(x) for name, x in arrays.items()}
+
+
 def circulate(
-    ring: Ring, piece: Arrays, visit: Visit, combine: Callable[[Arrays, Arrays], Arrays]
+    ring: Ring,
+    piece: Arrays,
+    visit: Visit,
+    combine: Callable[[Arrays, Arrays], Arrays],
+    empty_like: Callable[[Arrays], Arrays],
 ) -> tuple[Arrays, Arrays]:
     """Visits each piece that this device's queries can see.
+
+    `combine` joins the results that stay here. For a hidden piece it gets `empty_like` of them.
 
     Returns what stayed here, combined, and the sum of what all devices found for this device's
     piece. Both are in float32 or wider. No visit waits for a transfer of its own step.
@@ -80,11 +90,7 @@ def circulate(
     device = jax.lax.axis_index(ring.axis_name)
 
     def nothing() -> tuple[Arrays, Arrays]:
-        kept, carried = jax.tree.map(jnp.zeros_like, own)
-        if "residual" in kept:
-            # The log of an empty sum.
-            kept["residual"] -= jnp.inf
-        return kept, carried
+        return empty_like(own[0]), zeros_like(own[1])
 
     def step(held: Arrays, totals: Any, direction: int, hop: Any) -> tuple[Arrays, Arrays]:
         offset = ring.offset(device, (device - direction * hop) % ring.size)

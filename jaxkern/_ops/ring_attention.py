@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from typing import Any, Literal, overload
 
 import jax
+import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxkern._mechanism import pairing, primitive
@@ -13,7 +14,7 @@ from jaxkern._mechanism.declaration import Arrays, Call, Implementation
 from jaxkern._ops import arguments, attention_buffers, attention_call
 from jaxkern._ops import attention_arguments as check
 from jaxkern._ops.attention import ATTENTION
-from jaxkern._ops.ring import Ring, add, circulate
+from jaxkern._ops.ring import Ring, add, circulate, zeros_like
 from jaxkern.reference import attention, merge
 from jaxkern.reference import ring_attention as reference
 from jaxkern.reference.rows import wide_dtype
@@ -189,6 +190,11 @@ def _merge(total: Arrays, part: Arrays) -> Arrays:
     return merge.forward(sides, None)
 
 
+def _over_no_keys(like: Arrays) -> Arrays:
+    zeros = zeros_like(like)
+    return zeros | {"residual": zeros["residual"] - jnp.inf}
+
+
 def _attend(ring: Ring, implementation: Implementation, operands: Arrays) -> Arrays:
     dtype, run = operands["query"].dtype, primitive.bind
     if implementation == "xla":
@@ -202,7 +208,7 @@ def _attend(ring: Ring, implementation: Implementation, operands: Arrays) -> Arr
         call, arrays = _block(ring, implementation, arrays, offset)
         return dict(zip(_RESULTS, run(call, *arrays.values()), strict=True)), {}
 
-    results, _ = circulate(ring, _piece(operands), visit, _merge)
+    results, _ = circulate(ring, _piece(operands), visit, _merge, _over_no_keys)
     return results | {"out": results["out"].astype(dtype)}
 
 
@@ -228,7 +234,7 @@ def _backward(
         grads = {name: x for name, x in call.named(found).items() if x is not None}
         return {name: x for name, x in grads.items() if name not in piece}, _piece(grads)
 
-    kept, returned = circulate(ring, _piece(operands), visit, add)
+    kept, returned = circulate(ring, _piece(operands), visit, add, zeros_like)
     grads = {name: x.astype(operands[name].dtype) for name, x in (kept | returned).items()}
     return ({name: grads.get(name) for name in operands},)
 
