@@ -146,7 +146,7 @@ def linear_cross_entropy(
         z_loss: The weight of the squared log of the softmax denominator.
         softcap: Turns a logit `s` into `softcap * tanh(s / softcap)`.
         chunk_size: Tokens per chunk on each device. By default a quarter of them, kept between
-            1,024 and 2,048, or 4,096 with gradients.
+            1,024 and 2,048. With gradients, a wider `D` takes the place of 2,048, up to 4,096.
         precision: For float32 products, as in `jnp.dot`.
         axis_name: Inside `shard_map`, the mesh axes that split `V` in `weight` and `bias`. Their
             devices hold the same tokens and labels, which count over all classes.

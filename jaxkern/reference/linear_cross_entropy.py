@@ -23,8 +23,8 @@ from jaxkern.reference.rows import Arrays
 Step = Callable[[Arrays], tuple[Arrays, Arrays]]
 
 # Each chunk reads the weight, and with gradients also rewrites the weight's float32 gradient.
-# These many tokens hide that traffic behind the products.
-_FORWARD_CHUNK, _BACKWARD_CHUNK, _SMALLEST_CHUNK = 2048, 4096, 1024
+# Larger chunks hide more of that traffic behind the products.
+_SMALLEST_CHUNK, _USUAL_CHUNK, _LARGEST_CHUNK = 1024, 2048, 4096
 _CHUNK_STEP = 256
 
 # The largest cotangent is brought to this, which keeps probabilities down to 6e-8 in float16's
@@ -50,13 +50,15 @@ def forward(operands: Arrays, options: Options, loss_pass: LossPass) -> Arrays:
         results = loss_pass({"logits": logits, "labels": chunk["labels"]}, options.loss)
         return {"loss": results["loss"]}, {}
 
-    results, _ = _over_chunks(step, tokens, options.chunk_size, _FORWARD_CHUNK)
+    results, _ = _over_chunks(step, tokens, options.chunk_size, _USUAL_CHUNK)
     return {"loss": results["loss"].reshape(operands["labels"].shape)}
 
 
 def backward(operands: Arrays, options: Options, loss_pass: LossPass) -> Arrays:
     """The gradients, summed over the tokens, and the loss, which comes with them for free."""
     tokens, shared = _flatten(operands, options)
+    # XLA would otherwise keep the forward pass's last chunk of logits until this pass.
+    tokens["x"] = jax.lax.optimization_barrier(tokens["x"])
     weight = shared["weight"]
     wide = rows.wide_dtype(weight)
     unit: jax.Array | int = 1
@@ -80,7 +82,7 @@ def backward(operands: Arrays, options: Options, loss_pass: LossPass) -> Arrays:
         x_grad = product("...nv,...vd->...nd", logits_grad, weight)
         return {"loss": results["loss"], "x_grad": x_grad}, sums
 
-    per_token, sums = _over_chunks(step, tokens, options.chunk_size, _BACKWARD_CHUNK)
+    per_token, sums = _over_chunks(step, tokens, options.chunk_size, _largest_chunk(weight))
     mapped = tokens["labels"].ndim - 1
     grads = {"x_grad": per_token["x_grad"].reshape(operands["x"].shape)} | {
         name: x.reshape(*x.shape[:mapped], *(1,) * options.token_axes, *x.shape[mapped:])
@@ -125,6 +127,15 @@ def _float16_unit(tokens: Arrays, options: Options) -> jax.Array:
     counts = jnp.isfinite(size) & (tokens["labels"] != options.loss.ignore_index)
     unit = jnp.where(counts, size, 0).max(-1, keepdims=True, initial=0) / _FLOAT16_COTANGENT
     return jnp.where(unit >= jnp.finfo(unit.dtype).tiny, unit, 1)
+
+
+def _largest_chunk(weight: jax.Array) -> int:
+    """With gradients. The logits of `D` tokens have the weight's size, so XLA can keep them in the
+    buffer that its gradient fills only afterwards."""
+    width = weight.shape[-1]
+    if jax.export.is_symbolic_dim(width):
+        return _USUAL_CHUNK
+    return min(max(width // _CHUNK_STEP * _CHUNK_STEP, _USUAL_CHUNK), _LARGEST_CHUNK)
 
 
 def _over_chunks(
