@@ -4,7 +4,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from jaxkern import inference, interleaved
+from jaxkern import _jax_version, inference, interleaved  # noqa: F401  (the first checks jax)
 from jaxkern._mechanism.dispatch import FallbackWarning
 from jaxkern._mechanism.primitive import export_checks
 from jaxkern._ops.activation import bias_activation, gated_activation

@@ -6,8 +6,14 @@ from typing import Any
 
 import jax
 
+from jaxkern import _plugins
+
 _MODULE = "jaxkern._kernels"
 _OLDEST_CAPABILITY = 8.0
+_NEWEST_COMPILED_CAPABILITY = 9.0
+_OLDEST_TOOLKIT = 12080
+# Older drivers cannot unpack the compressed kernels.
+_OLDEST_DRIVER = 12040
 
 
 def _load() -> tuple[Any, str | None]:
@@ -22,6 +28,9 @@ def _load() -> tuple[Any, str | None]:
         )
     except ImportError as error:
         return None, f"jaxkern's CUDA kernels failed to load ({error}). Reinstall jaxkern"
+    # A plugin older than the handlers' headers may fail to start at all once it has them.
+    if cause := _plugins.why_outdated():
+        return None, cause
     # JAX holds these until its CUDA plugin loads, so no back end starts here.
     for name, handler in module.handlers().items():
         jax.ffi.register_ffi_target(name, handler, platform="CUDA")
@@ -57,11 +66,35 @@ def obstacle(gpus: Sequence[Any]) -> str | None:
                 f"{gpu.device_kind} has {gpu.compute_capability}. Use an Ampere GPU such as the "
                 "A100, or a later one"
             )
-    # A driver runs code from any toolkit of its own major version.
-    if gpus and kernels.driver_version() // 1000 < kernels.cuda_version // 1000:
-        return (
-            f"the kernels were built with CUDA {format_cuda_version(kernels.cuda_version)}, but "
-            f"the driver supports only CUDA {format_cuda_version(kernels.driver_version())}. "
-            "Update the driver, or rebuild jaxkern with an older nvcc on PATH"
-        )
-    return None
+    return _old_driver(gpus) if gpus else None
+
+
+def local_obstacles() -> list[str]:
+    """All that keeps the kernels from running on this machine, each with its fix."""
+    if gpus := local_gpus():
+        causes = [obstacle(gpus)]
+    elif kernels is None:
+        causes = [load_failure, _plugins.why_no_gpu(0)]
+    else:
+        driver = kernels.driver_version()
+        causes = [_plugins.why_no_gpu(driver), _old_driver(gpus) if driver else None]
+    return [cause for cause in causes if cause]
+
+
+def _old_driver(gpus: Sequence[Any]) -> str | None:
+    driver, toolkit = kernels.driver_version(), kernels.cuda_version
+    # A driver runs machine code from any toolkit of its own major version, but compiles no PTX
+    # from a toolkit newer than itself.
+    needs_ptx = any(float(gpu.compute_capability) > _NEWEST_COMPILED_CAPABILITY for gpu in gpus)
+    needed = toolkit if needs_ptx else max(toolkit // 1000 * 1000, _OLDEST_DRIVER)
+    if driver >= needed:
+        return None
+    can_rebuild = driver >= (_OLDEST_TOOLKIT if needs_ptx else _OLDEST_DRIVER)
+    return (
+        f"these kernels need a driver for CUDA {format_cuda_version(needed)} or later, but the "
+        f"driver supports only CUDA {format_cuda_version(driver)}. Update the driver"
+    ) + (
+        f", or rebuild jaxkern with nvcc {format_cuda_version(_OLDEST_TOOLKIT)} on PATH"
+        if can_rebuild
+        else ""
+    )

@@ -4,35 +4,45 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
-from jax._src import core, dispatch, sharding_impls
-from jax._src.interpreters import mlir, partial_eval
-from jax._src.lax import lax
 from jax.extend.core import Primitive
+from jax.interpreters import mlir
 from jax.sharding import Mesh, PartitionSpec
 
-apply_primitive = dispatch.apply_primitive
-canonicalize_precision = lax.canonicalize_precision
+from jaxkern._jax_version import NEWEST_TESTED
+
+try:
+    from jax._src.core import auto_insert_reshard, get_axis_env
+    from jax._src.dispatch import apply_primitive as apply_primitive
+    from jax._src.dispatch import prim_requires_devices_during_lowering
+    from jax._src.interpreters.partial_eval import dce_rules
+    from jax._src.lax.lax import canonicalize_precision as canonicalize_precision
+    from jax._src.sharding_impls import ShardingContext, parse_flatten_op_sharding
+except ImportError as error:
+    raise ImportError(
+        f"This jaxkern does not work with jax {jax.__version__} ({error}). Upgrade jaxkern, or go "
+        f'back to the newest jax that it was tested with: pip install "jax=={NEWEST_TESTED}"'
+    ) from None
 
 
 def match_varying_axes(arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
     """Inside `shard_map`, casts each array to vary over every mesh axis that any of them does."""
-    return core.auto_insert_reshard(*arrays)
+    return auto_insert_reshard(*arrays)
 
 
 def vmapped_mesh_axes() -> frozenset[str]:
     """The Explicit mesh axes that split the axis of an enclosing `vmap`."""
-    return frozenset(core.get_axis_env().explicit_mesh_axis_names)
+    return frozenset(get_axis_env().explicit_mesh_axis_names)
 
 
 def require_devices_during_lowering(primitive: Primitive) -> None:
     """Lets the primitive's lowering use `custom_partitioning`."""
-    dispatch.prim_requires_devices_during_lowering.add(primitive)
+    prim_requires_devices_during_lowering.add(primitive)
 
 
 def define_dead_code_rule(primitive: Primitive, rule: Callable[[list[bool], Any], Any]) -> None:
     """Sets a rule from the used results and the equation to the used operands and a new one."""
     # Newer releases pass one more argument between the two.
-    partial_eval.dce_rules[primitive] = lambda *arguments: rule(arguments[0], arguments[-1])
+    dce_rules[primitive] = lambda *arguments: rule(arguments[0], arguments[-1])
 
 
 def lowering_devices(ctx: mlir.LoweringRuleContext) -> Sequence[Any]:
@@ -52,7 +62,7 @@ def is_first_in_program(ctx: mlir.LoweringRuleContext, event: Hashable) -> bool:
 def compiler_partitions(ctx: mlir.LoweringRuleContext) -> bool:
     """Whether this is a program for several devices, outside any `shard_map`."""
     context = ctx.module_context.axis_context
-    return isinstance(context, sharding_impls.ShardingContext) and context.num_devices > 1
+    return isinstance(context, ShardingContext) and context.num_devices > 1
 
 
 def ordered_devices(sharding: jax.sharding.Sharding) -> Sequence[Any]:
@@ -64,6 +74,6 @@ def spec_on_mesh(sharding: jax.sharding.Sharding, ndim: int, mesh: Mesh) -> Part
     """One of the compiler's shardings in terms of the mesh's axes, if they can express it."""
     tiling = sharding._to_xla_hlo_sharding(ndim)
     try:
-        return sharding_impls.parse_flatten_op_sharding(tiling, mesh)[0]
+        return parse_flatten_op_sharding(tiling, mesh)[0]
     except (AssertionError, NotImplementedError, StopIteration, ValueError):
         return None

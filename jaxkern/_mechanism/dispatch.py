@@ -93,10 +93,7 @@ def use_kernel(call: Call, ctx: mlir.LoweringRuleContext, on_cuda: bool) -> bool
     cause = _uncovered(call, operands)
     error: type[Exception] = ValueError if cause else RuntimeError
     if not on_cuda:
-        cause = cause or (
-            "the kernels need an NVIDIA GPU, but this call is compiled for another back end. "
-            "Run `python -m jaxkern` to see why"
-        )
+        cause = cause or _why_not_on_cuda()
     if cause is None:
         gpus = [x for x in _jax_internals.lowering_devices(ctx) if x.platform == "gpu"]
         cause = _extension.obstacle(gpus or _extension.local_gpus())
@@ -118,6 +115,13 @@ def use_kernel(call: Call, ctx: mlir.LoweringRuleContext, on_cuda: bool) -> bool
             stacklevel=1,
         )
     return False
+
+
+def _why_not_on_cuda() -> str:
+    cause = "the kernels need an NVIDIA GPU, but this call is compiled for another back end"
+    if obstacles := _extension.local_obstacles():
+        return f"{cause}, and {'. Also, '.join(obstacles)}"
+    return f"{cause}. Put its arrays on the GPU"
 
 
 def _uncovered(call: Call, operands: Sequence[Any]) -> str | None:

@@ -1,0 +1,165 @@
+"""What a user is told when the driver, the GPU, JAX's plugin or jax itself does not fit."""
+
+import importlib.metadata
+import runpy
+import sys
+import types
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import jaxlib.version
+import numpy as np
+import pytest
+
+import jaxkern as jk
+from jaxkern import _extension, _jax_internals, _jax_version, _plugins
+from jaxkern.__main__ import report
+from lowering import custom_calls, lower
+
+ROOT = Path(__file__).parents[1]
+OLDEST = _jax_version.OLDEST
+
+pytestmark = pytest.mark.host
+
+
+def install_plugins(monkeypatch, plugins):
+    def version(name, real=importlib.metadata.version):
+        if not name.startswith("jax-cuda"):
+            return real(name)
+        if name not in plugins:
+            raise importlib.metadata.PackageNotFoundError(name)
+        return plugins[name]
+
+    monkeypatch.setattr(importlib.metadata, "version", version)
+
+
+@pytest.fixture
+def machine(extension, monkeypatch):
+    def set_up(capability, driver, toolkit=13000, plugin=13):
+        gpu = types.SimpleNamespace(compute_capability=capability, device_kind="Some GPU")
+        monkeypatch.setattr(_extension, "local_gpus", lambda: [gpu] if capability else [])
+        monkeypatch.setattr(extension, "driver_version", lambda: driver)
+        monkeypatch.setattr(extension, "cuda_version", toolkit)
+        monkeypatch.setattr(_plugins.shutil, "which", lambda _: None)
+        install_plugins(monkeypatch, {f"jax-cuda{plugin}-plugin": OLDEST} if plugin else {})
+
+    return set_up
+
+
+@pytest.mark.parametrize(
+    ("capability", "driver", "toolkit"),
+    [
+        ("8.0", 13000, 13000),
+        ("9.0", 13000, 13020),
+        ("9.0", 13000, 12080),
+        ("8.9", 12040, 12080),
+        ("10.0", 12080, 12080),
+        ("12.0", 13000, 12090),
+    ],
+)
+def test_a_fit_machine(machine, extension, capability, driver, toolkit):
+    machine(capability, driver, toolkit)
+    assert report().endswith("The kernels will run here.")
+    assert extension.architectures in report()
+    assert custom_calls(lower(jk.softmax, jnp.ones(8))) == ["jaxkern_softmax_forward"]
+    with pytest.raises(RuntimeError, match=r"another back end\. Put its arrays on the GPU"):
+        jk.softmax(jnp.ones(8), implementation="cuda")
+
+
+def old_driver(needed, found, fix):
+    return f"CUDA {needed} or later, but the driver supports only CUDA {found}. {fix}."
+
+
+UPDATE = "Update the driver"
+UPDATE_OR_REBUILD = "Update the driver, or rebuild jaxkern with nvcc 12.8 on PATH"
+
+
+@pytest.mark.parametrize(
+    ("capability", "driver", "toolkit", "expected"),
+    [
+        ("7.5", 13000, 13000, "8.0 or later, but Some GPU has 7.5. Use an Ampere GPU"),
+        ("9.0", 12040, 13000, old_driver("13.0", "12.4", UPDATE_OR_REBUILD)),
+        ("9.0", 12020, 13000, old_driver("13.0", "12.2", UPDATE)),
+        ("9.0", 12020, 12080, old_driver("12.4", "12.2", UPDATE)),
+        ("10.0", 13000, 13020, old_driver("13.2", "13.0", UPDATE_OR_REBUILD)),
+        ("12.0", 12070, 12080, old_driver("12.8", "12.7", UPDATE)),
+    ],
+)
+def test_an_unfit_gpu_or_driver_gets_the_reference(machine, capability, driver, toolkit, expected):
+    machine(capability, driver, toolkit)
+    assert report().count("\n- ") == 1
+    assert expected in report()
+    with pytest.warns(jk.FallbackWarning) as warned:
+        assert custom_calls(lower(jax.grad(lambda x: jk.rms_norm(x)[0]), jnp.ones(8))) == []
+    assert [expected in str(x.message) for x in warned] == [True]
+
+
+@pytest.mark.parametrize(
+    ("driver", "plugin", "expected"),
+    [
+        (0, None, "no NVIDIA driver was found"),
+        (13000, None, 'no CUDA plugin. Install it with: pip install "jax[cuda13]"'),
+        (12080, None, 'no CUDA plugin. Install it with: pip install "jax[cuda12]"'),
+        (12080, 13, 'jax-cuda13-pjrt && pip install "jax[cuda12]"'),
+        (12080, 13, old_driver("13.0", "12.8", UPDATE_OR_REBUILD)),
+        (11080, 12, "only CUDA 11, too old for JAX. Update the driver"),
+        (13000, 12, "found no GPU. Check nvidia-smi"),
+        (13000, 13, "found no GPU. Check nvidia-smi"),
+    ],
+)
+def test_jax_has_no_gpu(machine, driver, plugin, expected):
+    machine(None, driver, plugin=plugin)
+    assert expected in report()
+    with pytest.raises(RuntimeError) as raised:
+        jk.softmax(jnp.ones(8), implementation="cuda")
+    assert expected in str(raised.value)
+    np.testing.assert_array_equal(jk.softmax(jnp.ones(8)), 1 / 8)
+
+
+@pytest.mark.parametrize(
+    ("error", "plugin", "expected"),
+    [
+        (ModuleNotFoundError(), OLDEST, "JAXKERN_CUDA=OFF"),
+        (ImportError("bad symbol"), OLDEST, "(bad symbol). Reinstall jaxkern"),
+        (None, "0.9.2", 'plugin is 0.9.2. Upgrade it with: pip install "jax[cuda12]"'),
+    ],
+)
+def test_the_kernels_are_not_registered(machine, monkeypatch, error, plugin, expected):
+    def import_module(name):
+        if error:
+            raise error
+        return types.SimpleNamespace(handlers=lambda: pytest.fail("registered the handlers"))
+
+    machine("9.0", 13000)
+    install_plugins(monkeypatch, {"jax-cuda12-plugin": plugin})
+    monkeypatch.setattr(_extension, "importlib", types.SimpleNamespace(import_module=import_module))
+    kernels, failure = _extension._load()
+    monkeypatch.setattr(_extension, "kernels", kernels)
+    monkeypatch.setattr(_extension, "load_failure", failure)
+    assert expected in report()
+    with pytest.warns(jk.FallbackWarning) as warned:
+        assert custom_calls(lower(jk.softmax, jnp.ones(8))) == []
+    assert [expected in str(x.message) for x in warned] == [True]
+
+
+@pytest.mark.parametrize("package", [jax, jaxlib.version], ids=["jax", "jaxlib"])
+@pytest.mark.parametrize("version", ["0.4.38", "0.9.2", "0.10.1.dev20260101"])
+def test_an_old_jax_is_refused_before_it_is_used(monkeypatch, package, version):
+    monkeypatch.setattr(package, "__version__", version)
+    monkeypatch.delattr(jk, "_jax_version")
+    monkeypatch.delitem(sys.modules, "jaxkern._jax_version")
+    with pytest.raises(ImportError, match=f'found {version}.*pip install "jax>={OLDEST}"'):
+        runpy.run_path(jk.__file__)
+
+
+def test_a_jax_without_a_private_name_is_refused(monkeypatch):
+    monkeypatch.delattr("jax._src.interpreters.partial_eval.dce_rules")
+    with pytest.raises(ImportError, match=r'does not work with jax.*dce_rules.*pip install "jax=='):
+        runpy.run_path(_jax_internals.__file__)
+
+
+def test_the_oldest_jax_is_the_one_required_and_built_against():
+    text = (ROOT / "pyproject.toml").read_text()
+    assert f'"jax>={OLDEST}"' in text
+    assert f'"jaxlib=={OLDEST}"' in text
