@@ -1,0 +1,33 @@
+"""Writes the artifacts that `exports/` lacks. With `--all`, which breaks users' own, replaces all.
+
+Needs the compiled extension, for the workspaces' sizes, and the oldest supported jax, whose
+artifacts every later one loads. Needs no GPU.
+"""
+
+import argparse
+import sys
+
+import jax
+
+from export_cases import CASES, FOLDER
+from jaxkern._jax_version import OLDEST
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--all", action="store_true")
+    replaces = parser.parse_args().all
+    if jax.__version__ != OLDEST:
+        sys.exit(f"This needs jax {OLDEST}, but found {jax.__version__}.")
+    # Or the artifacts would hold this machine's paths.
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    FOLDER.mkdir(exist_ok=True)
+    for name, case in CASES.items():
+        path = FOLDER / f"{name}.bin"
+        if replaces or not path.exists():
+            path.write_bytes(case.export().serialize())
+            print(f"Wrote {path.name}")
+
+
+if __name__ == "__main__":
+    main()
