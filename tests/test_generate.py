@@ -88,6 +88,10 @@ def test_sampling_follows_the_temperature_and_skips_unlikely_tokens():
     assert shares.tolist() == [pytest.approx(0.8, abs=0.02), pytest.approx(0.2, abs=0.02), 0]
 
 
+def test_a_temperature_that_float32_takes_for_zero_is_greedy():
+    assert sample(jnp.array([1.0, 3.0, 2.0]), jax.random.key(0), Sampling(temperature=1e-50)) == 1
+
+
 def test_pages_are_dealt_by_need():
     assert deal_pages([9, 4, 5], 4).tolist() == [[0, 3, 5], [1, NO_PAGE, NO_PAGE], [2, 4, NO_PAGE]]
 
@@ -201,6 +205,16 @@ def test_a_bad_prompt_or_option_gets_one_line(tmp_path, arguments, cause):
         ({"hidden_act": "mish"}, "unsupported architecture: hidden_act is mish"),
         ({"quantization_config": {}}, "already quantized"),
         ({"hidden_size": None}, "config.json has no hidden_size"),
+        ({"model_type": ["llama"]}, "unsupported architecture: model_type is"),
+        ({"num_attention_heads": 0}, "num_attention_heads .* a positive integer, got 0"),
+        ({"num_hidden_layers": "2"}, "num_hidden_layers .* a positive integer, got '2'"),
+        ({"model_type": "mistral", "sliding_window": 0}, "sliding_window .* a positive integer"),
+        ({"rms_norm_eps": "1e-5"}, "rms_norm_eps .* a positive number, got '1e-5'"),
+        ({"rope_parameters": {"rope_theta": 0}}, "rope_theta .* a positive number, got 0"),
+        ({"rope_scaling": "linear"}, "rope_scaling .* a JSON object"),
+        ({"num_key_value_heads": 4}, "a multiple of num_key_value_heads, got 6 and 4"),
+        ({"model_type": "gpt2", "n_embd": 64, "n_head": 3}, "a multiple of n_head, got 64 and 3"),
+        ({"eos_token_id": "2"}, "eos_token_id .* must hold integers"),
         ({"num_hidden_layers": 3}, "tensor layers.2.input_layernorm.weight, which the weights"),
         ({"num_hidden_layers": 1}, "has 1 layers, but the weights have more"),
         ({"head_dim": 16}, r"q_proj.weight has the shape \(192, 64\), .* implies \(96, 64\)"),
@@ -209,6 +223,27 @@ def test_a_bad_prompt_or_option_gets_one_line(tmp_path, arguments, cause):
 def test_an_unsupported_or_inconsistent_config_gets_one_line(tmp_path, changes, cause):
     checkpoints.write(tmp_path, "llama", **changes)
     assert_refused(cause, "--model", tmp_path, "a")
+
+
+@pytest.mark.parametrize(
+    ("weight", "dtype", "cause"),
+    [
+        (np.float32(np.nan), "float32", "logits for prompt 1 are not finite; .* weights"),
+        (np.float32(1e6), "float16", "logits for prompt 1 are not finite; .* --dtype bfloat16"),
+        (np.int8(1), "float32", "norm.weight is stored as I8"),
+    ],
+)
+def test_unusable_weights_give_no_text(tmp_path, weight, dtype, cause):
+    tensors = checkpoints.write(tmp_path, "llama")
+    tensors["model.norm.weight"] = np.full(checkpoints.WIDTH, weight)
+    save_file(tensors, tmp_path / "model.safetensors")
+    assert_refused(cause, "--model", tmp_path, "--dtype", dtype, "a")
+
+
+def test_an_index_without_files_is_named(tmp_path):
+    checkpoints.write(tmp_path, "gpt2")
+    (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": []}')
+    assert_refused("weight_map in .*index.json must", "--model", tmp_path, "a")
 
 
 @pytest.mark.parametrize("file", ["config.json", "model.safetensors", "tokenizer.json"])

@@ -1,8 +1,7 @@
 """Turns each architecture's settings and tensors into a `Model`."""
 
 import functools
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +12,7 @@ import jaxkern as jk
 from serving import InputError
 from serving.checkpoint import Checkpoint
 from serving.model import Config, Layer, Linear, Model, Norm
+from serving.settings import Settings
 
 _ACTIVATIONS = {
     "gelu": "gelu",
@@ -21,22 +21,6 @@ _ACTIVATIONS = {
     "relu": "relu",
     "silu": "silu",
 }
-
-
-class _Settings(dict[str, Any]):
-    """Part of config.json, less what is null."""
-
-    def __init__(self, settings: dict[str, Any]) -> None:
-        super().__init__({key: value for key, value in settings.items() if value is not None})
-
-    def __missing__(self, key: str) -> None:
-        raise InputError(f"config.json has no {key}")
-
-    def choice(self, key: str, supported: Collection[Any], default: Any) -> Any:
-        if (value := self.get(key, default)) not in supported:
-            only = ", ".join(map(str, supported))
-            raise InputError(f"unsupported architecture: {key} is {value}; supported: {only}")
-        return value
 
 
 class _Loader:
@@ -82,18 +66,26 @@ class _Loader:
         return self.linear(embedding.shape[1], {"lm_head": len(embedding)})
 
 
-def _gpt2(settings: _Settings, open_weights: Callable[[], _Loader]) -> Model:
+def _require_multiple(name: str, value: int, part_name: str, part: int) -> None:
+    if value % part:
+        raise InputError(
+            f"{name} in config.json must be a multiple of {part_name}, got {value} and {part}"
+        )
+
+
+def _gpt2(settings: Settings, open_weights: Callable[[], _Loader]) -> Model:
     settings.choice("scale_attn_weights", [True], True)
     settings.choice("scale_attn_by_inverse_layer_idx", [False], False)
-    width, heads = settings["n_embd"], settings["n_head"]
-    inner = settings.get("n_inner", 4 * width)
+    width, heads = settings.count("n_embd"), settings.count("n_head")
+    _require_multiple("n_embd", width, "n_head", heads)
+    inner = settings.count("n_inner", 4 * width)
     config = Config(
         heads=heads,
         key_heads=heads,
         head_size=width // heads,
-        max_positions=settings["n_positions"],
+        max_positions=settings.count("n_positions"),
         norm="layer",
-        epsilon=settings.get("layer_norm_epsilon", 1e-5),
+        epsilon=settings.number("layer_norm_epsilon", 1e-5),
         activation=_ACTIVATIONS[settings.choice("activation_function", _ACTIVATIONS, "gelu_new")],
         gated=False,
     )
@@ -109,48 +101,51 @@ def _gpt2(settings: _Settings, open_weights: Callable[[], _Loader]) -> Model:
             mlp_out=weights.conv1d(f"{name}.mlp.c_proj", inner, width),
         )
 
-    embedding = weights.table("wte", settings["vocab_size"], width)
+    embedding = weights.table("wte", settings.count("vocab_size"), width)
     return Model(
         config,
         embedding,
-        layers=[*map(layer, weights.layer_names("h", settings["n_layer"]))],
+        layers=[*map(layer, weights.layer_names("h", settings.count("n_layer")))],
         final_norm=weights.norm("ln_f", width),
         head=weights.head(embedding, settings.get("tie_word_embeddings", True)),
         position_embedding=weights.table("wpe", config.max_positions, width),
     )
 
 
-def _rope_frequencies(settings: _Settings, head_size: int) -> np.ndarray:
+def _rope_frequencies(settings: Settings, head_size: int) -> np.ndarray:
     # transformers 5 gathers in `rope_parameters` what version 4 kept in three places.
-    rope = _Settings(settings | settings.get("rope_scaling", settings.get("rope_parameters", {})))
+    section = "rope_scaling" if "rope_scaling" in settings else "rope_parameters"
+    rope = Settings(settings | settings.section(section))
     rope.choice("partial_rotary_factor", [1], 1)
     kind = rope.choice("rope_type", ["default", "linear", "llama3"], rope.get("type", "default"))
-    frequencies = rope.get("rope_theta", 10000.0) ** -(np.arange(0, head_size, 2) / head_size)
+    frequencies = rope.number("rope_theta", 10000.0) ** -(np.arange(0, head_size, 2) / head_size)
     if kind == "linear":
-        return frequencies / rope["factor"]
+        return frequencies / rope.number("factor")
     if kind == "llama3":
         # Features that turn often within the original context keep their speed, the rest slow down.
-        turns = frequencies * rope["original_max_position_embeddings"] / (2 * np.pi)
-        ends = rope["low_freq_factor"], rope["high_freq_factor"]
-        return frequencies * np.interp(turns, ends, (1 / rope["factor"], 1))
+        turns = frequencies * rope.number("original_max_position_embeddings") / (2 * np.pi)
+        ends = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+        return frequencies * np.interp(turns, ends, (1 / rope.number("factor"), 1))
     return frequencies
 
 
-def _llama(settings: _Settings, open_weights: Callable[[], _Loader]) -> Model:
+def _llama(settings: Settings, open_weights: Callable[[], _Loader]) -> Model:
     settings.choice("use_sliding_window", [False], False)  # Qwen2's, in only some of its layers.
-    width, inner = settings["hidden_size"], settings["intermediate_size"]
-    heads = settings["num_attention_heads"]
+    width, inner = settings.count("hidden_size"), settings.count("intermediate_size")
+    heads = settings.count("num_attention_heads")
+    has_window = settings["model_type"] == "mistral" and "sliding_window" in settings
     config = Config(
         heads=heads,
-        key_heads=settings.get("num_key_value_heads", heads),
-        head_size=settings.get("head_dim", width // heads),
-        max_positions=settings["max_position_embeddings"],
+        key_heads=settings.count("num_key_value_heads", heads),
+        head_size=settings.count("head_dim", width // heads),
+        max_positions=settings.count("max_position_embeddings"),
         norm="rms",
-        epsilon=settings.get("rms_norm_eps", 1e-6),
+        epsilon=settings.number("rms_norm_eps", 1e-6),
         activation=_ACTIVATIONS[settings.choice("hidden_act", _ACTIVATIONS, "silu")],
         gated=True,
-        window=settings.get("sliding_window") if settings["model_type"] == "mistral" else None,
+        window=settings.count("sliding_window") if has_window else None,
     )
+    _require_multiple("num_attention_heads", heads, "num_key_value_heads", config.key_heads)
     frequencies = _rope_frequencies(settings, config.head_size)
     queries, keys = heads * config.head_size, config.key_heads * config.head_size
     weights = open_weights()
@@ -168,11 +163,11 @@ def _llama(settings: _Settings, open_weights: Callable[[], _Loader]) -> Model:
             mlp_out=linear("mlp", inner, down_proj=width),
         )
 
-    embedding = weights.table("embed_tokens", settings["vocab_size"], width)
+    embedding = weights.table("embed_tokens", settings.count("vocab_size"), width)
     return Model(
         config,
         embedding,
-        layers=[*map(layer, weights.layer_names("layers", settings["num_hidden_layers"]))],
+        layers=[*map(layer, weights.layer_names("layers", settings.count("num_hidden_layers")))],
         final_norm=weights.norm("norm", width),
         head=weights.head(embedding, settings.get("tie_word_embeddings", False)),
         rope_frequencies=jnp.asarray(frequencies, jnp.float32),
@@ -184,7 +179,7 @@ _ARCHITECTURES = {"gpt2": _gpt2, "llama": _llama, "mistral": _llama, "qwen2": _l
 
 def load(checkpoint: Checkpoint, dtype: DTypeLike | None = None, *, int8: bool = False) -> Model:
     """`dtype` is by default the checkpoint's own on a GPU, and float32 on a CPU."""
-    settings = _Settings(checkpoint.config)
+    settings = Settings(checkpoint.config)
     build = _ARCHITECTURES[settings.choice("model_type", _ARCHITECTURES, "missing")]
     if "quantization_config" in settings:
         raise InputError(f"{checkpoint.name} is already quantized; load the original with --int8")

@@ -20,6 +20,7 @@ _SETTINGS = [
     "chat_template.jinja",
 ]
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_FLOATS = ("BF16", "F16", "F32", "F64")
 
 
 class Checkpoint:
@@ -60,12 +61,18 @@ class Checkpoint:
 
     def stop_tokens(self) -> list[int]:
         stops = (self.config | self.settings("generation_config.json")).get("eos_token_id")
-        return [stops] if isinstance(stops, int) else stops or []
+        stops = [] if stops is None else stops if isinstance(stops, list) else [stops]
+        if not all(isinstance(stop, int) for stop in stops):
+            raise InputError(f"eos_token_id in {self.name} must hold integers, got {stops}")
+        return stops
 
     def tensors(self) -> "Tensors":
         self.folder = self._fetch([_WEIGHTS, _INDEX, "model-*.safetensors"])
-        shards = self.settings(_INDEX).get("weight_map", {}).values()
-        return Tensors([self.path(file) for file in sorted(set(shards)) or [_WEIGHTS]])
+        shards = self.settings(_INDEX).get("weight_map", {})
+        if not isinstance(shards, dict):
+            raise InputError(f"weight_map in {self.path(_INDEX)} must give each tensor's file")
+        files = sorted(set(map(str, shards.values()))) or [_WEIGHTS]
+        return Tensors([self.path(file) for file in files])
 
 
 class Tensors:
@@ -88,6 +95,8 @@ class Tensors:
         if name not in self:
             raise InputError(f"config.json calls for the tensor {name}, which the weights lack")
         file, key = self._places[name]
+        if (dtype := file.get_slice(key).get_dtype()) not in _FLOATS:
+            raise InputError(f"{key} is stored as {dtype}; supported: {', '.join(_FLOATS)}")
         tensor = file.get_tensor(key)
         if tensor.shape != shape:
             raise InputError(f"{key} has the shape {tensor.shape}, but config.json implies {shape}")

@@ -15,6 +15,8 @@ from serving.model import Model, forward, logits, new_cache
 
 # Stands in for the token of a sequence that has stopped.
 STOPPED = -1
+# And for that of one whose logits are not finite, from which sampling would still pick something.
+_BROKEN = -2
 
 
 class Sampling(NamedTuple):
@@ -31,7 +33,7 @@ class _State(NamedTuple):
 
 
 def sample(scores: jax.Array, key: jax.Array, sampling: Sampling) -> jax.Array:
-    if sampling.temperature == 0:
+    if sampling.temperature < jnp.finfo(jnp.float32).tiny.item():
         return scores.argmax(-1)
     scores = scores.astype(jnp.float32)
     scores = (scores - scores.max(-1, keepdims=True)) / sampling.temperature
@@ -51,7 +53,8 @@ def _step(
     model: Model, state: _State, *, sampling: Sampling, stop_tokens: Sequence[int]
 ) -> tuple[jax.Array, _State]:
     key, next_key = jax.random.split(state.key)
-    tokens = sample(logits(model, state.hidden), key, sampling)
+    scores = logits(model, state.hidden)
+    tokens = jnp.where(jnp.isfinite(scores).all(-1), sample(scores, key, sampling), _BROKEN)
     running = state.running & ~jnp.isin(tokens, jnp.array(stop_tokens, jnp.int32))
     # With no new token, a sequence that has stopped neither writes nor attends.
     hidden, cache = forward(model, state.cache, tokens[:, None], running.astype(jnp.int32))
@@ -130,7 +133,15 @@ class Generation:
             tokens = np.asarray(finished)
             if (tokens == STOPPED).all():
                 return
+            if (tokens == _BROKEN).any():
+                raise InputError(self._not_finite(prompt=int(tokens.argmin()) + 1))
             yield tokens
+
+    def _not_finite(self, prompt: int) -> str:
+        advice = "are the checkpoint's weights?"
+        if self._model.embedding.dtype == jnp.float16:
+            advice = "float16 overflows at 65,504, so try --dtype bfloat16"
+        return f"the logits for prompt {prompt} are not finite; {advice}"
 
 
 def _chunks(prompts: Sequence[Sequence[int]], at_most: int) -> list[tuple[np.ndarray, np.ndarray]]:
