@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 import quantized_oracle as oracle
 from jaxkern.inference import linear, mlp, norm_linear
 from lowering import custom_calls, lower
+from meshes import make_mesh, place
 from quantized_oracle import ACTIVATIONS, assert_linear, normal, random_weight
 from rounding import EXACT_ROUNDING, Exact, assert_accurate, assert_same
 
@@ -131,6 +132,27 @@ def test_tensor_parallel_mlp_needs_one_sum(kind, quantized):
         compiled = jax.jit(split).lower(*placed).compile()
     assert set(re.findall("all-gather|all-reduce|all-to-all", compiled.as_text())) == {"all-reduce"}
     assert_same(compiled(*placed), jax.jit(block)(*arrays), F32)
+
+
+@pytest.mark.host
+@both_kinds
+@pytest.mark.parametrize(
+    ("x_spec", "weight_spec", "out_spec"),
+    [
+        (P("data", "model"), P(None, "model"), P("data", "model")),
+        (P("data", None, "model"), P("model", "data"), P("data")),
+        (P("data"), P("data", "model"), P("data", None, "model")),
+    ],
+    ids=["split-sequence", "fully-sharded-rows", "fully-sharded-columns"],
+)
+def test_tokens_stay_on_a_mesh_axis_that_splits_the_weight_too(
+    quantized, x_spec, weight_spec, out_spec
+):
+    mesh = make_mesh(AxisType.Explicit)
+    arrays = normal((2, 4, 128)), weight((128, 8), quantized)
+    out = jax.jit(linear)(*place(mesh, arrays, (x_spec, weight_spec)))
+    assert out.sharding.is_equivalent_to(NamedSharding(mesh, out_spec), 3)
+    assert_same(out, linear(*arrays), F32)
 
 
 X, W = normal((2, 8)), normal((8, 8))

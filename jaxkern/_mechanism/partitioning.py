@@ -152,6 +152,12 @@ class Split:
         return jax.lax.psum(total, summed).astype(value.dtype)
 
 
+def explicit_axes(array: jax.Array) -> list[MeshAxes]:
+    """The Explicit mesh axes that split each axis."""
+    entries = jax.typeof(array).sharding.spec.partitions
+    return [x if isinstance(x, tuple) else (x,) if x else () for x in entries]
+
+
 def explicit_split(call: Call, avals: Sequence[Any]) -> Split | None:
     """The split that the operands' types ask for, or None if no Explicit axis shards any."""
     specs = [aval.sharding.spec for aval in avals]

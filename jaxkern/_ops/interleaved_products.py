@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxkern._mechanism import pairing, primitive
 from jaxkern._mechanism.declaration import Arrays, Implementation, Operation, Pass, Shape, Shaped
+from jaxkern._mechanism.partitioning import explicit_axes
 from jaxkern._ops import arguments, attention_call, packed, rows
 from jaxkern.reference import interleaved_products as reference
 
@@ -163,7 +164,7 @@ def _with_weights(name: str, source: jax.Array, weights: Any) -> Arrays:
     queries = keys if parts == 3 else weights.shape[-2]
     meaning = f"{layout} for heads={heads} and {name} with S={keys} and B={batch}"
     arguments.require_shape("weights", weights, (*leading, batch * heads, queries, keys), meaning)
-    *leading_axes, _, batch_axes, head_axes, _, _ = _mesh_axes(source)
+    *leading_axes, _, batch_axes, head_axes, _, _ = explicit_axes(source)
     spec = PartitionSpec(*leading_axes, batch_axes, head_axes)
     shape = (*leading, batch, heads, queries, keys)
     return {"packed": source, "weights": _reshape(weights, shape, spec, source)}
@@ -172,7 +173,7 @@ def _with_weights(name: str, source: jax.Array, weights: Any) -> Arrays:
 def _join_rows(scores: jax.Array) -> jax.Array:
     """`[..., B, H, T, S]` as `[..., B*H, T, S]`, split over the devices that split either axis."""
     *leading, batch, heads, queries, keys = scores.shape
-    *leading_axes, batch_axes, head_axes, _, _ = _mesh_axes(scores)
+    *leading_axes, batch_axes, head_axes, _, _ = explicit_axes(scores)
     spec = PartitionSpec(*leading_axes, batch_axes + head_axes)
     return _reshape(scores, (*leading, batch * heads, queries, keys), spec, scores)
 
@@ -181,15 +182,9 @@ def _join_heads(out: jax.Array) -> jax.Array:
     return out.reshape(*out.shape[:-2], out.shape[-2] * out.shape[-1])
 
 
-def _mesh_axes(array: jax.Array) -> list[tuple[str, ...]]:
-    """The Explicit mesh axes that split each axis."""
-    entries = jax.typeof(array).sharding.spec.partitions
-    return [x if isinstance(x, tuple) else (x,) if x else () for x in entries]
-
-
 def _reshape(array: jax.Array, shape: Shape, spec: PartitionSpec, peer: jax.Array) -> jax.Array:
     """Over Explicit axes, JAX must be told how to split rows that do not stay on their device."""
-    sharded = [x for x in (peer, array) if any(_mesh_axes(x))]
+    sharded = [x for x in (peer, array) if any(explicit_axes(x))]
     if not sharded:
         return array.reshape(shape)
     mesh = jax.typeof(sharded[0]).sharding.mesh

@@ -8,6 +8,7 @@ from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from jaxkern._mechanism.declaration import Arrays, Implementation
+from jaxkern._mechanism.partitioning import explicit_axes
 from jaxkern._ops import arguments
 from jaxkern._ops.activation import bias_activation, checked_activation, gated_activation
 from jaxkern._ops.norm import layer_norm, rms_norm
@@ -29,12 +30,16 @@ def _checked(x: Any, weight: Any, bias: Any, suffix: str = "") -> tuple[Arrays, 
 
 
 def _dense_product(x: jax.Array, weight: jax.Array, precision: Any) -> jax.Array:
-    sharding, (rows, columns) = jax.typeof(x).sharding, jax.typeof(weight).sharding.spec
-    if rows is None or sharding.spec[-1] is None:
+    """Along Explicit axes JAX must be told how to split the result. The tokens stay where they
+    are, as beside an int8 weight, and devices that split `K` add up their parts."""
+    *tokens, features = explicit_axes(x)
+    taken = {axis for axes in tokens for axis in axes}
+    columns = tuple(axis for axis in explicit_axes(weight)[1] if axis not in taken)
+    if not taken and not features:
         return jnp.dot(x, weight, precision=precision)
-    # Along Explicit axes, JAX must be told that the devices add up their parts of the sum.
-    summed = sharding.update(spec=PartitionSpec(*sharding.spec[:-1], columns))
-    return jnp.dot(x, weight, precision=precision, out_sharding=summed)
+    sharding = jax.typeof(x).sharding.update(spec=PartitionSpec(*tokens, columns))
+    with jax.sharding.use_abstract_mesh(sharding.mesh):
+        return jnp.dot(x, weight, precision=precision, out_sharding=sharding)
 
 
 def _linear(
