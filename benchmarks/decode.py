@@ -79,6 +79,7 @@ def decode(
         # Two epsilons of float32 would leave no room for sums this long.
         tolerance=1e-5 if heads.dtype == "float32" else None,
         passes=(FORWARD,),
+        copies_inputs=True,
     )
 
 

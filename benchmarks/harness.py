@@ -55,6 +55,9 @@ class Case:
     environment: dict[str, str] = dataclasses.field(default_factory=dict)
     # `(FORWARD,)` for an operation that has no derivative.
     passes: Sequence[str] = PASSES
+    # Each contender reads a copy of the inputs. A kernel that spares the L2 cache would otherwise
+    # find there what the contender before it has left.
+    copies_inputs: bool = False
 
     @property
     def differentiated(self) -> list[str]:
@@ -224,7 +227,12 @@ class _Trial:
                 name: self._check(name, programs[name], arguments, expected) for name in programs
             }
             ran = [name for name in programs if checked[name].get("failure") != "refused"]
-            calls = {name: (programs[name].result(), arguments) for name in ran if self.case.oracle}
+            own = jnp.copy if self.case.copies_inputs else lambda array: array
+            calls = {
+                name: (programs[name].result(), [own(array) for array in arguments])
+                for name in ran
+                if self.case.oracle
+            }
             for name, kernels in timing.median_runs(calls).items():
                 checked[name]["ms"] = timing.total_ms(kernels)
                 checked[name]["kernels"] = [(k.name[:80], round(k.ms, 5)) for k in kernels]

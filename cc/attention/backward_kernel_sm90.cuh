@@ -121,7 +121,7 @@ template <class Config>
 JK_DEVICE Job make_job(const Params& params, int ticket) {
   constexpr Tiling tiling = Division<Config>::kShape.tiling();
   const Problem& problem = params.problem;
-  const int splits = params.workspace.splits;
+  const int splits = params.workspace.query_splits;
   const auto [sequence, rank] = params.schedule[ticket];
   const auto [batch, key_head, tile] = locate({sequence, rank / splits}, tiling, problem.sizes,
                                               Config::kIsGeneral && takes_batch_first(problem));
@@ -428,7 +428,7 @@ class Consumer {
     const int first_key = job_.first_key + key_row() + warp_row_;
     for_each_grad([&](const auto& grad, int kind) {
       const bool is_keys = kind == kOfKeys;
-      if (workspace.splits > 1) {
+      if (workspace.query_splits > 1) {
         const Sums& sums = is_keys ? workspace.key_sums : workspace.value_sums;
         add_atomically(sums.at(job_.batch * sizes.key_heads + job_.key_head, first_key), grad,
                        [](int) { return true; });
@@ -468,7 +468,7 @@ void launch_kernel(const Pass& pass, const Gradients& gradients) {
   const auto& [problem, workspace, stream] = pass;
   // Queries, output gradients and float32 sums.
   const Schedule schedule =
-      make_schedule(problem, D::kShape.tiling(), 8 * D::kShape.columns, workspace.splits);
+      make_schedule(problem, D::kShape.tiling(), 8 * D::kShape.columns, workspace.query_splits);
   const unsigned blocks = std::min(schedule.size(), multiprocessor_count());
   launch(kernel<Config>, {blocks, Team::kThreads, sizeof(Shared<Config>)}, stream,
          Params{tensor_map(problem.query, D::kQueries), tensor_map(problem.key, D::kKeys),

@@ -177,8 +177,8 @@ void prepare_backward(const Pass& pass, const Gradients& gradients) {
   with_floating_type<4>(pass.problem.type, [&]<class T>() {
     launch_pass(prepare<T>, workspace.statistics.slabs, pass.problem.sizes.heads, pass, gradients);
   });
-  if (workspace.splits > 1) {
-    check(cudaMemsetAsync(workspace.key_sums.data, 0, workspace.split_bytes, pass.stream),
+  if (workspace.query_splits > 1) {
+    check(cudaMemsetAsync(workspace.key_sums.data, 0, workspace.key_value_sums_bytes, pass.stream),
           "clear the sums of key gradients");
   }
 }
@@ -188,7 +188,7 @@ void convert_sums(const Pass& pass, const Gradients& gradients) {
   const Sizes& sizes = pass.problem.sizes;
   with_floating_type<2>(pass.problem.type, [&]<class T>() {
     launch_pass(convert_queries<T>, workspace.query_sums.slabs, sizes.heads, pass, gradients);
-    if (workspace.splits > 1) {
+    if (workspace.query_splits > 1) {
       launch_pass(convert_keys<T>, workspace.key_sums.slabs, sizes.key_heads, pass, gradients);
     }
   });

@@ -206,7 +206,6 @@ void bias_grad_sm90(const Pass& pass, const Gradients& gradients) {
                   tensor_map(problem.bias, kQueries), problem, pass.workspace.mask_bits,
                   map_blocks(pass, Config::Share::tiling()), pass.workspace.statistics, sums});
   };
-  if (!can_stage_bias(problem)) return bias_grad_sm80(pass, gradients);
   with_floating_type<2>(problem.type, [&]<class T>() {
     problem.sizes.widest_head() <= 64 ? run(Shape<T, 64>()) : run(Shape<T, 128>());
   });

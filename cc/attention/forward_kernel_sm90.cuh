@@ -9,6 +9,7 @@
 #include "attention/hiding.cuh"
 #include "attention/key_stream_sm90.cuh"
 #include "attention/partial_rows.cuh"
+#include "attention/scoring.cuh"
 
 namespace jaxkern::attention::forward {
 
@@ -81,7 +82,7 @@ class Consumer {
   JK_DEVICE bool is_done() const { return job_.walk.steps.size() == 0; }
 
   JK_DEVICE Exponents signed_exponents() const {
-    return Config::kIsGeneral ? Exponents::of(problem_, job_.scale)
+    return Config::kIsGeneral ? exponents_of(problem_, job_.scale)
                               : Exponents::of_plain(job_.scale);
   }
 

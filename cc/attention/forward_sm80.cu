@@ -3,8 +3,9 @@
 // products.
 #include "attention/dropout.cuh"
 #include "attention/hiding.cuh"
-#include "attention/online_softmax.cuh"
+#include "attention/output_rows.cuh"
 #include "attention/portable_sm80.cuh"
+#include "attention/scoring.cuh"
 
 namespace jaxkern::attention {
 namespace {
@@ -46,7 +47,7 @@ __global__ void __launch_bounds__(Shared<Math, kHeadSize>::kThreads, 1)
   const int key_head = at.head / problem.sizes.group_size();
   const int first_query = at.tile * tiling.tile_rows, warp_row = warp_index() * kSlabs * kSlabRows;
   const float scale = problem.scale[at.batch];
-  const Exponents signed_exponents = Exponents::of(problem, scale);
+  const Exponents signed_exponents = exponents_of(problem, scale);
   const Exponents exponents = OnlineSoftmax::positive(signed_exponents);
 
   OnlineSoftmax softmax[kSlabs];

@@ -5,7 +5,8 @@
 namespace jaxkern::attention {
 namespace {
 
-constexpr int kMostSplits = 32, kFewestKeys = 512, kTileRows = 128;
+constexpr int kMostSplits = 32, kFewestKeys = 512;
+constexpr int kTileRows = 128;  // The queries of two warpgroups.
 
 // In the time of one step.
 constexpr double kJoinCost = 3, kPartialCost = 2;

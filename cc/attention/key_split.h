@@ -12,8 +12,6 @@ namespace jaxkern::attention {
 // A lane's first vector has its two rows' maxima and sums. Each further one has 8 columns of
 // values, not yet divided by the sum.
 struct KeySplit {
-  static constexpr int kLanes = 32;
-
   float4* partials = nullptr;
   int count = 1;
   int slabs = 0, vectors = 0;
@@ -25,7 +23,7 @@ struct KeySplit {
   KeySplit fitted_to(const Problem& problem, const Tiling& tiling, int multiprocessors) const;
 
   JK_HOST_DEVICE int64_t index(int sequence, int row, int split) const {
-    return ((int64_t{sequence} * slabs + row / kSlabRows) * count + split) * vectors * kLanes;
+    return ((int64_t{sequence} * slabs + row / kSlabRows) * count + split) * vectors * kWarpSize;
   }
 
   // Empty where there are fewer steps than splits.

@@ -1,7 +1,6 @@
 // A team of adjacent lanes takes each row, in the widest vectors that divide it.
 #include <algorithm>
 #include <bit>
-#include <climits>
 
 #include "attention/merge.h"
 #include "common/vector.cuh"
@@ -17,7 +16,6 @@ struct Params {
   Attended merged;  // Its gradient, in the backward pass.
   Attended a_grad, b_grad;
   int log2_team_size;
-  int64_t first_row;
 };
 
 // The vectors of one thread. Threads past the last row have none, but stay for the shuffles.
@@ -28,7 +26,7 @@ struct Share {
 
   explicit JK_DEVICE Share(const Params& params) {
     const int shift = params.log2_team_size;
-    row = params.first_row + ((int64_t{blockIdx.x} * kThreads + threadIdx.x) >> shift);
+    row = (int64_t{blockIdx.x} * kThreads + threadIdx.x) >> shift;
     origin = row * params.merge.width;
     first = (threadIdx.x & ((1 << shift) - 1)) * kLength;
     step = kLength << shift;
@@ -150,12 +148,9 @@ void launch_widest(Params params, bool is_backward, cudaStream_t stream) {
   // Rounding down keeps every lane busy, some of them twice.
   const unsigned vectors = std::min(params.merge.width / kLength, kWarpSize);
   params.log2_team_size = std::bit_width(vectors) - 1;
-  const int64_t per_block = kThreads >> params.log2_team_size, per_grid = per_block * INT_MAX;
-  for (; params.first_row < params.merge.rows; params.first_row += per_grid) {
-    const int64_t rows = std::min(per_grid, params.merge.rows - params.first_row);
-    launch(is_backward ? merge_backward<T, kLength> : merge_forward<T, kLength>,
-           {unsigned(ceil_div(rows, per_block)), kThreads}, stream, params);
-  }
+  const unsigned blocks = ceil_div(params.merge.rows, kThreads >> params.log2_team_size);
+  launch(is_backward ? merge_backward<T, kLength> : merge_forward<T, kLength>, {blocks, kThreads},
+         stream, params);
 }
 
 void launch_pass(const Params& params, bool is_backward, cudaStream_t stream) {

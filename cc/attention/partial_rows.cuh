@@ -2,7 +2,8 @@
 #pragma once
 
 #include "attention/key_split.h"
-#include "attention/online_softmax.cuh"
+#include "attention/output_rows.cuh"
+#include "common/vector.cuh"
 
 namespace jaxkern::attention {
 

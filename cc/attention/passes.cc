@@ -28,9 +28,13 @@ void launch_backward(const Problem& problem, const Gradients& gradients, void* m
   if (workspace.query_sums.data) {
     convert_sums(pass, gradients);
   } else {
-    (on_hopper ? query_grad_sm90 : query_grad_sm80)(pass, gradients);
+    // Wider heads leave no room for whole blocks of keys beside the queries and out_grads.
+    const bool is_narrow = problem.sizes.widest_head() <= 128;
+    (on_hopper && is_narrow ? query_grad_sm90 : query_grad_sm80)(pass, gradients);
   }
-  if (gradients.bias.data) (on_hopper ? bias_grad_sm90 : bias_grad_sm80)(pass, gradients);
+  if (gradients.bias.data) {
+    (on_hopper && can_stage_bias(problem) ? bias_grad_sm90 : bias_grad_sm80)(pass, gradients);
+  }
   if (gradients.alibi_slopes.data) slopes_grad_sm80(pass, gradients);
 }
 

@@ -116,8 +116,6 @@ void query_grad_sm90(const Pass& pass, const Gradients& gradients) {
            params);
   };
   const int size = pass.problem.sizes.widest_head();
-  // Wider heads leave no room for whole blocks of keys beside the queries and out_grads.
-  if (size > 128) return query_grad_sm80(pass, gradients);
   with_floating_type<2>(pass.problem.type, [&]<class T>() {
     size <= 64 ? run(Shape<T, 64>()) : run(Shape<T, 128>());
   });

@@ -31,7 +31,6 @@ class Schedule {
   }
 
   JK_HOST_DEVICE int size() const { return sequences_ * tiles_; }
-  JK_HOST_DEVICE int tiles_per_sequence() const { return tiles_; }
 
   // The section that falls short is the first: the last one has to even out the whole grid.
   JK_HOST_DEVICE Item operator[](int ticket) const {

@@ -66,7 +66,7 @@ struct Differentiation {
     }
     add_biases<T>(problem, scale, patch, products, bias);
 
-    const Exponents exponents = Exponents::of(problem, scale);
+    const Exponents exponents = exponents_of(problem, scale);
     products.combine(each_query(&SlabStatistics::log_sum), [&](float score, float log_sum) {
       return fmaf(score, exponents.factor, -log_sum);
     });

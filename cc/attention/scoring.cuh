@@ -5,28 +5,15 @@
 #include <cfloat>
 
 #include "attention/bias.cuh"
+#include "common/online_softmax.cuh"
 
 namespace jaxkern::attention {
 
-// How scores become powers of two: (score * factor - shift) * unit.
-//
-// As a rule the factor has log2(e) in it and the unit is 1, which makes one instruction. But the
-// shift is then a rounded product, and a bias such as -1e9 would swamp it. With one, the factor
-// is 1, so that subtracting comes first and is exact.
-struct Exponents {
-  float factor;
-  bool subtracts_first;
-
-  static JK_DEVICE Exponents of_plain(float scale) { return {scale * kLog2E, false}; }
-
-  // For what make_scores() leaves.
-  static JK_DEVICE Exponents of(const Problem& problem, float scale) {
-    if (problem.adds_to_scores()) return {1, true};
-    return of_plain(problem.softcap ? problem.softcap : scale);
-  }
-
-  JK_DEVICE float unit() const { return subtracts_first ? kLog2E : 1; }
-};
+// For what make_scores() leaves.
+JK_DEVICE Exponents exponents_of(const Problem& problem, float scale) {
+  if (problem.adds_to_scores()) return Exponents::of_scores();
+  return Exponents::of_plain(problem.softcap ? problem.softcap : scale);
+}
 
 // Calls visit(value, |position of its query - key|).
 template <Rows kRows, int kColumns, class Visit>
@@ -77,7 +64,7 @@ JK_DEVICE void add_biases(const Problem& problem, float scale, Patch<kRows> patc
   }
 }
 
-// Leaves scores that lack only the factor of Exponents::of().
+// Leaves scores that lack only the factor of exponents_of().
 template <class T, Rows kRows, int kColumns, class Bias = GlobalBias>
 JK_DEVICE void make_scores(const Problem& problem, float scale, Patch<kRows> patch,
                            Fragment<kColumns>& products, Bias bias = {}) {

@@ -7,14 +7,6 @@
 
 namespace jaxkern::attention {
 
-// A broadcast row stays in the L1 cache anyway. Float32, or wider heads, would leave no room.
-inline bool can_stage_bias(const Problem& problem) {
-  const Matrices& bias = problem.bias;
-  const Sizes& sizes = problem.sizes;
-  return bias && !problem.bias_is_float32 && bias.rows == sizes.queries &&
-         bias.columns >= sizes.keys && sizes.widest_head() <= 128;
-}
-
 inline CUtensorMap tensor_map(const Matrices& bias, int tile_rows) {
   const int64_t size = int64_t{bias.rows} * bias.columns;
   return sm90::make_tensor_map(bias.data, {bias.columns, bias.rows, bias.count, 1},

@@ -11,6 +11,15 @@ struct Pass {
   cudaStream_t stream;
 };
 
+// Whether Hopper's kernels copy the bias to shared memory.
+// A broadcast row stays in the L1 cache anyway. Float32, or wider heads, would leave no room.
+inline bool can_stage_bias(const Problem& problem) {
+  const Matrices& bias = problem.bias;
+  const Sizes& sizes = problem.sizes;
+  return bias && !problem.bias_is_float32 && bias.rows == sizes.queries &&
+         bias.columns >= sizes.keys && sizes.widest_head() <= 128;
+}
+
 void pack_mask(const Pass& pass);
 
 // Fills the lists for a kernel that is about to run. Without mask and segments there are none.
@@ -29,10 +38,10 @@ void backward_sm90(const Pass& pass, const Gradients& gradients);
 void convert_sums(const Pass& pass, const Gradients& gradients);
 
 // These sum in a fixed order.
-void query_grad_sm90(const Pass& pass, const Gradients& gradients);
+void query_grad_sm90(const Pass& pass, const Gradients& gradients);  // Heads of up to 128.
 void query_grad_sm80(const Pass& pass, const Gradients& gradients);
 void key_grads_sm80(const Pass& pass, const Gradients& gradients);
-void bias_grad_sm90(const Pass& pass, const Gradients& gradients);
+void bias_grad_sm90(const Pass& pass, const Gradients& gradients);  // Stages the bias.
 void bias_grad_sm80(const Pass& pass, const Gradients& gradients);
 void slopes_grad_sm80(const Pass& pass, const Gradients& gradients);
 

@@ -62,11 +62,11 @@ Workspace::Workspace(const Footprint& footprint, bool on_hopper, void* memory) {
   if (!on_hopper || footprint.reproducible) return;
 
   take_sums(query_sums, sizes.heads, sizes.queries);
-  if ((splits = count_splits(sizes)) > 1) {
+  if ((query_splits = count_splits(sizes)) > 1) {
     const size_t unsplit_bytes = bytes;
     take_sums(key_sums, sizes.key_heads, sizes.keys);
     take_sums(value_sums, sizes.key_heads, sizes.keys);
-    split_bytes = bytes - unsplit_bytes;
+    key_value_sums_bytes = bytes - unsplit_bytes;
   }
 }
 

@@ -56,10 +56,10 @@ struct Workspace {
   Statistics statistics = {};
 
   // For Hopper's backward pass, unless it must be reproducible.
-  int splits = 1;  // Into how many jobs the steps of a key tile are divided.
+  int query_splits = 1;  // Into how many jobs the steps of a key tile are divided.
   Sums query_sums = {};
   Sums key_sums = {}, value_sums = {};  // Only with splits. They are adjacent, and come last.
-  size_t split_bytes = 0;
+  size_t key_value_sums_bytes = 0;
 
   size_t bytes = 0;
 

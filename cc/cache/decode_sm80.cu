@@ -1,9 +1,8 @@
 // Decoding's main kernel. Each warp works alone, with tiles and copies of its own and no barrier:
 // it holds up to 16 queries of one key head, and streams its part of the live slots past them.
-#include <cfloat>
-
 #include "cache/row_copy.cuh"
 #include "cache/split.h"
+#include "common/online_softmax.cuh"
 #include "sm80/mma.cuh"
 #include "sm80/pipeline.cuh"
 
@@ -130,28 +129,15 @@ class Scoring {
 template <int kColumns>
 struct Accumulator {
   Fragment<kColumns> out[1];
-  // Finite, so that a wholly hidden step subtracts no infinity from another.
-  RowValues maximum = {-FLT_MAX, -FLT_MAX};
-  RowValues lane_sum = {0, 0};
+  OnlineSoftmax softmax;
 
   JK_DEVICE Accumulator() { out[0].clear(); }
 
   template <class T, int kSlots>
   JK_DEVICE void add(Fragment<kSlots> scores, const Tile<T, kSlots, kColumns>& values) {
-    RowValues raised = maximum, correction;
-    scores.for_each(
-        [&](float score, int half, int) { raised.of[half] = fmaxf(raised.of[half], score); });
-    repeat<2>([&](int half) {
-      raised.of[half] = quad_max(raised.of[half]);
-      correction.of[half] = fast_exp(maximum.of[half] - raised.of[half]);
-      lane_sum.of[half] *= correction.of[half];
-    });
-    maximum = raised;
-    scores.for_each([&](float& score, int half, int) {
-      score = fast_exp(score - maximum.of[half]);
-      lane_sum.of[half] += score;
-    });
-    out[0].scale_rows(correction);
+    out[0].scale_rows(softmax.raise_maximum(scores, Exponents::of_scores()));
+    softmax.shift(scores, Exponents::of_scores());
+    softmax.exponentiate(scores);
     const auto weights = [&](int, int term) { return left_words<T>(scores, term); };
     add_product_with_columns(Arithmetic<T>(), out, weights, values);
   }
@@ -159,8 +145,8 @@ struct Accumulator {
   // A sum of NaN tells of a bad sequence.
   JK_DEVICE void write(const Partials& partials, int64_t first, int rows, int column,
                        bool is_bad) const {
-    RowValues sum;
-    repeat<2>([&](int half) { sum.of[half] = quad_sum(is_bad ? NAN : lane_sum.of[half]); });
+    auto [maximum, sum] = softmax.denominators(Exponents::of_scores());
+    if (is_bad) sum = {NAN, NAN};
     Denominator* denominators = partials.denominators + first;
     store(maximum, &denominators->maximum, 2, rows);
     store(sum, &denominators->sum, 2, rows);

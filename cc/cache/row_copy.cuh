@@ -37,8 +37,8 @@ JK_DEVICE void copy_pieces(Tile<T, kRows, kColumns>& tile, ScatteredRows<T> sour
     const auto [start, columns] = source[row + own_row];
 #pragma unroll
     for (int column = 0; column < kColumns; column += tile.kPanelColumns) {
-      sm80::copy_or_clear_async(tile.address(row / 8 * 8, column, row % 8 + own_row, own_column),
-                                start + own_column + column, column < columns - own_column);
+      sm80::stream_or_clear_async(tile.address(row / 8 * 8, column, row % 8 + own_row, own_column),
+                                  start + own_column + column, column < columns - own_column);
     }
   }
 }

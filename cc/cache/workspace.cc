@@ -7,8 +7,9 @@ namespace jaxkern::cache {
 DecodeSizes checked_decode_sizes(int64_t batch, int64_t tokens, int64_t heads, int64_t key_heads,
                                  int64_t head_size) {
   const auto [least, most] = std::minmax({batch, tokens, heads, key_heads, head_size});
-  if (least < 1 || most >= kTooMany || tokens * heads >= kTooMany) {
-    throw std::invalid_argument("decoding takes 1 to 2^30 - 1 sequences, and rows in each");
+  if (least < 1 || most >= kTooMany || tokens * heads >= kTooMany ||
+      batch * tokens * heads >= kTooMany) {
+    throw std::invalid_argument("decoding takes 1 to 2^30 - 1 queries");
   }
   if (heads % key_heads != 0 || head_size > kMaxHeadSize) {
     throw std::invalid_argument("the key heads must divide the heads, whose size is at most 256");

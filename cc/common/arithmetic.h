@@ -16,6 +16,8 @@
 
 namespace jaxkern {
 
+inline constexpr int kWarpSize = 32;
+
 template <class Int, class Step>
 JK_HOST_DEVICE constexpr Int ceil_div(Int count, Step step) {
   return (count + step - 1) / step;

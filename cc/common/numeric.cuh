@@ -71,6 +71,13 @@ JK_DEVICE float dot(uint4 a, uint4 b) {
 JK_DEVICE float rough_quotient(float a, float b) { return __fdividef(a, b); }
 JK_DEVICE double rough_quotient(double a, double b) { return a / b; }
 
+// One instruction, within one unit in the last place.
+JK_DEVICE float fast_reciprocal(float x) {
+  float reciprocal;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(x));
+  return reciprocal;
+}
+
 // One instruction, where exp2f spends three more to keep denormal results.
 JK_DEVICE float fast_exp2(float x) {
   float power;
@@ -92,8 +99,7 @@ JK_DEVICE float small_tanh(float x) {
 
 // With the same bits as small_tanh() wherever that applies.
 JK_DEVICE float any_tanh(float x) {
-  float inverse;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(1 + fast_exp2(x * (2 * kLog2E))));
+  const float inverse = fast_reciprocal(1 + fast_exp2(x * (2 * kLog2E)));
   return fabsf(x) <= kSmallTanh ? small_tanh(x) : fmaf(inverse, -2, 1);
 }
 

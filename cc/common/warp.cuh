@@ -7,7 +7,6 @@
 
 namespace jaxkern {
 
-inline constexpr int kWarpSize = 32;
 inline constexpr unsigned kAllLanes = 0xffffffffu;
 
 JK_DEVICE int lane_index() { return threadIdx.x % kWarpSize; }

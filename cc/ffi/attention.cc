@@ -2,8 +2,6 @@
 
 #include <algorithm>
 #include <climits>
-#include <functional>
-#include <numeric>
 #include <vector>
 
 #include "ffi/targets.h"
@@ -13,14 +11,6 @@ namespace {
 
 using namespace attention;
 using Shape = std::vector<int64_t>;
-
-void require(bool holds, const std::string& rule) {
-  if (!holds) throw std::invalid_argument(rule);
-}
-
-int64_t product(std::span<const int64_t> sizes) {
-  return std::reduce(sizes.begin(), sizes.end(), int64_t{1}, std::multiplies());
-}
 
 // The buffer that holds the queries, the keys or the values: all of it, or one part of each head.
 struct Place {

@@ -7,10 +7,6 @@ namespace {
 
 using namespace cache;
 
-void require(bool holds, const std::string& rule) {
-  if (!holds) throw std::invalid_argument(rule);
-}
-
 template <size_t kRank>
 std::array<int, kRank> shape_of(const Call& call, const std::string& name) {
   const Buffer buffer = call.get(name);

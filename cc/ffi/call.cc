@@ -88,7 +88,8 @@ bool Call::has_float64() const {
 void* Call::workspace(size_t bytes) const {
   const Buffer buffer = get("workspace");
   if (buffer.size_bytes() < bytes) {
-    refuse("the workspace must have ", bytes, " bytes, not ", buffer.size_bytes());
+    refuse("the workspace must have ", bytes, " bytes, not ", buffer.size_bytes(),
+           ". If this program was exported, export it again with this version of jaxkern");
   }
   return buffer.untyped_data();
 }

@@ -8,7 +8,10 @@
 #include <cuda_runtime_api.h>
 
 #include <algorithm>
+#include <functional>
+#include <numeric>
 #include <optional>
+#include <span>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -20,6 +23,23 @@ namespace jaxkern::ffi {
 
 using Buffer = xla::ffi::AnyBuffer;
 using xla::ffi::DataType;
+using Axes = std::span<const int64_t>;
+
+inline Axes axes_of(const Buffer& buffer) {
+  return {buffer.dimensions().begin(), buffer.dimensions().size()};
+}
+
+inline int64_t product(Axes axes) {
+  return std::accumulate(axes.begin(), axes.end(), int64_t{1}, std::multiplies());
+}
+
+inline void require(bool holds, const std::string& rule) {
+  if (!holds) throw std::invalid_argument(rule);
+}
+
+inline void require(bool holds, std::string_view name, const char* rule) {
+  if (!holds) throw std::invalid_argument(std::string(name) + " must " + rule);
+}
 
 // Looks buffers and attributes up by name. What is missing or of the wrong kind is an exception.
 class Call {

@@ -1,27 +1,12 @@
 #include "pointwise/pointwise.h"
 
-#include <numeric>
-
 #include "ffi/targets.h"
 
 namespace jaxkern::ffi {
 namespace {
 
 using namespace pointwise;
-using Axes = std::span<const int64_t>;
 using Names = std::initializer_list<const char*>;
-
-Axes axes_of(const Buffer& buffer) {
-  return {buffer.dimensions().begin(), buffer.dimensions().size()};
-}
-
-int64_t product(Axes axes) {
-  return std::accumulate(axes.begin(), axes.end(), int64_t{1}, std::multiplies());
-}
-
-void require(bool holds, std::string_view name, const char* rule) {
-  if (!holds) throw std::invalid_argument(std::string(name) + " must " + rule);
-}
 
 // Reads the buffers of a sweep. Their sizes follow from the main array, [..., width], and from
 // `halves`: a packed array and its bias are [..., 2, width].

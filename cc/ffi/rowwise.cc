@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <climits>
-#include <numeric>
 
 #include "ffi/targets.h"
 
@@ -10,15 +9,6 @@ namespace jaxkern::ffi {
 namespace {
 
 using namespace rowwise;
-using Axes = std::span<const int64_t>;
-
-Axes axes_of(const Buffer& buffer) {
-  return {buffer.dimensions().begin(), buffer.dimensions().size()};
-}
-
-int64_t product(Axes axes) {
-  return std::accumulate(axes.begin(), axes.end(), int64_t{1}, std::multiplies());
-}
 
 // Reads the buffers of a call, whose sizes all follow from those of its main array. That is
 // [..., width], or [..., width, inner] if strided.

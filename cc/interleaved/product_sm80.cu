@@ -6,6 +6,7 @@
 #include "interleaved/product.h"
 #include "interleaved/transfer.cuh"
 #include "sm80/mma.cuh"
+#include "sm80/pipeline.cuh"
 
 namespace jaxkern::interleaved {
 namespace {
@@ -145,8 +146,7 @@ struct Step {
 template <class Math, Transposed kTransposed>
 JK_DEVICE void multiply_strip(const Plan& plan, int64_t outer, int64_t inner, unsigned strip) {
   using T = typename Math::Element;
-  extern __shared__ uint4 memory[];
-  auto& shared = *reinterpret_cast<Shared<T, kTransposed>*>(memory);
+  auto& shared = sm80::dynamic_shared<Shared<T, kTransposed>>();
   const Product& product = plan.product;
   const auto matrix = [&](const Matrices& all) {
     return static_cast<T*>(all.data) + outer * all.outer_stride + inner * all.inner_stride;
@@ -230,7 +230,7 @@ void launch_with(const Batch& batch, std::span<const Product> products, cudaStre
   using T = typename Math::Element;
   constexpr unsigned kSharedBytes = sizeof(Shared<T, Transposed::kNeither>);
   static_assert(kSharedBytes == sizeof(Shared<T, Transposed::kLeft>) &&
-                kSharedBytes == sizeof(Shared<T, Transposed::kRight>) && kSharedBytes <= 99 * 1024);
+                kSharedBytes == sizeof(Shared<T, Transposed::kRight>));
   Params params = {.inner = batch.inner};
   for (size_t i = 0; i < products.size(); ++i) {
     params.plans[i] = make_plan<T>(products[i]);

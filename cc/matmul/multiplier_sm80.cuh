@@ -1,16 +1,19 @@
 // Multiplies one step after another with mma.sync, for any type and any size of group.
 #pragma once
 
+#include <array>
+
 #include "matmul/totals.cuh"
 #include "sm80/mma.cuh"
 
 namespace jaxkern::matmul {
 
-template <class T, int kTileTokens>
+template <class T, int kTileTokens, bool kRegular>
 class WarpMultiplier {
  public:
   using Element = T;
   static constexpr int kTokens = kTileTokens;
+  static constexpr bool kIsRegular = kRegular;
 
   JK_DEVICE WarpMultiplier(const Sources<T>& sources, const WeightShape& shape, int first_row)
       : tokens_(sources.tokens), columns_(sources.columns), group_(sources, shape, first_row) {}
@@ -19,15 +22,37 @@ class WarpMultiplier {
 
   JK_DEVICE void add_step(Totals<kTokens>& totals, Stage<T, kTokens>& stage,
                           const WeightShape& shape, int row) {
+    if constexpr (kIsRegular) {
+      repeat<kStepRows / kHeldRows>([&](int part) {
+        const Range terms = {part * kHeldRows, (part + 1) * kHeldRows};
+        add_terms</*kIsPart=*/false>(totals, load_slabs(stage, terms.begin), stage, terms.begin,
+                                     terms, stage.scales[0]);
+      });
+    } else {
+      add_groups(totals, stage, shape, row);
+    }
+  }
+
+ private:
+  // These rows are converted once for all tokens and groups, as many as the registers allow.
+  static constexpr int kHeldRows = kTokens * sizeof(T) <= 32 ? kStepRows : kStepRows / 2;
+  using Slabs = std::array<PackedFragment<Narrow<T>, kHeldRows>, kWarpSlabs>;
+
+  static JK_DEVICE Slabs load_slabs(const Stage<T, kTokens>& stage, int first) {
+    Slabs slabs;
+    repeat<kWarpSlabs>(
+        [&](int i) { slabs[i] = load_slab<Narrow<T>, kHeldRows>(stage.values, first, i); });
+    return slabs;
+  }
+
+  JK_DEVICE void add_groups(Totals<kTokens>& totals, Stage<T, kTokens>& stage,
+                            const WeightShape& shape, int row) {
     if (group_.end_row() == row) group_.advance(shape);
     const int rows = min(shape.rows - row, kStepRows);
     int group_in_step = 0;
     JK_NO_UNROLL
     for (int first = 0; first < rows; first += kHeldRows) {
-      Slabs slabs;
-      repeat<kWarpSlabs>(
-          [&](int i) { slabs[i] = load_slab<Narrow<T>, kHeldRows>(stage.values, first, i); });
-
+      const Slabs slabs = load_slabs(stage, first);
       const int end = min(first + kHeldRows, rows);
       Range terms = {first, first};
       do {
@@ -42,11 +67,6 @@ class WarpMultiplier {
       } while (terms.end < end);
     }
   }
-
- private:
-  // These rows are converted once for all tokens and groups, as many as the registers allow.
-  static constexpr int kHeldRows = kTokens * sizeof(T) <= 32 ? kStepRows : kStepRows / 2;
-  using Slabs = PackedFragment<Narrow<T>, kHeldRows>[kWarpSlabs];
 
   JK_DEVICE void enter_group(Stage<T, kTokens>& stage, const WeightShape& shape, int index) {
     group_.advance(shape);

@@ -29,17 +29,21 @@ __global__ void __launch_bounds__(kThreads) add_partial_sums(Params params) {
                         [&]<class T>() { static_cast<T*>(product.out)[index] = T(result); });
 }
 
+template <class T, bool kIsRegular>
+Kernel warp_kernel(int tokens) {
+  return tokens <= 16 ? kernel_for<WarpMultiplier<T, 16, kIsRegular>>()
+                      : kernel_for<WarpMultiplier<T, 32, kIsRegular>>();
+}
+
 Kernel choose_kernel(const Product& product) {
-  const WeightShape& shape = product.shape;
-  const bool in_whole_steps = shape.rows % kStepRows == 0 && shape.group_size % kStepRows == 0;
-  if (product.tokens > 32 && size_of(product.x.type) == 2 && in_whole_steps && is_hopper()) {
-    return warpgroup_kernel(product.x.type);
-  }
+  const ElementType type = product.x.type;
   Kernel kernel;
-  with_floating_type<4>(product.x.type, [&]<class T>() {
-    kernel = product.tokens <= 16 ? kernel_for<WarpMultiplier<T, 16>>()
-                                  : kernel_for<WarpMultiplier<T, 32>>();
-  });
+  if (size_of(type) == 2 && is_regular(product.shape)) {
+    if (product.tokens > 32 && is_hopper()) return warpgroup_kernel(type);
+    with_floating_type<2>(type, [&]<class T>() { kernel = warp_kernel<T, true>(product.tokens); });
+  } else {
+    with_floating_type<4>(type, [&]<class T>() { kernel = warp_kernel<T, false>(product.tokens); });
+  }
   return kernel;
 }
 

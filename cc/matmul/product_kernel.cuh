@@ -4,12 +4,13 @@
 // in a cluster's shared memory, or else in the workspace, and are added in the order of the rows.
 #pragma once
 
-#include <cooperative_groups.h>
+#include <algorithm>
 
 #include "matmul/product.h"
 #include "matmul/totals.cuh"
 #include "pointwise/activation.cuh"
 #include "sm80/pipeline.cuh"
+#include "sm90/pipeline.cuh"
 
 namespace jaxkern::matmul {
 
@@ -19,11 +20,18 @@ struct Params {
   float* partial_sums;  // [splits, entries, tokens, columns], or null if a cluster adds them.
 };
 
+// Three blocks share a multiprocessor of Hopper's, and two one of Ampere's.
+inline constexpr int kResidentBlocks = 3;
+inline constexpr int kRingBytes = 72 << 10;
+
 template <class T, int kTokens>
-union Shared {
-  static constexpr int kStages = sm80::kMaxSharedBytes / sizeof(Stage<T, kTokens>);
-  Stage<T, kTokens> ring[kStages];
-  float sums[kTokens][kBlockColumns + 4];  // Padded against bank conflicts.
+struct Shared {
+  static constexpr int kStages = kRingBytes / sizeof(Stage<T, kTokens>);
+  union {
+    Stage<T, kTokens> ring[kStages];
+    float sums[kTokens][kBlockColumns + 4];  // Padded against bank conflicts.
+  };
+  sm90::Barrier sums_arrived;
 };
 
 // Blocks that read the same values are neighbours, so that all but one find them in the cache.
@@ -75,45 +83,65 @@ JK_DEVICE void store_four(const Vector<float, 4>& numbers, T* target, int count,
   stored.store_part(target, {0, count});
 }
 
-// The blocks of one cluster, or a block alone.
+// The blocks of one cluster, or a block alone. Each finishes a run of the tile's tokens.
 struct Team {
   int size, rank;
+  int log2_run;
 
-  JK_DEVICE void synchronize() const {
-#if __CUDA_ARCH__ >= 900
-    if (size > 1) return cooperative_groups::this_cluster().sync();
-#endif
-    __syncthreads();
+  static JK_DEVICE Team of(int size, int rank, int tile_tokens) {
+    return {size, rank, __ffs(tile_tokens) - __ffs(size)};
   }
 
-  JK_DEVICE float* in_block(int other, float* shared) const {
-#if __CUDA_ARCH__ >= 900
-    if (size > 1) return cooperative_groups::this_cluster().map_shared_rank(shared, other);
-#endif
-    return shared;
-  }
+  JK_DEVICE int run() const { return 1 << log2_run; }
+  JK_DEVICE int own_tokens(int tokens) const { return std::clamp(tokens - rank * run(), 0, run()); }
 };
 
-// Each block of a team is sent all sums of a run of tokens, and finishes those.
+// Afterwards a block has every member's sums of its own run, one member after another.
+template <class T, int kTokens>
+JK_DEVICE void exchange_sums(const Team& team, int tokens, const Totals<kTokens>& totals,
+                             Shared<T, kTokens>& shared) {
+  const auto slot = [&](int token, int column) -> float2& {
+    const int row = team.rank * team.run() + (token & team.run() - 1);
+    return reinterpret_cast<float2&>(shared.sums[row][column]);
+  };
+  __syncthreads();  // The sums take the ring's place.
+#if __CUDA_ARCH__ >= 900
+  // Messages spare the fences of a cluster's full barriers, which take a microsecond each.
+  if (team.size > 1) {
+    if (threadIdx.x == 0) {
+      shared.sums_arrived.init(1);
+      shared.sums_arrived.arrive_expecting(team.size * team.own_tokens(tokens) * kBlockColumns *
+                                           sizeof(float));
+    }
+    sm90::publish_barriers_to_cluster();
+    sm90::wait_for_cluster();
+    totals.for_each_pair(tokens, [&](int token, int column, float2 pair) {
+      sm90::send_to_block(token >> team.log2_run, pair, slot(token, column), shared.sums_arrived);
+    });
+    __syncwarp();
+    return shared.sums_arrived.wait(0);
+  }
+#endif
+  totals.for_each_pair(tokens,
+                       [&](int token, int column, float2 pair) { slot(token, column) = pair; });
+  __syncthreads();
+}
+
 template <class T, int kTokens>
 JK_DEVICE void finish(const Params& params, const Place& place, const Totals<kTokens>& totals,
                       Shared<T, kTokens>& shared) {
   constexpr int kThreadsPerToken = kBlockColumns / 4;
   const Product& product = params.product;
-  const Team team = params.partial_sums ? Team{1, 0} : Team{params.splits, place.split};
-  const int log2_run = __ffs(kTokens) - __ffs(team.size), run = 1 << log2_run;
+  const Team team =
+      params.partial_sums ? Team::of(1, 0, kTokens) : Team::of(params.splits, place.split, kTokens);
+  const int run = team.run();
   const int column = threadIdx.x % kThreadsPerToken * 4;
   const auto bias = load_bias<4>(product, place.entry, place.first_column + column);
-
-  team.synchronize();  // The sums take the ring's place.
-  totals.store(place.tokens, [&](int token) {
-    return team.in_block(token >> log2_run, shared.sums[team.rank * run + (token & run - 1)]);
-  });
-  team.synchronize();
+  exchange_sums(team, place.tokens, totals, shared);
 
   if (column >= place.columns) return;
   const int columns = product.shape.columns, count = place.columns - column;
-  const int own_tokens = min(place.tokens - team.rank * run, run);
+  const int own_tokens = team.own_tokens(place.tokens);
   JK_NO_UNROLL
   for (int token = threadIdx.x / kThreadsPerToken; token < own_tokens;
        token += kThreads / kThreadsPerToken) {
@@ -137,7 +165,7 @@ JK_DEVICE void finish(const Params& params, const Place& place, const Totals<kTo
 }
 
 template <class Multiplier>
-__global__ void __launch_bounds__(kThreads, 2) quantized_product(Params params) {
+__global__ void __launch_bounds__(kThreads, kResidentBlocks) quantized_product(Params params) {
   using T = typename Multiplier::Element;
   constexpr int kTokens = Multiplier::kTokens;
   auto& shared = sm80::dynamic_shared<Shared<T, kTokens>>();
@@ -148,7 +176,7 @@ __global__ void __launch_bounds__(kThreads, 2) quantized_product(Params params) 
   const int all_steps = ceil_div(shape.rows, kStepRows);
   const Range steps = {all_steps * place.split / params.splits,
                        all_steps * (place.split + 1) / params.splits};
-  StageReader<T, kTokens> reader(sources, shape, steps.begin * kStepRows);
+  StageReader<T, kTokens, Multiplier::kIsRegular> reader(sources, shape, steps.begin * kStepRows);
   Multiplier multiplier(sources, shape, steps.begin * kStepRows);
   Totals<kTokens> totals;
 
@@ -183,7 +211,7 @@ Kernel kernel_for() {
           sizeof(Shared<typename Multiplier::Element, Multiplier::kTokens>)};
 }
 
-// For Hopper, 16-bit tokens, and rows and groups that are made of whole steps.
+// For Hopper, 16-bit tokens, and a regular weight.
 Kernel warpgroup_kernel(ElementType type);
 
 }  // namespace jaxkern::matmul

@@ -11,13 +11,14 @@ class WarpgroupMultiplier {
  public:
   using Element = T;
   static constexpr int kTokens = 64;
+  static constexpr bool kIsRegular = true;
 
   JK_DEVICE WarpgroupMultiplier(const Sources<T>&, const WeightShape&, int) {}
 
   static JK_DEVICE void publish_copies() { sm90::publish_to_async_units(); }
 
   // The registers hold one slab's sums beside the totals. While a block converts and scales, the
-  // tensor cores serve the other block of the multiprocessor.
+  // tensor cores serve the other blocks of the multiprocessor.
   JK_DEVICE void add_step(Totals<kTokens>& totals, const Stage<T, kTokens>& stage,
                           const WeightShape&, int) const {
     // In a cluster an address's high bits number the block, and a descriptor has no room for them.

@@ -10,11 +10,17 @@ namespace jaxkern::matmul {
 
 inline constexpr int kThreads = 128;
 inline constexpr int kStepRows = 64;
-// A block reads the tokens once for this many columns. With half as many, 64 tokens would take as
-// much of the L2 cache's bandwidth as the weight does.
-inline constexpr int kBlockColumns = 256;
+// One cache line of each row. Wider strips would be too few to fill the GPU at a width of 4,096.
+inline constexpr int kBlockColumns = 128;
 // A step that has more groups fetches the others' scales as it reaches them.
 inline constexpr int kStagedGroups = 2;
+
+// A regular weight has aligned rows, and its groups are made of whole steps. Its loop is free of
+// tests, which would otherwise be half of the instructions.
+inline bool is_regular(const WeightShape& shape) {
+  return shape.rows % kStepRows == 0 && shape.group_size % kStepRows == 0 &&
+         shape.columns % kPieceBytes == 0;
+}
 
 using ValueTile = Tile<int8_t, kStepRows, kBlockColumns>;
 
@@ -44,10 +50,12 @@ class TileReader {
 
   JK_DEVICE void advance(int64_t elements) { next_ += elements; }
 
+  template <bool kIsAligned>
   JK_DEVICE void copy(AnyTile& tile, int row_stride, int rows, int columns) const {
     const int rows_left = own_column() < columns ? rows - own_row() : 0;
-    if (row_stride % kPieceColumns != 0)
+    if (!kIsAligned && row_stride % kPieceColumns != 0) {
       return copy_unaligned(tile, row_stride, rows_left, columns);
+    }
     const T* source = next_;
     repeat<kPieces>([&](int piece) {
       sm80::copy_or_clear_async(address(tile, piece), source, piece * kRowsAtOnce < rows_left);
@@ -103,7 +111,7 @@ struct Sources {
   int tokens, columns;
 };
 
-// A thread's two columns of the scales, one group after another. A warp has those that it uses.
+// A thread's column of the scales, one group after another. A warp has those that it uses.
 class ScaleReader {
  public:
   template <class T>
@@ -118,29 +126,25 @@ class ScaleReader {
   }
 
   JK_DEVICE void copy(float* target, int columns) const {
-    repeat<2>([&](int i) {
-      if (own_column() + i < columns) sm80::copy_async<4>(target + own_column() + i, next_ + i);
-    });
+    if (own_column() < columns) sm80::copy_async<4>(target + own_column(), next_);
   }
 
   JK_DEVICE void copy_now(float* target, int columns) const {
     __syncwarp();
-    repeat<2>([&](int i) {
-      if (own_column() + i < columns) target[own_column() + i] = __ldg(next_ + i);
-    });
+    if (own_column() < columns) target[own_column()] = __ldg(next_);
     __syncwarp();
   }
 
  private:
-  static_assert(kBlockColumns == 2 * kThreads);
-  static JK_DEVICE int own_column() { return 2 * threadIdx.x; }
+  static_assert(kBlockColumns == kThreads);
+  static JK_DEVICE int own_column() { return threadIdx.x; }
 
   const float* next_;
   int end_row_;
 };
 
 // Copies one step after another.
-template <class T, int kTokens>
+template <class T, int kTokens, bool kIsRegular>
 class StageReader {
  public:
   JK_DEVICE StageReader(const Sources<T>& sources, const WeightShape& shape, int row)
@@ -151,11 +155,22 @@ class StageReader {
         columns_(sources.columns) {}
 
   JK_DEVICE void copy_step(Stage<T, kTokens>& stage, const WeightShape& shape, int row) {
-    values_.copy(stage.values, shape.columns, shape.rows - row, columns_);
+    const int rows = kIsRegular ? kStepRows : shape.rows - row;
+    values_.copy<kIsRegular>(stage.values, shape.columns, rows, columns_);
     values_.advance(int64_t{kStepRows} * shape.columns);
-    x_.copy(stage.x, shape.rows, tokens_, shape.rows - row);
+    x_.template copy<kIsRegular>(stage.x, shape.rows, tokens_, rows);
     x_.advance(kStepRows);
 
+    if constexpr (kIsRegular) {
+      if (scales_.end_row() == row) scales_.advance(shape);
+      scales_.copy(stage.scales[0], columns_);
+    } else {
+      copy_any_scales(stage, shape, row);
+    }
+  }
+
+ private:
+  JK_DEVICE void copy_any_scales(Stage<T, kTokens>& stage, const WeightShape& shape, int row) {
     JK_NO_UNROLL
     while (scales_.end_row() <= row) scales_.advance(shape);
     repeat<kStagedGroups>([&](int i) {
@@ -167,7 +182,6 @@ class StageReader {
     });
   }
 
- private:
   TileReader<ValueTile> values_;
   TileReader<Tile<T, kTokens, kStepRows>> x_;
   ScaleReader scales_;

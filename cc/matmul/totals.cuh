@@ -40,16 +40,15 @@ class Totals {
     });
   }
 
-  // Writes this thread's sums of each token below `tokens` to row_of(token).
-  template <class RowOf>
-  JK_DEVICE void store(int tokens, RowOf row_of) const {
+  // Calls visit(token, column, sums) for this thread's pairs of columns, and tokens below `tokens`.
+  template <class Visit>
+  JK_DEVICE void for_each_pair(int tokens, Visit visit) const {
     repeat<kTokens / kTokensAtOnce * 2>([&](int i) {
       const int token = i / 2 * kTokensAtOnce + fragment_first_column() + i % 2;
       if (token >= tokens) return;
-      float* row = row_of(token);
       repeat<kWarpSlabs>([&](int slab) {
         const float* sums = slabs_[slab].values + i / 2 * 4 + i % 2;
-        *reinterpret_cast<float2*>(row + thread_column(slab)) = {sums[0], sums[2]};
+        visit(token, thread_column(slab), float2{sums[0], sums[2]});
       });
     });
   }

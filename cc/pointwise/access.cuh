@@ -4,8 +4,8 @@
 // are separate steps, so that several loads are under way before anything waits for one.
 #pragma once
 
+#include "common/divisor.h"
 #include "common/vector.cuh"
-#include "pointwise/divisor.h"
 
 namespace jaxkern::pointwise {
 

@@ -10,13 +10,6 @@ namespace jaxkern::pointwise {
 // Beyond this, every smooth activation equals ReLU.
 inline constexpr float kSaturated = 1024;
 
-// One instruction, within one unit in the last place.
-JK_DEVICE float fast_reciprocal(float x) {
-  float reciprocal;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(x));
-  return reciprocal;
-}
-
 // A cumulative distribution function and its derivative, at one point.
 struct Distribution {
   float below, density;

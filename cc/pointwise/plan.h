@@ -9,7 +9,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "pointwise/divisor.h"
+#include "common/divisor.h"
 
 namespace jaxkern::pointwise {
 

@@ -19,15 +19,6 @@ struct Rotation {
   JK_HOST_DEVICE int second_feature(int pair) const {
     return interleaved ? 2 * pair + 1 : pair + pairs;
   }
-
-  // The way back, for features that turn.
-  JK_HOST_DEVICE bool turns(int feature) const { return feature < 2 * pairs; }
-  JK_HOST_DEVICE bool is_second(int feature) const {
-    return interleaved ? feature % 2 : feature >= pairs;
-  }
-  JK_HOST_DEVICE int pair_of(int feature) const {
-    return interleaved ? feature / 2 : feature - is_second(feature) * pairs;
-  }
 };
 
 inline Rotation checked_rotation(int64_t rotary_dim, int64_t head_size, bool interleaved,

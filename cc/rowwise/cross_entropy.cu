@@ -18,7 +18,7 @@ struct SavedRow {
 
 // What both passes do with a row of logits.
 template <class F>
-struct LogitRow : RowOperation<F> {
+struct LabelledRow : RowOperation<F> {
   using Params = CrossEntropy;
   using Values = typename F::Values;
   static constexpr int kLength = F::kLength;
@@ -28,7 +28,7 @@ struct LogitRow : RowOperation<F> {
   int label;
   float loss_grad;
 
-  JK_DEVICE LogitRow(const Params& p, const Place& place) : p(p), place(place) {}
+  JK_DEVICE LabelledRow(const Params& p, const Place& place) : p(p), place(place) {}
 
   static Inputs inputs(const Params& p) { return {p.logits}; }
 
@@ -95,8 +95,8 @@ struct LossTerms {
 };
 
 template <class F>
-struct Loss : LogitRow<F> {
-  using Base = LogitRow<F>;
+struct Loss : LabelledRow<F> {
+  using Base = LabelledRow<F>;
   using Base::Base, Base::p;
   using Statistic = LossTerms<F>;
   static constexpr int kThreadBytes = 256;  // With one pass over memory, fixed costs weigh double.
@@ -146,8 +146,8 @@ struct Loss : LogitRow<F> {
 };
 
 template <class F>
-struct LossGrad : LogitRow<F> {
-  using Base = LogitRow<F>;
+struct LossGrad : LabelledRow<F> {
+  using Base = LabelledRow<F>;
   using Base::Base, Base::p;
   using Statistic = Nothing;
 

@@ -1,4 +1,4 @@
-// The one kernel behind all operations on rows: fetch, summarize, reduce, write.
+// The general kernel for operations on contiguous rows: fetch, summarize, reduce, write.
 //
 // An operation is a class over a Format. It derives from RowOperation, replaces the defaults there
 // that do not fit, and adds:

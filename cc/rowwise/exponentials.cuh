@@ -9,7 +9,7 @@ namespace jaxkern::rowwise {
 template <class F>
 JK_DEVICE typename F::Real exponential(typename F::Real x) {
   if constexpr (F::kWidestBytes == 2) {
-    return fast_exp2(x * kLog2E);
+    return fast_exp(x);
   } else {
     return exp(x);
   }

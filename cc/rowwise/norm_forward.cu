@@ -1,32 +1,10 @@
 // Layer norm and RMS norm, with the residual add before them.
 #include "rowwise/engine.cuh"
+#include "rowwise/few_norms.h"
+#include "rowwise/moments.cuh"
 
 namespace jaxkern::rowwise {
 namespace {
-
-// Sums of powers of x - center. Any center gives the exact mean and variance, and one near the
-// mean keeps them free of cancellation however large the mean is.
-template <class Real>
-struct Moments {
-  Real count = 0, center = 0, first = 0, second = 0;
-
-  JK_DEVICE void merge(auto lanes) {
-    Real total = count, weighted = count * center;
-    lanes.sum(total, weighted);
-    const Real merged = rough_quotient(weighted, max(total, Real(1))), moved = center - merged;
-    second += moved * (2 * first + count * moved);
-    first += count * moved;
-    lanes.sum(first, second);
-    count = total, center = merged;
-  }
-
-  JK_DEVICE Real off_center(int width) const { return rough_quotient(first, Real(width)); }
-
-  JK_DEVICE Real variance(int width) const {
-    const Real spread = second * (1 / Real(width)) - off_center(width) * off_center(width);
-    return spread < 0 ? 0 : spread;
-  }
-};
 
 // Two rows share each load of the weights, which may be four times the size of a row.
 constexpr int kRows = 2;
@@ -91,17 +69,13 @@ struct Norm : RowOperation<F, kRows> {
   }
 
   static JK_DEVICE void write_row(const Params& p, int64_t row, int width, const Statistic& all) {
-    if (p.mean) store_wide(p.mean, row, all.center + all.off_center(width));
-    if (p.variance) store_wide(p.variance, row, all.variance(width));
+    all.write(p.mean, p.variance, row, width);
   }
 
   JK_DEVICE void write(const Batch<F, kRows>& batch,
                        const PerRow<Statistic, kRows>& moments) const {
-    Real factors[kRows], shifts[kRows];
-    repeat<kRows>([&](int row) {
-      factors[row] = rsqrt(moments[row].variance(batch.width) + Real(p.epsilon));
-      shifts[row] = -moments[row].off_center(batch.width) * factors[row];
-    });
+    Normalizer<Real> normalize[kRows];
+    repeat<kRows>([&](int row) { normalize[row] = {moments[row], batch.width, p.epsilon}; });
     const Input input = normalized();
     const int64_t scale_offset = p.scale.offset(place.group),
                   bias_offset = p.bias.offset(place.group);
@@ -111,9 +85,7 @@ struct Norm : RowOperation<F, kRows> {
       batch.for_each_row([&](int row) {
         Values x = batch.read(input, row, spot);
         if (p.residual) batch.write(p.total, row, spot, x);
-        repeat<kLength>([&](int i) {
-          x[i] = ((x[i] - moments[row].center) * factors[row] + shifts[row]) * scale[i] + bias[i];
-        });
+        repeat<kLength>([&](int i) { x[i] = normalize[row](x[i]) * scale[i] + bias[i]; });
         batch.write(p.out, row, spot, x);
       });
     });
@@ -123,6 +95,7 @@ struct Norm : RowOperation<F, kRows> {
 }  // namespace
 
 void launch(const NormForward& p, Shape shape, Context context) {
+  if (are_few_norms(p, shape)) return launch_few_norms(p, shape, context.stream);
   with_format({p.x, p.residual, p.out},
               {p.scale.array, p.bias.array, p.input_bias.array, p.variance, p.mean},
               shape.is_aligned(), [&]<class F>(F) { launch_rows<Norm<F>>(p, shape, context); });

@@ -9,7 +9,6 @@
 namespace jaxkern::rowwise {
 namespace {
 
-constexpr int kWarp = 32;
 constexpr int kLongestVector = 8;
 constexpr int kFewestColumnsInSplit = 512;
 constexpr int kFewestThreads = 64;
@@ -82,11 +81,11 @@ class Planner {
     // Rounding may have left the last pieces nothing.
     plan.pieces = ceil_div(vectors_, plan.lanes * plan.vectors);
     plan.is_clustered = is_clustered && plan.pieces > 1;
-    plan.teams =
-        std::clamp<int64_t>(power_of_two_above(std::min<int64_t>(batches_, 1024)),
-                            ceil_div(kWarp, plan.lanes), std::max(kFewestThreads / plan.lanes, 1));
+    plan.teams = std::clamp<int64_t>(power_of_two_above(std::min<int64_t>(batches_, 1024)),
+                                     ceil_div(kWarpSize, plan.lanes),
+                                     std::max(kFewestThreads / plan.lanes, 1));
 
-    const int senders = plan.threads() / kWarp + (plan.is_clustered ? plan.pieces : 0);
+    const int senders = plan.threads() / kWarpSize + (plan.is_clustered ? plan.pieces : 0);
     plan.exchange_bytes = round_up(16 + 2 * senders * demands_.statistic_bytes, 128);
     const int64_t bytes =
         plan.exchange_bytes + int64_t{plan.threads()} * plan.vectors * demands_.vector_bytes;
@@ -101,17 +100,17 @@ class Planner {
     const bool has_odd_pieces = fills_block && period_ > 1 && !demands_.keeps_columns;
     const int share =
         std::max(demands_.thread_bytes / demands_.vector_bytes, has_odd_pieces ? 8 : 2);
-    if (fills_block || 2 * vectors > 3 * share * kWarp) {
-      const int lanes = round_up(ceil_div(vectors, share) - kWarp / 4, kWarp);
-      return std::clamp(lanes, fills_block ? kFewestThreads : kWarp, demands_.max_threads);
+    if (fills_block || 2 * vectors > 3 * share * kWarpSize) {
+      const int lanes = round_up(ceil_div(vectors, share) - kWarpSize / 4, kWarpSize);
+      return std::clamp(lanes, fills_block ? kFewestThreads : kWarpSize, demands_.max_threads);
     }
     // Narrow rows take more lanes than that, so that an access covers whole sectors and lines.
     const auto lanes_for = [=](int each) {
       return power_of_two_above(ceil_div(3 * vectors, 4 * each));
     };
     const int for_access =
-        std::clamp(lanes_for(4 / demands_.batch_rows), vectors <= 4 ? 2 : 4, kWarp / 2);
-    return std::clamp(lanes_for(share), for_access, kWarp);
+        std::clamp(lanes_for(4 / demands_.batch_rows), vectors <= 4 ? 2 : 4, kWarpSize / 2);
+    return std::clamp(lanes_for(share), for_access, kWarpSize);
   }
 
   int count_blocks(const Plan& plan) const {

@@ -53,6 +53,12 @@ struct PerRow {
   }
 };
 
+// What a block without a cluster needs for its Team.
+template <class Statistic>
+struct alignas(16) Exchange {
+  char bytes[2 * sizeof(sm90::Barrier) + 2 * kWarpSize * sizeof(Statistic)];
+};
+
 // A team of more than a warp is a whole block. Every thread of a block, and of its cluster, must
 // make the same calls.
 template <class Statistic>
@@ -137,8 +143,8 @@ struct MergeParams {
 template <class Statistic, class Finish>
 __global__ void __launch_bounds__(1024)
     merge_pieces(const __grid_constant__ MergeParams<Statistic, Finish> params) {
-  __shared__ __align__(16) char exchange[16 + 2 * kWarpSize * sizeof(Statistic)];
-  Team<Statistic> team(exchange, blockDim.x, 1);
+  __shared__ Exchange<Statistic> exchange;
+  Team<Statistic> team(exchange.bytes, blockDim.x, 1);
   const Pieces<Statistic>& pieces = params.pieces;
   for (int64_t row = blockIdx.x; row < params.rows; row += gridDim.x) {
     // The first thread carries the total so far, and the others bring one more piece each.

@@ -31,6 +31,15 @@ JK_DEVICE void copy_or_clear_async(uint32_t target, const void* source, bool exi
                : "memory");
 }
 
+// The same for bytes that are read once. They are the first to leave the L2 cache.
+JK_DEVICE void stream_or_clear_async(uint32_t target, const void* source, bool exists) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(target),
+               "l"(source), "r"(exists ? 16 : 0), "l"(policy)
+               : "memory");
+}
+
 // Closes a group: this thread's copies since the last one.
 JK_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

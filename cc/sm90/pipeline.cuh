@@ -85,15 +85,26 @@ JK_DEVICE void send_to_block(int rank, const Message& message, Message& target, 
     asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
     return address;
   };
-  uint32_t words[sizeof(Message) / 4];
+  using Word = std::conditional_t<alignof(Message) >= 8, uint64_t, uint32_t>;
+  Word words[sizeof(Message) / sizeof(Word)];
   memcpy(words, &message, sizeof words);
+  const uint32_t counter = remote(barrier.address());
 #pragma unroll
-  for (int i = 0; i < sizeof words / 4; ++i) {
-    asm volatile(
-        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
-            remote(shared_address(&target)) + 4 * i),
-        "r"(words[i]), "r"(remote(barrier.address()))
-        : "memory");
+  for (int i = 0; i < sizeof words / sizeof(Word); ++i) {
+    const uint32_t address = remote(shared_address(&target)) + i * sizeof(Word);
+    if constexpr (sizeof(Word) == 8) {
+      asm volatile(
+          "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b64 [%0], %1, [%2];" ::"r"(
+              address),
+          "l"(words[i]), "r"(counter)
+          : "memory");
+    } else {
+      asm volatile(
+          "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
+              address),
+          "r"(words[i]), "r"(counter)
+          : "memory");
+    }
   }
 }
 

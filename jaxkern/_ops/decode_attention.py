@@ -24,9 +24,9 @@ _STEP_SLOTS = 16
 def _uncovered(operands: Shaped, options: reference.Options) -> str | None:
     *batch, tokens, heads, _ = operands["query"].shape
     steps = math.prod(batch) * (cache.capacity(operands) // _STEP_SLOTS + 1)
-    if max(steps, tokens * heads) >= cache_buffers.TOO_MANY:
+    if max(steps, math.prod(batch) * tokens * heads) >= cache_buffers.TOO_MANY:
         return (
-            "the kernels take fewer than 2**34 slots in all and 2**30 rows in a sequence, but "
+            "the kernels take fewer than 2**34 slots and 2**30 queries in all, but "
             f"query has the shape {operands['query'].shape} and a sequence has "
             f"{cache.capacity(operands)} slots"
         )

@@ -6,7 +6,7 @@
 
 #include "common/arithmetic.h"
 
-namespace jaxkern::pointwise {
+namespace jaxkern {
 
 class Divisor {
  public:
@@ -32,4 +32,4 @@ class Divisor {
   uint32_t multiplier_;
 };
 
-}  // namespace jaxkern::pointwise
+}  // namespace jaxkern

@@ -1,10 +1,26 @@
 // Softmax over rows that arrive one block of columns at a time.
 #pragma once
 
-#include "attention/arrays.cuh"
-#include "attention/scoring.cuh"
+#include <cfloat>
 
-namespace jaxkern::attention {
+#include "common/fragment.cuh"
+
+namespace jaxkern {
+
+// How scores become powers of two: (score * factor - shift) * unit.
+//
+// As a rule the factor has log2(e) in it and the unit is 1, which makes one instruction. But the
+// shift is then a rounded product, and a bias such as -1e9 would swamp it. With one, the factor
+// is 1, so that subtracting comes first and is exact.
+struct Exponents {
+  float factor;
+  bool subtracts_first;
+
+  static JK_DEVICE Exponents of_plain(float scale) { return {scale * kLog2E, false}; }
+  static JK_DEVICE Exponents of_scores() { return {1, true}; }
+
+  JK_DEVICE float unit() const { return subtracts_first ? kLog2E : 1; }
+};
 
 // The softmax's denominator is sum * exp(maximum).
 struct Denominators {
@@ -81,35 +97,4 @@ class OnlineSoftmax {
   float lane_sum_[2] = {0, 0};
 };
 
-// Lets the sink join the denominators, and writes the output and the residuals of 16 queries.
-template <class T, int kColumns>
-JK_DEVICE void write_rows(const Problem& problem, const Fragment<kColumns>& weighted_values,
-                          Denominators denominators, int batch, int head, int first_query,
-                          int first_column = 0) {
-  RowValues normalizer, residual, residual_low;
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    float maximum = denominators.maximum.of[half], sum = denominators.sum.of[half];
-    float gain = problem.dropout.gain;
-    if (problem.sinks) {
-      const float sink = __ldg(problem.sinks + problem.sequence(batch, head));
-      const float top = fmaxf(maximum, sink), kept = fast_exp(maximum - top);
-      sum = fmaf(sum, kept, fast_exp(sink - top));
-      gain *= kept;
-      maximum = top;
-    }
-    const float log_sum = __logf(sum);
-    normalizer.of[half] = sum == 0 ? 0 : rough_quotient(gain, sum);
-    residual.of[half] = maximum + log_sum;
-    residual_low.of[half] = sum == 0 ? 0 : (maximum - residual.of[half]) + log_sum;
-  }
-  if (first_column == 0) {
-    store_per_query(problem, residual, problem.residual, batch, head, first_query);
-    if (problem.residual_low) {
-      store_per_query(problem, residual_low, problem.residual_low, batch, head, first_query);
-    }
-  }
-  store(weighted_values, normalizer, view<T>(problem.out, batch, head, first_query, first_column));
-}
-
-}  // namespace jaxkern::attention
+}  // namespace jaxkern
