@@ -2,6 +2,8 @@
 
 import importlib.metadata
 import runpy
+import shutil
+import subprocess
 import sys
 import types
 from pathlib import Path
@@ -163,3 +165,32 @@ def test_the_oldest_jax_is_the_one_required_and_built_against():
     text = (ROOT / "pyproject.toml").read_text()
     assert f'"jax>={OLDEST}"' in text
     assert f'"jaxlib=={OLDEST}"' in text
+
+
+LAUNCH_ERRORS = """
+#include <iostream>
+#include "common/runtime.h"
+
+int main() {
+  for (auto status : {cudaErrorInsufficientDriver, cudaErrorUnsupportedPtxVersion,
+                      cudaErrorNoKernelImageForDevice, cudaErrorInvalidValue}) {
+    try {
+      jaxkern::check(status, "launch");
+    } catch (const std::exception& error) {
+      std::cout << error.what() << "\\n";
+    }
+  }
+}
+"""
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc on PATH")
+def test_a_launch_from_an_exported_program_names_the_fix(tmp_path):
+    (tmp_path / "main.cc").write_text(LAUNCH_ERRORS)
+    sources = ["main.cc", ROOT / "cc" / "common" / "runtime.cc"]
+    subprocess.run(["nvcc", "-std=c++20", f"-I{ROOT / 'cc'}", *sources], cwd=tmp_path, check=True)
+    driver, ptx, gpu, other = subprocess.check_output([tmp_path / "a.out"], text=True).splitlines()
+    assert UPDATE in driver
+    assert UPDATE in ptx
+    assert "8.0 (Ampere) or later" in gpu
+    assert other == "CUDA could not launch: invalid argument"

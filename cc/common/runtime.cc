@@ -42,13 +42,28 @@ cudaLaunchConfig_t configure(const LaunchShape& shape, cudaStream_t stream,
           stream,       &cluster,      shape.cluster_blocks > 1};
 }
 
+// Python refuses an unfit machine while lowering, but a program that was exported skips that.
+const char* fix_for(cudaError_t status) {
+  switch (status) {
+    case cudaErrorInsufficientDriver:
+    case cudaErrorCallRequiresNewerDriver:
+    case cudaErrorUnsupportedPtxVersion:
+    case cudaErrorInvalidKernelImage:
+      return ". Update the driver; `python -m jaxkern` names the version needed";
+    case cudaErrorNoKernelImageForDevice:
+      return ". Use a GPU of compute capability 8.0 (Ampere) or later";
+    default:
+      return "";
+  }
+}
+
 }  // namespace
 
 void check(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // Or another library on this thread would take the error for its own.
   throw std::runtime_error(std::string("CUDA could not ") + action + ": " +
-                           cudaGetErrorString(status));
+                           cudaGetErrorString(status) + fix_for(status));
 }
 
 int multiprocessor_count() { return device_attribute(cudaDevAttrMultiProcessorCount); }
