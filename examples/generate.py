@@ -15,14 +15,13 @@ from typing import Any
 
 import jax
 
-from serving import InputError
 from serving.architectures import load
 from serving.checkpoint import Checkpoint
+from serving.command_line import add_model_arguments, errors_in_one_line
 from serving.decoding import STOPPED, Generation, Sampling
 from serving.display import Display
 from serving.text import TextStream, Tokenizer
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = [
     "Once upon a time",
     "The three largest planets of the solar system are",
@@ -85,17 +84,6 @@ def generate(options: argparse.Namespace) -> None:
     print(f"Generated  {speed(count, end - read)}")
 
 
-def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--model", default=MODEL, help="a folder or a name on the hub; default: %(default)s"
-    )
-    parser.add_argument(
-        "--dtype",
-        choices=["bfloat16", "float16", "float32"],
-        help="default: the checkpoint's own, or float32 on a CPU",
-    )
-
-
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -130,10 +118,8 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    try:
+    with errors_in_one_line():
         generate(parse_arguments(argv))
-    except InputError as error:
-        sys.exit(f"error: {error}")
 
 
 if __name__ == "__main__":

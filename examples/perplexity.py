@@ -5,7 +5,6 @@ python examples/perplexity.py LICENSE --model openai-community/gpt2
 
 import argparse
 import math
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxkern as jk
-from generate import add_model_arguments
 from serving import InputError
 from serving.architectures import load
 from serving.checkpoint import Checkpoint
+from serving.command_line import add_model_arguments, errors_in_one_line
 from serving.model import Model, forward, logits, new_cache
 from serving.text import Tokenizer
 
@@ -65,10 +64,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     parser.add_argument("file", type=Path, help="UTF-8 text")
     add_model_arguments(parser)
-    try:
+    with errors_in_one_line():
         compare(parser.parse_args(argv))
-    except InputError as error:
-        sys.exit(f"error: {error}")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,6 @@ python examples/train.py --coordinator first-host:8476 --processes 2 --process-i
 """
 
 import argparse
-import dataclasses
 import functools
 import re
 import sys
@@ -29,6 +28,7 @@ from tqdm import trange
 
 from training import cluster, curves
 from training.cluster import DATA
+from training.command_line import PRESETS, configure, parse_arguments
 from training.model import GPT, OPS, Config
 
 SAMPLE_BYTES = 400
@@ -38,15 +38,6 @@ KERNELS = {
     "Attention": "jaxkern_attention",
     "Norms": "jaxkern_norm",
     "Loss": "jaxkern_cross_entropy",
-}
-PRESETS = {
-    "small": Config(
-        layers=2, heads=4, head_size=32, context=64, batch=12, steps=400, learning_rate=5e-3
-    ),
-    # Plain JAX keeps every layer's attention scores, which is what limits the context.
-    "large": Config(
-        layers=8, heads=8, head_size=128, context=1024, batch=16, steps=600, learning_rate=6e-4
-    ),
 }
 
 
@@ -157,54 +148,6 @@ def printable(tokens: jax.Array) -> str:
     return "".join(c for c in text if c.isprintable() or c in "\n\t")
 
 
-def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("file", nargs="?", type=Path, help="the text to learn")
-    parser.add_argument("--preset", choices=PRESETS, default="small", help="large loads an H100")
-    parser.add_argument(
-        "--ops", choices=[*OPS, "both"], help="whose attention, norms and loss; default: jaxkern"
-    )
-    parser.add_argument(
-        "--spread", type=int, metavar="SEEDS", help="compare with plain JAX on this many seeds"
-    )
-    parser.add_argument("--batch", type=int, help="windows a step, over all devices")
-    parser.add_argument("--steps", type=int, help="in place of the preset's number")
-    parser.add_argument("--seed", type=int, default=0, help="of weights, batches and the sample")
-    parser.add_argument("--plot", type=Path, default=Path("loss.png"), help="default: %(default)s")
-    parser.add_argument("--losses", type=Path, help="a JSON file for each step's loss")
-    cluster.add_arguments(parser)
-    options = parser.parse_args(argv)
-    cluster.check_arguments(options)
-    if options.spread is not None and options.spread < 2:
-        sys.exit(f"error: --spread must be at least 2 seeds, got {options.spread}")
-    if options.spread and options.ops in OPS:
-        sys.exit(f"error: --spread must run both kinds of ops, so leave out --ops {options.ops}")
-    options.ops = options.ops or ("both" if options.spread else "jaxkern")
-    if options.batch is not None and options.batch < 1:
-        sys.exit(f"error: --batch must be at least 1, got {options.batch}")
-    if options.losses and (options.losses.is_dir() or not options.losses.parent.is_dir()):
-        sys.exit(f"error: --losses must be a file in a folder that exists: {options.losses}")
-    if options.steps is not None and options.steps < 2:
-        sys.exit(f"error: --steps must be at least 2, got {options.steps}")
-    if options.seed < 0:
-        sys.exit(f"error: --seed must not be negative, got {options.seed}")
-    if options.plot.suffix not in (".png", ".svg", ".pdf") or not options.plot.parent.is_dir():
-        sys.exit(
-            f"error: --plot must be a .png, .svg or .pdf in a folder that exists: {options.plot}"
-        )
-    return options
-
-
-def configure(options: argparse.Namespace, devices: int) -> Config:
-    config = PRESETS[options.preset]
-    if options.batch and options.batch % devices:
-        sys.exit(f"error: --batch must be a multiple of the {devices} devices, got {options.batch}")
-    batch = options.batch or config.batch + -config.batch % devices
-    return dataclasses.replace(config, steps=options.steps or config.steps, batch=batch)
-
-
 def report(losses: dict[str, np.ndarray], options: argparse.Namespace) -> None:
     curves.plot(losses, options.plot)
     print(f"\nLoss plot  {options.plot}")
@@ -222,7 +165,7 @@ def report(losses: dict[str, np.ndarray], options: argparse.Namespace) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    options = parse_arguments(argv)
+    options = parse_arguments(argv, __doc__)
     text = read_text(options.file, PRESETS[options.preset].context)
     print(f"Text       {options.file or 'the topics of pydoc'}, {len(text):,} bytes")
     mesh = cluster.join(options)

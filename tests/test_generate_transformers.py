@@ -11,6 +11,7 @@ import pytest
 import generate
 from serving.architectures import load
 from serving.checkpoint import Checkpoint
+from serving.command_line import MODEL
 from serving.text import Tokenizer
 from serving_trial import every_logit, generated, relative_error
 
@@ -100,7 +101,7 @@ def test_a_checkpoint_that_transformers_initializes(
 
 
 @downloads
-@pytest.mark.parametrize("name", ["openai-community/gpt2", generate.MODEL])
+@pytest.mark.parametrize("name", ["openai-community/gpt2", MODEL])
 def test_a_published_checkpoint(transformers, name):
     prompts = [Tokenizer(Checkpoint(name)).encode(prompt) for prompt in generate.PROMPTS]
     assert prompts == transformers.AutoTokenizer.from_pretrained(name)(generate.PROMPTS).input_ids
@@ -109,7 +110,7 @@ def test_a_published_checkpoint(transformers, name):
 
 @downloads
 def test_a_published_chat_template(transformers):
-    expected = transformers.AutoTokenizer.from_pretrained(generate.MODEL).apply_chat_template(
+    expected = transformers.AutoTokenizer.from_pretrained(MODEL).apply_chat_template(
         [{"role": "user", "content": "Why?"}], add_generation_prompt=True, return_dict=False
     )
-    assert Tokenizer(Checkpoint(generate.MODEL)).encode_chat("Why?") == expected
+    assert Tokenizer(Checkpoint(MODEL)).encode_chat("Why?") == expected

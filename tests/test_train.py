@@ -164,8 +164,10 @@ def test_an_unusable_file_gets_one_line(tmp_path, content, cause):
     [
         "--steps 1",
         "--seed -1",
+        f"--seed {2**64}",
         "--plot loss.txt",
         "--plot no/a.png",
+        "--plot folder.png",
         "--losses no/a.json",
         "--losses .",
         "--batch 0",
@@ -179,7 +181,9 @@ def test_an_unusable_file_gets_one_line(tmp_path, content, cause):
         "--process-id 2 --coordinator 127.0.0.1:1 --processes 2",
     ],
 )
-def test_a_bad_option_is_refused_before_training(options, monkeypatch):
+def test_a_bad_option_is_refused_before_training(options, monkeypatch, tmp_path):
+    (tmp_path / "folder.png").mkdir()
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(cluster, "join", lambda options: pytest.fail("the options were accepted"))
     with pytest.raises(SystemExit, match=f"^error: {options.split()[0]} must"):
         train.main(options.split())

@@ -1,1 +1,1 @@
-"""The model, the devices and the loss curves of `train.py`."""
+"""The flags, the model, the devices and the loss curves of `train.py`."""
