@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxkern import layer_norm, rms_norm
 from jaxkern._mechanism.declaration import Implementation
 from jaxkern._ops import arguments
+from jaxkern._ops.norm import layer_norm, rms_norm
 
 
 def _from_front(axes: int | Iterable[int], rank: int) -> list[int]:

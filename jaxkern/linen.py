@@ -10,7 +10,7 @@ from flax import linen
 from flax.linen import dtypes
 from jax.typing import DTypeLike
 
-from jaxkern import _flax, _flax_norms
+from jaxkern import _flax_attention, _flax_norms
 from jaxkern._flax_subclassing import extends, with_attention_options
 from jaxkern._mechanism import fallback
 from jaxkern._mechanism.declaration import Implementation
@@ -87,7 +87,9 @@ def attention_fn(
 
     options |= shared
     return widen(
-        _flax.attend(query, key, value, bias, mask, sow=sow if module else None, **options)
+        _flax_attention.attend(
+            query, key, value, bias, mask, sow=sow if module else None, **options
+        )
     )
 
 

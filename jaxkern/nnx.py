@@ -10,7 +10,7 @@ from flax import nnx
 from flax.nnx.nn import dtypes
 from jax.typing import DTypeLike
 
-from jaxkern import _flax, _flax_norms
+from jaxkern import _flax_attention, _flax_norms
 from jaxkern._flax_subclassing import extends, with_attention_options
 from jaxkern._mechanism import fallback
 from jaxkern._mechanism.declaration import Implementation
@@ -44,7 +44,7 @@ def attention_fn(
     """
     query, key, value = promote_dtype((query, key, value), dtype=dtype)
     sow = functools.partial(module.sow, nnx.Intermediate, "attention_weights") if module else None
-    return _flax.attend(
+    return _flax_attention.attend(
         query,
         key,
         value,

@@ -41,7 +41,7 @@ def _workspace(buffers: Shaped, parts: int) -> int:
     if "bias_grad" not in buffers:
         return 0
     *leading, width = buffers["out_grad"].shape
-    groups = pointwise.groups(buffers, ("bias", "bias_grad"), tuple(leading))
+    groups = rows.groups(buffers, ("bias", "bias_grad"), tuple(leading))
     rows_per_group = math.prod(leading) // groups
     return parts * _extension.kernels.column_sums_workspace(groups, rows_per_group, width)
 

@@ -6,7 +6,7 @@ from jax.typing import ArrayLike
 
 from jaxkern._mechanism import pairing, primitive
 from jaxkern._mechanism.declaration import GRAD, Implementation, Operation, Pass, Shaped
-from jaxkern._ops import arguments, packed, rows
+from jaxkern._ops import arguments, packed, pointwise, rows
 from jaxkern.reference import merge as reference
 from jaxkern.reference.rows import wide_dtype
 
@@ -14,10 +14,7 @@ _OPERANDS = {"out_a": "value_size", "residual_a": "", "out_b": "value_size", "re
 
 
 def _uncovered(operands: Shaped, options: None) -> str | None:
-    for name in ("out_a", "residual_a"):
-        if operands[name].dtype == np.float64:
-            return f"the kernels take 16 or 32 bits, but {name.removesuffix('_a')}s are float64"
-    return rows.too_long(operands["out_a"].shape[-1])
+    return pointwise.too_wide_a_dtype(operands) or rows.too_long(operands["out_a"].shape[-1])
 
 
 def _results(operands: Shaped, options: None) -> dict[str, np.dtype]:

@@ -29,10 +29,9 @@ def _saved(operands: Shaped, options: reference.Options) -> tuple[str, ...]:
 
 def _backward_workspace(buffers: Shaped) -> int:
     *leading, width = buffers["x_grad"].shape
-    names = buffers.keys() & {"scale", "scale_grad", "bias_grad", "input_bias_grad"}
-    own = [i for name in names for i, size in enumerate(buffers[name].shape[:-1]) if size != 1]
-    split = max(own, default=-1) + 1
-    groups, rows_per_group = math.prod(leading[:split]), math.prod(leading[split:])
+    weights = ("scale", "scale_grad", "bias_grad", "input_bias_grad")
+    groups = rows.groups(buffers, weights, tuple(leading))
+    rows_per_group = math.prod(leading) // groups
     itemsize = buffers["variance"].dtype.itemsize
     return _extension.kernels.norm_backward_workspace(groups, rows_per_group, width, itemsize)
 

@@ -1,6 +1,5 @@
 """What the declarations of the pointwise operations share."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -25,13 +24,6 @@ def too_wide_a_dtype(operands: Shaped) -> str | None:
     return None
 
 
-def groups(buffers: Shaped, names: tuple[str, ...], leading: tuple[int, ...]) -> int:
-    """Into how many sets the rows fall, if those of one set share these buffers."""
-    shapes = (buffers[name].shape[: len(leading)] for name in names if name in buffers)
-    own = (axis for shape in shapes for axis, size in enumerate(shape) if size != 1)
-    return math.prod(leading[: max(own, default=-1) + 1])
-
-
 def uncovered(operands: Shaped, per_feature: tuple[str, ...], trailing: int = 1) -> str | None:
     """For a main array of that many axes after its leading ones."""
     if cause := too_wide_a_dtype(operands):
@@ -42,7 +34,7 @@ def uncovered(operands: Shaped, per_feature: tuple[str, ...], trailing: int = 1)
     if shape[-1] >= _TOO_MANY:
         return f"the kernels take rows below 2**26 elements here, but these have {shape[-1]}"
     wide = tuple(name for name in per_feature if name in operands and operands[name].shape[-1] > 1)
-    if (count := groups(operands, wide, shape[:-trailing])) >= _TOO_MANY:
+    if (count := rows.groups(operands, wide, shape[:-trailing])) >= _TOO_MANY:
         return f"the kernels take fewer than 2**26 mapped biases or weights, but got {count}"
     return rows.uncovered(operands, None, trailing)
 

@@ -1,4 +1,4 @@
-"""What the declarations of all operations on rows share."""
+"""What the declarations of operations share, most of all those on rows."""
 
 import dataclasses
 import itertools
@@ -22,6 +22,13 @@ def main(buffers: Shaped) -> Any:
 def workspace(buffers: Shaped) -> int:
     *leading, width = main(buffers).shape
     return _extension.kernels.row_workspace(math.prod(leading), width)
+
+
+def groups(buffers: Shaped, names: tuple[str, ...], leading: tuple[int, ...]) -> int:
+    """Into how many sets the rows fall, if those of one set share these buffers."""
+    shapes = (buffers[name].shape[: len(leading)] for name in names if name in buffers)
+    own = (axis for shape in shapes for axis, size in enumerate(shape) if size != 1)
+    return math.prod(leading[: max(own, default=-1) + 1])
 
 
 def too_long(*sizes: int) -> str | None:

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxkern import dot_product_attention
 from jaxkern._mechanism import fallback
+from jaxkern._ops.attention import dot_product_attention
 
 
 def attend(
