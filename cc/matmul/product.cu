@@ -10,6 +10,8 @@ namespace {
 
 constexpr int kMaxSplits = 8;  // The largest cluster that every GPU with clusters has.
 constexpr int kFewestSteps = 2;
+// These fill the memory's queues. More would only add sums to exchange.
+constexpr double kEnoughBlocksPerMultiprocessor = 1.4;
 
 // A thread finishes one element from the workspace.
 __global__ void __launch_bounds__(kThreads) add_partial_sums(Params params) {
@@ -63,15 +65,17 @@ void launch_product(const Product& product, void* workspace, size_t workspace_by
     return LaunchShape{unsigned(tiles * splits), kThreads, kernel.shared_bytes,
                        unsigned(in_clusters ? splits : 1)};
   };
-  // As many splits as can all run at once, since a second wave would start on an idle memory.
+  // All blocks must run at once, since a second wave would start on an idle memory.
   const auto fits = [&](int splits) {
     return splits * kFewestSteps <= ceil_div(product.shape.rows, kStepRows) &&
            (in_clusters || splits * outputs * sizeof(float) <= workspace_bytes) &&
            tiles * splits <=
                resident_blocks(reinterpret_cast<const void*>(kernel.function), shape_for(splits));
   };
-  params.splits = kMaxSplits;
-  while (params.splits > 1 && !fits(params.splits)) params.splits /= 2;
+  const double enough = kEnoughBlocksPerMultiprocessor * multiprocessor_count();
+  while (params.splits < kMaxSplits && tiles * params.splits < enough && fits(2 * params.splits)) {
+    params.splits *= 2;
+  }
 
   if (params.splits > 1 && !in_clusters) params.partial_sums = static_cast<float*>(workspace);
   launch(kernel.function, shape_for(params.splits), stream, params);

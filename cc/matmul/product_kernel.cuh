@@ -20,13 +20,12 @@ struct Params {
   float* partial_sums;  // [splits, entries, tokens, columns], or null if a cluster adds them.
 };
 
-// Three blocks share a multiprocessor of Hopper's, and two one of Ampere's.
 inline constexpr int kResidentBlocks = 3;
-inline constexpr int kRingBytes = 72 << 10;
+// With more loads in flight than this, the memory delivers less.
+inline constexpr int kStages = 4;
 
 template <class T, int kTokens>
 struct Shared {
-  static constexpr int kStages = kRingBytes / sizeof(Stage<T, kTokens>);
   union {
     Stage<T, kTokens> ring[kStages];
     float sums[kTokens][kBlockColumns + 4];  // Padded against bank conflicts.
@@ -169,7 +168,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks) quantized_product(P
   using T = typename Multiplier::Element;
   constexpr int kTokens = Multiplier::kTokens;
   auto& shared = sm80::dynamic_shared<Shared<T, kTokens>>();
-  constexpr int kStages = Shared<T, kTokens>::kStages, kAhead = kStages - 1;
+  constexpr int kAhead = kStages - 1;
   const WeightShape& shape = params.product.shape;
   const Place place(params, kTokens);
   const Sources<T> sources = sources_of<T>(params.product, place);
