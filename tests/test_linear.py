@@ -13,7 +13,15 @@ from jax.sharding import PartitionSpec as P
 import quantized_oracle as oracle
 from jaxkern.inference import linear, mlp, norm_linear
 from lowering import custom_calls, lower
-from meshes import make_mesh, place
+from meshes import (
+    AUTO,
+    EXPLICIT,
+    collectives,
+    first_operands,
+    make_mesh,
+    partitioned_with_kernels,
+    place,
+)
 from quantized_oracle import ACTIVATIONS, assert_linear, normal, random_weight
 from rounding import EXACT_ROUNDING, Exact, assert_accurate, assert_same
 
@@ -132,6 +140,24 @@ def test_tensor_parallel_mlp_needs_one_sum(kind, quantized):
         compiled = jax.jit(split).lower(*placed).compile()
     assert set(re.findall("all-gather|all-reduce|all-to-all", compiled.as_text())) == {"all-reduce"}
     assert_same(compiled(*placed), jax.jit(block)(*arrays), F32)
+
+
+@pytest.mark.host
+@both_kinds
+@pytest.mark.parametrize("kinds", [(AUTO, AUTO), (EXPLICIT, EXPLICIT), (EXPLICIT, AUTO)], ids=str)
+def test_a_bias_counts_once_beside_split_rows(extension, kinds, quantized):
+    mesh, both = make_mesh(kinds), ("data", "model")
+    arrays = normal((3, 128)), weight((128, 8), quantized), normal(8)
+    placed = place(mesh, arrays, (P(None, both), P(both), P()))
+    assert_same(jax.jit(linear)(*placed), linear(*arrays), F32)
+    text = partitioned_with_kernels(linear, *placed)
+    assert set(collectives(text)) == {("all-reduce", 3 * 8)}
+    assert first_operands(text, "jaxkern_quantized_matmul") == (
+        {(1, 3, 32)} if quantized else set()
+    )
+
+    grads = jax.jit(jax.grad(lambda *xs: jnp.square(linear(*xs)).sum(), (0, 2)))
+    assert_same(grads(*placed), grads(*arrays), F32)
 
 
 @pytest.mark.host

@@ -1,5 +1,7 @@
 """`quantized_matmul`: the public function and the declaration of its primitive."""
 
+import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -8,7 +10,16 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxkern._mechanism import pairing, primitive
-from jaxkern._mechanism.declaration import Arrays, Implementation, Launch, Operation, Pass, Shaped
+from jaxkern._mechanism.declaration import (
+    Arrays,
+    Exchange,
+    Implementation,
+    Launch,
+    MeshAxes,
+    Operation,
+    Pass,
+    Shaped,
+)
 from jaxkern._ops import activation, arguments, pointwise, quantization, rows
 from jaxkern._ops.quantized_weight import QuantizedWeight, checked_leaves
 from jaxkern.reference import activation as activation_reference
@@ -103,7 +114,27 @@ _PRODUCT = primitive.register(
         attributes=_attributes,
     )
 )
+
+
+@functools.cache
+def _share_of_sum(mesh_axes: MeshAxes) -> Operation:
+    """The product with one device's rows of the weight. Only the first device adds the bias."""
+
+    def own(operands: Arrays) -> Arrays:
+        is_first = jax.lax.axis_index(mesh_axes) == 0
+        return operands | {"bias": jnp.where(is_first, operands["bias"], 0)}
+
+    forward = dataclasses.replace(
+        _PRODUCT.forward,
+        reference=lambda operands, options: reference.forward(own(operands), options),
+        adapter=lambda launch, operands, *rest: _adapter(launch, own(operands), *rest),
+    )
+    exchange = Exchange("features", lambda inner: _share_of_sum(mesh_axes + inner))
+    return dataclasses.replace(_PLAIN_SUM, forward=forward, exchange=exchange)
+
+
 _PLAIN_SUM = quantization.with_split_features(_PRODUCT)
+_BIASED_SUM = dataclasses.replace(_PLAIN_SUM, exchange=Exchange("features", _share_of_sum))
 
 
 def checked_operands(
@@ -140,9 +171,10 @@ def multiply(
     options = reference.Options(group_size, function, arguments.precision(precision, x.dtype))
     shared = checked_leaves("w", weight) | {k: v for k, v in operands.items() if k != "x"}
     arrays = {name: arguments.with_batch_axes(v, x.ndim - 1) for name, v in shared.items()}
-    # Devices can add up their parts of a sum only if nothing comes after it.
-    is_plain = group_size is None and function == "identity" and "bias" not in operands
-    operation = _PLAIN_SUM if is_plain else _PRODUCT
+    # Devices can add up their parts of a sum only if no activation comes after it.
+    operation = _PRODUCT
+    if group_size is None and function == "identity":
+        operation = _BIASED_SUM if "bias" in operands else _PLAIN_SUM
     return pairing.apply(operation, {"x": x} | arrays, options, implementation, ("out",))[0]
 
 
