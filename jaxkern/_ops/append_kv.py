@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxkern._mechanism import pairing, primitive
 from jaxkern._mechanism.declaration import Arrays, Implementation, Launch, Operation, Pass, Shaped
-from jaxkern._ops import arguments, cache_arguments, cache_buffers, packed
+from jaxkern._ops import arguments, cache_arguments, cache_buffers
 from jaxkern.reference import append_kv as reference
 from jaxkern.reference import cache
 
@@ -98,7 +98,7 @@ def append_kv(
     shape = (*rows["key"].shape[:-2], *keys.shape[-2:])
     for name, array in rows.items():
         arguments.require_shape(name, array, shape, f"[..., T, K, D] for caches of {keys.shape}")
-        packed.require_dtype(name, array, "key_cache", keys)
+        arguments.require_dtype(name, array, "key_cache", keys)
     operands |= rows
     operands |= cache_arguments.per_sequence(
         batch, past_lengths=past_lengths, new_lengths=new_lengths

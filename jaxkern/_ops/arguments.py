@@ -212,6 +212,14 @@ def require_shape(name: str, value: Any, shape: tuple[int, ...], meaning: str) -
         )
 
 
+def require_dtype(name: str, array: jax.Array, other_name: str, other: jax.Array) -> None:
+    if array.dtype != other.dtype:
+        raise TypeError(
+            f"{name} must have the dtype of {other_name}, {other.dtype}, but got {array.dtype}. "
+            "Convert one of them with .astype."
+        )
+
+
 def broadcastable(name: str, value: jax.Array, shape: tuple[int, ...], axes: str) -> jax.Array:
     """The array with leading axes of size 1 up to the rank of `shape`, and never expanded."""
     pairs = zip(reversed(value.shape), reversed(shape), strict=False)

@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 
 from jaxkern._mechanism.declaration import Arrays, Shape
-from jaxkern._ops import arguments, packed
+from jaxkern._ops import arguments
 
 
 def caches(key_cache: Any, value_cache: Any, page_table: Any, batch: Shape) -> Arrays:
     """Both caches and, if there is one, the table, for new tokens with these batch axes."""
     keys = arguments.floats("key_cache", key_cache)
     values = arguments.floats("value_cache", value_cache)
-    packed.require_dtype("value_cache", values, "key_cache", keys)
+    arguments.require_dtype("value_cache", values, "key_cache", keys)
     arguments.require_shape("value_cache", values, keys.shape, "that of key_cache")
     checked = {"key_cache": keys, "value_cache": values}
 

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxkern._mechanism import pairing
 from jaxkern._mechanism.declaration import Arrays, Implementation, Launch, Pass, Shaped
-from jaxkern._ops import arguments, cache_arguments, cache_buffers, packed, rope, rows
+from jaxkern._ops import arguments, cache_arguments, cache_buffers, rope, rows
 from jaxkern._ops.append_kv import IN_PLACE, declare_writer
 from jaxkern._ops.decode_attention import decode_attention
 from jaxkern.reference import cache
@@ -110,7 +110,7 @@ def cached_attention(
     operands = cache_arguments.caches(key_cache, value_cache, page_table, batch)
     keys = operands["key_cache"]
     key_heads, head_size = keys.shape[-2:]
-    packed.require_dtype("qkv", qkv, "key_cache", keys)
+    arguments.require_dtype("qkv", qkv, "key_cache", keys)
     if (heads := arguments.integer("heads", heads)) < 1:
         raise ValueError(f"heads must be at least 1, but got {heads}. Pass the query heads' count.")
     cache_arguments.require_groups(heads, keys)

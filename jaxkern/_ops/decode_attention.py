@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from jaxkern import _extension
 from jaxkern._mechanism import pairing, primitive
 from jaxkern._mechanism.declaration import Arrays, Implementation, Launch, Operation, Pass, Shaped
-from jaxkern._ops import arguments, cache_arguments, cache_buffers, packed, prompt, rows
+from jaxkern._ops import arguments, cache_arguments, cache_buffers, prompt, rows
 from jaxkern._ops import attention_arguments as check
 from jaxkern.reference import cache
 from jaxkern.reference import decode_attention as reference
@@ -152,7 +152,7 @@ def decode_attention(  # type: ignore[misc]  # The overloads abbreviate the opti
     batch, heads = query.shape[:-3], query.shape[-2]
     operands = cache_arguments.caches(key_cache, value_cache, page_table, batch)
     keys = operands["key_cache"]
-    packed.require_dtype("query", query, "key_cache", keys)
+    arguments.require_dtype("query", query, "key_cache", keys)
     shape = (*query.shape[:-1], keys.shape[-1])
     arguments.require_shape("query", query, shape, f"[..., T, H, D] for caches of {keys.shape}")
     cache_arguments.require_groups(heads, keys)

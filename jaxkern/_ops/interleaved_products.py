@@ -158,7 +158,7 @@ def _with_weights(name: str, source: jax.Array, weights: Any) -> Arrays:
     """Checks the weights against the packed values, and splits their rows into `B` and `H`."""
     *leading, keys, batch, heads, parts, _ = source.shape
     weights = arguments.floats("weights", weights)
-    packed.require_dtype("weights", weights, name, source)
+    arguments.require_dtype("weights", weights, name, source)
     layout = "[..., B*H, S, S]" if parts == 3 else "[..., B*H, T, S]"
     arguments.require_axes("weights", weights, 3, layout)
     queries = keys if parts == 3 else weights.shape[-2]

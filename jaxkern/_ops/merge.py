@@ -6,7 +6,7 @@ from jax.typing import ArrayLike
 
 from jaxkern._mechanism import pairing, primitive
 from jaxkern._mechanism.declaration import GRAD, Implementation, Operation, Pass, Shaped
-from jaxkern._ops import arguments, packed, pointwise, rows
+from jaxkern._ops import arguments, pointwise, rows
 from jaxkern.reference import merge as reference
 from jaxkern.reference.rows import wide_dtype
 
@@ -68,7 +68,7 @@ def merge_attention(
     first = operands["out_a"]
     arguments.require_axes("out_a", first, 3, "[..., T, H, E]")
     arguments.require_shape("out_b", operands["out_b"], first.shape, "that of out_a")
-    packed.require_dtype("out_b", operands["out_b"], "out_a", first)
+    arguments.require_dtype("out_b", operands["out_b"], "out_a", first)
     wide = wide_dtype(*operands.values())
     for name in ("residual_a", "residual_b"):
         arguments.require_shape(name, operands[name], first.shape[:-1], "[..., T, H] as in out_a")

@@ -26,19 +26,11 @@ def split_heads(name: str, array: Any, heads: Any, parts: int) -> jax.Array:
     return array.reshape(*leading, heads, parts, width // (heads * parts))
 
 
-def require_dtype(name: str, array: jax.Array, other_name: str, other: jax.Array) -> None:
-    if array.dtype != other.dtype:
-        raise TypeError(
-            f"{name} must have the dtype of {other_name}, {other.dtype}, but got {array.dtype}. "
-            "Convert one of them with .astype."
-        )
-
-
 def query_and_kv(q: Any, kv: Any, heads: Any) -> tuple[jax.Array, jax.Array]:
     """The pair as `[..., T, B, H, D]` and `[..., S, B, H, 2, D]`."""
     q, kv = arguments.floats("q", q), arguments.floats("kv", kv)
     query, packed = split_heads("q", q, heads, 1).squeeze(-2), split_heads("kv", kv, heads, 2)
-    require_dtype("kv", kv, "q", q)
+    arguments.require_dtype("kv", kv, "q", q)
     expected = (*q.shape[:-3], kv.shape[-3], q.shape[-2], 2 * q.shape[-1])
     arguments.require_shape("kv", kv, expected, f"[..., S, B, H*2*D] for q of shape {q.shape}")
     return query, packed
