@@ -1,0 +1,28 @@
+"""The calls that the checks of safety share reach every handler."""
+
+import re
+from pathlib import Path
+
+import jax
+import pytest
+
+from kernel_calls import CALLS
+from lowering import custom_calls
+
+pytestmark = [pytest.mark.host, pytest.mark.usefixtures("extension")]
+
+
+def test_every_custom_call_is_reached():
+    reached = set()
+
+    def lower(step):
+        traced = jax.jit(step.function).trace(*step.arguments)
+        targets = custom_calls(traced.lower(lowering_platforms=("cuda",)).as_text())
+        assert targets or step.name == "backward"
+        reached.update(targets)
+        return traced.out_info
+
+    for call in CALLS.values():
+        call.for_each_pass("cuda", lower)
+    sources = "".join(x.read_text() for x in Path(__file__).parents[1].glob("cc/ffi/*.cc"))
+    assert reached == set(re.findall(r'"(jaxkern_\w+)"', sources))
