@@ -9,6 +9,7 @@ import numpy as np
 import attention_oracle
 import jaxkern as jk
 import tf32
+from kernel_paths import WITHOUT_GRAPHS
 from rounding import EXACT_ROUNDING, assert_accurate, assert_accurate_in_tf32
 
 DIFFERENTIABLE = ("query", "key", "value", "bias", "scale", "alibi_slopes", "sinks")
@@ -84,24 +85,28 @@ def assert_results(actual, reference, oracle, dtype):
         assert_accurate(name, result, reference[name], oracle[name], rounded_to)
 
 
-_last_expected = {}
+_last_prepared = {}
 
 
-def _expected(arrays, options):
-    """The reference's results and the oracle's. A test's twin on the other path reuses them."""
-    key = pickle.dumps((arrays, options, jax.config.jax_enable_x64))
-    if key not in _last_expected:
-        _last_expected.clear()
-        _last_expected[key] = run_on_cpu(arrays, **options), exact(arrays, **options)
-    return _last_expected[key]
+def _prepare(arrays, implementation, options):
+    """The program, the reference's results and the oracle's, for a test's twin to reuse."""
+    key = pickle.dumps((arrays, implementation, options, jax.config.jax_enable_x64))
+    if key not in _last_prepared:
+        _last_prepared.clear()
+        program = jax.jit(
+            lambda x: both_passes(x, implementation=implementation, **options),
+            compiler_options=WITHOUT_GRAPHS,
+        )
+        _last_prepared[key] = program, run_on_cpu(arrays, **options), exact(arrays, **options)
+    return _last_prepared[key]
 
 
 def check(arrays, implementation, **options):
     """Checks values and gradients, and returns them."""
-    reference, oracle = _expected(arrays, options)
+    program, reference, oracle = _prepare(arrays, implementation, options)
     actual = dict(reference)
     if implementation is not None:
-        actual = run(arrays, implementation=implementation, **options)
+        actual = jax.device_get(program(arrays))
     dtype = arrays["query"].dtype
     assert actual["out"].dtype == dtype
     assert actual["residual"].dtype == jnp.promote_types(dtype, jnp.float32)

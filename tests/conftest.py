@@ -29,7 +29,29 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "large: takes up to 30 GB of the GPU, so runs best alone")
     config.addinivalue_line("markers", "gpu: needs the kernels, and is skipped without them")
     config.addinivalue_line("markers", "host: runs on the CPU even where there is a GPU")
+    config.addinivalue_line("markers", "random(cases): draws that many cases from its seed")
     config.addinivalue_line("filterwarnings", "error::jaxkern.FallbackWarning")
+
+
+def pytest_itemcollected(item):
+    if marker := item.get_closest_marker("random"):
+        draw = f"{item.path.name} {item.originalname} {item.callspec.params['seed']}"
+        item.user_properties.append(("random", (draw, *marker.args)))
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Counts a case once, though attention's run on each path."""
+    counts = {}
+    for outcome in ("passed", "failed"):
+        reports = terminalreporter.getreports(outcome)
+        counts[outcome] = dict(
+            y for x in reports for key, y in x.user_properties if key == "random"
+        )
+    if ran := counts["passed"] | counts["failed"]:
+        total, failed = sum(ran.values()), len(counts["failed"])
+        terminalreporter.write_line(
+            f"{total} random cases from {len(ran)} seeds, of which {failed} failed"
+        )
 
 
 # Last, so that a test's two paths are neighbours and can share their expected results.
@@ -46,7 +68,7 @@ def pytest_generate_tests(metafunc):
 def attention_path(request, monkeypatch):
     """Runs a test on each family of attention kernels that the GPU has, or once without one.
 
-    The test must compile its own programs: a cached one may replay a graph of the other path.
+    The test must compile its own programs, or without graphs: one may replay the other path.
     """
     if getattr(request, "param", None) == "portable":
         monkeypatch.setenv("JAXKERN_PORTABLE", "1")

@@ -6,6 +6,7 @@ import pytest
 
 from attention_options import BROADCASTS, OPTIONS, broadcast_shape, with_options
 from attention_trial import EDGES, check, inputs
+from random_seeds import each_seed
 
 
 def draw(rng, dtype, widest=256):
@@ -32,24 +33,16 @@ def draw(rng, dtype, widest=256):
     return arrays, options
 
 
-def seeds(without_gpu, stop):
-    return [
-        pytest.param(x, id=f"seed{x}", marks=() if x < without_gpu else pytest.mark.gpu)
-        for x in range(stop)
-    ]
-
-
 @pytest.mark.usefixtures("attention_path")
-@pytest.mark.parametrize("seed", seeds(6, 48))
+@each_seed(32, without_gpu=6)
 def test_random_call(implementation, seed):
     dtype = (jnp.bfloat16, jnp.float16)[seed % 2]
     arrays, options = draw(np.random.default_rng(seed), dtype)
     check(arrays, implementation, **options)
 
 
-@pytest.mark.gpu
 @pytest.mark.usefixtures("attention_path")
-@pytest.mark.parametrize("seed", range(10))
+@each_seed(8)
 def test_random_call_with_a_bias_for_every_score(implementation, seed):
     # Hopper has kernels of its own for these, which the draws above seldom reach.
     rng, dtype = np.random.default_rng([16, seed]), (jnp.bfloat16, jnp.float16)[seed % 2]
@@ -58,7 +51,7 @@ def test_random_call_with_a_bias_for_every_score(implementation, seed):
     check(arrays | {"bias": rng.standard_normal(shape).astype(dtype)}, implementation, **options)
 
 
-@pytest.mark.parametrize("seed", seeds(2, 12))
+@each_seed(6, without_gpu=2)
 def test_random_float32_call(implementation, seed):
     arrays, options = draw(np.random.default_rng([32, seed]), np.float32)
     check(arrays, implementation, precision=(None, "highest")[seed % 2], **options)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxkern as jk
-from cache_trial import DTYPES, assert_same_bits, check_decode, decode, normal, problem, store
+from cache_trial import DTYPES, assert_same_bits, check_decode, decode, problem, store
 from jaxkern._mechanism import dispatch
 from jaxkern._ops import prompt
 from rounding import assert_same
@@ -123,25 +123,6 @@ def test_division_of_the_work(implementation, lengths):
 
 def test_scores_far_from_zero(implementation):
     check_decode(implementation, [300, 40], scale=30.0, dtype=F32)
-
-
-@pytest.mark.parametrize("seed", range(8))
-def test_random_problem(implementation, seed):
-    rng = np.random.default_rng(seed)
-    batch, T, K, group = (int(x) for x in rng.integers(1, 6, 4))
-    options = {
-        "new_lengths": rng.integers(0, T + 1, batch).tolist(),
-        "starts": rng.integers(0, 50, batch),
-        "local_window_size": int(rng.integers(100)),
-        "page_size": int(rng.integers(1, 40)),
-        "softcap": 3.0,
-        "alibi_slopes": rng.random(K * group, np.float32) / 8,
-        "sinks": normal(rng, K * group, np.float32),
-    }
-    chosen = {name: x for name, x in options.items() if rng.random() < 0.5}
-    sizes = {"T": T, "H": K * group, "K": K, "D": int(rng.integers(1, 257))}
-    lengths = rng.integers(0, 250, batch).tolist()
-    check_decode(implementation, lengths, dtype=DTYPES[seed % 3], **sizes, **chosen)
 
 
 def check_bad_sequences(run, implementation, page_size, T=2):

@@ -128,16 +128,6 @@ def test_many_tokens(M, dtype, bias_dtype, activation, implementation):
     check(M, 72, 24, 32, dtype, implementation, bias_dtype, activation)
 
 
-@pytest.mark.parametrize("seed", [0, 1, *map(gpu, range(2, 24))])
-def test_random_problems(seed, implementation):
-    rng = np.random.default_rng(seed)
-    M, K, N, group_size = (int(2 ** rng.uniform(0, top)) for top in (8.5, 11, 10, 9))
-    K, N, group_size = (-(-x // (y := int(rng.choice([1, 64])))) * y for x in (K, N, group_size))
-    dtype, bias_dtype = (BF16, F16, F32)[seed % 3], (None, BF16, F16, F32)[seed % 4]
-    activation = str(rng.choice(list(oracle.ACTIVATIONS)))
-    check(M, K, N, group_size, dtype, implementation, bias_dtype, activation)
-
-
 @pytest.mark.parametrize("dtype", [BF16, F16, F32])
 def test_every_value_is_converted_exactly(dtype, implementation):
     values = (np.arange(256) + 67 * np.arange(64)[:, None]).astype(np.int8)

@@ -1,10 +1,12 @@
 """Random shapes, dtypes and options against the oracle. A seed always draws the same cases."""
 
 import numpy as np
-import pytest
 
 import row_trial as trial
+from random_seeds import each_seed
 from row_trial import FLOATS, NORMS, WEIGHTS
+
+CASES = 16
 
 
 def draw(rng):
@@ -44,9 +46,7 @@ def draw(rng):
     return trial.softmax(function, shape, dtype, axis=int(rng.integers(len(shape))), **options)
 
 
-@pytest.mark.parametrize(
-    "seed", [0, 1, *(pytest.param(x, marks=pytest.mark.gpu) for x in range(2, 8))]
-)
+@each_seed(8, without_gpu=2, cases=CASES)
 def test_random_cases(implementation, seed):
     rng = np.random.default_rng(seed)
-    trial.check([draw(rng) for _ in range(16)], implementation)
+    trial.check([draw(rng) for _ in range(CASES)], implementation)

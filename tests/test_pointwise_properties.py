@@ -1,0 +1,46 @@
+"""Seeded random shapes, dtypes and options of the pointwise functions, against the oracle."""
+
+import numpy as np
+import pytest
+
+import pointwise_trial as trial
+from pointwise_trial import ACTIVATIONS, F32, FLOATS
+from random_seeds import each_seed
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+CASES = 16
+
+
+def draw(rng):
+    def one_of(*choices):
+        return choices[rng.integers(len(choices))]
+
+    def flag():
+        return one_of(True, False)
+
+    leading = tuple(int(x) for x in rng.integers(1, 12, rng.integers(3)))
+    shape, dtype = (*leading, int(2 ** rng.uniform(0, 8)) * one_of(1, 1, 4, 8)), one_of(*FLOATS)
+    activation, weights = one_of(*ACTIVATIONS), one_of(dtype, F32)
+    match rng.integers(6):
+        case 0:
+            return trial.bias_activation(shape, dtype, activation, one_of(weights, None))
+        case 1:
+            return trial.gated(shape, dtype, activation)
+        case 2:
+            return trial.packed(shape, dtype, activation, one_of(weights, None), gate_first=flag())
+        case 3:
+            layout = one_of("pre_norm", "post_norm", "parallel")
+            return trial.residual_add_bias(shape, dtype, layout, one_of(dtype, F32), weights)
+        case 4:
+            return trial.moe_residual_mix(shape, dtype, (flag(), flag()), weights)
+    tokens, heads, size = (int(x) for x in rng.integers(2, (40, 9, 257)))
+    options = {"rotary_dim": 2 * int(rng.integers(1, size // 2 + 1)), "interleaved": flag()}
+    shape = (*leading[:1], tokens, heads - 1, size)
+    return trial.rope(shape, dtype, frequencies=one_of(None, F32), **options)
+
+
+@each_seed(4, without_gpu=1, cases=CASES)
+def test_random_cases(implementation, seed):
+    rng = np.random.default_rng(seed)
+    trial.check([draw(rng) for _ in range(CASES)], implementation)
