@@ -134,3 +134,13 @@ def test_split_caches_stay_where_they_are(kind, is_paged):
     assert actual[1].sharding.is_equivalent_to(placed[1].sharding, 4)
     moved = re.findall(r"= (\S+) (?:all-\w+|all-to-all|collective-permute)\(", program.as_text())
     assert [x for x in moved if ",12," in x] == []
+
+
+def test_too_many_queries_or_tokens_are_refused():
+    cache, many = bf16(2**15, 1, 1, 1), bf16(1, 2**30, 1, 1)
+    decode = functools.partial(jk.decode_attention, implementation="cuda")
+    with pytest.raises(ValueError, match=r"2\*\*30 queries in all"):
+        lower(decode, bf16(2**15, 1, 2**15, 1), cache, cache, int32(2**15))
+    append, cache = functools.partial(jk.append_kv, implementation="cuda"), bf16(1, 8, 1, 1)
+    with pytest.raises(ValueError, match=r"2\*\*30 sequences and tokens"):
+        lower(append, cache, cache, many, many, int32(1))

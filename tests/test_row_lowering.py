@@ -194,6 +194,12 @@ def test_rows_too_long_for_the_kernels(shape, axis):
         )
 
 
+def test_too_many_mapped_weights_for_the_kernels():
+    x = jax.ShapeDtypeStruct((2**29, 2), BF16)
+    with pytest.raises(ValueError, match=f"2..29 mapped weights, but got {2**29}"):
+        lower(jax.vmap(lambda x, scale: jk.rms_norm(x, scale, implementation="cuda")), x, x)
+
+
 def test_symbolic_shapes_export_the_reference():
     def model(x):
         normed = jk.log_softmax(jk.layer_norm(x), 0)

@@ -146,6 +146,8 @@ class Planner {
 
 Shape checked_shape(int64_t groups, int64_t rows_per_group, int64_t width) {
   if (groups < 1 || rows_per_group < 1) throw std::invalid_argument("there must be a row");
+  if (groups >= 1 << 29)
+    throw std::invalid_argument("there must be fewer than 2^29 mapped weights");
   if (width < 1 || width > kMaxWidth) {
     throw std::invalid_argument("a row must have 1 to 2^30 elements, not " + std::to_string(width));
   }

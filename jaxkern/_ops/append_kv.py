@@ -1,6 +1,7 @@
 """`append_kv`: the public function and the declaration of its primitive."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -42,6 +43,13 @@ def declare_writer(
     return form
 
 
+def _uncovered(operands: Shaped, options: None) -> str | None:
+    *batch, tokens, _, _ = shape = operands["key"].shape
+    if max(math.prod(batch), tokens) >= cache_buffers.TOO_MANY:
+        return f"the kernels take fewer than 2**30 sequences and tokens, but key has {shape}"
+    return cache_buffers.uncovered(operands, options)
+
+
 def _adapt(launch: Launch, operands: Arrays, wanted: Shaped, options: None) -> Arrays:
     flat = cache.with_one_batch_axis(operands, operands["past_lengths"].shape)
     return cache_buffers.launch_in_place(launch, flat, wanted)
@@ -54,7 +62,7 @@ _operation_for = declare_writer(
     forward=Pass("jaxkern_append_kv", reference.forward, aliases=IN_PLACE, adapter=_adapt),
     results=lambda operands, options: dict.fromkeys(IN_PLACE, operands["key_cache"].dtype),
     required=IN_PLACE,
-    uncovered=cache_buffers.uncovered,
+    uncovered=_uncovered,
     attributes=lambda options: {},
 )
 

@@ -36,6 +36,15 @@ def _backward_workspace(buffers: Shaped) -> int:
     return _extension.kernels.norm_backward_workspace(groups, rows_per_group, width, itemsize)
 
 
+def _uncovered(operands: Shaped, options: reference.Options) -> str | None:
+    leading = rows.main(operands).shape[:-1]
+    count = rows.groups(operands, ("scale", "bias", "input_bias"), leading)
+    if count >= _TOO_MANY_GROUPS:
+        return f"the kernels take fewer than 2**29 mapped weights, but got {count}"
+    return rows.uncovered(operands, options)
+
+
+_TOO_MANY_GROUPS = 2**29
 _ROWS = ("x", "residual", "total", "scale", "bias", "input_bias", "out")
 
 LAYER_NORM = primitive.register(
@@ -49,7 +58,7 @@ LAYER_NORM = primitive.register(
         saved=_saved,
         required={"out", "total", "x_grad", "out_grad"},
         equal_grads={"residual_grad": "x_grad"},
-        uncovered=rows.uncovered,
+        uncovered=_uncovered,
         attributes=rows.attributes,
     )
 )

@@ -17,7 +17,7 @@ from jaxkern.reference import cache
 from jaxkern.reference import decode_attention as reference
 
 # The decoding kernel reads the keys once for every 16 rows of a group, and the dense ones once for
-# each head. They never split the keys, so they also need enough queries to fill the GPU.
+# each head. Those also need enough queries to fill their taller tiles, and the GPU.
 _MOST_DECODED_TOKENS = 16
 _MOST_DECODED_ROWS = 2048
 
