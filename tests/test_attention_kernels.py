@@ -88,6 +88,7 @@ def test_head_sizes(implementation, D, E):
         (2, 70, 6, 2, 64),
         pytest.param(1, 100, 32, 1, 128, marks=gpu),
         pytest.param(1, 300, 14, 2, 256, marks=gpu),
+        pytest.param(1, 200, 12, 1, 192, marks=gpu),
         pytest.param(20, 130, 4, 2, 128, marks=gpu),
     ],
 )
@@ -97,7 +98,7 @@ def test_grouped_heads(implementation, batch, T, H, K, D, is_causal):
 
 @gpu
 @causal_or_full
-@each_kernel
+@pytest.mark.parametrize("D", [64, 128, 192, 256])
 def test_many_more_tiles_than_multiprocessors(implementation, D, is_causal):
     # Copies of a few batch entries spare the oracle most of its work.
     few, copies = inputs(200, H=3, D=D, batch=(5,)), np.arange(75) % 5

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from attention_trial import check, inputs, run
+from attention_trial import check, inputs, run, with_residual_grad
 from rounding import assert_same
 
 pytestmark = pytest.mark.gpu
@@ -27,6 +27,26 @@ def test_sizes(implementation, T, S, D, E):
 
 def test_causal_tiles_with_fewer_steps_than_splits(implementation):
     check(inputs(2100, H=1, batch=(1,)), implementation, is_causal=True)
+
+
+def test_more_jobs_than_multiprocessors(implementation):
+    lengths = np.array([4096, 700, 0, 3001], np.int32)
+    arrays = inputs(8, 4096, H=20, K=1, batch=lengths.shape)
+    check(arrays | {"key_value_seq_lengths": lengths}, implementation)
+
+
+def test_more_causal_jobs_than_multiprocessors(implementation):
+    one = inputs(2100, H=1, batch=(1,))
+    expected = run(one, implementation=implementation, is_causal=True)
+    four = {name: x.repeat(4, 0) for name, x in one.items()}
+    for name, result in run(four, implementation=implementation, is_causal=True).items():
+        assert_same(result, expected[name].repeat(4, 0), jnp.bfloat16)
+
+
+def test_a_window_with_alibi_and_a_negative_scale(implementation):
+    arrays = with_residual_grad(inputs(24, 5000)) | {"alibi_slopes": np.float32([1e-3, 0.01])}
+    options = {"query_offset": 4900, "local_window_size": (3000, 40), "scale": -0.1}
+    check(arrays, implementation, **options)
 
 
 def test_lengths_that_leave_splits_empty(implementation):

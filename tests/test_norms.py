@@ -11,6 +11,11 @@ from rounding import assert_same
 from row_trial import FLOATS, NORMS, check, norm, run
 
 BF16, F16, F32, F64 = FLOATS
+# Where the width is a multiple of 8, the forward pass has a kernel for each.
+FEW_ROWS, MANY_ROWS = 9, 201
+few_and_many_rows = pytest.mark.parametrize(
+    "rows", [FEW_ROWS, pytest.param(MANY_ROWS, marks=pytest.mark.gpu)]
+)
 
 
 @pytest.mark.parametrize("dtype", [F32, F64], ids=["float32", "float64"])
@@ -38,24 +43,28 @@ def test_flat_weights_and_any_number_of_leading_axes(implementation):
     )
 
 
-def test_each_weight_is_optional(implementation):
+@few_and_many_rows
+def test_each_weight_is_optional(implementation, rows):
     cases = [
-        norm("add_layer_norm", (9, 72), BF16, without=x)
+        norm("add_layer_norm", (rows, 72), BF16, without=x)
         for x in itertools.combinations(("scale", "bias", "input_bias"), 2)
     ]
-    cases += [norm(x, (9, 72), BF16, without=("scale", "bias", "input_bias")) for x in NORMS]
+    cases += [norm(x, (rows, 72), BF16, without=("scale", "bias", "input_bias")) for x in NORMS]
     check(cases, implementation)
 
 
-@pytest.mark.parametrize("width", [40, 1031, 20_008])
-def test_mixed_dtypes(implementation, width):
+@pytest.mark.parametrize(
+    ("rows", "width"),
+    [(11, 40), (11, 1031), (11, 20_008), pytest.param(MANY_ROWS, 1024, marks=pytest.mark.gpu)],
+)
+def test_mixed_dtypes(implementation, rows, width):
     # The dtypes of x, the weights and the residual.
     mixes = [(BF16, BF16, BF16), (F16, F16, F32), (F32, BF16, BF16), (BF16, F16, F16)]
     mixes += [(F64, F32, F32), (BF16, F64, BF16), (F32, F32, F64)]
     if implementation is None:
         mixes = mixes[width % 3 :: 3]
-    cases = [norm("add_layer_norm", (11, width), *mix) for mix in mixes]
-    cases += [norm("rms_norm", (11, width), *mix[:2]) for mix in mixes]
+    cases = [norm("add_layer_norm", (rows, width), *mix) for mix in mixes]
+    cases += [norm("rms_norm", (rows, width), *mix[:2]) for mix in mixes]
     check(cases, implementation)
 
 
@@ -71,8 +80,8 @@ def test_cancellation(implementation):
 
 
 def test_variance_beside_a_huge_mean(implementation):
-    widths = (24, 1000, 5001, 70_000, 600_000)
-    cases = [norm("layer_norm", (2, x), F32, mean=10_000, return_stats=True) for x in widths]
+    shapes = [(2, width) for width in (24, 1000, 5001, 70_000, 600_000)] + [(MANY_ROWS, 1000)]
+    cases = [norm("layer_norm", x, F32, mean=10_000, return_stats=True) for x in shapes]
     for case, results in zip(cases, check(cases, implementation), strict=True):
         # A mean that is a few roundings off adds only the square of that to the variance.
         atol = 8 * np.spacing(np.float32(10_000))
@@ -80,7 +89,7 @@ def test_variance_beside_a_huge_mean(implementation):
 
 
 def test_constant_rows_and_float16_squares_that_overflow(implementation):
-    cases = [norm(function, (6, 300), F16) for function in NORMS[:2]]
+    cases = [norm(function, (6, x), F16) for function in NORMS[:2] for x in (300, 304)]
     for case in cases:
         case.arrays["x"][:2] = [[0], [3]]
         case.arrays["x"][2:] *= 10_000
@@ -89,13 +98,13 @@ def test_constant_rows_and_float16_squares_that_overflow(implementation):
 
 @pytest.mark.parametrize("function", NORMS)
 def test_nan_stays_in_its_row(implementation, function):
-    cases = [norm(function, (7, width), BF16) for width in (5, 100, 4099)]
+    cases = [norm(function, (7, width), BF16) for width in (5, 100, 1000, 4099)]
     dirty = [
         case.given(x=np.where(np.arange(7)[:, None] == 3, np.nan, case.arrays["x"]).astype(BF16))
         for case in cases
     ]
     results = run(cases + dirty, implementation)
-    for clean, spoiled in zip(results[:3], results[3:], strict=True):
+    for clean, spoiled in zip(results[:4], results[4:], strict=True):
         for name in ("out", "x_grad"):
             assert np.isnan(spoiled[name][3].astype(F32)).all()
             assert (
@@ -108,9 +117,11 @@ def test_empty_arrays(implementation):
     check([*cases, norm("layer_norm", (3, 0), BF16, return_stats=True)], implementation)
 
 
-def test_normed_is_the_norm_of_the_total_as_returned(implementation):
+@few_and_many_rows
+def test_normed_is_the_norm_of_the_total_as_returned(implementation, rows):
     # In bfloat16 the total cannot tell these apart, so its norm is zero.
-    x, residual = np.linspace(0, 0.4, 64, dtype=np.float32), np.full(64, 256, BF16)
+    x = np.tile(np.linspace(0, 0.4, 64, dtype=np.float32), (rows, 1))
+    residual = np.full(x.shape, 256, BF16)
     normed, total = jax.jit(lambda *xs: jk.add_layer_norm(*xs, implementation=implementation))(
         x, residual
     )
@@ -163,11 +174,12 @@ def test_mapped_weights_keep_their_gradients_apart(implementation, shape):
     assert_same(mapped(implementation), expected, F32)
 
 
-def test_float16_total_is_normed_as_returned_at_both_ends_of_its_range(implementation):
-    x = np.array([[1e-7, 4e-8, 1e-8], [7e4, 1, 1]], F32)
+@pytest.mark.parametrize("copies", [1, 8])
+def test_float16_total_is_normed_as_returned_at_both_ends_of_its_range(implementation, copies):
+    x = np.tile(np.array([[1e-7, 4e-8, 1e-8], [7e4, 1, 1]], F32), copies)
     normed, total = jk.add_rms_norm(
         x, np.zeros_like(x, F16), epsilon=0, implementation=implementation
     )
-    np.testing.assert_array_equal(total, [[2**-23, 2**-24, 0], [np.inf, 1, 1]])
-    np.testing.assert_allclose(normed[0], np.array([2, 1, 0]) / np.sqrt(5 / 3), rtol=1e-6)
+    np.testing.assert_array_equal(total[:, :3], [[2**-23, 2**-24, 0], [np.inf, 1, 1]])
+    np.testing.assert_allclose(normed[0, :3], np.array([2, 1, 0]) / np.sqrt(5 / 3), rtol=1e-6)
     assert np.isnan(normed[1, 0])

@@ -142,10 +142,13 @@ def test_float32_tokens_keep_every_bit(implementation):
     np.testing.assert_array_equal(product(implementation)(x, w), x)
 
 
-@pytest.mark.parametrize(("K", "dtype"), [(75, BF16), (80, F32)])
-def test_nan_and_infinity_stay_in_their_row_and_column(K, dtype, implementation):
-    w = jk.QuantizedWeight(np.ones((K, 9), "i1"), np.ones((2, 9), F32), group_size=50, dtype=dtype)
-    x, expected = np.ones((4, K), dtype), np.full((4, 9), float(K))
+@pytest.mark.parametrize(
+    ("K", "N", "group_size", "dtype"), [(75, 9, 50, BF16), (80, 9, 50, F32), (256, 16, 128, BF16)]
+)
+def test_nan_and_infinity_stay_in_their_row_and_column(K, N, group_size, dtype, implementation):
+    values, scales = np.ones((K, N), "i1"), np.ones((2, N), F32)
+    w = jk.QuantizedWeight(values, scales, group_size=group_size, dtype=dtype)
+    x, expected = np.ones((4, K), dtype), np.full((4, N), float(K))
     x[1, 0], x[3, 60], w.scales[1, 4] = np.nan, np.inf, np.nan
     expected[3], expected[1], expected[:, 4] = np.inf, np.nan, np.nan
     np.testing.assert_array_equal(np.asarray(product(implementation)(x, w), float), expected)
@@ -179,9 +182,9 @@ def test_repeats_its_bits_and_treats_all_tokens_alike(M, implementation):
     assert_linear(outs[0], x, w)
 
 
-@pytest.mark.parametrize("M", [5, gpu(260)])
-def test_nested_vmaps_over_different_arguments(M, implementation):
-    x, w, bias = normal((M, 300), BF16), random_weight((3, 300, 20)), normal((2, 20))
+@pytest.mark.parametrize(("M", "K", "N"), [(5, 300, 20), gpu(5, 320, 32), gpu(260, 300, 20)])
+def test_nested_vmaps_over_different_arguments(M, K, N, implementation):
+    x, w, bias = normal((M, K), BF16), random_weight((3, K, N)), normal((2, N))
     run = jax.vmap(jax.vmap(product(implementation), (None, 0, None)), (None, None, 0))
     outs = jax.jit(run)(x, w, bias)
     for i, j in np.ndindex(2, 3):

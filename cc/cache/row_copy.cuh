@@ -27,6 +27,7 @@ struct ScatteredRows {
   }
 };
 
+// Warps that want the same rows run side by side, so those need no long stay in the cache either.
 template <class T, int kRows, int kColumns>
 JK_DEVICE void copy_pieces(Tile<T, kRows, kColumns>& tile, ScatteredRows<T> source) {
   constexpr int kPiecesPerRow = kPanelRowBytes / kPieceBytes;

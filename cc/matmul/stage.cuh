@@ -16,7 +16,7 @@ inline constexpr int kBlockColumns = 128;
 inline constexpr int kStagedGroups = 2;
 
 // A regular weight has aligned rows, and its groups are made of whole steps. Its loop is free of
-// tests, which would otherwise be half of the instructions.
+// the branches for other weights, which would otherwise be half of the instructions.
 inline bool is_regular(const WeightShape& shape) {
   return shape.rows % kStepRows == 0 && shape.group_size % kStepRows == 0 &&
          shape.columns % kPieceBytes == 0;
