@@ -37,6 +37,7 @@ class Consumer {
       : params_(params), problem_(params.problem), shared_(shared), index_(index), turns_(index) {}
 
   JK_DEVICE void run() {
+    out_.clear();  // Never summed, but nvcc 12.8 serializes products into undefined registers.
     receive_job();
     fetch_queries();
     step</*kHasPrevious=*/false>(true);
