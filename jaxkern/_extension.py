@@ -27,7 +27,10 @@ def _load() -> tuple[Any, str | None]:
             "run from outside the checkout"
         )
     except ImportError as error:
-        return None, f"jaxkern's CUDA kernels failed to load ({error}). Reinstall jaxkern"
+        return None, (
+            f"jaxkern's CUDA kernels failed to load ({error}). Rebuild jaxkern on this machine, "
+            "with a C++ compiler from the same system or conda environment as this Python"
+        )
     # A plugin older than the handlers' headers may fail to start at all once it has them.
     if cause := _plugins.why_outdated():
         return None, cause

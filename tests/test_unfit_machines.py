@@ -123,7 +123,7 @@ def test_jax_has_no_gpu(machine, driver, plugin, expected):
     ("error", "plugin", "expected"),
     [
         (ModuleNotFoundError(), OLDEST, "JAXKERN_CUDA=OFF"),
-        (ImportError("bad symbol"), OLDEST, "(bad symbol). Reinstall jaxkern"),
+        (ImportError("bad symbol"), OLDEST, "(bad symbol). Rebuild jaxkern"),
         (None, "0.9.2", 'plugin is 0.9.2. Upgrade it with: pip install "jax[cuda12]"'),
     ],
 )
