@@ -5,6 +5,9 @@ import time
 import jax
 import numpy as np
 
+# The allocator rounds sizes up to this. Unfilled, the rest of a block would stay clean.
+_GRAIN = 256
+
 
 def _filled(shape, dtype, byte):
     count = int(np.prod(shape)) * np.dtype(dtype).itemsize
@@ -18,8 +21,10 @@ def _bytes_in_use(device):
 def _soil_next_allocation(device, size, byte):
     """The allocator picks the best fit, so the next request of this size gets one of these."""
     before = _bytes_in_use(device)
+    size += -size % _GRAIN
     # XLA may first take a few bytes for a table of the results.
-    for block in jax.block_until_ready([_filled(x, np.uint8, byte) for x in (size, 8, size, size)]):
+    sizes = (size, _GRAIN, size, size)
+    for block in jax.block_until_ready([_filled(x, np.uint8, byte) for x in sizes]):
         block.delete()
     # A transfer lets go of its buffer a moment after it has ended.
     deadline = time.monotonic() + 0.1

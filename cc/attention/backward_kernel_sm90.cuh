@@ -103,7 +103,7 @@ struct Shared : Division<Config> {
   std::conditional_t<Config::kStagesBias, BiasTiles, NoBiasRing> bias_rings[2];
   StepStatistics statistics[Config::kStages];
   Ring<1> key_ring;
-  Ring<Config::kStages> query_ring;
+  Ring<Config::kStages, ReadBy::kLanes> query_ring;  // Guards the statistics too.
   Ring<2> score_ring;
   Mailbox<Job> jobs;
   Trimmer trimmer;

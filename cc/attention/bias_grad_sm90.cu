@@ -54,7 +54,7 @@ struct Shared {
   sm90::Tile<T, Config::kKeys, Config::kHeadSize> keys[kStages], values[kStages];
   BiasRing<T, kQueries, Config::kKeys, Config::kHeadSize <= 64 ? 2 : 1> bias_ring;
   SlabStatistics statistics[kStages][kQueries / kSlabRows];
-  Ring<kStages> ring;
+  Ring<kStages, ReadBy::kLanes> ring;
   Mailbox<Step> steps;
   Trimmer trimmer;
 
@@ -163,7 +163,6 @@ JK_DEVICE void consume(const Params& params, Shared<Config>& shared, int index) 
           grads, bias);
       sums[part].combine(grads, std::plus());
     });
-    __syncwarp();
     shared.ring.release(at);
     at.advance();
   };

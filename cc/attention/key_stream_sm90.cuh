@@ -57,7 +57,7 @@ struct Buffers {
   KeyTile keys[Config::kStages];
   KeyTile values[Config::kStages];
   std::conditional_t<Config::kStagesBias, BiasTiles, NoBiasRing> bias_ring;
-  Ring<1> query_rings[Config::kConsumers];
+  Ring<1, ReadBy::kLanes> query_rings[Config::kConsumers];
   Ring<Config::kStages> key_ring, value_ring;
   Mailbox<Job> jobs;
   Trimmer trimmer;

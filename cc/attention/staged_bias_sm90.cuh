@@ -68,7 +68,7 @@ class BiasRing {
 
  private:
   TileType tiles_[kStages];
-  sm90::Ring<kStages> ring_;
+  sm90::Ring<kStages, sm90::ReadBy::kLanes> ring_;
 };
 
 // What a kernel that stages no bias has instead.

@@ -76,9 +76,22 @@ class TileReader {
     return tile.address(piece * kRowsAtOnce, own_column(), own_row(), 0);
   }
 
-  // cp.async needs aligned rows, so others are shifted into place in registers. This reads only
-  // aligned words that hold a byte of the source.
+  // cp.async needs aligned rows, so others go through registers. A whole word could reach past the
+  // array's end, so the last few pieces are read by elements.
   JK_DEVICE void copy_unaligned(AnyTile& tile, int row_stride, int rows_left, int columns) const {
+    const int last = (rows_left - 1) / kRowsAtOnce, rows_after = (rows_left - 1) % kRowsAtOnce;
+    const int own_columns = columns - own_column();
+    const bool is_at_end = rows_left > 0 && last < kPieces &&
+                           int64_t{rows_after} * row_stride + own_columns < kPieceColumns + 3;
+    copy_words(tile, row_stride, is_at_end ? last * kRowsAtOnce : rows_left, columns);
+    if (!is_at_end) return;
+    const T* source = next_ + int64_t{last} * kRowsAtOnce * row_stride;
+    Stored<T, kPieceColumns>::load_part(source, 1, {0, own_columns})
+        .store_shared(at<uint4>(tile, address(tile, last)));
+  }
+
+  // Reads the aligned words that hold a byte of the source, and shifts them into place.
+  JK_DEVICE void copy_words(AnyTile& tile, int row_stride, int rows_left, int columns) const {
     static_assert(kRowsAtOnce % 4 == 0, "a thread's pieces must be misaligned alike");
     const int skipped = reinterpret_cast<uintptr_t>(next_) % 4;
     const int bytes = skipped + min(columns - own_column(), kPieceColumns) * int{sizeof(T)};

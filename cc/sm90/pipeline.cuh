@@ -122,8 +122,12 @@ struct Cursor {
   }
 };
 
+// One lane can release what its warp's products have read. A lane's own loads are ordered only by
+// its own arrival, and racecheck does not accept __syncwarp() in its place.
+enum class ReadBy { kProducts, kLanes };
+
 // The barriers of a ring of buffers that writers fill and readers drain in the same order.
-template <int kStages>
+template <int kStages, ReadBy kReadBy = ReadBy::kProducts>
 class Ring {
  public:
   using Position = Cursor<kStages>;
@@ -131,7 +135,7 @@ class Ring {
   JK_DEVICE void init(int writers, int reading_warps) {
     for (int stage = 0; stage < kStages; ++stage) {
       filled_[stage].init(writers);
-      drained_[stage].init(reading_warps);
+      drained_[stage].init(reading_warps * (kReadBy == ReadBy::kLanes ? kWarpSize : 1));
     }
   }
 
@@ -142,7 +146,12 @@ class Ring {
   }
 
   JK_DEVICE void wait(Position at) { filled_[at.stage].wait(at.lap_parity); }
-  JK_DEVICE void release(Position at) { drained_[at.stage].arrive_for_warp(); }
+
+  JK_DEVICE void release(Position at) {
+    kReadBy == ReadBy::kLanes ? drained_[at.stage].arrive() : drained_[at.stage].arrive_for_warp();
+  }
+
+  JK_DEVICE void wait_for_releases(Position at) { drained_[at.stage].wait(at.lap_parity); }
 
  private:
   Barrier filled_[kStages];
@@ -167,14 +176,13 @@ class Mailbox {
   JK_DEVICE Message receive(Position& at) {
     ring_.wait(at);
     const Message message = messages_[at.stage];
-    __syncwarp();
     ring_.release(at);
     at.advance();
     return message;
   }
 
  private:
-  Ring<2> ring_;
+  Ring<2, ReadBy::kLanes> ring_;
   Message messages_[2];
 };
 

@@ -37,14 +37,14 @@ class Trimmer {
   JK_DEVICE void run() {
     for (Cursor<kStages> at;; at.advance()) {
       ring_.wait(at);
-      const Order& order = orders_[at.stage];
+      const Order order = orders_[at.stage];
       if (order.tile_bytes == 0) return;
       clear(order);
       publish_to_async_units();
       __syncwarp();
-      static_cast<Barrier*>(__cvta_shared_to_generic(order.filled))->arrive_for_warp();
-      __syncwarp();
       ring_.release(at);
+      ring_.wait_for_releases(at);  // Of all lanes, so that one can speak for them.
+      static_cast<Barrier*>(__cvta_shared_to_generic(order.filled))->arrive_for_warp();
     }
   }
 
@@ -75,7 +75,7 @@ class Trimmer {
     }
   }
 
-  Ring<kStages> ring_;
+  Ring<kStages, ReadBy::kLanes> ring_;
   Order orders_[kStages];
   Cursor<kStages> sent_;  // Kept here, since the copying thread has no register to spare.
 };
