@@ -38,7 +38,7 @@ class Problem:
 
 
 def normal(shape, dtype, seed=0):
-    return np.asarray(np.random.default_rng(seed).standard_normal(shape, F32)).astype(dtype)
+    return cache_trial.normal(np.random.default_rng(seed), shape, dtype)
 
 
 def _normals(dtype, **shapes):

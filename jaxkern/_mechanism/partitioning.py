@@ -46,10 +46,9 @@ class Split:
         # Where operands disagree, the first one wins.
         found: dict[str, MeshAxes] = {}
         for name, spec in call.named(specs).items():
-            for (axis, _), entry in zip(self.dimensions[name], spec.partitions, strict=False):
-                if axis is None or not entry:
+            for (axis, _), mesh_axes in zip(self.dimensions[name], _mesh_axes(spec), strict=False):
+                if axis is None or not mesh_axes:
                     continue
-                mesh_axes = entry if isinstance(entry, tuple) else (entry,)
                 found.setdefault(axis, mesh_axes)
                 axis = operation.groups.get(axis, axis)
                 if axis in self.mesh_axes or not operation.can_split(axis):
@@ -152,10 +151,13 @@ class Split:
         return jax.lax.psum(total, summed).astype(value.dtype)
 
 
+def _mesh_axes(spec: PartitionSpec) -> list[MeshAxes]:
+    return [x if isinstance(x, tuple) else (x,) if x else () for x in spec.partitions]
+
+
 def explicit_axes(array: jax.Array) -> list[MeshAxes]:
     """The Explicit mesh axes that split each axis."""
-    entries = jax.typeof(array).sharding.spec.partitions
-    return [x if isinstance(x, tuple) else (x,) if x else () for x in entries]
+    return _mesh_axes(jax.typeof(array).sharding.spec)
 
 
 def explicit_split(call: Call, avals: Sequence[Any]) -> Split | None:
