@@ -16,6 +16,7 @@ from lowering import custom_calls, lower
 from meshes import (
     AUTO,
     EXPLICIT,
+    auto_or_explicit,
     collectives,
     first_operands,
     make_mesh,
@@ -145,19 +146,39 @@ def test_tensor_parallel_mlp_needs_one_sum(kind, quantized):
 @pytest.mark.host
 @both_kinds
 @pytest.mark.parametrize("kinds", [(AUTO, AUTO), (EXPLICIT, EXPLICIT), (EXPLICIT, AUTO)], ids=str)
-def test_a_bias_counts_once_beside_split_rows(extension, kinds, quantized):
+@pytest.mark.parametrize("K", [128, 136], ids=["equal-groups", "short-group"])
+def test_split_rows_are_summed_before_the_bias_and_activation(extension, kinds, quantized, K):
     mesh, both = make_mesh(kinds), ("data", "model")
-    arrays = normal((3, 128)), weight((128, 8), quantized), normal(8)
-    placed = place(mesh, arrays, (P(None, both), P(both), P()))
-    assert_same(jax.jit(linear)(*placed), linear(*arrays), F32)
-    text = partitioned_with_kernels(linear, *placed)
+    arrays = normal((3, K)), weight((K, 8), quantized), normal(8)
+    leaves, tree = jax.tree.flatten(arrays)
+    # Scales that the devices do not divide stay whole.
+    rows = [P() if len(x) % 4 else P(both) for x in leaves[1:-1]]
+    placed = tree.unflatten(place(mesh, leaves, (P(None, both), *rows, P())))
+    layer = functools.partial(linear, activation="gelu")
+    assert_same(jax.jit(layer)(*placed), layer(*arrays), F32)
+    text = partitioned_with_kernels(layer, *placed)
     assert set(collectives(text)) == {("all-reduce", 3 * 8)}
     assert first_operands(text, "jaxkern_quantized_matmul") == (
-        {(1, 3, 32)} if quantized else set()
+        {(1, 3, K // 4)} if quantized else set()
     )
 
-    grads = jax.jit(jax.grad(lambda *xs: jnp.square(linear(*xs)).sum(), (0, 2)))
+    grads = jax.jit(jax.grad(lambda *xs: jnp.square(layer(*xs)).sum(), (0, 2)))
     assert_same(grads(*placed), grads(*arrays), F32)
+
+
+@pytest.mark.host
+@both_kinds
+@auto_or_explicit
+def test_a_gated_mlp_pairs_its_split_halves_and_gathers_nothing(extension, kind, quantized):
+    mesh, specs = make_mesh(kind, (1, 4)), (P(), P(None, "model"), P("model"), P("model"))
+    arrays = normal((3, 40)), weight((40, 256), quantized), normal(256), weight((128, 8), quantized)
+    block = functools.partial(mlp, activation="silu", gated=True)
+    placed = place(mesh, arrays, specs)
+    assert_same(jax.jit(block)(*placed), block(*arrays), F32)
+    text = partitioned_with_kernels(block, *placed)
+    assert first_operands(text, "jaxkern_gated_activation_forward") == {(3, 2, 32)}
+    # No array that moves is larger than a device's own piece of the projection.
+    assert max(size for _, size in collectives(text)) == 3 * 64
 
 
 @pytest.mark.host

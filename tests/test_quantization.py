@@ -8,12 +8,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxkern as jk
 import quantized_oracle as oracle
 from lowering import lower, parse
+from meshes import (
+    auto_or_explicit,
+    collectives,
+    first_operands,
+    make_mesh,
+    partitioned_with_kernels,
+    place,
+)
 from quantized_oracle import normal, random_weight
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -115,19 +122,39 @@ def test_vmap_and_scan_over_layers(implementation):
 
 
 @pytest.mark.host
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
-@pytest.mark.parametrize("spec", [P("data", None, "model"), P(None, "model")], ids=["N", "K"])
-def test_split_over_devices(kind, spec):
-    mesh = jax.make_mesh((2, 4), ("data", "model"), (kind, kind), devices=jax.devices("cpu"))
-    weight, sharding = normal((2, 32, 12)), NamedSharding(mesh, spec)
-    w, back = jax.device_get(round_trip(weight, 8, None))
-    with jax.set_mesh(mesh):
-        quantized = jk.quantize(jax.device_put(weight, sharding), group_size=8)
-        dequantized = jk.dequantize(jax.device_put(w, sharding))
-    assert_equal((quantized, dequantized), (w, back))
-    assert dequantized.sharding.is_equivalent_to(sharding, 3)
-    if spec[1] is None:  # Split rows are gathered.
-        assert all(x.sharding.is_equivalent_to(sharding, 3) for x in jax.tree.leaves(quantized))
+@auto_or_explicit
+@pytest.mark.parametrize(
+    ("spec", "shard"),
+    [(P("data", None, "model"), (1, 64, 3)), (P(None, "model"), (2, 16, 12))],
+    ids=["N", "K"],
+)
+def test_devices_with_whole_groups_exchange_nothing(extension, kind, spec, shard):
+    weight, mesh = normal((2, 64, 12)), make_mesh(kind, (2, 4))
+    (placed,) = place(mesh, [weight], [spec])
+    actual = round_trip(placed, 8, None)
+    assert_equal(actual, round_trip(weight, 8, None))
+    assert all(x.sharding.is_equivalent_to(placed.sharding, 3) for x in jax.tree.leaves(actual))
+    text = partitioned_with_kernels(lambda x: jk.dequantize(jk.quantize(x, group_size=8)), placed)
+    assert collectives(text) == []
+    assert first_operands(text, "jaxkern_quantize") == {shard}
+    assert first_operands(text, "jaxkern_dequantize") == {shard}
+
+
+@pytest.mark.host
+@auto_or_explicit
+@pytest.mark.parametrize(("K", "group_size"), [(48, 16), (48, 24), (48, 64), (72, 16), (20, 8)])
+def test_groups_that_straddle_devices(extension, kind, K, group_size):
+    weight, mesh = normal((K, 12)), make_mesh(kind, (2, 2))
+    rows = P(("model", "data"))
+    w, back = jax.device_get(round_trip(weight, group_size, None))
+    assert_equal(round_trip(*place(mesh, [weight], [rows]), group_size, None), (w, back))
+
+    leaves, tree = jax.tree.flatten(w)
+    placed = tree.unflatten(place(mesh, leaves, [rows, P()]))
+    assert_equal(jk.dequantize(placed), back)
+    text = partitioned_with_kernels(lambda w: jk.dequantize(w), placed)
+    assert collectives(text) == []
+    assert first_operands(text, "jaxkern_dequantize") == {(K // 4, 12)}
 
 
 @pytest.mark.gpu

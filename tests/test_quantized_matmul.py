@@ -223,8 +223,9 @@ def test_export_with_the_weight_as_an_argument():
         ("rows", 64, 32, {"all-reduce"}),
         ("rows", 48, 16, {"all-reduce"}),
         ("rows", 64, 128, {"all-reduce"}),
-        # The last group is short, so the devices' rows do not tell them their groups.
-        ("rows", 60, 16, {"all-gather"}),
+        # The last group is short, so each device has to know all the scales.
+        ("rows", 72, 16, {"all-reduce"}),
+        ("rows", 60, 16, {"all-reduce", "all-gather"}),
     ],
 )
 def test_weight_split_over_devices(kind, split, K, group_size, collectives):

@@ -79,12 +79,17 @@ class Operation:
     axes: Mapping[str, str]
     """Each array's axes after the batch axes, in the order of the custom call's buffers. `x_grad`
     has the axes of `x` unless listed; any that it has beyond them are summed afterwards."""
+    fixed_sizes: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    """The sizes of axes that a pass may have in its results alone."""
     independent: Collection[str] = ()
     """Axes that devices may split. A result that lacks one is a sum over it, and so over the
     devices. Every other axis stays whole, but for that of `exchange`."""
     exchange: Exchange | None = None
     groups: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """Axes each of whose entries serves a run of entries of an independent axis."""
+    hands_on: Collection[str] = ()
+    """Whole axes whose mesh axes go to the axis after them. A reshape from one split axis leaves
+    some on each, and the devices can then swap pieces in place of gathering."""
     broadcast: Collection[str] = ()
     """Operands whose axes of size 1 reach the passes as they are, and whose gradients have the
     same shape. Those of other operands are expanded first."""
@@ -129,7 +134,7 @@ class Operation:
         return self.exchange is not None and axis == self.exchange.axis
 
     def axis_sizes(self, operands: Shaped) -> dict[str, int]:
-        sizes: dict[str, int] = {}
+        sizes = dict(self.fixed_sizes)
         for name, operand in operands.items():
             for axis, size in zip(self.all_axes(name, operand.ndim), operand.shape, strict=True):
                 if sizes.get(axis, 1) == 1:

@@ -6,8 +6,9 @@ only to the compiler, which asks through `custom_partitioning`. Both follow one 
 
 import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -19,7 +20,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jaxkern import _jax_internals
 from jaxkern._mechanism import fingerprint
-from jaxkern._mechanism.declaration import Call, MeshAxes
+from jaxkern._mechanism.declaration import Call, MeshAxes, Shape
 from jaxkern.reference.rows import wide_dtype
 
 # Maps a call and its operands to its results.
@@ -46,7 +47,7 @@ class Split:
         # Where operands disagree, the first one wins.
         found: dict[str, MeshAxes] = {}
         for name, spec in call.named(specs).items():
-            for (axis, _), mesh_axes in zip(self.dimensions[name], _mesh_axes(spec), strict=False):
+            for axis, mesh_axes in self._claims(name, spec):
                 if axis is None or not mesh_axes:
                     continue
                 found.setdefault(axis, mesh_axes)
@@ -70,6 +71,14 @@ class Split:
             full, own = self.mesh_axes.get(members, ()), found.get(group, ())
             choices = (full, own if own == full[: len(own)] else (), ())
             self.mesh_axes[group] = next(x for x in choices if sizes[group] % self.count(x) == 0)
+
+    def _claims(self, name: str, spec: PartitionSpec) -> Iterator[tuple[str | None, MeshAxes]]:
+        """Each axis of an operand, with the mesh axes that it would be split by."""
+        handed: MeshAxes = ()
+        padded = itertools.chain(_mesh_axes(spec), itertools.repeat(()))
+        for (axis, _), own in zip(self.dimensions[name], padded, strict=False):
+            yield axis, handed + own
+            handed = own if axis in self.call.operation.hands_on else ()
 
     def count(self, mesh_axes: MeshAxes) -> int:
         return math.prod(self.mesh.shape[axis] for axis in mesh_axes)
@@ -160,6 +169,22 @@ def explicit_axes(array: jax.Array) -> list[MeshAxes]:
     return _mesh_axes(jax.typeof(array).sharding.spec)
 
 
+def unflatten(array: jax.Array, axis: int, sizes: Shape, split: int = 0) -> jax.Array:
+    """Reshapes one axis into several. Its Explicit mesh axes go to the one numbered `split`, as far
+    as they divide that, and the array is gathered along the others."""
+    axis %= array.ndim
+    shape = (*array.shape[:axis], *sizes, *array.shape[axis + 1 :])
+    sharding, spec = jax.typeof(array).sharding, explicit_axes(array)
+    kept = spec[axis]
+    if not kept:
+        return array.reshape(shape)
+    while sizes[split] % math.prod(sharding.mesh.shape[x] for x in kept):
+        kept = kept[:-1]
+    spec[axis : axis + 1] = [kept if i == split else () for i in range(len(sizes))]
+    with jax.sharding.use_abstract_mesh(sharding.mesh):
+        return jnp.reshape(array, shape, out_sharding=sharding.update(spec=PartitionSpec(*spec)))
+
+
 def explicit_split(call: Call, avals: Sequence[Any]) -> Split | None:
     """The split that the operands' types ask for, or None if no Explicit axis shards any."""
     specs = [aval.sharding.spec for aval in avals]
@@ -245,18 +270,19 @@ def _sharding_rule(call: Call, operands: Sequence[jax.Array]) -> SdyShardingRule
     operation = call.operation
     sizes = operation.axis_sizes(call.named(operands))
     same = {group: axis for group, axis in operation.groups.items() if sizes[group] == sizes[axis]}
-    factors: dict[str, Any] = {
-        name: tuple(
-            same.get(axis, axis) if axis else f"{name}_{dim}"
-            for dim, (axis, _) in enumerate(dimensions)
-        )
-        for name, dimensions in call.dimensions(operands).items()
-    }
-    whole = [x for x in sizes if not operation.can_split(x) and x not in operation.groups]
+    factors: dict[str, Any] = {}
+    for name, dimensions in call.dimensions(operands).items():
+        own = [same.get(x, x) if x else f"{name}_{dim}" for dim, (x, _) in enumerate(dimensions)]
+        # An axis that is handed more mesh axes ends up split otherwise than it arrives.
+        pairs = zip([None, *own], own, strict=False)
+        factors[name] = tuple(f"{x}_of_{by}" if by in operation.hands_on else x for by, x in pairs)
+    whole = {x for x in sizes if not operation.can_split(x) and x not in operation.groups}
+    # Shardy wants them in the order in which they first appear.
+    in_order = dict.fromkeys(x for own in factors.values() for x in own if x in whole)
     return SdyShardingRule(
         tuple(factors[name] for name in call.operands),
         tuple(factors[result.name] for result in call.results),
-        need_replication_factors=tuple(whole),
+        need_replication_factors=tuple(in_order),
     )
 
 

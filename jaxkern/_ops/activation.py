@@ -6,11 +6,10 @@ import math
 from typing import Any
 
 import jax
-from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from jaxkern import _extension
-from jaxkern._mechanism import pairing, primitive
+from jaxkern._mechanism import pairing, partitioning, primitive
 from jaxkern._mechanism.declaration import Implementation, Operation, Pass, Shaped
 from jaxkern._ops import arguments, pointwise, rows
 from jaxkern.reference import activation as reference
@@ -88,6 +87,8 @@ _PACKED = primitive.register(
     dataclasses.replace(
         _GATED,
         axes={"packed": "halves width", "bias": "halves width", "out": "width"},
+        independent={"width"},
+        hands_on={"halves"},
         broadcast={"bias"},
         results=pointwise.out_like("packed"),
         uncovered=lambda operands, options: pointwise.uncovered(operands, ("bias",), trailing=2),
@@ -123,13 +124,8 @@ def bias_activation(
 
 
 def _in_halves(array: jax.Array) -> jax.Array:
-    """`[..., 2W]` as `[..., 2, W]`. A split last axis is gathered: it would part gate from up."""
-    sharding = jax.typeof(array).sharding
-    *leading, last = sharding.spec
-    if last is not None:
-        with jax.sharding.use_abstract_mesh(sharding.mesh):
-            array = jax.sharding.reshard(array, PartitionSpec(*leading, None))
-    return array.reshape(*array.shape[:-1], 2, array.shape[-1] // 2)
+    """`[..., 2W]` as `[..., 2, W]`. Devices that split it swap pieces, to pair gate with up."""
+    return partitioning.unflatten(array, -1, (2, array.shape[-1] // 2), split=1)
 
 
 def gated_activation(

@@ -1,15 +1,24 @@
 """`quantize` and `dequantize`: the public functions and the declaration of their primitives."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxkern._mechanism import pairing, primitive
-from jaxkern._mechanism.declaration import Arrays, Implementation, Launch, Operation, Pass, Shaped
+from jaxkern._mechanism import pairing, partitioning, primitive
+from jaxkern._mechanism.declaration import (
+    Arrays,
+    Exchange,
+    Implementation,
+    Launch,
+    MeshAxes,
+    Operation,
+    Pass,
+    Shaped,
+)
 from jaxkern._ops import arguments, rows
 from jaxkern._ops.quantized_weight import (
     QuantizedWeight,
@@ -20,6 +29,8 @@ from jaxkern._ops.quantized_weight import (
 from jaxkern.reference import quantization as reference
 
 AXES = {"values": "features outputs", "scales": "groups outputs"}
+# Devices split the scales of equal groups along with the rows. Otherwise each needs them all.
+EQUAL_GROUPS = {"groups": "features"}
 
 
 def unequal_group_size(features: int, group_size: int) -> int | None:
@@ -27,14 +38,6 @@ def unequal_group_size(features: int, group_size: int) -> int | None:
     if jax.export.is_symbolic_dim(features):
         return group_size
     return group_size if features > group_size and features % group_size else None
-
-
-def with_split_features(operation: Operation) -> Operation:
-    """The operation on equal groups, whose rows devices may split."""
-    split = dataclasses.replace(
-        operation, independent={"features", "outputs"}, groups={"groups": "features"}
-    )
-    return primitive.register(split)
 
 
 def _uncovered(operands: Shaped, options: reference.Options) -> str | None:
@@ -47,18 +50,12 @@ def attributes(options: Any) -> dict[str, int]:
     return {} if options.group_size is None else {"group_size": options.group_size}
 
 
-def _without_groups(launch: Launch, operands: Arrays, wanted: Shaped, options: Any) -> Arrays:
-    return launch({"weight": operands["weight"]}, wanted)
-
-
 _QUANTIZE = primitive.register(
     Operation(
         name="quantize",
-        forward=Pass("jaxkern_quantize", reference.quantize, adapter=_without_groups),
-        # Every axis of a result takes its size from an operand, which is all that `groups` is for.
-        axes={"weight": "features outputs", "groups": "groups"} | AXES,
+        forward=Pass("jaxkern_quantize", reference.quantize),
+        axes={"weight": "features outputs"} | AXES,
         independent={"outputs"},
-        broadcast={"groups"},
         results=lambda operands, options: {"values": np.int8, "scales": np.float32},
         required={"values", "scales"},
         uncovered=_uncovered,
@@ -66,18 +63,67 @@ _QUANTIZE = primitive.register(
     )
 )
 
-DEQUANTIZE = primitive.register(
+
+@functools.cache
+def _quantize_into(groups: int) -> Operation:
+    return dataclasses.replace(_QUANTIZE, fixed_sizes={"groups": groups})
+
+
+def _with_groups_joined(launch: Launch, operands: Arrays, wanted: Shaped, options: Any) -> Arrays:
+    weight = jax.lax.collapse(operands["weight"], -3, -1)
+    values = jax.ShapeDtypeStruct(weight.shape, np.int8)
+    results = launch({"weight": weight}, {**wanted, "values": values})
+    return results | {"values": results["values"].reshape(wanted["values"].shape)}
+
+
+def _uncovered_groups(operands: Shaped, options: reference.Options) -> str | None:
+    *_, groups, size, columns = operands["weight"].shape
+    return _uncovered({"weight": jax.ShapeDtypeStruct((groups * size, columns), np.int8)}, options)
+
+
+# With an axis for the groups, devices can split them.
+_QUANTIZE_EQUAL_GROUPS = dataclasses.replace(
+    _QUANTIZE,
+    forward=Pass("jaxkern_quantize", reference.quantize_groups, adapter=_with_groups_joined),
+    axes=dict.fromkeys(("weight", "values"), "groups rows outputs") | {"scales": AXES["scales"]},
+    independent={"groups", "outputs"},
+    uncovered=_uncovered_groups,
+)
+
+
+@functools.cache
+def _dequantize_rows_on(mesh_axes: MeshAxes) -> Operation:
+    """For a short last group, and rows that these mesh axes split."""
+
+    def plain(operands: Arrays, options: reference.Options) -> Arrays:
+        return reference.dequantize(*reference.with_equal_groups(operands, options, mesh_axes))
+
+    def kernel(operands: Arrays, options: reference.Options) -> Arrays:
+        own = reference.with_equal_groups(operands, options, mesh_axes)
+        return pairing.run_kernel(DEQUANTIZE, *own, "weight")
+
+    return dataclasses.replace(
+        DEQUANTIZE,
+        forward=Pass(DEQUANTIZE.forward.name, plain, composite=kernel),
+        exchange=Exchange("features", lambda inner: _dequantize_rows_on(mesh_axes + inner)),
+    )
+
+
+DEQUANTIZE: Operation = primitive.register(
     Operation(
         name="dequantize",
         forward=Pass("jaxkern_dequantize", reference.dequantize),
         axes=AXES | {"weight": "features outputs"},
         independent={"outputs"},
+        exchange=Exchange("features", _dequantize_rows_on),
         results=lambda operands, options: {"weight": options.dtype},
         uncovered=_uncovered,
         attributes=attributes,
     )
 )
-_DEQUANTIZE_EQUAL_GROUPS = with_split_features(DEQUANTIZE)
+_DEQUANTIZE_EQUAL_GROUPS = dataclasses.replace(
+    DEQUANTIZE, independent={"features", "outputs"}, groups=EQUAL_GROUPS, exchange=None
+)
 
 
 def quantize(
@@ -98,10 +144,16 @@ def quantize(
     weight, group_size = arguments.floats("weight", weight), checked_group_size(group_size)
     arguments.require_axes("weight", weight, 2, "[..., K, N]")
     features = weight.shape[-2]
-    groups = jnp.zeros(count_groups(features, group_size), bool)
-    operands = {"weight": weight, "groups": arguments.with_batch_axes(groups, weight.ndim - 2)}
+    groups = count_groups(features, group_size)
     options = reference.Options(unequal_group_size(features, group_size), weight.dtype)
-    values, scales = pairing.apply(_QUANTIZE, operands, options, implementation, tuple(AXES))
+    if options.group_size is None:
+        sizes = groups, min(features, group_size)
+        operation, operand = _QUANTIZE_EQUAL_GROUPS, partitioning.unflatten(weight, -2, sizes)
+    else:
+        operation, operand = _quantize_into(groups), weight
+    operands = {"weight": operand}
+    values, scales = pairing.apply(operation, operands, options, implementation, tuple(AXES))
+    values = values.reshape(weight.shape)
     return QuantizedWeight(values, scales, group_size=group_size, dtype=weight.dtype)
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -25,6 +26,7 @@ from jaxkern._ops.quantized_weight import QuantizedWeight, checked_leaves
 from jaxkern.reference import activation as activation_reference
 from jaxkern.reference import quantization as quantization_reference
 from jaxkern.reference import quantized_matmul as reference
+from jaxkern.reference.rows import wide_dtype
 
 # The kernel converts the weight anew for each tile of tokens. Past this many tokens of two bytes,
 # or half as many of four, one dequantized copy and XLA's product are cheaper.
@@ -102,39 +104,55 @@ def _adapter(
     return {"out": out.reshape(shape)}
 
 
-_PRODUCT = primitive.register(
+@functools.cache
+def _summed_over(operation: Operation, mesh_axes: MeshAxes) -> Operation:
+    """The product with one device's rows of the weight. Only the first device adds the bias, and
+    the activation follows the sum over the devices."""
+
+    def run(
+        multiply: Callable[[Arrays, Any], Arrays], operands: Arrays, options: reference.Options
+    ) -> Arrays:
+        if "bias" in operands:
+            is_first = jax.lax.axis_index(mesh_axes) == 0
+            operands = operands | {"bias": jnp.where(is_first, operands["bias"], 0)}
+        bare = dataclasses.replace(options, activation="identity")
+        own = quantization_reference.with_equal_groups(operands, bare, mesh_axes)
+        share = multiply(*own)["out"]
+        total = jax.lax.psum(share.astype(wide_dtype(share)), mesh_axes)
+        return {"out": activation_reference.ACTIVATIONS[options.activation](total)}
+
+    def kernel(operands: Arrays, options: reference.Options) -> Arrays:
+        return pairing.run_kernel(_PRODUCT, operands, options, "out")
+
+    forward = Pass(
+        operation.forward.name,
+        functools.partial(run, reference.forward),
+        composite=functools.partial(run, kernel),
+    )
+    exchange = Exchange(
+        "features", lambda inner: _summed_over(operation, mesh_axes + inner), {"out"}
+    )
+    return dataclasses.replace(operation, forward=forward, exchange=exchange)
+
+
+_PRODUCT: Operation = primitive.register(
     Operation(
         name="quantized_matmul",
         forward=Pass("jaxkern_quantized_matmul", reference.forward, _workspace, adapter=_adapter),
         axes={"x": "features", **quantization.AXES, "bias": "outputs", "out": "outputs"},
         independent={"outputs"},
+        exchange=Exchange("features", lambda axes: _summed_over(_PRODUCT, axes), {"out"}),
         broadcast={"values", "scales", "bias"},
         results=lambda operands, options: {"out": operands["x"].dtype},
         uncovered=_uncovered,
         attributes=_attributes,
     )
 )
-
-
-@functools.cache
-def _share_of_sum(mesh_axes: MeshAxes) -> Operation:
-    """The product with one device's rows of the weight. Only the first device adds the bias."""
-
-    def own(operands: Arrays) -> Arrays:
-        is_first = jax.lax.axis_index(mesh_axes) == 0
-        return operands | {"bias": jnp.where(is_first, operands["bias"], 0)}
-
-    forward = dataclasses.replace(
-        _PRODUCT.forward,
-        reference=lambda operands, options: reference.forward(own(operands), options),
-        adapter=lambda launch, operands, *rest: _adapter(launch, own(operands), *rest),
-    )
-    exchange = Exchange("features", lambda inner: _share_of_sum(mesh_axes + inner))
-    return dataclasses.replace(_PLAIN_SUM, forward=forward, exchange=exchange)
-
-
-_PLAIN_SUM = quantization.with_split_features(_PRODUCT)
-_BIASED_SUM = dataclasses.replace(_PLAIN_SUM, exchange=Exchange("features", _share_of_sum))
+_EQUAL_GROUPS: Operation = dataclasses.replace(
+    _PRODUCT,
+    groups=quantization.EQUAL_GROUPS,
+    exchange=Exchange("features", lambda axes: _summed_over(_EQUAL_GROUPS, axes), {"out"}),
+)
 
 
 def checked_operands(
@@ -171,10 +189,7 @@ def multiply(
     options = reference.Options(group_size, function, arguments.precision(precision, x.dtype))
     shared = checked_leaves("w", weight) | {k: v for k, v in operands.items() if k != "x"}
     arrays = {name: arguments.with_batch_axes(v, x.ndim - 1) for name, v in shared.items()}
-    # Devices can add up their parts of a sum only if no activation comes after it.
-    operation = _PRODUCT
-    if group_size is None and function == "identity":
-        operation = _BIASED_SUM if "bias" in operands else _PLAIN_SUM
+    operation = _EQUAL_GROUPS if group_size is None else _PRODUCT
     return pairing.apply(operation, {"x": x} | arrays, options, implementation, ("out",))[0]
 
 
