@@ -51,7 +51,7 @@ class Ops(NamedTuple):
     attention: Callable[..., jax.Array]
     rms_norm: Callable[..., jax.Array]
     add_rms_norm: Callable[..., tuple[jax.Array, ...]]
-    rope: Callable[..., jax.Array]
+    project: Callable[..., tuple[jax.Array, ...]]
     swiglu: Callable[..., jax.Array]
     linear_cross_entropy: Callable[..., jax.Array]
 
@@ -72,13 +72,31 @@ def _plain_rope(x: jax.Array, positions: jax.Array) -> jax.Array:
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
 
 
+def project_apart(
+    rope: Callable[..., jax.Array], x: jax.Array, layer: Layer, shape: Shape
+) -> tuple[jax.Array, ...]:
+    """The turned queries and keys, and the values, from a product each."""
+    query, key, value = (
+        (x @ weight).reshape(-1, shape.length, weight.shape[1] // shape.head_size, shape.head_size)
+        for weight in (layer.query, layer.key, layer.value)
+    )
+    positions = jnp.arange(shape.length)
+    return rope(query, positions), rope(key, positions), value
+
+
+def _project_together(x: jax.Array, layer: Layer, shape: Shape) -> tuple[jax.Array, ...]:
+    qkv = x @ jnp.concatenate([layer.query, layer.key, layer.value], axis=1)
+    qkv, positions = qkv.reshape(-1, shape.length, qkv.shape[1]), jnp.arange(shape.length)
+    return jk.rope_qkv(qkv, positions, heads=shape.heads, key_heads=shape.key_heads, base=ROPE_BASE)
+
+
 def plain_ops(attention: str) -> Ops:
     """`attention` is `jax.nn`'s implementation."""
     return Ops(
         functools.partial(jax.nn.dot_product_attention, is_causal=True, implementation=attention),
         plain_rows.rms_norm,
         _plain_add_rms_norm,
-        _plain_rope,
+        functools.partial(project_apart, _plain_rope),
         lambda gate, up: jax.nn.silu(gate) * up,
         plain_rows.linear_cross_entropy,
     )
@@ -88,7 +106,7 @@ OUR_OPS = Ops(
     functools.partial(jk.dot_product_attention, is_causal=True),
     jk.rms_norm,
     jk.add_rms_norm,
-    functools.partial(jk.rope, base=ROPE_BASE),
+    _project_together,
     functools.partial(jk.gated_activation, activation="silu"),
     jk.linear_cross_entropy,
 )
@@ -127,13 +145,7 @@ def random_weights(shape: Shape) -> Weights:
 
 
 def _attention(ops: Ops, shape: Shape, layer: Layer, x: jax.Array) -> jax.Array:
-    query, key, value = (
-        (x @ weight).reshape(len(x) // shape.length, shape.length, -1, shape.head_size)
-        for weight in (layer.query, layer.key, layer.value)
-    )
-    positions = jnp.arange(shape.length)
-    out = ops.attention(ops.rope(query, positions), ops.rope(key, positions), value)
-    return out.reshape(x.shape) @ layer.attention_out
+    return ops.attention(*ops.project(x, layer, shape)).reshape(x.shape) @ layer.attention_out
 
 
 def _mlp(ops: Ops, recomputed: str, layer: Layer, x: jax.Array) -> jax.Array:

@@ -101,32 +101,63 @@ def packed_geglu(shape: Shape) -> Case:
     return _case("packed gated_activation, gelu", kernel, plain, inputs, _array(shape), (3, 8))
 
 
-def rope(shape: Shape, rotary_dim: int, interleaved: bool = False) -> Case:
-    def plain(x: jax.Array, positions: jax.Array) -> jax.Array:
-        frequencies = (BASE ** -(np.arange(0, rotary_dim, 2) / rotary_dim)).astype(x.dtype)
-        angles = positions[..., None, None] * frequencies
-        cosine, sine = jnp.cos(angles), jnp.sin(angles)
-        if interleaved:
-            a, b = jnp.unstack(x[..., :rotary_dim].reshape(*shape[:-1], -1, 2), axis=-1)
-        else:
-            a, b = jnp.split(x[..., :rotary_dim], 2, -1)
-        turned = [a * cosine - b * sine, b * cosine + a * sine]
-        if interleaved:
-            turned = [jnp.stack(turned, -1).reshape(*shape[:-1], -1)]
-        return jnp.concatenate([*turned, x[..., rotary_dim:]], -1)
+def _plain_rope(
+    x: jax.Array, positions: jax.Array, rotary_dim: int, interleaved: bool
+) -> jax.Array:
+    frequencies = (BASE ** -(np.arange(0, rotary_dim, 2) / rotary_dim)).astype(x.dtype)
+    angles = positions[..., None, None] * frequencies
+    cosine, sine = jnp.cos(angles), jnp.sin(angles)
+    if interleaved:
+        a, b = jnp.unstack(x[..., :rotary_dim].reshape(*x.shape[:-1], -1, 2), axis=-1)
+    else:
+        a, b = jnp.split(x[..., :rotary_dim], 2, -1)
+    turned = [a * cosine - b * sine, b * cosine + a * sine]
+    if interleaved:
+        turned = [jnp.stack(turned, -1).reshape(*x.shape[:-1], -1)]
+    return jnp.concatenate([*turned, x[..., rotary_dim:]], -1)
 
-    x, tokens = _array(shape), shape[:-2]
+
+def _with_positions(case: Case, tokens: Shape) -> Case:
+    return dataclasses.replace(
+        case,
+        inputs=case.inputs | {"positions": _array(tokens, "int32")},
+        no_gradient={"positions"},
+        given={"positions": np.broadcast_to(np.arange(tokens[-1], dtype=np.int32), tokens)},
+    )
+
+
+def rope(shape: Shape, rotary_dim: int, interleaved: bool = False) -> Case:
+    x = _array(shape)
     partial = f", {rotary_dim} features" if rotary_dim < shape[-1] else ""
     case = _case(
         "rope" + ", interleaved" * interleaved + partial,
         functools.partial(jk.rope, base=BASE, rotary_dim=rotary_dim, interleaved=interleaved),
-        plain,
-        {"x": x, "positions": _array(tokens, "int32")},
+        functools.partial(_plain_rope, rotary_dim=rotary_dim, interleaved=interleaved),
+        {"x": x},
         x,
         (2, 4),
     )
-    positions = np.broadcast_to(np.arange(tokens[-1], dtype=np.int32), tokens)
-    return dataclasses.replace(case, no_gradient={"positions"}, given={"positions": positions})
+    return _with_positions(case, shape[:-2])
+
+
+def rope_qkv(tokens: Shape, heads: int, key_heads: int, head_size: int) -> Case:
+    turn = functools.partial(_plain_rope, rotary_dim=head_size, interleaved=False)
+
+    def plain(qkv: jax.Array, positions: jax.Array) -> list[jax.Array]:
+        each = qkv.reshape(*tokens, -1, head_size)
+        query, key, value = jnp.split(each, [heads, heads + key_heads], -2)
+        return [_widened(turn)(query, positions), _widened(turn)(key, positions), value]
+
+    qkv = _array((*tokens, (heads + 2 * key_heads) * head_size))
+    kernel = functools.partial(jk.rope_qkv, heads=heads, key_heads=key_heads, base=BASE)
+    case = _with_positions(_case("rope_qkv", kernel, plain, {"qkv": qkv}, qkv, (2, 4)), tokens)
+    counts = {"query": heads, "key": key_heads, "value": key_heads}
+    return dataclasses.replace(
+        case,
+        outputs={name: _array((*tokens, count, head_size)) for name, count in counts.items()},
+        contenders=case.contenders | {"XLA": plain},
+        oracle=plain,
+    )
 
 
 def residual_add_bias(shape: Shape) -> Case:
@@ -159,6 +190,7 @@ def model_shapes() -> list[Case]:
         bias_activation((16384, 8192)),
         gated_activation((8192, 14336)),
         rope((4, 4096, 32, 128), 128),
+        rope_qkv((4, 4096), 32, 8, 128),
     ]
 
 

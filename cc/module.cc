@@ -27,8 +27,8 @@ NB_MODULE(_kernels, module) {
     nb::dict handlers;
     for (const auto& family :
          {ffi::attention_targets(), ffi::merge_targets(), ffi::interleaved_targets(),
-          ffi::rowwise_targets(), ffi::pointwise_targets(), ffi::cache_targets(),
-          ffi::quantized_targets()}) {
+          ffi::rowwise_targets(), ffi::pointwise_targets(), ffi::rope_targets(),
+          ffi::cache_targets(), ffi::quantized_targets()}) {
       for (const auto& [name, handler] : family) {
         handlers[name] = nb::capsule(reinterpret_cast<void*>(handler));
       }

@@ -21,6 +21,7 @@ from jaxkern._ops.quantization import QuantizedWeight, dequantize, quantize
 from jaxkern._ops.quantized_matmul import quantized_matmul
 from jaxkern._ops.ring_attention import ring_attention
 from jaxkern._ops.rope import rope
+from jaxkern._ops.rope_qkv import rope_qkv
 from jaxkern._ops.softmax import log_softmax, softmax
 
 if TYPE_CHECKING:
@@ -55,6 +56,7 @@ __all__ = [
     "ring_attention",
     "rms_norm",
     "rope",
+    "rope_qkv",
     "save_attention",
     "softmax",
 ]

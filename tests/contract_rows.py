@@ -30,6 +30,11 @@ class Row:
     """The first result's, if not the first argument's."""
     kernel_shard: tuple[int, ...] | None = None
     """The shape that the first custom call reads under `specs`, if not the first argument's."""
+    backward_shard: tuple[int, ...] | None = None
+    """The same for the backward call, where that differs."""
+
+    def shard_read_by(self, name):
+        return (name.endswith("_backward") and self.backward_shard) or self.kernel_shard
 
     @property
     def dtype(self):

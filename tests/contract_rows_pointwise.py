@@ -27,6 +27,14 @@ def _learned_rope(x, positions, frequencies, *, implementation):
     return (jk.rope(x, positions, frequencies=frequencies, **options),)
 
 
+def _rope_qkv(qkv, positions, *, implementation):
+    groups = qkv.shape[-1] // 16  # Inside a `shard_map`, there are fewer.
+    options = {"heads": 2 * groups, "key_heads": groups, "groups": groups}
+    query, key, value = jk.rope_qkv(qkv, positions, **options, implementation=implementation)
+    # As wide as the argument, so that a `scan` can carry it.
+    return jnp.concatenate([query, query], -1).reshape(qkv.shape), key, value
+
+
 def _calls(name):
     return f"jaxkern_{name}_forward", f"jaxkern_{name}_backward"
 
@@ -79,6 +87,17 @@ ROWS = [
         specs=(_FEATURES, P("data"), P()),
         result_specs=(_FEATURES,),
         custom_calls=_calls("rope"),
+    ),
+    Row(
+        "rope_qkv",
+        _rope_qkv,
+        shapes=((2, 3, 32), (2, 3)),
+        dtypes=(jnp.float32,) * 2,
+        specs=(_FEATURES, P("data")),
+        result_specs=(_FEATURES,) * 3,
+        custom_calls=_calls("rope_qkv"),
+        kernel_shard=(1, 3, 1, 4, 4),
+        backward_shard=(1, 3, 1, 2, 4),
     ),
     Row(
         "residual_add_bias",

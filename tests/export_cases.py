@@ -221,6 +221,11 @@ CASES = {
         {"x": _HEADS, "positions": _f32(2, 3), "frequencies": _f32(4)},
         {"rotary_dim": 8, "interleaved": True},
     ),
+    "rope_qkv": Case(
+        jk.rope_qkv,
+        {"qkv": _bf16(2, 3, 64), "positions": _ints(0, 7, 1000), "frequencies": _f32(4)},
+        {"heads": 4, "key_heads": 2, "groups": 2},
+    ),
     "residual_add_bias": _inference(
         jk.inference.residual_add_bias,
         dict.fromkeys(("hidden", "residual", "attention"), _ROWS)

@@ -147,6 +147,8 @@ _add("moe_residual_mix", make.mix, (19, 77), F16, per_token=(True, False))
 _add("rope_halves", make.rope, (2, 67, 5, 128), BF16)
 _add("rope_odd", make.rope, (3, 401, 3, 7), F16, rotary_dim=4, interleaved=True)
 _add("rope_learned", make.rope, (2, 19, 3, 20), F32, frequencies=F32)
+_add("rope_qkv_vectors", make.rope_qkv, (2, 67), (6, 2, 72), BF16, groups=2)
+_add("rope_qkv_odd", make.rope_qkv, (3, 401), (3, 1, 7), F16, rotary_dim=4)
 
 _add("append_16_bytes", make.append, 2, 64, BF16, page_size=16)
 _add("append_4_bytes", make.append, 3, 5, F32)

@@ -94,6 +94,24 @@ def rope(x, positions, out_grad, base=1e4, frequencies=None, rotary_dim=None, in
     }
 
 
+def rope_qkv(qkv, query_grad, key_grad, value_grad, heads, key_heads, groups=1, **angles):
+    shares = {"query": heads // groups, "key": key_heads // groups, "value": key_heads // groups}
+    kinds = np.array([name for _ in range(groups) for name in shares for _ in range(shares[name])])
+    (x,) = _wide(qkv.reshape(*qkv.shape[:-1], len(kinds), key_grad.shape[-1]))
+    out_grad, is_value = np.zeros_like(x), kinds == "value"
+    out_grad[..., kinds == "query", :], out_grad[..., kinds == "key", :] = query_grad, key_grad
+    exact = rope(x, out_grad=out_grad, **angles)
+    out, (grad, terms, _) = exact.pop("out"), exact.pop("x_grad")
+    grad[..., is_value, :] = value_grad
+    terms = np.where(is_value[:, None], abs(grad), terms)
+    return exact | {
+        "query": out.take(np.s_[..., kinds == "query", :]),
+        "key": out.take(np.s_[..., kinds == "key", :]),
+        "value": _exact(x[..., is_value, :], abs(x[..., is_value, :])),
+        "qkv_grad": _exact(grad.reshape(qkv.shape), terms.reshape(qkv.shape)),
+    }
+
+
 def _sum_of(*terms):
     return {"out": _exact(sum(terms), np.sqrt(sum(x**2 for x in terms)))}
 

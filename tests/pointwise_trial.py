@@ -19,7 +19,9 @@ ACTIVATIONS = ("identity", "relu", "gelu", "gelu_tanh", "silu")
 
 @dataclasses.dataclass(frozen=True)
 class Case(row_trial.Case):
-    outputs = ("out",)
+    @property
+    def outputs(self):
+        return ("query", "key", "value") if self.function == "rope_qkv" else ("out",)
 
     def both_passes(self, arrays, implementation):
         if hasattr(jk, self.function):
@@ -48,7 +50,7 @@ class Mapped(Case):
             own = {name: x[i] for name, x in self.arrays.items() if name not in self.shared}
             return self.inner.given(**own).exact()
 
-        entries = [entry(i) for i in range(len(self.arrays["out_grad"]))]
+        entries = [entry(i) for i in range(len(self.arrays[self.outputs[0] + "_grad"]))]
         return {
             name: Exact(*(np.stack([x[name][i] for x in entries]) for i in (0, 1)), 1.0)
             for name in entries[0]
@@ -97,6 +99,21 @@ def rope(shape, dtype, positions=None, frequencies=None, **options):
         pairs = options.get("rotary_dim", shape[-1]) // 2
         arrays["frequencies"] = (10 ** -rng.uniform(0, 4, pairs)).astype(frequencies)
     return Case("rope", arrays, options)
+
+
+def rope_qkv(tokens, sizes, dtype, positions=None, frequencies=None, **options):
+    """`sizes` are `(H, K, D)`."""
+    H, K, D = sizes
+    options |= {"heads": H, "key_heads": K}
+    arrays = _draw(
+        qkv=((*tokens, (H + 2 * K) * D), dtype),
+        query_grad=((*tokens, H, D), dtype),
+        key_grad=((*tokens, K, D), dtype),
+        value_grad=((*tokens, K, D), dtype),
+    )
+    given = rope((*tokens, 0, D), dtype, positions, frequencies, **options).arrays
+    angles = {name: given[name] for name in ("positions", "frequencies") if name in given}
+    return Case("rope_qkv", arrays | angles, options)
 
 
 def residual_add_bias(shape, dtype, layout, residual=None, bias=F32, without=(), **options):

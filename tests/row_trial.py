@@ -173,7 +173,8 @@ def _rounded_to(case, name, result):
         dtypes.append(jnp.promote_types(case.arrays["x"].dtype, case.arrays["weight"].dtype))
     # A float64 gradient of a float32 computation has no more digits than that.
     if case.function not in NORMS:
-        dtypes.append(wide(next(iter(case.arrays.values())).dtype, case.arrays["out_grad"].dtype))
+        main, cotangent = next(iter(case.arrays.values())), case.arrays[f"{case.outputs[0]}_grad"]
+        dtypes.append(wide(main.dtype, cotangent.dtype))
     return max(dtypes, key=lambda dtype: float(jnp.finfo(dtype).eps))
 
 

@@ -219,6 +219,7 @@ INFERENCE_CASES = {
     "packed GEGLU": lambda: pointwise.packed_geglu((8, 33)),
     "rope": lambda: pointwise.rope(SMALL, 8),
     "interleaved rope": lambda: pointwise.rope(SMALL, 4, interleaved=True),
+    "rope_qkv": lambda: pointwise.rope_qkv((2, 5), 4, 2, 8),
     "residual_add_bias": lambda: pointwise.residual_add_bias((8, 33)),
     "moe_residual_mix": lambda: pointwise.moe_residual_mix((8, 33)),
     "decode": lambda: decode.decode("", [32, 5], 32, FEW_HEADS),

@@ -130,6 +130,7 @@ MANY_ELEMENTS = {
     "gated": entry("gate up", make.gated, (7, 4099), BF16),
     "gated_packed": entry("gate", make.packed, (7, 4104), BF16),
     "rope": entry("x positions", make.rope, (7, 5, 3, 72), BF16),
+    "rope_qkv": entry("qkv positions", make.rope_qkv, (7, 5), (7, 1, 72), BF16),
     "residual": entry("hidden residual attention", make.residual, (7, 4099), BF16, "parallel"),
     "mix": entry("residual mlp_output residual_weight", make.mix, (7, 4099), BF16, (True, False)),
     "mapped_product": entry("x weight", make.mapped_product, 3, 131, 128, 136),

@@ -109,8 +109,9 @@ def test_export_over_devices_hands_the_kernel_one_shard(row, manual):
     with jax.sharding.use_abstract_mesh(mesh):
         text = export(both_passes_of(function), *shapes).mlir_module()
     text = re.sub(r" loc\(.*", "", text)
-    shard = "x".join(map(str, row.kernel_shard or shapes[0].sharding.shard_shape(shapes[0].shape)))
+    first = shapes[0].sharding.shard_shape(shapes[0].shape)
     for name in row.custom_calls:
+        shard = "x".join(map(str, row.shard_read_by(name) or first))
         assert next(iter(parse(text, name)[1].values())).startswith(f"{shard}x")
 
 

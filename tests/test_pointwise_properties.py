@@ -22,7 +22,7 @@ def draw(rng):
     leading = tuple(int(x) for x in rng.integers(1, 12, rng.integers(3)))
     shape, dtype = (*leading, int(2 ** rng.uniform(0, 8)) * one_of(1, 1, 4, 8)), one_of(*FLOATS)
     activation, weights = one_of(*ACTIVATIONS), one_of(dtype, F32)
-    match rng.integers(6):
+    match kind := rng.integers(7):
         case 0:
             return trial.bias_activation(shape, dtype, activation, one_of(weights, None))
         case 1:
@@ -36,8 +36,12 @@ def draw(rng):
             return trial.moe_residual_mix(shape, dtype, (flag(), flag()), weights)
     tokens, heads, size = (int(x) for x in rng.integers(2, (40, 9, 257)))
     options = {"rotary_dim": 2 * int(rng.integers(1, size // 2 + 1)), "interleaved": flag()}
-    shape = (*leading[:1], tokens, heads - 1, size)
-    return trial.rope(shape, dtype, frequencies=one_of(None, F32), **options)
+    leading, options["frequencies"] = (*leading[:1], tokens), one_of(None, F32)
+    if kind == 5:
+        return trial.rope((*leading, heads - 1, size), dtype, **options)
+    groups = one_of(1, 2, 3)
+    sizes = groups * (heads - 1), groups * one_of(1, 2), size
+    return trial.rope_qkv(leading, sizes, dtype, groups=groups, **options)
 
 
 @each_seed(4, without_gpu=1, cases=CASES)

@@ -1,6 +1,7 @@
 """Bad arguments to the pointwise operations, calls that no kernel covers, and the custom calls."""
 
 import contextlib
+import re
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +26,10 @@ def gated(*arrays, **options):
     return jk.gated_activation(*arrays, activation="silu", **options)
 
 
+def unpack(*arrays, **options):
+    return jk.rope_qkv(*arrays, heads=2, key_heads=1, **options)
+
+
 BAD_VALUES = {
     "one of .*\"silu\", but got 'swish'": lambda: jk.bias_activation(X, activation="swish"),
     "one of .* but got 'GELU'": lambda: jk.gated_activation(X, activation="GELU"),
@@ -46,6 +51,14 @@ BAD_VALUES = {
     r"T = 3, but got the shape \(\)": lambda: jk.rope(HEADS, 0),
     "positions must broadcast": lambda: jk.rope(HEADS, [TIMES] * 3),
     r"axes \[..., T, H, D\]": lambda: jk.rope(X, TIMES),
+    r"multiple of 6 for heads=2 and key_heads=2": lambda: jk.rope_qkv(X, TIMES, heads=2),
+    "heads must be at least 1, but got 0": lambda: jk.rope_qkv(X, TIMES, heads=0),
+    "key_heads must be at least 1": lambda: jk.rope_qkv(X, TIMES, heads=4, key_heads=0),
+    "groups must be at least 1": lambda: unpack(X, TIMES, groups=-1),
+    "groups must divide heads=2 and key_heads=1": lambda: unpack(X, TIMES, groups=2),
+    "head size, 2, but got 4": lambda: unpack(X, TIMES, rotary_dim=4),
+    r"T = 3, but got the shape \(2,\)": lambda: unpack(X, TIMES[:2]),
+    "qkv must have the axes": lambda: unpack(X[0], TIMES),
     "layout must be .* got 'pre'": lambda: residual_add_bias(X, X, layout="pre"),
     "does not use attention\\.": lambda: residual_add_bias(X, X, X, layout="post_norm"),
     "use attention_bias": lambda: residual_add_bias(X, X, None, X[0], layout="post_norm"),
@@ -62,6 +75,7 @@ BAD_TYPES = {
     "base must be a Python number": lambda: jk.rope(HEADS, TIMES, base=jnp.float32(100)),
     "rotary_dim must be a Python int": lambda: jk.rope(HEADS, TIMES, rotary_dim=0.5),
     "positions must be .* got bool": lambda: jk.rope(HEADS, TIMES > 0),
+    "heads must be a Python int": lambda: jk.rope_qkv(X, TIMES, heads=2.0),
     "shards must be a Python int": lambda: residual_add_bias(X, X, layout="parallel", shards=2.0),
 }
 
@@ -79,6 +93,8 @@ def test_bad_argument_is_refused_while_tracing(message):
         (gated, (1, 2**27), BF16, r"below 2\*\*26"),
         (lambda x: jk.rope(x, TIMES), (3, 1, 8), np.float64, "float64"),
         (lambda x: jk.rope(x, TIMES), (3, 1, 4098), BF16, "head sizes up to 4096"),
+        (lambda x: unpack(x, TIMES), (3, 8), np.float64, "qkv is float64"),
+        (lambda x: unpack(x, TIMES), (3, 4 * 4098), BF16, "head sizes up to 4096"),
     ],
 )
 def test_uncovered_call_warns(function, shape, dtype, cause):
@@ -117,11 +133,22 @@ def test_rope_expands_nothing_and_its_backward_kernel_reads_no_x():
     assert results == {"x_grad": "2x3x4x8xbf16"}
 
 
+def test_rope_qkv_moves_nothing_outside_its_kernels():
+    case = trial.rope_qkv((2, 3), (4, 2, 8), BF16, TIMES, groups=2)
+    text = lower(lambda arrays: case.both_passes(arrays, "cuda"), case.arrays)
+    assert re.findall("slice|concatenate|transpose |pad", text) == []
+    _, operands, results = parse(text, "jaxkern_rope_qkv_backward")
+    parts = {"query_grad": "2x3x2x2x8xbf16", "key_grad": "2x3x2x1x8xbf16"}
+    assert operands == parts | {"value_grad": "2x3x2x1x8xbf16", "positions": "1x3xi32"}
+    assert results == {"qkv_grad": "2x3x2x4x8xbf16"}
+
+
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
 @pytest.mark.parametrize("set_mesh", [False, True])
-def test_split_halves_are_gathered(kind, set_mesh):
+@pytest.mark.parametrize("width", [8, 6], ids=["stays-split", "gathered"])
+def test_split_halves_are_paired(kind, set_mesh, width):
     mesh = jax.make_mesh((4,), ("model",), (kind,), devices=jax.devices("cpu")[:4])
-    x, bias = (trial.packed((3, 8), F32).arrays[name] for name in ("gate", "bias"))
+    x, bias = (trial.packed((3, width), F32).arrays[name] for name in ("gate", "bias"))
     grad = jax.jit(jax.grad(lambda x, bias: gated(x, bias=bias).sum(), (0, 1)))
     expected = grad(x, bias)
     shardings = (NamedSharding(mesh, P(None, "model")), NamedSharding(mesh, P("model")))

@@ -90,7 +90,7 @@ def test_auto_axes_hand_each_kernel_a_shard_and_sum_only_shared_gradients(extens
     text = partitioned_with_kernels(function, *placed)
     shards = [x.sharding.shard_shape(x.shape) for x in placed]
     for name in row.custom_calls:
-        assert (row.kernel_shard or shards[0]) in first_operands(text, name)
+        assert (row.shard_read_by(name) or shards[0]) in first_operands(text, name)
     used = {axis for spec in row.specs for axis in spec if axis}
     shared = [x for x, spec in zip(shards, row.specs, strict=True) if used - set(spec)]
     sums = set() if inference else {("all-reduce", math.prod(x)) for x in shared}

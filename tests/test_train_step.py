@@ -103,13 +103,13 @@ def test_the_full_size_step_reaches_the_kernels_and_rearranges_no_activation(ext
     tokens = jax.ShapeDtypeStruct((shape.batch, shape.length + 1), jnp.int32)
     text = lowering.lower(train_step.step(OUR_OPS, shape, recomputed), weights, tokens)
 
-    calls = {"norm": 33, "rope": 32, "attention": 16, "gated_activation": 16}
+    calls = {"norm": 33, "rope_qkv": 16, "attention": 16, "gated_activation": 16}
     expected = {f"jaxkern_{x}_{y}": calls[x] for x in calls for y in ("forward", "backward")}
     expected["jaxkern_gated_activation_forward"] *= 1 if recomputed == "nothing" else 2
     expected["jaxkern_cross_entropy_forward"] = 2  # The first chunk, and the loop over the others.
     assert collections.Counter(lowering.custom_calls(text)) == expected
     # A chunk of logits fits the buffer of the embedding's gradient, and so adds no temporary.
     assert set(re.findall(r"tensor<(\d+)x128256xbf16>", text)) == {"2048"}
-    # JAX transposes each weight's gradient, which XLA folds into the product.
+    # Only weights are joined and sliced. XLA folds their gradients' transposes into the products.
     moved = re.findall(r"stablehlo\.(?:transpose|concatenate|slice) .*-> tensor<(\w+)xbf16>", text)
-    assert set(moved) == {"2048x2048", "2048x512", "2048x8192", "8192x2048"}
+    assert set(moved) == {"2048x2048", "2048x512", "2048x3072", "2048x8192", "8192x2048"}

@@ -132,45 +132,6 @@ void moe_residual_mix(const Call& call) {
       reader.rows("out"), call.stream());
 }
 
-template <bool kIsBackward>
-void rope(const Call& call) {
-  const char *source = kIsBackward ? "out_grad" : "x", *target = kIsBackward ? "x_grad" : "out";
-  const Buffer x = call.get(source), positions = call.get("positions");
-  const Axes axes = axes_of(x);
-  const int64_t size = x.element_count();
-  require(axes.size() >= 2 && size > 0 && size_of(call.floats(source, size).type) <= 4, source,
-          "be [..., heads, head_size], of 16 or 32 bits, and not empty");
-  const Axes tokens = axes.first(axes.size() - 2);
-  const int64_t heads = axes[tokens.size()], head_size = axes.back();
-  require(heads < 1 << 30 && head_size <= kMaxRopeHeadSize, source,
-          "have fewer than 2^30 heads, of size 4096 at most");
-  require(axes_of(positions).size() == tokens.size(), "positions", "have the tokens' axes");
-
-  Rope rope = {};
-  rope.tokens = product(tokens), rope.heads = heads, rope.head_size = head_size;
-  rope.x = call.floats(source, size);
-  rope.out = call.data(target, x.element_type(), size);
-  rope.turns_back = kIsBackward;
-  const int64_t count = positions.element_count();
-  rope.positions = positions.element_type() == DataType::S32
-                       ? Array{call.data("positions", DataType::S32, count), ElementType::kInt32}
-                       : call.floats("positions", count);
-  require(size_of(rope.positions.type) >= 4, "positions", "be int32, float32 or float64");
-  rope.position_of_token = {axes_of(positions), tokens};
-
-  const int64_t rotary_dim = call.attribute<int64_t>("rotary_dim");
-  Array frequencies;
-  if (const std::optional<Buffer> buffer = call.find("frequencies")) {
-    require(axes_of(*buffer).size() == tokens.size() + 1, "frequencies", "be [..., pairs]");
-    const Axes own = axes_of(*buffer).first(tokens.size());
-    frequencies = call.floats("frequencies", product(own) * (rotary_dim / 2));
-    rope.frequencies_of_token = {own, tokens, rotary_dim / 2};
-  }
-  rope.rotation = checked_rotation(rotary_dim, head_size, call.attribute<bool>("interleaved"),
-                                   call.attribute<double>("base"), frequencies);
-  launch(rope, call.stream());
-}
-
 }  // namespace
 
 std::vector<Target> pointwise_targets() {
@@ -179,9 +140,7 @@ std::vector<Target> pointwise_targets() {
           target<"jaxkern_gated_activation_forward", gated_activation<false>>(),
           target<"jaxkern_gated_activation_backward", gated_activation<true>>(),
           target<"jaxkern_residual_add_bias", residual_add_bias>(),
-          target<"jaxkern_moe_residual_mix", moe_residual_mix>(),
-          target<"jaxkern_rope_forward", rope<false>>(),
-          target<"jaxkern_rope_backward", rope<true>>()};
+          target<"jaxkern_moe_residual_mix", moe_residual_mix>()};
 }
 
 }  // namespace jaxkern::ffi

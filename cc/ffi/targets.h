@@ -13,6 +13,7 @@ std::vector<Target> interleaved_targets();
 std::vector<Target> merge_targets();
 std::vector<Target> pointwise_targets();
 std::vector<Target> quantized_targets();
+std::vector<Target> rope_targets();
 std::vector<Target> rowwise_targets();
 
 }  // namespace jaxkern::ffi

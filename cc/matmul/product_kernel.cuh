@@ -105,7 +105,7 @@ JK_DEVICE void exchange_sums(const Team& team, int tokens, const Totals<kTokens>
   };
   __syncthreads();  // The sums take the ring's place.
 #if __CUDA_ARCH__ >= 900
-  // Messages spare the fences of a cluster's full barriers, which take a microsecond each.
+  // Messages spare the fences of a cluster's full barriers.
   if (team.size > 1) {
     if (threadIdx.x == 0) {
       shared.sums_arrived.init(1);

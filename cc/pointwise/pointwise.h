@@ -100,4 +100,13 @@ struct Rope {
 
 void launch(const Rope& rope, cudaStream_t stream);
 
+// A packed projection's three arrays. Each group of its heads has queries, then keys, then values.
+struct Unpacked {
+  int query_heads, key_heads;  // In one group.
+  void *query, *key, *value;
+};
+
+// The values do not turn. `parts` stand in for whichever of `rope.x.data` and `rope.out` is null.
+void launch(const Rope& rope, const Unpacked& parts, cudaStream_t stream);
+
 }  // namespace jaxkern::pointwise

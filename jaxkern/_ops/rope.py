@@ -1,5 +1,6 @@
 """`rope`: the public function and the declaration of its primitives."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -7,46 +8,57 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxkern._mechanism import pairing, primitive
-from jaxkern._mechanism.declaration import Arrays, Implementation, Launch, Operation, Pass, Shaped
+from jaxkern._mechanism.declaration import (
+    GRAD,
+    Arrays,
+    Implementation,
+    Launch,
+    Operation,
+    Pass,
+    Shaped,
+)
 from jaxkern._ops import arguments, pointwise, rows
 from jaxkern.reference import rope as reference
 from jaxkern.reference.rows import wide_dtype
 
 # The kernel holds up to 8 heads of 16 bits in 64 KiB of shared memory.
 _MAX_HEAD_SIZE = 4096
+_ANGLES = ("positions", "frequencies")
 
 
-def _uncovered(operands: Shaped, options: reference.Options) -> str | None:
-    name = "x" if "x" in operands else "out_grad"
+def uncovered(operands: Shaped, options: reference.Options, head_axes: int = 1) -> str | None:
+    name = next(name for name in operands if name not in _ANGLES)
     x = operands[name]
     if x.shape[-1] > _MAX_HEAD_SIZE:
         return f"the kernels take head sizes up to {_MAX_HEAD_SIZE}, but got {x.shape[-1]}"
-    return pointwise.too_wide_a_dtype({"x": x}) or rows.uncovered({name: x} | {**operands}, None, 2)
+    main_first = {name: x} | {**operands}
+    return pointwise.too_wide_a_dtype({name: x}) or rows.uncovered(main_first, None, head_axes + 1)
 
 
-def _saved(operands: Shaped, options: reference.Options) -> list[str]:
-    angles = [name for name in operands if name != "x"]
+def saved(operands: Shaped, options: reference.Options) -> list[str]:
+    angles = [name for name in operands if name in _ANGLES]
     has_angle_grads = any(jnp.issubdtype(operands[name].dtype, jnp.floating) for name in angles)
     return list(operands) if has_angle_grads else angles
 
 
-def _turn_back(
-    launch: Launch, operands: Arrays, wanted: Shaped, options: reference.Options
-) -> Arrays:
-    """The kernel gives `x_grad`. Angles are rarely learned, so their gradients are plain JAX."""
-    buffers: Arrays = {
-        name: operands[name]
-        for name in ("out_grad", "positions", "frequencies")
-        if name in operands
-    }
-    grads = launch(buffers, {"x_grad": wanted["x_grad"]})
-    if others := wanted.keys() - grads.keys():
-        with jax.numpy_dtype_promotion("standard"):
-            shares = reference.backward(operands, options)
-        for name in sorted(others):
-            summed = tuple(axis for axis, size in enumerate(wanted[name].shape) if size == 1)
-            grads[name] = shares[name].sum(summed, keepdims=True).astype(wanted[name].dtype)
-    return grads
+def backward_pass(name: str, backward: Callable[[Arrays, Any], Arrays]) -> Pass:
+    """The kernel turns the cotangents back. Angles are rarely learned, so their gradients are those
+    of the reference, `backward`."""
+
+    def adapter(launch: Launch, operands: Arrays, wanted: Shaped, options: Any) -> Arrays:
+        buffers = {name: x for name, x in operands.items() if name.endswith(GRAD)}
+        buffers |= {name: operands[name] for name in _ANGLES if name in operands}
+        of_angles = [name for name in wanted if name.removesuffix(GRAD) in _ANGLES]
+        grads = launch(buffers, {name: x for name, x in wanted.items() if name not in of_angles})
+        if of_angles:
+            with jax.numpy_dtype_promotion("standard"):
+                shares = backward(operands, options)
+            for name in of_angles:
+                summed = tuple(axis for axis, size in enumerate(wanted[name].shape) if size == 1)
+                grads[name] = shares[name].sum(summed, keepdims=True).astype(wanted[name].dtype)
+        return grads
+
+    return Pass(name, backward, adapter=adapter)
 
 
 # Tokens count as a batch axis.
@@ -54,7 +66,7 @@ _ROPE = primitive.register(
     Operation(
         name="rope",
         forward=Pass("jaxkern_rope_forward", reference.forward),
-        backward=Pass("jaxkern_rope_backward", reference.backward, adapter=_turn_back),
+        backward=backward_pass("jaxkern_rope_backward", reference.backward),
         axes={
             "x": "heads head_size",
             "out": "heads head_size",
@@ -64,10 +76,10 @@ _ROPE = primitive.register(
         independent={"heads"},
         broadcast={"positions", "frequencies"},
         results=pointwise.out_like("x"),
-        saved=_saved,
+        saved=saved,
         recomputes=True,
         required={"x_grad", "out_grad"},
-        uncovered=_uncovered,
+        uncovered=uncovered,
         attributes=rows.attributes,
     )
 )
@@ -119,6 +131,14 @@ def _positions(value: Any, tokens: tuple[int, ...]) -> jax.Array:
     return arguments.broadcastable("positions", positions, tokens, "[B, T]")
 
 
+def angles(tokens: tuple[int, ...], positions: Any, frequencies: jax.Array | None) -> Arrays:
+    """The operands that give the angles, with an axis for each of the tokens'."""
+    operands = {"positions": _positions(positions, tokens)}
+    if frequencies is not None and frequencies.size:
+        operands["frequencies"] = arguments.with_batch_axes(frequencies, len(tokens))
+    return operands
+
+
 def rope(
     x: ArrayLike,
     positions: ArrayLike,
@@ -151,7 +171,5 @@ def rope(
     x = arguments.floats("x", x)
     arguments.require_axes("x", x, 3, "[..., T, H, D]")
     options, frequencies = checked_rotation(x.shape[-1], rotary_dim, interleaved, base, frequencies)
-    operands = {"x": x, "positions": _positions(positions, x.shape[:-2])}
-    if frequencies is not None and options.rotary_dim > 0:
-        operands["frequencies"] = arguments.with_batch_axes(frequencies, x.ndim - 2)
+    operands = {"x": x} | angles(x.shape[:-2], positions, frequencies)
     return pairing.apply(_ROPE, operands, options, implementation, ("out",))[0]
