@@ -154,3 +154,10 @@ def assert_same_bits(actual, expected):
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
     bits = f"u{expected.dtype.itemsize}"
     np.testing.assert_array_equal(np.asarray(actual).view(bits), np.asarray(expected).view(bits))
+
+
+def packed(qkv, K, groups):
+    """`[B, T, H + 2K, D]` as a projection that has this many groups."""
+    parts = np.split(qkv, [-2 * K, -K], 2)
+    pieces = np.concatenate([x.reshape(*qkv.shape[:2], groups, -1) for x in parts], -1)
+    return pieces.reshape(*qkv.shape[:2], -1)

@@ -268,6 +268,9 @@ CASES = {
         _PAGES | _STEP | _RAGGED | {"rope_frequencies": _f32(4)},
         {"heads": 4, "rotary_dim": 8, "rope_interleaved": True},
     ),
+    "cached_attention_groups": _inference(
+        jk.inference.cached_attention, _PAGES | _STEP, {"heads": 4, "groups": 2, "rotary_dim": 8}
+    ),
     "quantize": _inference(_quantize, {"weight": _bf16(64, 16)}, {"group_size": 32}),
     "quantize_short_group": _inference(_quantize, {"weight": _bf16(40, 16)}, {"group_size": 32}),
     "dequantize": _inference(_dequantize, _weight(64, 32), {"group_size": 32}),

@@ -163,6 +163,7 @@ _add("decode_one_long_sequence", make.decode, [3001], H=2, K=1, D=40)
 _add("decode_bad_lengths_and_pages", make.bad_decode)
 _both("decode_prompt", make.decode, [131, 200], T=129, H=8, D=24, page_size=16, starts=[1, 50])
 _add("cached_attention_vectors", make.cached, _PAST, 64, BF16, page_size=8, rotary_dim=32)
+_add("cached_attention_groups", make.cached, _PAST, 24, F16, groups=2, rotary_dim=16)
 _add("cached_attention_odd", make.cached, _PAST, 11, F32, rotary_dim=6, rope_interleaved=True)
 
 _add("quantize_vectors", make.quantize, (2, 131, 264), BF16, 128)

@@ -85,6 +85,7 @@ def test_append_kv(changes, message):
     ("changes", "message"),
     [
         ({"heads": 0}, "heads must be at least 1"),
+        ({"groups": 4}, "groups must divide the 4 query heads and the 2 key heads"),
         ({"heads": 2}, r"qkv must have the shape \(2, 3, 48\)"),
         ({"heads": np.array([4])}, "heads must be a Python int"),
         ({"rotary_dim": 3}, "rotary_dim must be even"),

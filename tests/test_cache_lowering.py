@@ -11,8 +11,9 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxkern as jk
-from cache_trial import normal, shuffled_table
+from cache_trial import normal, packed, shuffled_table
 from lowering import custom_calls, lower, parse
+from meshes import auto_or_explicit, collectives, make_mesh, partitioned_with_kernels, place
 from rounding import assert_same
 
 pytestmark = [pytest.mark.host, pytest.mark.usefixtures("extension", "quick_compiles")]
@@ -134,6 +135,26 @@ def test_split_caches_stay_where_they_are(kind, is_paged):
     assert actual[1].sharding.is_equivalent_to(placed[1].sharding, 4)
     moved = re.findall(r"= (\S+) (?:all-\w+|all-to-all|collective-permute)\(", program.as_text())
     assert [x for x in moved if ",12," in x] == []
+
+
+@auto_or_explicit
+@pytest.mark.parametrize("is_paged", [False, True], ids=["contiguous", "paged"])
+@pytest.mark.parametrize("groups", [2, 3, 4, 12])
+def test_devices_that_hold_whole_groups_of_qkv_exchange_nothing(kind, is_paged, groups):
+    rng, K = np.random.default_rng(0), 12
+    table, pages = shuffled_table(rng, 2, 12, 6)
+    keys, values = (normal(rng, (pages if is_paged else 2, 6, K, 4), "f4") for _ in "kv")
+    qkv = normal(rng, (2, 2, 4 * K, 4), "f4")
+    options = {"heads": 2 * K, "rotary_dim": 4, "page_table": table if is_paged else None}
+
+    def layer(*arrays, groups=groups):
+        return jk.inference.cached_attention(*arrays, np.array([0, 3]), groups=groups, **options)
+
+    arrays, heads = (packed(qkv, K, groups), keys, values), P(None, None, "model")
+    placed = place(make_mesh(kind, (1, 4)), arrays, [heads] * 3)
+    assert_same(jax.jit(layer)(*placed), layer(packed(qkv, K, 1), keys, values, groups=1), "f4")
+    text = partitioned_with_kernels(layer, *placed)
+    assert (collectives(text) == []) == (groups % 4 == 0)
 
 
 def test_too_many_queries_or_tokens_are_refused():

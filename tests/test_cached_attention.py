@@ -16,6 +16,7 @@ from cache_trial import (
     call,
     exact,
     normal,
+    packed,
     shuffled_table,
     turned,
 )
@@ -46,9 +47,15 @@ def check(implementation, past, *, T=3, H=4, K=2, D=32, dtype=BF16, page_size=No
     keys, values, table = caches(rng, len(past), past.max() + T, K, D, dtype, page_size)
     qkv = normal(rng, (len(past), T, H + 2 * K, D), dtype)
     static = {
-        x: given.pop(x) for x in ("rotary_dim", "rope_base", "rope_interleaved") if x in given
+        x: given.pop(x)
+        for x in ("groups", "rotary_dim", "rope_base", "rope_interleaved")
+        if x in given
     }
-    arguments = {"qkv": qkv.reshape(len(past), T, -1), "key_cache": keys, "value_cache": values}
+    arguments = {
+        "qkv": packed(qkv, K, static.get("groups", 1)),
+        "key_cache": keys,
+        "value_cache": values,
+    }
     arguments |= {"past_lengths": past, "page_table": table, **given}
     actual, reference = (
         call(attend, x, arguments, heads=H, **static) for x in (implementation, "xla")
@@ -100,6 +107,11 @@ def test_rotations(implementation, dtype, D, rotary_dim, interleaved):
 @pytest.mark.parametrize(("H", "K", "D"), [(12, 12, 64), (3, 1, 5), (64, 8, 128), (2, 1, 1)])
 def test_without_rotation(implementation, H, K, D):
     check(implementation, [5, 0], T=1, H=H, K=K, D=D)
+
+
+@pytest.mark.parametrize(("H", "K", "groups", "D"), [(32, 8, 8, 64), (12, 6, 2, 20), (3, 3, 3, 7)])
+def test_groups(implementation, H, K, groups, D):
+    check(implementation, [5, 0], H=H, K=K, D=D, groups=groups, rotary_dim=D // 2 * 2)
 
 
 @paging

@@ -55,7 +55,7 @@ BAD_VALUES = {
     "heads must be at least 1, but got 0": lambda: jk.rope_qkv(X, TIMES, heads=0),
     "key_heads must be at least 1": lambda: jk.rope_qkv(X, TIMES, heads=4, key_heads=0),
     "groups must be at least 1": lambda: unpack(X, TIMES, groups=-1),
-    "groups must divide heads=2 and key_heads=1": lambda: unpack(X, TIMES, groups=2),
+    "divide the 2 query heads and the 1 key": lambda: unpack(X, TIMES, groups=2),
     "head size, 2, but got 4": lambda: unpack(X, TIMES, rotary_dim=4),
     r"T = 3, but got the shape \(2,\)": lambda: unpack(X, TIMES[:2]),
     "qkv must have the axes": lambda: unpack(X[0], TIMES),

@@ -36,8 +36,8 @@ void launch_gather(const Caches& caches, int batch, const int* starts, const int
 struct RopeAppend {
   Caches caches;
   Placement placement;
-  int heads;
-  const void* qkv;    // [batch, token, heads + 2 * key_heads, feature]
+  int heads, groups;
+  const void* qkv;    // [batch, token, group, its queries, keys and values, feature]
   void* query;        // [batch, token, heads, feature]
   const int* starts;  // [batch], or null. The slot of position 0.
   pointwise::Rotation rotation;

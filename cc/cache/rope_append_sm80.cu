@@ -60,6 +60,17 @@ JK_DEVICE Turn angle_of(const RopeAppend& problem, int sequence, int64_t slot, i
   return Turn::by(position, frequency_of(rotation, pair));
 }
 
+// Heads count through all queries, then keys, then values. This is where one lies in `qkv`.
+JK_DEVICE int packed_head(const RopeAppend& problem, int head) {
+  if (problem.groups == 1) return head;
+  const int queries = problem.heads / problem.groups;
+  const int keys = problem.caches.key_heads / problem.groups;
+  if (head < problem.heads) return head + head / queries * 2 * keys;
+  const bool is_value = head >= problem.heads + problem.caches.key_heads;
+  const int key_head = head - problem.heads - is_value * problem.caches.key_heads;
+  return queries + is_value * keys + key_head + key_head / keys * (queries + keys);
+}
+
 // Null for a key or value that is dropped.
 template <class T>
 JK_DEVICE T* target_of(const RopeAppend& problem, int64_t token, int row, int head) {
@@ -97,8 +108,8 @@ __global__ void __launch_bounds__(kThreads, 4) rope_append(const __grid_constant
 
   Piece first[kHeadsPerThread] = {}, second[kHeadsPerThread] = {};
   for_each_head([&](int i, int head) {
-    const T* source =
-        static_cast<const T*>(problem.qkv) + (int64_t{token} * all_heads + head) * head_size;
+    const T* source = static_cast<const T*>(problem.qkv) +
+                      (int64_t{token} * all_heads + packed_head(problem, head)) * head_size;
     first[i] = Piece::load_global(source + couple.first);
     if (couple.second < head_size) second[i] = Piece::load_global(source + couple.second);
   });

@@ -115,6 +115,9 @@ void rope_append_kv(const Call& call) {
   const int64_t query_size = int64_t{heads} * head_size, width = query_size + 2 * caches.row_size();
   require(std::max(int64_t{batch} * tokens, width) < kTooMany,
           "qkv must have fewer than 2^30 tokens, and a token as few elements");
+  const int groups = axes_of(call.get("qkv")).size() == 4 ? shape_of<4>(call, "qkv")[2] : 1;
+  require(heads % groups == 0 && caches.key_heads % groups == 0,
+          "the groups of qkv must divide the heads");
 
   const int64_t rotary_dim = call.attribute<int64_t>("rotary_dim");
   const int stride = reader.stride_of("frequencies", rotary_dim / 2);
@@ -122,7 +125,7 @@ void rope_append_kv(const Call& call) {
       rotary_dim, head_size, call.attribute<bool>("interleaved"), call.attribute<double>("base"),
       call.floats_or_none("frequencies", reader.elements(stride, rotary_dim / 2)));
   launch_rope_append(
-      {caches, reader.placement(tokens), heads, reader.per_token("qkv", tokens, width),
+      {caches, reader.placement(tokens), heads, groups, reader.per_token("qkv", tokens, width),
        reader.per_token("query", tokens, query_size), reader.integers_or_null("starts"), rotation,
        stride},
       call.stream());

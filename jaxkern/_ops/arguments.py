@@ -60,6 +60,12 @@ def integer(name: str, value: Any) -> int:
     return int(value)
 
 
+def count(name: str, value: Any) -> int:
+    if integer(name, value) < 1:
+        raise ValueError(f"{name} must be at least 1, but got {value}. Pass their number.")
+    return int(value)
+
+
 def number(name: str, value: Any) -> float:
     if not is_python_number(value):
         raise _refuse_static(name, "number", value)

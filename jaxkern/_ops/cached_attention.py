@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxkern._mechanism import pairing
+from jaxkern._mechanism import pairing, partitioning
 from jaxkern._mechanism.declaration import Arrays, Implementation, Launch, Pass, Shaped
-from jaxkern._ops import arguments, cache_arguments, cache_buffers, rope, rows
+from jaxkern._ops import arguments, cache_arguments, cache_buffers, rope, rope_qkv, rows
 from jaxkern._ops.append_kv import IN_PLACE, declare_writer
 from jaxkern._ops.decode_attention import decode_attention
 from jaxkern.reference import cache
@@ -20,25 +20,29 @@ _RESULTS = (*IN_PLACE, "query")
 
 
 def _uncovered(operands: Shaped, options: Options) -> str | None:
+    shape = operands["qkv"].shape
     return (
         cache_buffers.uncovered(operands, options)
         or cache_buffers.head_too_large(operands)
-        or rows.too_long(math.prod(operands["qkv"].shape[:-1]), operands["qkv"].shape[-1])
+        or rows.too_long(math.prod(shape[:-2]), math.prod(shape[-2:]))
     )
 
 
 def _adapt(launch: Launch, operands: Arrays, wanted: Shaped, options: Options) -> Arrays:
     flat = cache.with_one_batch_axis(reference.own_heads(operands), operands["past_lengths"].shape)
-    qkv, (key_heads, group, head_size) = flat["qkv"], wanted["query"].shape[-3:]
-    query = jax.ShapeDtypeStruct((*qkv.shape[:2], key_heads * group, head_size), qkv.dtype)
+    qkv, (key_heads, sharing, head_size) = flat["qkv"], wanted["query"].shape[-3:]
+    if qkv.shape[2] == 1:
+        flat["qkv"] = qkv.squeeze(2)
+    query = jax.ShapeDtypeStruct((*qkv.shape[:2], key_heads * sharing, head_size), qkv.dtype)
     return cache_buffers.launch_in_place(launch, flat, wanted, query=query)
 
 
 _operation_for = declare_writer(
-    {"qkv": "tokens features", "starts": "", "query": "tokens key_heads group head_size"},
-    {"frequencies": "pairs", "query_heads": "key_heads group"},
+    {"qkv": "tokens groups features", "starts": "", "query": "tokens key_heads sharing head_size"},
+    {"frequencies": "pairs", "query_heads": "key_heads sharing"},
     name="inference.cached_attention",
     forward=Pass("jaxkern_rope_append_kv", reference.forward, aliases=IN_PLACE, adapter=_adapt),
+    groups={"groups": "key_heads"},
     results=lambda operands, options: dict.fromkeys(_RESULTS, operands["qkv"].dtype),
     required=_RESULTS,
     uncovered=_uncovered,
@@ -59,6 +63,7 @@ def cached_attention(
     past_lengths: ArrayLike,
     *,
     heads: int,
+    groups: int = 1,
     rotary_dim: int = 0,
     rope_base: float = DEFAULT_BASE,
     rope_frequencies: ArrayLike | None = None,
@@ -85,6 +90,7 @@ def cached_attention(
         value_cache: With the shape and dtype of `key_cache`.
         past_lengths: `[...]` or a scalar. The slot of each sequence's first new token.
         heads: `H`, a multiple of `K`.
+        groups: As in `rope_qkv`: `qkv` has this many pieces, each with its share of all three.
         rotary_dim: How many of each head's leading features turn. It must be even.
         rope_base: `rope`'s `base`.
         rope_frequencies: `rope`'s `frequencies`, `[rotary_dim / 2]`.
@@ -111,13 +117,13 @@ def cached_attention(
     keys = operands["key_cache"]
     key_heads, head_size = keys.shape[-2:]
     arguments.require_dtype("qkv", qkv, "key_cache", keys)
-    if (heads := arguments.integer("heads", heads)) < 1:
-        raise ValueError(f"heads must be at least 1, but got {heads}. Pass the query heads' count.")
+    heads = arguments.count("heads", heads)
     cache_arguments.require_groups(heads, keys)
     shape = (*batch, tokens, (heads + 2 * key_heads) * head_size)
     meaning = f"[..., T, (H + 2K) * D] for heads={heads} and caches of {keys.shape}"
     arguments.require_shape("qkv", qkv, shape, meaning)
-    operands["qkv"] = qkv
+    groups = rope_qkv.checked_groups(groups, heads, key_heads)
+    operands["qkv"] = partitioning.unflatten(qkv, -1, (groups, qkv.shape[-1] // groups))
     operands |= cache_arguments.per_sequence(
         batch, past_lengths=past_lengths, new_lengths=new_lengths, starts=starts
     )

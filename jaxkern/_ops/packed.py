@@ -11,9 +11,7 @@ _WIDTHS = {1: "H*D", 2: "H*2*D", 3: "H*3*D"}
 
 def split_heads(name: str, array: Any, heads: Any, parts: int) -> jax.Array:
     """`[..., S, B, H*parts*D]` as `[..., S, B, H, parts, D]`."""
-    heads = arguments.integer("heads", heads)
-    if heads < 1:
-        raise ValueError(f"heads must be at least 1, but got {heads}. Pass the number of heads.")
+    heads = arguments.count("heads", heads)
     array = arguments.floats(name, array)
     arguments.require_axes(name, array, 3, f"[..., length, B, {_WIDTHS[parts]}]")
     *leading, width = array.shape

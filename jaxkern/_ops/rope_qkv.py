@@ -49,10 +49,15 @@ def _for_group_of(query_heads: int, key_heads: int) -> Operation:
     )
 
 
-def _count(name: str, value: Any) -> int:
-    if arguments.integer(name, value) < 1:
-        raise ValueError(f"{name} must be at least 1, but got {value}. Pass their number.")
-    return int(value)
+def checked_groups(groups: Any, heads: int, key_heads: int) -> int:
+    groups = arguments.count("groups", groups)
+    if heads % groups or key_heads % groups:
+        raise ValueError(
+            f"groups must divide the {heads} query heads and the {key_heads} key heads, but got "
+            f"{groups}. Pass 1 if all query heads come first, or {key_heads} if each key follows "
+            "its queries."
+        )
+    return groups
 
 
 def rope_qkv(
@@ -92,14 +97,9 @@ def rope_qkv(
     implementation = arguments.implementation(implementation)
     qkv = arguments.floats("qkv", qkv)
     arguments.require_axes("qkv", qkv, 2, "[..., T, (H + 2K) * D]")
-    heads, groups = _count("heads", heads), _count("groups", groups)
-    key_heads = heads if key_heads is None else _count("key_heads", key_heads)
-    if heads % groups or key_heads % groups:
-        raise ValueError(
-            f"groups must divide heads={heads} and key_heads={key_heads}, but got {groups}. "
-            "Pass 1 if all query heads come first, or key_heads if each key follows its queries."
-        )
-    all_heads = heads + 2 * key_heads
+    heads = arguments.count("heads", heads)
+    key_heads = heads if key_heads is None else arguments.count("key_heads", key_heads)
+    groups, all_heads = checked_groups(groups, heads, key_heads), heads + 2 * key_heads
     head_size, rest = divmod(qkv.shape[-1], all_heads)
     if rest:
         raise ValueError(
