@@ -71,6 +71,9 @@ _both("attention_split_key_sums", make.attention, 131, 67, 72, B=1, H=6)
 _add("attention_split_keys_64", make.attention, 17, 3001, 40, E=56, B=1, dtype=F16)
 _add("attention_split_keys_128", make.attention, 1, 3001, 128, "key_lengths sinks reproducible")
 _add("attention_split_keys_masked", make.attention, 33, 2101, 256, "mask", B=1, H=1)
+_add(
+    "attention_split_keys_staged_bias", make.attention, 33, 2101, 64, bias=("11TS", BF16), B=1, H=1
+)
 _both("attention_options_64", make.attention, 131, 261, 64, _ALL, bias=("1HTS", F32), dtype=F16)
 _both("attention_options_128", make.attention, 67, 261, 120, _ALL, bias=("B11S", BF16))
 _both("attention_options_256", make.attention, 67, 133, 200, _ALL, bias=("11T1", F32))

@@ -59,12 +59,13 @@ def test_lengths_that_leave_splits_empty(implementation):
 
 
 @pytest.mark.parametrize("bias_dtype", [jnp.bfloat16, jnp.float32])
-def test_mask_and_bias(implementation, bias_dtype):
+@pytest.mark.parametrize("D", [64, 128])
+def test_mask_and_bias(implementation, bias_dtype, D):
     rng = np.random.default_rng(0)
     mask = rng.random((2, 1, 33, 3000)) < 0.5
     mask[0, ..., 200:2900] = mask[:, :, 1] = False
     bias = rng.standard_normal((1, 2, 33, 3000))
-    arrays = inputs(33, 3000, D=128) | {"mask": mask, "bias": bias.astype(bias_dtype)}
+    arrays = inputs(33, 3000, D=D) | {"mask": mask, "bias": bias.astype(bias_dtype)}
     check(arrays, implementation)
 
 

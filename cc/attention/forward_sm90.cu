@@ -20,6 +20,12 @@ struct Shape {
   static constexpr bool kTakesTurns = kGroups == 3 || kHead > 64;
 };
 
+// With narrow heads and a staged bias, the code that splits keys costs a tenth even when unused.
+template <class Config>
+struct Unsplit : Config {
+  static constexpr bool kSplitsKeys = false;
+};
+
 // With narrow heads the softmax is the limit, and a third consumer speeds it up by a sixth. But
 // taller tiles waste more on the diagonal, past the last query and in the grid's last wave.
 bool prefers_three_consumers(const Problem& problem) {
@@ -41,7 +47,9 @@ void launch_for(const Pass& pass) {
   const auto run = [&]<class Config>(Config) { forward::launch_kernel<Config>(pass); };
   const int size = pass.problem.sizes.widest_head();
   if (can_stage_bias(pass.problem)) {
-    if (size <= 64) return run(Shape<T, 64, 2, 128, 3, Tier::kStagedBias>());
+    using Narrow = Shape<T, 64, 2, 128, 3, Tier::kStagedBias>;
+    if (size <= 64 && pass.workspace.key_split.count == 1) return run(Unsplit<Narrow>());
+    if (size <= 64) return run(Narrow());
     return run(Shape<T, 128, 2, 128, 2, Tier::kStagedBias>());
   }
   if (!pass.problem.is_plain()) {
