@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -31,9 +31,7 @@ class Shape(NamedTuple):
 
 class Layer(NamedTuple):
     attention_norm: jax.Array
-    query: jax.Array
-    key: jax.Array
-    value: jax.Array
+    qkv: Sequence[jax.Array]  # One weight, or the query's, the key's and the value's.
     attention_out: jax.Array
     mlp_norm: jax.Array
     gate: jax.Array
@@ -51,7 +49,8 @@ class Ops(NamedTuple):
     attention: Callable[..., jax.Array]
     rms_norm: Callable[..., jax.Array]
     add_rms_norm: Callable[..., tuple[jax.Array, ...]]
-    project: Callable[..., tuple[jax.Array, ...]]
+    rope: Callable[..., jax.Array]
+    rope_qkv: Callable[..., tuple[jax.Array, ...]]
     swiglu: Callable[..., jax.Array]
     linear_cross_entropy: Callable[..., jax.Array]
 
@@ -72,22 +71,12 @@ def _plain_rope(x: jax.Array, positions: jax.Array) -> jax.Array:
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
 
 
-def project_apart(
-    rope: Callable[..., jax.Array], x: jax.Array, layer: Layer, shape: Shape
+def _plain_rope_qkv(
+    qkv: jax.Array, positions: jax.Array, *, heads: int, key_heads: int
 ) -> tuple[jax.Array, ...]:
-    """The turned queries and keys, and the values, from a product each."""
-    query, key, value = (
-        (x @ weight).reshape(-1, shape.length, weight.shape[1] // shape.head_size, shape.head_size)
-        for weight in (layer.query, layer.key, layer.value)
-    )
-    positions = jnp.arange(shape.length)
-    return rope(query, positions), rope(key, positions), value
-
-
-def _project_together(x: jax.Array, layer: Layer, shape: Shape) -> tuple[jax.Array, ...]:
-    qkv = x @ jnp.concatenate([layer.query, layer.key, layer.value], axis=1)
-    qkv, positions = qkv.reshape(-1, shape.length, qkv.shape[1]), jnp.arange(shape.length)
-    return jk.rope_qkv(qkv, positions, heads=shape.heads, key_heads=shape.key_heads, base=ROPE_BASE)
+    each = qkv.reshape(*qkv.shape[:-1], heads + 2 * key_heads, -1)
+    query, key, value = jnp.split(each, [heads, heads + key_heads], axis=-2)
+    return _plain_rope(query, positions), _plain_rope(key, positions), value
 
 
 def plain_ops(attention: str) -> Ops:
@@ -96,7 +85,8 @@ def plain_ops(attention: str) -> Ops:
         functools.partial(jax.nn.dot_product_attention, is_causal=True, implementation=attention),
         plain_rows.rms_norm,
         _plain_add_rms_norm,
-        functools.partial(project_apart, _plain_rope),
+        _plain_rope,
+        _plain_rope_qkv,
         lambda gate, up: jax.nn.silu(gate) * up,
         plain_rows.linear_cross_entropy,
     )
@@ -106,7 +96,8 @@ OUR_OPS = Ops(
     functools.partial(jk.dot_product_attention, is_causal=True),
     jk.rms_norm,
     jk.add_rms_norm,
-    _project_together,
+    functools.partial(jk.rope, base=ROPE_BASE),
+    functools.partial(jk.rope_qkv, base=ROPE_BASE),
     functools.partial(jk.gated_activation, activation="silu"),
     jk.linear_cross_entropy,
 )
@@ -130,9 +121,7 @@ def random_weights(shape: Shape) -> Weights:
     def layer() -> Layer:
         return Layer(
             attention_norm=norm(),
-            query=linear(width, width),
-            key=linear(width, key_width),
-            value=linear(width, key_width),
+            qkv=[linear(width, width + 2 * key_width)],
             attention_out=linear(width, width),
             mlp_norm=norm(),
             gate=linear(width, shape.inner),
@@ -144,8 +133,28 @@ def random_weights(shape: Shape) -> Weights:
     return Weights(embedding, [layer() for _ in range(shape.layers)], norm())
 
 
+def with_qkv_apart(weights: Weights) -> Weights:
+    """The same model, or its gradients, with three weights in place of any joint one."""
+
+    def apart(layer: Layer) -> Layer:
+        if len(layer.qkv) == 3:
+            return layer
+        width, all_three = layer.qkv[0].shape
+        return layer._replace(qkv=jnp.split(layer.qkv[0], [width, (width + all_three) // 2], 1))
+
+    return weights._replace(layers=list(map(apart, weights.layers)))
+
+
 def _attention(ops: Ops, shape: Shape, layer: Layer, x: jax.Array) -> jax.Array:
-    return ops.attention(*ops.project(x, layer, shape)).reshape(x.shape) @ layer.attention_out
+    tokens, positions = (len(x) // shape.length, shape.length), jnp.arange(shape.length)
+    products = [(x @ weight).reshape(*tokens, -1) for weight in layer.qkv]
+    if len(products) == 1:
+        heads = {"heads": shape.heads, "key_heads": shape.key_heads}
+        query, key, value = ops.rope_qkv(*products, positions, **heads)
+    else:
+        query, key, value = (each.reshape(*tokens, -1, shape.head_size) for each in products)
+        query, key = ops.rope(query, positions), ops.rope(key, positions)
+    return ops.attention(query, key, value).reshape(x.shape) @ layer.attention_out
 
 
 def _mlp(ops: Ops, recomputed: str, layer: Layer, x: jax.Array) -> jax.Array:

@@ -24,11 +24,14 @@ import llama_loss
 import measure
 import tables
 import timing
-from llama_loss import Layer, Ops, Shape, Weights
+from llama_loss import Ops, Shape, Weights
 from results import OURS, TRAINING, Outcome, Row, outcome, title
 
 SUITE = "train-step"
 CONTENDERS = {OURS: llama_loss.OUR_OPS, "cuDNN": llama_loss.plain_ops("cudnn")}
+# Steps follow each other without a pause, as in training, where the card stays at its power limit.
+STEPS_IN_A_TURN = 4
+LAYOUTS = ("joint", "separate")
 
 # The loss, and the gradient of each weight.
 Step = tuple[jax.Array, Weights]
@@ -55,10 +58,14 @@ def oracle_step(weights: Weights, tokens: jax.Array, shape: Shape) -> Step:
 
 
 def _by_kind(result: Step) -> dict[str, list[jax.Array]]:
-    loss, grads = result
-    layers = {name: [getattr(layer, name) for layer in grads.layers] for name in Layer._fields}
-    ends = {"embedding": [grads.embedding], "final_norm": [grads.final_norm]}
-    return {"loss": [loss]} | ends | layers
+    loss, grads = result[0], llama_loss.with_qkv_apart(result[1])
+    kinds = {"loss": [loss], "embedding": [grads.embedding], "final_norm": [grads.final_norm]}
+    for layer in grads.layers:
+        named = layer._asdict()
+        named |= zip(("query", "key", "value"), named.pop("qkv"), strict=True)
+        for name, grad in named.items():
+            kinds.setdefault(name, []).append(grad)
+    return kinds
 
 
 @jax.jit
@@ -111,15 +118,19 @@ def _measure(
         outcomes[name]["temporary_bytes"] = memory.temp_size_in_bytes
         outcomes[name]["compile_seconds"] = seconds
         programs[name] = program
-    times = timing.median_wall_ms(
-        list(programs), lambda name: jax.block_until_ready(programs[name](weights, tokens))
-    )
-    for name, ms in times.items():
-        outcomes[name]["ms"] = ms
+
+    def turn(name: str) -> None:
+        for _ in range(STEPS_IN_A_TURN):
+            last_loss, _ = programs[name](weights, tokens)
+        last_loss.block_until_ready()
+
+    for name, ms in timing.median_wall_ms(list(programs), turn).items():
+        outcomes[name]["ms"] = ms / STEPS_IN_A_TURN
+    layout = "joint" if len(weights.layers[0].qkv) == 1 else "separate"
     row: Row = {
         "family": "",
         "group": f"{shape.batch} x {shape.length:,} tokens",
-        "label": f"{recomputed} recomputed",
+        "label": f"{layout} qkv, {recomputed} recomputed",
         "work": None,
         "unit": "ms",
         "outcomes": {TRAINING: outcomes},
@@ -144,6 +155,13 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         choices=llama_loss.RECOMPUTED,
         default=["nothing", "activation"],
         help="what both contenders compute again in the backward pass; a row for each",
+    )
+    parser.add_argument(
+        "--qkv",
+        nargs="+",
+        choices=LAYOUTS,
+        default=list(LAYOUTS),
+        help="one weight for queries, keys and values, or three; rows for each",
     )
     parser.add_argument("--kernels", action="store_true", help="print the time of each kernel")
     parser.add_argument("--output", type=Path, help="a JSON file for merge.py")
@@ -175,18 +193,20 @@ def main(argv: Sequence[str] | None = None) -> None:
     jax.block_until_ready(expected)
 
     compiled = []
-    for recomputed in options.recompute:
-        row, programs = _measure(shape, recomputed, weights, tokens, expected)
-        rows.append(row)
-        compiled.append(programs)
-        record(row)
+    for layout in options.qkv:
+        laid_out = weights if layout == "joint" else llama_loss.with_qkv_apart(weights)
+        for recomputed in options.recompute:
+            row, programs = _measure(shape, recomputed, laid_out, tokens, expected)
+            rows.append(row)
+            compiled.append((programs, laid_out))
+            record(row)
     print(f"\n{tables.steps(rows)}\n", flush=True)
 
     # Last, because CUPTI stays attached and would slow the steps that are timed.
     if options.kernels:
-        for row, programs in zip(rows, compiled, strict=True):
+        for row, (programs, laid_out) in zip(rows, compiled, strict=True):
             for name, program in programs.items():
-                kernels = timing.trace_kernels(program, (weights, tokens))
+                kernels = timing.trace_kernels(program, (laid_out, tokens))
                 outcome(row, TRAINING, name)["kernels"] = kernel_totals(kernels)
             record(row)
     if failures := [title(row) for row in rows if "failure" in outcome(row, TRAINING, OURS)]:

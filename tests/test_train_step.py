@@ -36,19 +36,21 @@ def saved_rows(folder):
     return json.loads((folder / "run.json").read_text())["suites"][train_step.SUITE]
 
 
+@pytest.mark.parametrize("layout", train_step.LAYOUTS)
 def test_both_contenders_match_the_oracle_and_reach_a_page(
-    run, tmp_path, implementation, monkeypatch
+    run, tmp_path, implementation, monkeypatch, layout
 ):
     if not implementation:
         monkeypatch.setitem(train_step.CONTENDERS, "cuDNN", llama_loss.plain_ops("xla"))
     # Real CUPTI would stay attached for the rest of the suite.
     launches = [timing.Kernel(*each) for each in [("norm", 1.0), ("product", 1.5), ("norm", 2.0)]]
     monkeypatch.setattr(timing, "trace_kernels", lambda program, arguments: launches)
-    run("--recompute", "activation", "--kernels")
+    run("--recompute", "activation", "--qkv", layout, "--kernels")
     (row,) = saved_rows(tmp_path)
     ours, plain = (row["outcomes"][TRAINING][name] for name in (OURS, "cuDNN"))
     assert (ours.get("reason"), plain.get("reason")) == (None, None)
-    assert ours["errors"].keys() == {"loss", "embedding", "final_norm", *llama_loss.Layer._fields}
+    of_layers = {*llama_loss.Layer._fields, "query", "key", "value"} - {"qkv"}
+    assert ours["errors"].keys() == {"loss", "embedding", "final_norm", *of_layers}
     for name in ours["errors"].keys() - {"loss"}:
         assert 0 < ours["errors"][name] < 2 * plain["errors"][name], name
     assert min(ours["ms"], ours["temporary_bytes"], ours["compile_seconds"]) > 0
@@ -61,7 +63,8 @@ def test_both_contenders_match_the_oracle_and_reach_a_page(
     page.write_text("".join(f"<!-- {kind} train-step -->\n<!-- end -->\n" for kind in kinds))
     merge.main([str(tmp_path / "run.json"), "--into", str(kept)])
     report.main(["--results", str(folder), "--page", str(page)])
-    assert page.read_text().count("| 2 x 64 tokens, activation recomputed |") == len(kinds) + 1
+    title = f"| 2 x 64 tokens, {layout} qkv, activation recomputed |"
+    assert page.read_text().count(title) == len(kinds) + 1
 
 
 @pytest.mark.host
@@ -71,8 +74,8 @@ def test_a_lost_gradient_fails_the_run_and_a_refusal_is_recorded(run, tmp_path, 
 
     monkeypatch.setitem(train_step.CONTENDERS, OURS, OUR_OPS._replace(attention=attention))
     monkeypatch.setattr(train_step, "Shape", lambda: SMALL._replace(layers=1))
-    with pytest.raises(SystemExit, match="jaxkern failed on 2 x 64 tokens, nothing recomputed"):
-        run("--recompute", "nothing")
+    with pytest.raises(SystemExit, match="jaxkern failed on 2 x 64 tokens, joint qkv, nothing"):
+        run("--recompute", "nothing", "--qkv", "joint")
     outcomes = saved_rows(tmp_path)[0]["outcomes"][TRAINING]
     assert "1.0e+00 in key" in outcomes[OURS]["reason"]
     assert outcomes["cuDNN"]["failure"] == "refused"
@@ -110,6 +113,6 @@ def test_the_full_size_step_reaches_the_kernels_and_rearranges_no_activation(ext
     assert collections.Counter(lowering.custom_calls(text)) == expected
     # A chunk of logits fits the buffer of the embedding's gradient, and so adds no temporary.
     assert set(re.findall(r"tensor<(\d+)x128256xbf16>", text)) == {"2048"}
-    # Only weights are joined and sliced. XLA folds their gradients' transposes into the products.
+    # These are weights' gradients, whose transposes XLA folds into the products.
     moved = re.findall(r"stablehlo\.(?:transpose|concatenate|slice) .*-> tensor<(\w+)xbf16>", text)
-    assert set(moved) == {"2048x2048", "2048x512", "2048x3072", "2048x8192", "8192x2048"}
+    assert set(moved) == {"2048x2048", "2048x3072", "2048x8192", "8192x2048"}
