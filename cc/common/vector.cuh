@@ -138,6 +138,30 @@ struct Stored {
   }
 };
 
+// The elements at the start of `bits`. Only types of which kLength fit there may occur.
+template <int kLength, class Bits>
+JK_DEVICE Vector<float, kLength> widened(const Bits& bits, ElementType type) {
+  Vector<float, kLength> values;
+  with_floating_type<sizeof(Bits) / kLength>(type, [&]<class T>() {
+    Stored<T, kLength> stored;
+    memcpy(&stored, &bits, sizeof stored);
+    stored.to(values.values);
+  });
+  return values;
+}
+
+// Writes vector `index` of an array of up to kMaxSize bytes an element, and gives what it wrote.
+template <int kMaxSize, int kLength>
+JK_DEVICE Vector<float, kLength> store_rounded(Array array, int index,
+                                               Vector<float, kLength> values) {
+  with_floating_type<kMaxSize>(array.type, [&]<class T>() {
+    const auto stored = Stored<T, kLength>::from(values.values);
+    stored.store_global(static_cast<T*>(array.data) + index * kLength);
+    stored.to(values.values);
+  });
+  return values;
+}
+
 // For numbers of which a row has one. Their type is float32 or float64.
 template <class Real>
 JK_DEVICE Real load_wide(Array array, int64_t index) {

@@ -103,19 +103,11 @@ class Together {
 
   static JK_DEVICE Floats<kLength> widen(Bits bits, ElementType type, bool per_token) {
     if (per_token) return Floats<kLength>::all(float_from(bits[0], type));
-    Floats<kLength> values;
-    with_floating_type<16 / kLength>(type, [&]<class T>() {
-      Stored<T, kLength> stored;
-      memcpy(&stored, &bits, sizeof(stored));
-      stored.to(values.values);
-    });
-    return values;
+    return widened<kLength>(bits, type);
   }
 
   JK_DEVICE void store(Array first, int /*pitch*/, Floats<kLength> values) const {
-    with_floating_type<16 / kLength>(first.type, [&]<class T>() {
-      Stored<T, kLength>::from(values.values).store_global(first.data);
-    });
+    store_rounded<16 / kLength>(first, 0, values);
   }
 
   JK_DEVICE Floats<kLength> read_columns(Array first) const {

@@ -32,29 +32,12 @@ class Fetched {
     });
   }
 
-  JK_DEVICE Values values() const {
-    Values values;
-    with_floating_type<4>(type_, [&]<class T>() {
-      Stored<T, kLength> stored;
-      memcpy(&stored, pieces_, sizeof stored);
-      stored.to(&values[0]);
-    });
-    return values;
-  }
+  JK_DEVICE Values values() const { return widened<kLength>(pieces_, type_); }
 
  private:
   uint4 pieces_[2];
   ElementType type_;
 };
-
-// Leaves the values as they were rounded.
-JK_DEVICE void write(Array array, int index, Values& values) {
-  with_floating_type<4>(array.type, [&]<class T>() {
-    const auto stored = Stored<T, kLength>::from(&values[0]);
-    stored.store_global(static_cast<T*>(array.data) + index * kLength);
-    stored.to(&values[0]);
-  });
-}
 
 __global__ void __launch_bounds__(kMaxThreads) few_norms(const __grid_constant__ Params p) {
   const int vectors = p.width / kLength, own = threadIdx.x, index = blockIdx.x * vectors + own;
@@ -67,7 +50,7 @@ __global__ void __launch_bounds__(kMaxThreads) few_norms(const __grid_constant__
   if (p.residual && exists) {
     const Values stream = residual.values(), added = input_bias.values();
     repeat<kLength>([&](int i) { x[i] = x[i] + stream[i] + added[i]; });
-    write(p.total, index, x);
+    x = store_rounded<4>(p.total, index, x);
   }
 
   Moments<float> moments = {.count = float(exists * kLength)};
@@ -84,7 +67,7 @@ __global__ void __launch_bounds__(kMaxThreads) few_norms(const __grid_constant__
   const Normalizer normalize(moments, p.width, p.options.epsilon);
   const Values gain = p.scale ? scale.values() : Values::all(1), shift = bias.values();
   repeat<kLength>([&](int i) { x[i] = normalize(x[i]) * gain[i] + shift[i]; });
-  write(p.out, index, x);
+  store_rounded<4>(p.out, index, x);
   if (own == 0) moments.write(p.mean, p.variance, blockIdx.x, p.width);
 }
 
