@@ -167,6 +167,19 @@ def test_split_rows_are_summed_before_the_bias_and_activation(extension, kinds, 
 
 
 @pytest.mark.host
+@pytest.mark.parametrize("M", [3, 300], ids=["kernel", "dequantized"])
+def test_no_share_of_a_split_product_is_rounded_before_the_sum(extension, M):
+    arrays = normal((M, 128), jnp.float16), weight((128, 8), True)
+    placed = place(make_mesh(AUTO, (1, 2)), arrays, (P(None, "model"), P("model")))
+    text = partitioned_with_kernels(linear, *placed)
+    before, total, _ = text.partition(" all-reduce(")
+    assert total
+    assert not re.search(
+        rf"f16\[(1,)?{M},(1,)?8\]", before[before.index("ENTRY") :].split("\n", 1)[1]
+    )
+
+
+@pytest.mark.host
 @both_kinds
 @auto_or_explicit
 def test_a_gated_mlp_pairs_its_split_halves_and_gathers_nothing(extension, kind, quantized):

@@ -12,6 +12,9 @@ from jax.sharding import PartitionSpec as P
 
 import jaxkern as jk
 import quantized_oracle as oracle
+from jaxkern._mechanism import pairing
+from jaxkern._ops.quantized_matmul import SHARE
+from jaxkern.reference.quantized_matmul import Options
 from lowering import custom_calls, lower, parse
 from quantized_oracle import assert_linear, normal, random_weight
 from rounding import assert_same
@@ -67,6 +70,24 @@ def test_matches_the_oracle(dtype, implementation):
 )
 def test_tiles_and_splits(M, K, dtype, implementation):
     check(M, K, 272, 128, dtype, implementation, F32, "silu")
+
+
+@pytest.mark.usefixtures("path")
+@pytest.mark.parametrize("dtype", [BF16, F16])
+@pytest.mark.parametrize(
+    ("M", "K", "N"), [(3, 128, 77), (17, 1024, 272), (64, 1024, 144), (300, 128, 8)]
+)
+def test_a_share_of_a_sum_is_not_rounded(M, K, N, dtype, implementation):
+    """One GPU splits nothing, so this calls a device's part itself. Integers make it exact."""
+    rng = np.random.default_rng(0)
+    x, values, bias = (rng.integers(0, 100, shape) for shape in [(M, K), (1, K, N), (1, N)])
+    operands = {"x": x.astype(dtype), "values": values.astype(np.int8), "bias": bias.astype(F32)}
+    operands["scales"] = np.ones((1, K // 128, N), F32)
+    options = Options(None, "identity", "highest")
+    (share,) = jax.jit(lambda xs: pairing.apply(SHARE, xs, options, implementation, ("out",)))(
+        operands
+    )
+    np.testing.assert_array_equal(share, x @ values[0] + bias)
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,9 @@ void quantized_matmul(const Call& call) {
   product.tokens = size_along(call, "x", 2);
   const int64_t all_tokens = int64_t{product.entries} * product.tokens;
   product.x = call.floats("x", all_tokens * shape.rows);
-  product.out = call.data("out", call.get("x").element_type(), all_tokens * shape.columns);
+  product.out = call.floats("out", all_tokens * shape.columns);
+  require(product.out.type == product.x.type || product.out.type == ElementType::kFloat32, "out",
+          "have the dtype of x, or float32");
   product.activation = pointwise::activation_from(call.attribute<int64_t>("activation"));
 
   // Sets the stride of an array that holds one entry or all, and gives the size that it must have.

@@ -27,8 +27,8 @@ __global__ void __launch_bounds__(kThreads) add_partial_sums(Params params) {
   float sum = 0;
   repeat<kMaxSplits>([&](int split) { sum += parts[split]; });
   const float result = pointwise::activated(product.activation, sum + bias);
-  with_floating_type<4>(product.x.type,
-                        [&]<class T>() { static_cast<T*>(product.out)[index] = T(result); });
+  with_floating_type<4>(product.out.type,
+                        [&]<class T>() { static_cast<T*>(product.out.data)[index] = T(result); });
 }
 
 template <class T, bool kIsRegular>

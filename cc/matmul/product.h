@@ -17,7 +17,7 @@ struct Product {
   const int8_t* values;  // [entries or 1, rows, columns]
   const float* scales;   // [entries or 1, groups, columns]
   Array bias;            // [entries or 1, columns], or none.
-  void* out;             // [entries, tokens, columns], of x's type.
+  Array out;             // [entries, tokens, columns], of x's type or float32.
   // Elements from one entry to the next: 0 where all share the array.
   int64_t values_stride, scales_stride, bias_stride;
   pointwise::Activation activation;

@@ -158,7 +158,11 @@ JK_DEVICE void finish(const Params& params, const Place& place, const Totals<kTo
     } else {
       repeat<4>([&](int i) { sums[i] += bias[i]; });
       pointwise::activate(product.activation, sums.values);
-      store_four(sums, static_cast<T*>(product.out) + index, count, columns);
+      if (product.out.type == ElementType::kFloat32) {
+        store_four(sums, static_cast<float*>(product.out.data) + index, count, columns);
+      } else {
+        store_four(sums, static_cast<T*>(product.out.data) + index, count, columns);
+      }
     }
   }
 }

@@ -26,7 +26,6 @@ from jaxkern._ops.quantized_weight import QuantizedWeight, checked_leaves
 from jaxkern.reference import activation as activation_reference
 from jaxkern.reference import quantization as quantization_reference
 from jaxkern.reference import quantized_matmul as reference
-from jaxkern.reference.rows import wide_dtype
 
 # The kernel converts the weight anew for each tile of tokens. Past this many tokens of two bytes,
 # or half as many of four, one dequantized copy and XLA's product are cheaper.
@@ -76,14 +75,14 @@ def _flatten(operands: Arrays) -> Arrays:
     return flat
 
 
-def _through_dequantized(operands: Arrays, options: reference.Options) -> jax.Array:
+def _through_dequantized(operands: Arrays, options: reference.Options, dtype: Any) -> jax.Array:
     x, leaves = operands["x"], {name: operands[name] for name in quantization.AXES}
     entries = max(len(leaf) for leaf in leaves.values())
     leaves = {k: jnp.broadcast_to(leaf, (entries, *leaf.shape[1:])) for k, leaf in leaves.items()}
     to_dtype = quantization_reference.Options(options.group_size, x.dtype)
     weight = pairing.run_kernel(quantization.DEQUANTIZE, leaves, to_dtype, "weight")["weight"]
 
-    finishing = {"x": reference.product(x, weight[:, None], options)}
+    finishing = {"x": reference.product(x, weight[:, None], options, dtype)}
     if "bias" in operands:
         finishing["bias"] = operands["bias"][:, None]
     elif options.activation == "identity":
@@ -95,12 +94,12 @@ def _through_dequantized(operands: Arrays, options: reference.Options) -> jax.Ar
 def _adapter(
     launch: Launch, operands: Arrays, wanted: Shaped, options: reference.Options
 ) -> Arrays:
-    flat, shape = _flatten(operands), wanted["out"].shape
+    flat, shape, dtype = _flatten(operands), wanted["out"].shape, wanted["out"].dtype
     x = flat["x"]
     if x.shape[1] * x.dtype.itemsize > 2 * MOST_TOKENS:
-        out = _through_dequantized(flat, options)
+        out = _through_dequantized(flat, options, dtype)
     else:
-        out = launch(flat, {"out": jax.ShapeDtypeStruct((*x.shape[:2], shape[-1]), x.dtype)})["out"]
+        out = launch(flat, {"out": jax.ShapeDtypeStruct((*x.shape[:2], shape[-1]), dtype)})["out"]
     return {"out": out.reshape(shape)}
 
 
@@ -117,12 +116,11 @@ def _summed_over(operation: Operation, mesh_axes: MeshAxes) -> Operation:
             operands = operands | {"bias": jnp.where(is_first, operands["bias"], 0)}
         bare = dataclasses.replace(options, activation="identity")
         own = quantization_reference.with_equal_groups(operands, bare, mesh_axes)
-        share = multiply(*own)["out"]
-        total = jax.lax.psum(share.astype(wide_dtype(share)), mesh_axes)
+        total = jax.lax.psum(multiply(*own)["out"], mesh_axes)
         return {"out": activation_reference.ACTIVATIONS[options.activation](total)}
 
     def kernel(operands: Arrays, options: reference.Options) -> Arrays:
-        return pairing.run_kernel(_PRODUCT, operands, options, "out")
+        return pairing.run_kernel(SHARE, operands, options, "out")
 
     forward = Pass(
         operation.forward.name,
@@ -148,6 +146,8 @@ _PRODUCT: Operation = primitive.register(
         attributes=_attributes,
     )
 )
+# One device's share of a sum stays in float32: in float16 it can overflow where the sum does not.
+SHARE = dataclasses.replace(_PRODUCT, results=lambda operands, options: {"out": jnp.float32})
 _EQUAL_GROUPS: Operation = dataclasses.replace(
     _PRODUCT,
     groups=quantization.EQUAL_GROUPS,

@@ -27,14 +27,15 @@ class Options:
 def forward(operands: Arrays, options: Options) -> Arrays:
     wide = wide_dtype(*operands.values())
     weight = quantization.dequantize(operands, quantization.Options(options.group_size, wide))
-    out = product(operands["x"].astype(wide), weight["weight"], options)
+    out = product(operands["x"].astype(wide), weight["weight"], options, wide)
     if "bias" in operands:
         out += operands["bias"]
     return {"out": ACTIVATIONS[options.activation](out)}
 
 
-def product(x: jax.Array, weight: jax.Array, options: Options) -> jax.Array:
+def product(x: jax.Array, weight: jax.Array, options: Options, dtype: Any) -> jax.Array:
     """Each row of `x` by its matrix, which is never repeated for the rows that share it."""
     # Without it, the reference would follow whatever precision is the default at lowering.
     precision = options.precision or jax.lax.Precision.DEFAULT
-    return jnp.matmul(x[..., None, :], weight, precision=precision).squeeze(-2)
+    out = jnp.matmul(x[..., None, :], weight, precision=precision, preferred_element_type=dtype)
+    return out.squeeze(-2)
