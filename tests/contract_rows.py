@@ -89,6 +89,8 @@ def _packing(array, parts, head_size, implementation):
 
 def _time_first(scores, like):
     """In the shape of an argument, so that a `scan` can carry it."""
+    if not scores.size:
+        return (scores,)
     # Over Explicit axes, one reshape cannot both split an axis and join two.
     by_head = scores.swapaxes(0, 1).reshape(*like.shape[:2], -1, scores.shape[-1])
     return (by_head.reshape(like.shape),)
@@ -96,7 +98,7 @@ def _time_first(scores, like):
 
 def _widen(out, parts):
     """As wide as a packed argument, for the same reason."""
-    return jnp.stack([out] * parts, -1).reshape(*out.shape[:-1], -1)
+    return jnp.stack([out] * parts, -1).reshape(*out.shape[:-1], out.shape[-1] * parts)
 
 
 def _selfatt_qk(qkv, *, implementation):

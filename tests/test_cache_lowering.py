@@ -157,6 +157,27 @@ def test_devices_that_hold_whole_groups_of_qkv_exchange_nothing(kind, is_paged, 
     assert (collectives(text) == []) == (groups % 4 == 0)
 
 
+@pytest.mark.parametrize("mesh_shape", [(2, 1), (2, 2)])
+def test_an_ungrouped_split_qkv_leaves_the_caches_their_type(mesh_shape):
+    mesh, arrays = (
+        make_mesh(AxisType.Explicit, mesh_shape),
+        map(np.ones, [(2, 1, 32), (2, 8, 2, 4)]),
+    )
+    qkv, cache = place(mesh, arrays, [P("data", None, "model"), P("data")])
+    _, keys, _ = jk.inference.cached_attention(qkv, cache, cache, 0, heads=4)
+    assert jax.typeof(keys) == jax.typeof(cache)
+
+
+@pytest.mark.parametrize(("B", "T"), [(0, 1), (2, 0)])
+@pytest.mark.parametrize("spec", [P("data"), P(None, None, "model")], ids=["sequences", "heads"])
+def test_no_new_tokens_leave_split_caches_as_they_are(B, T, spec):
+    arrays = np.zeros((B, T, 32)), np.ones((B, 8, 2, 4))
+    qkv, cache = place(make_mesh(AxisType.Explicit), arrays, [spec] * 2)
+    out, keys, _ = jk.inference.cached_attention(qkv, cache, cache, 0, heads=4)
+    assert (out.shape, jax.typeof(keys)) == ((B, T, 16), jax.typeof(cache))
+    np.testing.assert_array_equal(keys, arrays[1])
+
+
 def test_too_many_queries_or_tokens_are_refused():
     cache, many = bf16(2**15, 1, 1, 1), bf16(1, 2**30, 1, 1)
     decode = functools.partial(jk.decode_attention, implementation="cuda")

@@ -154,3 +154,12 @@ def test_split_halves_are_paired(kind, set_mesh, width):
     shardings = (NamedSharding(mesh, P(None, "model")), NamedSharding(mesh, P("model")))
     with jax.set_mesh(mesh) if set_mesh else contextlib.nullcontext():
         assert_same(grad(*jax.device_put((x, bias), shardings)), expected, F32)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+def test_the_result_of_split_halves_stays_split(kind):
+    mesh = jax.make_mesh((4,), ("model",), (kind,), devices=jax.devices("cpu")[:4])
+    x = jax.device_put(np.ones((3, 32), F32), NamedSharding(mesh, P(None, "model")))
+    compiled = jax.jit(gated).lower(x).compile()
+    assert "all-gather" not in compiled.as_text()
+    assert compiled(x).sharding.is_equivalent_to(x.sharding, 2)

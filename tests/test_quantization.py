@@ -157,6 +157,14 @@ def test_groups_that_straddle_devices(extension, kind, K, group_size):
     assert first_operands(text, "jaxkern_dequantize") == {(K // 4, 12)}
 
 
+@pytest.mark.host
+@pytest.mark.parametrize("shape", [(0, 4), (32, 0), (0, 32, 4)])
+def test_an_empty_weight_on_explicit_axes(shape):
+    weight, spec = normal(shape), P("data", "model")
+    placed = place(make_mesh(jax.sharding.AxisType.Explicit), [weight], [spec])
+    assert_equal(round_trip(*placed, 8, None), round_trip(weight, 8, None))
+
+
 @pytest.mark.gpu
 @pytest.mark.large
 def test_more_than_2_to_the_31_elements(implementation):

@@ -77,3 +77,12 @@ def test_groups_that_straddle_devices(kind, groups):
     )
     placed = place(make_mesh(kind), [qkv], [P(None, ("data", "model"))])
     assert_same(jax.jit(both_passes(unpack))(*placed), jax.jit(both_passes(unpack))(qkv), F32)
+
+
+@pytest.mark.host
+@auto_or_explicit
+def test_split_tokens_with_nothing_to_turn(kind):
+    qkv = trial.normal(np.random.default_rng(0), (4, 24), F32)
+    unpack = functools.partial(jk.rope_qkv, positions=np.arange(4.0), heads=1, rotary_dim=0)
+    passes = jax.jit(both_passes(unpack))
+    assert_same(passes(*place(make_mesh(kind), [qkv], [P("data")])), passes(qkv), F32)

@@ -157,6 +157,16 @@ def test_vmap_over_a_sharded_axis(row, kind, implementation):
     compare(function, make_mesh(kind), (firsts, *rest), specs, banned=banned)
 
 
+@every_row
+@pytest.mark.parametrize("implementation", [None, "xla"])
+def test_an_empty_batch_on_explicit_axes(row, implementation):
+    empty = [
+        x[tuple(slice(0 if axis == "data" else None) for axis in spec)]
+        for x, spec in zip(row.arguments(), row.specs, strict=True)
+    ]
+    compare(row.bound(implementation), make_mesh(EXPLICIT), empty, row.specs, banned=())
+
+
 @auto_or_explicit
 def test_gradient_of_a_gradient(kind):
     function = jax.grad(lambda *xs: jnp.sin(jk.dot_product_attention(*xs)).sum())

@@ -87,9 +87,9 @@ class Operation:
     exchange: Exchange | None = None
     groups: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """Axes each of whose entries serves a run of entries of an independent axis."""
-    hands_on: Collection[str] = ()
-    """Whole axes whose mesh axes go to the axis after them. A reshape from one split axis leaves
-    some on each, and the devices can then swap pieces in place of gathering."""
+    hands_on: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """Whole axes, and the next axis, which takes their mesh axes. A reshape from one split axis
+    leaves some on each, and the devices can then swap pieces in place of gathering."""
     broadcast: Collection[str] = ()
     """Operands whose axes of size 1 reach the passes as they are, and whose gradients have the
     same shape. Those of other operands are expanded first."""

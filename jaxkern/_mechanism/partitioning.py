@@ -14,7 +14,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.custom_partitioning import SdyShardingRule, custom_partitioning
+from jax.experimental.custom_partitioning import (
+    CompoundFactor,
+    SdyShardingRule,
+    custom_partitioning,
+)
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
@@ -175,9 +179,10 @@ def unflatten(array: jax.Array, axis: int, sizes: Shape, split: int = 0) -> jax.
     axis %= array.ndim
     shape = (*array.shape[:axis], *sizes, *array.shape[axis + 1 :])
     sharding, spec = jax.typeof(array).sharding, explicit_axes(array)
-    kept = spec[axis]
-    if not kept:
+    if not any(spec):
         return array.reshape(shape)
+    # Even a mesh axis of one device shows in a type, and would spread to other operands' types.
+    kept = spec[axis] if sizes[split] > 1 else ()
     while sizes[split] % math.prod(sharding.mesh.shape[x] for x in kept):
         kept = kept[:-1]
     spec[axis : axis + 1] = [kept if i == split else () for i in range(len(sizes))]
@@ -224,6 +229,16 @@ def over_explicit_axes(call: Call, function: Function, *operands: jax.Array) -> 
     split = explicit_split(call, [jax.typeof(operand) for operand in operands])
     if split is None:
         return function(call, *operands)
+    axes = set(split.mesh.explicit_axes) - _jax_internals.vmapped_mesh_axes()
+    if any(0 in operand.shape for operand in operands):
+        # No kernel runs, and `shard_map` is unreliable on empty arrays.
+        whole = jax.sharding.auto_axes(
+            functools.partial(function, call),
+            axes=tuple(sorted(axes)),
+            out_sharding=split.result_shardings,
+        )
+        with jax.sharding.use_abstract_mesh(split.mesh.abstract_mesh):
+            return whole(*operands)
     run_shard: Function = functools.partial(split.run_shard, function)
     if split.mesh.manual_axes:
         # JAX cannot lower the residuals of one `shard_map` inside another, so this leaves none.
@@ -233,7 +248,7 @@ def over_explicit_axes(call: Call, function: Function, *operands: jax.Array) -> 
             run_shard,
             in_specs=tuple(sharding.spec for sharding in split.operand_shardings),
             out_specs=[sharding.spec for sharding in split.result_shardings],
-            axis_names=set(split.mesh.explicit_axes) - _jax_internals.vmapped_mesh_axes(),
+            axis_names=axes,
         )(*reshard_operands(call, operands))
 
 
@@ -270,19 +285,35 @@ def _sharding_rule(call: Call, operands: Sequence[jax.Array]) -> SdyShardingRule
     operation = call.operation
     sizes = operation.axis_sizes(call.named(operands))
     same = {group: axis for group, axis in operation.groups.items() if sizes[group] == sizes[axis]}
-    factors: dict[str, Any] = {}
-    for name, dimensions in call.dimensions(operands).items():
-        own = [same.get(x, x) if x else f"{name}_{dim}" for dim, (x, _) in enumerate(dimensions)]
-        # An axis that is handed more mesh axes ends up split otherwise than it arrives.
-        pairs = zip([None, *own], own, strict=False)
-        factors[name] = tuple(f"{x}_of_{by}" if by in operation.hands_on else x for by, x in pairs)
+    factors: dict[str, Any] = {
+        name: tuple(
+            same.get(axis, axis) if axis else f"{name}_{dim}"
+            for dim, (axis, _) in enumerate(dimensions)
+        )
+        for name, dimensions in call.dimensions(operands).items()
+    }
     whole = {x for x in sizes if not operation.can_split(x) and x not in operation.groups}
     # Shardy wants them in the order in which they first appear.
     in_order = dict.fromkeys(x for own in factors.values() for x in own if x in whole)
+    part_sizes: dict[str, Any] = {}
+    for giver, taker in operation.hands_on.items():
+        # Beside the giver, the taker has only its own mesh axes. Elsewhere it has those of both.
+        beside: Any = f"{taker}_beside_{giver}"
+        alone: Any = taker
+        rest, odd = divmod(sizes[taker], sizes[giver])
+        if rest > 1 and not odd:
+            major, minor = f"{taker}_major", f"{taker}_minor"
+            beside, alone = CompoundFactor(major, minor), CompoundFactor(giver, major)
+            part_sizes |= {major: rest, minor: sizes[giver]}
+        for name, own in factors.items():
+            factors[name] = tuple(
+                (beside if giver in own else alone) if x == taker else x for x in own
+            )
     return SdyShardingRule(
         tuple(factors[name] for name in call.operands),
         tuple(factors[result.name] for result in call.results),
         need_replication_factors=tuple(in_order),
+        **part_sizes,
     )
 
 

@@ -88,7 +88,7 @@ _PACKED = primitive.register(
         _GATED,
         axes={"packed": "halves width", "bias": "halves width", "out": "width"},
         independent={"width"},
-        hands_on={"halves"},
+        hands_on={"halves": "width"},
         broadcast={"bias"},
         results=pointwise.out_like("packed"),
         uncovered=lambda operands, options: pointwise.uncovered(operands, ("bias",), trailing=2),

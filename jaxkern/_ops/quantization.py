@@ -145,8 +145,9 @@ def quantize(
     arguments.require_axes("weight", weight, 2, "[..., K, N]")
     features = weight.shape[-2]
     groups = count_groups(features, group_size)
-    options = reference.Options(unequal_group_size(features, group_size), weight.dtype)
-    if options.group_size is None:
+    are_equal = features > 0 and unequal_group_size(features, group_size) is None
+    options = reference.Options(None if are_equal else group_size, weight.dtype)
+    if are_equal:
         sizes = groups, min(features, group_size)
         operation, operand = _QUANTIZE_EQUAL_GROUPS, partitioning.unflatten(weight, -2, sizes)
     else:

@@ -76,8 +76,12 @@ def _positions(operands: Arrays) -> jax.Array:
 def _frequencies(operands: Arrays, options: Options) -> jax.Array | np.ndarray:
     if "frequencies" in operands:
         return operands["frequencies"]
-    exponents = np.arange(0, options.rotary_dim, 2) / max(options.rotary_dim, 1)
-    return np.expand_dims(options.base**-exponents, tuple(range(operands["positions"].ndim)))
+    leading = (1,) * operands["positions"].ndim
+    if options.rotary_dim == 0:
+        # An empty NumPy constant inside `shard_map` crashes the compiler of jax 0.11.
+        return jnp.zeros((*leading, 0), np.float32)
+    exponents = np.arange(0, options.rotary_dim, 2) / options.rotary_dim
+    return (options.base**-exponents).reshape(*leading, -1)
 
 
 def _turn(operands: Arrays, options: Options) -> Pair:
