@@ -62,14 +62,16 @@ def assert_same_bits(actual, expected, context):
         np.testing.assert_array_equal(a.view(bits), e.view(bits), message)
 
 
-@pytest.mark.parametrize("size", [1000, 70_001, 3_000_000])
-def test_the_dirt_reaches_results_and_scratch_memory(size):
-    def read_old_memory():
-        return jax.lax.empty((size,), np.uint8), jax.lax.empty((4, size), np.int32).max(0)
+@pytest.mark.parametrize("dtype", [np.uint8, np.float16, np.float32])
+def test_the_dirt_reaches_a_result_that_no_kernel_writes(implementation, dtype):
+    def unwritten(x):
+        results = [jax.typeof(x), jax.ShapeDtypeStruct((70_001,), dtype)]
+        call = jax.ffi.ffi_call("jaxkern_bias_activation_forward", results, input_output_aliases={})
+        return call(x, operands="x", results="out", activation=np.int64(0))[1]
 
-    run = compile_over_dirt(read_old_memory, (), WITHOUT_GRAPHS)
+    run = compile_over_dirt(unwritten, (jnp.ones((2, 8)),), WITHOUT_GRAPHS)
     for byte in DIRT:
-        assert [set(np.unique(x.view(np.uint8))) for x in run(byte)] == [{byte}, {byte}]
+        assert set(run(byte).view(np.uint8)) == {byte}
 
 
 def test_one_program_without_graphs_reaches_both_paths(implementation, monkeypatch):
