@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from lowering import custom_calls
+
 
 def compile_over_dirt(function, arguments, compiler_options):
     """A function from a byte to the results, on the host. The arguments are on the device."""
@@ -30,7 +32,7 @@ def compile_over_dirt(function, arguments, compiler_options):
 
     with mock.patch.object(jax.ffi, "ffi_call", side_effect=over_dirt) as patched:
         lowered = jax.jit(lambda *xs: function(*xs)).lower(*arguments)
-    assert patched.called == ("custom_call @jaxkern_" in lowered.as_text())
+    assert patched.called == bool(custom_calls(lowered.as_text()))
     program = lowered.compile(compiler_options)
 
     def run(byte):
