@@ -159,10 +159,8 @@ def test_devices_that_hold_whole_groups_of_qkv_exchange_nothing(kind, is_paged, 
 
 @pytest.mark.parametrize("mesh_shape", [(2, 1), (2, 2)])
 def test_an_ungrouped_split_qkv_leaves_the_caches_their_type(mesh_shape):
-    mesh, arrays = (
-        make_mesh(AxisType.Explicit, mesh_shape),
-        map(np.ones, [(2, 1, 32), (2, 8, 2, 4)]),
-    )
+    mesh = make_mesh(AxisType.Explicit, mesh_shape)
+    arrays = np.ones((2, 1, 32)), np.ones((2, 8, 2, 4))
     qkv, cache = place(mesh, arrays, [P("data", None, "model"), P("data")])
     _, keys, _ = jk.inference.cached_attention(qkv, cache, cache, 0, heads=4)
     assert jax.typeof(keys) == jax.typeof(cache)

@@ -23,7 +23,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jaxkern import _jax_internals
-from jaxkern._mechanism import fingerprint
+from jaxkern._mechanism import dispatch, fingerprint
 from jaxkern._mechanism.declaration import Call, MeshAxes, Shape
 from jaxkern.reference.rows import wide_dtype
 
@@ -230,7 +230,7 @@ def over_explicit_axes(call: Call, function: Function, *operands: jax.Array) -> 
     if split is None:
         return function(call, *operands)
     axes = set(split.mesh.explicit_axes) - _jax_internals.vmapped_mesh_axes()
-    if any(0 in operand.shape for operand in operands):
+    if dispatch.is_empty(operands):
         # No kernel runs, and `shard_map` is unreliable on empty arrays.
         whole = jax.sharding.auto_axes(
             functools.partial(function, call),
@@ -297,24 +297,30 @@ def _sharding_rule(call: Call, operands: Sequence[jax.Array]) -> SdyShardingRule
     in_order = dict.fromkeys(x for own in factors.values() for x in own if x in whole)
     part_sizes: dict[str, Any] = {}
     for giver, taker in operation.hands_on.items():
-        # Beside the giver, the taker has only its own mesh axes. Elsewhere it has those of both.
-        beside: Any = f"{taker}_beside_{giver}"
-        alone: Any = taker
-        rest, odd = divmod(sizes[taker], sizes[giver])
-        if rest > 1 and not odd:
-            major, minor = f"{taker}_major", f"{taker}_minor"
-            beside, alone = CompoundFactor(major, minor), CompoundFactor(giver, major)
-            part_sizes |= {major: rest, minor: sizes[giver]}
+        beside, alone, parts = _factors_of_taker(giver, taker, sizes)
+        part_sizes |= parts
         for name, own in factors.items():
-            factors[name] = tuple(
-                (beside if giver in own else alone) if x == taker else x for x in own
-            )
+            factor = beside if giver in own else alone
+            factors[name] = tuple(factor if x == taker else x for x in own)
     return SdyShardingRule(
         tuple(factors[name] for name in call.operands),
         tuple(factors[result.name] for result in call.results),
         need_replication_factors=tuple(in_order),
         **part_sizes,
     )
+
+
+def _factors_of_taker(
+    giver: str, taker: str, sizes: dict[str, int]
+) -> tuple[Any, Any, dict[str, int]]:
+    """Its factor beside the giver, where it has only its own mesh axes; its factor elsewhere, where
+    it has those of both; and the sizes of their parts."""
+    rest, odd = divmod(sizes[taker], sizes[giver])
+    if rest <= 1 or odd:
+        return f"{taker}_beside_{giver}", taker, {}
+    major, minor = f"{taker}_major", f"{taker}_minor"
+    parts = {major: rest, minor: sizes[giver]}
+    return CompoundFactor(major, minor), CompoundFactor(giver, major), parts
 
 
 def _finest_mesh(mesh: Mesh, devices: Sequence[Any]) -> Mesh:
