@@ -1,7 +1,7 @@
 """The programs whose `jax.export` artifacts are kept in `exports/`.
 
-Together they use every custom call with every buffer and attribute. A stored case never changes:
-a new option gets a new case.
+Together they use every custom call with every buffer and attribute. A stored artifact is never
+rewritten or deleted: a new call, buffer or attribute gets a new case.
 """
 
 import dataclasses

@@ -1,7 +1,11 @@
-"""Programs that were exported earlier still fit the custom calls, and still run."""
+"""Programs that were exported earlier still fit the handlers, and still run.
+
+Today's lowering of the same program may differ from the stored one in any way.
+"""
 
 import functools
 import re
+import types
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,36 +16,60 @@ import pytest
 import jaxkern as jk
 from export_cases import CASES, FOLDER
 from jaxkern import _extension
+from jaxkern._mechanism import primitive
+from jaxkern._ops import attention_buffers
 from lowering import custom_calls, lower, parse
 from rounding import assert_same
 
 every_case = pytest.mark.parametrize("name", CASES)
 ADVICE = "this breaks exported programs; see docs/architecture.md#exported-programs"
 HANDLERS = sorted((Path(__file__).parents[1] / "cc" / "ffi").glob("*.cc"))
+DTYPES = {
+    "i1": jnp.bool_,
+    "i8": jnp.int8,
+    "i32": jnp.int32,
+    "ui8": jnp.uint8,
+    "ui32": jnp.uint32,
+    "bf16": jnp.bfloat16,
+    "f16": jnp.float16,
+    "f32": jnp.float32,
+    "f64": jnp.float64,
+}
 
 
 class CustomCall(NamedTuple):
     target: str
     attributes: dict
-    operands: list
-    results: list
-    aliases: list
+    buffers: dict
+    """The operands and then the results, by name."""
 
 
 def read_calls(text):
-    """A program's custom calls, and apart from them the bytes of each one's workspace."""
-    calls, workspaces = [], []
+    def shaped(tensor):
+        *shape, dtype = tensor.split("x")
+        return jax.ShapeDtypeStruct(tuple(map(int, shape)), DTYPES[dtype])
+
+    calls = []
     for line in re.sub(r" loc\(.*", "", text).splitlines():
         for target in custom_calls(line):
             attributes, operands, results = parse(line, target)
-            if "workspace" in results:
-                workspaces.append(int(results["workspace"].removesuffix("xui8")))
-                results["workspace"] = "ui8"
-            aliases = re.findall(r"output_operand_alias<(.*?)>", line)
-            calls.append(
-                CustomCall(target, attributes, [*operands.items()], [*results.items()], aliases)
-            )
-    return calls, workspaces
+            buffers = {name: shaped(x) for name, x in (operands | results).items()}
+            calls.append(CustomCall(target, attributes, buffers))
+    return calls
+
+
+def needed_workspace(call):
+    """The bytes that today's handler asks of a call with these buffers."""
+    buffers = {name: x for name, x in call.buffers.items() if name != "workspace"}
+    if call.target in ("jaxkern_attention_forward", "jaxkern_attention_backward"):
+        sizes = attention_buffers._sizes(buffers, buffers["residual"].shape)
+        options = types.SimpleNamespace(reproducible=call.attributes.get("reproducible") == "true")
+        return attention_buffers._workspace(buffers, sizes, buffers["out"].dtype, options)
+    if call.target == "jaxkern_quantized_matmul":
+        return 0  # It splits the product as far as its workspace allows.
+    passes = (direction for x in primitive.operations for direction in x.passes)
+    size_of = next(x for x in passes if x.name == call.target).workspace
+    return size_of(buffers) if size_of else 0
 
 
 @functools.cache
@@ -62,22 +90,29 @@ def test_every_artifact_has_a_case():
 
 @pytest.mark.host
 @every_case
-def test_the_custom_calls_are_as_stored(name, extension):
-    calls, workspaces = read_calls(CASES[name].export().mlir_module())
-    old_calls, old_workspaces = stored_calls(name)
-    assert calls == old_calls, ADVICE
-    # Without the extension, its stand-in makes the sizes up.
-    if _extension.load_failure is None:
-        for needed, given in zip(workspaces, old_workspaces, strict=True):
-            assert needed <= given, f"the workspace grew: {ADVICE}"
+def test_a_stored_program_loads_and_fits_the_handlers(name):
+    calls = stored_calls(name)
+    assert calls
+    declared = {check.is_custom_call() for check in jk.export_checks()}
+    assert {call.target for call in calls} <= declared, ADVICE
+    if _extension.kernels is None:
+        pytest.skip("only the compiled extension knows its handlers and their workspaces")
+    for call in calls:
+        assert call.target in _extension.kernels.handlers(), ADVICE
+        given = call.buffers["workspace"].size if "workspace" in call.buffers else 0
+        assert needed_workspace(call) <= given, f"{call.target}'s workspace grew: {ADVICE}"
 
 
 def names_by_target():
     names = {}
-    for call in (call for name in CASES for call in stored_calls(name)[0]):
-        own = names.setdefault(call.target, set())
-        own.update(call.attributes, dict(call.operands), dict(call.results))
+    for call in (call for name in CASES for call in stored_calls(name)):
+        names.setdefault(call.target, set()).update(call.attributes, call.buffers)
     return names
+
+
+def words_of(path):
+    """Prefixes and suffixes, such as "new_" and "_grad", do not match."""
+    return set(re.findall(r'"([a-z]+(?:_[a-z]+)*)"', path.read_text()))
 
 
 @pytest.mark.host
@@ -86,11 +121,19 @@ def test_every_custom_call_is_stored():
 
 
 @pytest.mark.host
+def test_every_stored_name_is_still_read():
+    """A handler would take an optional buffer or attribute under its old name for absent."""
+    for target, names in names_by_target().items():
+        (words,) = (words for words in map(words_of, HANDLERS) if target in words)
+        stems = {x.removeprefix("new_").removesuffix("_grad") for x in names - words}
+        assert stems - words <= {"workspace"}, f"{target}: {ADVICE}"
+
+
+@pytest.mark.host
 def test_every_name_that_a_handler_reads_is_stored():
     names, seen, missing = names_by_target(), set(), {}
     for path in HANDLERS:
-        # Prefixes and suffixes, such as "new_" and "_grad", do not match.
-        words = set(re.findall(r'"([a-z]+(?:_[a-z]+)*)"', path.read_text()))
+        words = words_of(path)
         if targets := words & set(names):
             seen |= targets
             missing[path.name] = words - targets.union(*(names[x] for x in targets))

@@ -1,10 +1,9 @@
-"""Writes the artifacts that `exports/` lacks. With `--all`, which breaks users' own, replaces all.
+"""Writes the artifacts that `exports/` lacks. One that is stored is never replaced.
 
 Needs the compiled extension, for the workspaces' sizes, and the oldest supported jax, whose
 artifacts every later one loads. Needs no GPU.
 """
 
-import argparse
 import sys
 
 import jax
@@ -14,9 +13,6 @@ from jaxkern._jax_version import OLDEST
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--all", action="store_true")
-    replaces = parser.parse_args().all
     if jax.__version__ != OLDEST:
         sys.exit(f"This needs jax {OLDEST}, but found {jax.__version__}.")
     # Or the artifacts would hold this machine's paths.
@@ -24,7 +20,7 @@ def main():
     FOLDER.mkdir(exist_ok=True)
     for name, case in CASES.items():
         path = FOLDER / f"{name}.bin"
-        if replaces or not path.exists():
+        if not path.exists():
             path.write_bytes(case.export().serialize())
             print(f"Wrote {path.name}")
 
