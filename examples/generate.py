@@ -15,6 +15,7 @@ from typing import Any
 
 import jax
 
+import terminal
 from serving.architectures import load
 from serving.checkpoint import Checkpoint
 from serving.command_line import add_model_arguments, errors_in_one_line
@@ -84,12 +85,20 @@ def generate(options: argparse.Namespace) -> None:
     print(f"Generated  {speed(count, end - read)}")
 
 
+def decoded(prompt: str) -> str:
+    """Python keeps the bytes that the locale cannot decode as surrogates."""
+    try:
+        return prompt.encode(errors="surrogateescape").decode()
+    except UnicodeError:
+        sys.exit(f"error: the prompt is not UTF-8: {prompt!a}")
+
+
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("prompts", nargs="*", default=PROMPTS, metavar="PROMPT")
+    add("prompts", nargs="*", type=decoded, default=PROMPTS, metavar="PROMPT")
     add_model_arguments(parser)
     add("--int8", action="store_true", help="quantize the matrices while loading them")
     add("--page-size", type=int, help="keep the cache in pages of this many tokens")
@@ -118,6 +127,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    terminal.replace_what_cannot_be_encoded()
     with errors_in_one_line():
         generate(parse_arguments(argv))
 

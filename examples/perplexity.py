@@ -13,10 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxkern as jk
+import terminal
 from serving import InputError
 from serving.architectures import load
 from serving.checkpoint import Checkpoint
 from serving.command_line import add_model_arguments, errors_in_one_line
+from serving.decoding import require_vocabulary
 from serving.model import Model, forward, logits, new_cache
 from serving.text import Tokenizer
 
@@ -33,6 +35,7 @@ def summed_loss(model: Model, tokens: jax.Array, labels: jax.Array) -> jax.Array
 
 def perplexity(model: Model, tokens: Sequence[int]) -> float:
     """Of every token but the first, in windows that do not overlap."""
+    require_vocabulary(model, tokens, "the text")
     count = len(tokens) - 1
     window = min(WINDOW, model.config.max_positions, count)
     padding = (0, -count % window)
@@ -44,9 +47,11 @@ def perplexity(model: Model, tokens: Sequence[int]) -> float:
 
 def compare(options: argparse.Namespace) -> None:
     try:
-        text = options.file.read_text("utf-8")
-    except (OSError, UnicodeError) as error:
-        raise InputError(f"cannot read {options.file}: {error}") from None
+        text = options.file.read_text("utf-8-sig")
+    except UnicodeError as error:
+        raise InputError(f"{options.file} is not UTF-8: {error}") from None
+    except OSError as error:
+        raise InputError(f"cannot read {options.file}: {error.strerror}") from None
     checkpoint = Checkpoint(options.model)
     tokens = Tokenizer(checkpoint).encode(text)
     if len(tokens) < 2:
@@ -59,6 +64,7 @@ def compare(options: argparse.Namespace) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    terminal.replace_what_cannot_be_encoded()
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

@@ -26,6 +26,7 @@ from flax import nnx
 from jax.sharding import Mesh, PartitionSpec
 from tqdm import trange
 
+import terminal
 from training import cluster, curves
 from training.cluster import DATA
 from training.command_line import PRESETS, configure, parse_arguments
@@ -132,9 +133,12 @@ def train(
 
 def read_text(path: Path | None, context: int) -> np.ndarray:
     try:
-        data = path.read_bytes() if path else "\n".join(topics.values()).encode()
+        text = path.read_bytes().decode("utf-8-sig") if path else "\n".join(topics.values())
+    except UnicodeError as error:
+        sys.exit(f"error: {path} is not UTF-8: {error}")
     except OSError as error:
         sys.exit(f"error: cannot read {path}: {error.strerror}")
+    data = text.encode()
     if not data:
         sys.exit(f"error: {path} is empty")
     if len(data) <= context:
@@ -165,6 +169,7 @@ def report(losses: dict[str, np.ndarray], options: argparse.Namespace) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    terminal.replace_what_cannot_be_encoded()
     options = parse_arguments(argv, __doc__)
     text = read_text(options.file, PRESETS[options.preset].context)
     print(f"Text       {options.file or 'the topics of pydoc'}, {len(text):,} bytes")

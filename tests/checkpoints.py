@@ -11,12 +11,12 @@ CONFIGS = {
     "gpt2": {"n_embd": WIDTH, "n_head": 2, "n_inner": INNER, "n_layer": LAYERS}
     | {"n_positions": POSITIONS, "layer_norm_epsilon": 1e-3},
     "llama": {"hidden_size": WIDTH, "intermediate_size": INNER, "num_hidden_layers": LAYERS}
-    | {"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 32, "rope_theta": 500.0}
+    | {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 32, "rope_theta": 500.0}
     | {"max_position_embeddings": POSITIONS, "rms_norm_eps": 1e-3},
 }
 
 
-def write_tokenizer(folder):
+def write_tokenizer(folder, **settings):
     """Token `n` is the byte `n`, and the last token ends a text."""
     visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
     hidden = [byte for byte in range(256) if byte not in visible]
@@ -32,6 +32,8 @@ def write_tokenizer(folder):
         "model": {"type": "BPE", "vocab": letters, "merges": []},
     }
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", **settings}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
 def _shapes(architecture):
@@ -45,10 +47,10 @@ def _shapes(architecture):
         return {f"{name}.weight": shape for name, shape in parts.items()} | biases
     layer = {
         "input_layernorm": (WIDTH,),
-        "self_attn.q_proj": (6 * 32, WIDTH),
+        "self_attn.q_proj": (8 * 32, WIDTH),
         "self_attn.k_proj": (2 * 32, WIDTH),
         "self_attn.v_proj": (2 * 32, WIDTH),
-        "self_attn.o_proj": (WIDTH, 6 * 32),
+        "self_attn.o_proj": (WIDTH, 8 * 32),
         "post_attention_layernorm": (WIDTH,),
         "mlp.gate_proj": (INNER, WIDTH),
         "mlp.up_proj": (INNER, WIDTH),
@@ -60,12 +62,18 @@ def _shapes(architecture):
     return {f"{name}.weight": shape for name, shape in parts.items()}
 
 
-def write(folder, architecture, **changes):
-    """Writes a random checkpoint, and returns its tensors."""
+def write(folder, architecture, biases=(), **changes):
+    """Writes a random checkpoint, and returns its tensors. `biases` names Llama's projections."""
     random = np.random.default_rng(0)
+    shapes = _shapes(architecture)
+    shapes |= {
+        name.replace("weight", "bias"): shape[:1]
+        for name, shape in shapes.items()
+        if name.split(".")[-2] in biases
+    }
     tensors = {
         name: random.normal(len(shape) == 1 and "weight" in name, 0.15, shape).astype(np.float32)
-        for name, shape in _shapes(architecture).items()
+        for name, shape in shapes.items()
     }
     config = {"model_type": architecture, "vocab_size": VOCABULARY, **CONFIGS[architecture]}
     (folder / "config.json").write_text(json.dumps(config | changes))
@@ -74,11 +82,13 @@ def write(folder, architecture, **changes):
     return tensors
 
 
-def _attend(query, key, value):
+def _attend(query, key, value, window=None):
     """On `[T, heads, D]`, causally."""
     key, value = (np.repeat(x, query.shape[1] // x.shape[1], axis=1) for x in (key, value))
     scores = np.einsum("thd,shd->hts", query, key) / np.sqrt(query.shape[-1])
     weights = np.tril(np.exp(scores - scores.max(-1, keepdims=True)))
+    if window:
+        weights = np.triu(weights, 1 - window)
     weights /= weights.sum(-1, keepdims=True)
     return np.einsum("hts,shd->thd", weights, value).reshape(len(query), -1)
 
@@ -101,12 +111,12 @@ def _gpt2(tensors, tokens):
     return norm(x, "ln_f") @ tensors["wte.weight"].T
 
 
-def _llama(tensors, tokens):
+def _llama(tensors, tokens, windows=(None,) * LAYERS):
     def norm(x, name):
         return x / np.sqrt((x**2).mean(-1, keepdims=True) + 1e-3) * tensors[f"{name}.weight"]
 
     def linear(x, name):
-        return x @ tensors[f"{name}.weight"].T
+        return x @ tensors[f"{name}.weight"].T + tensors.get(f"{name}.bias", 0)
 
     def rope(x):
         angles = np.arange(len(x))[:, None, None] / 500.0 ** (np.arange(16) / 16)
@@ -114,20 +124,21 @@ def _llama(tensors, tokens):
         return np.concatenate([turned.real, turned.imag], axis=-1)
 
     x = tensors["model.embed_tokens.weight"][tokens]
-    for layer in (f"model.layers.{n}" for n in range(LAYERS)):
+    for n, window in enumerate(windows):
+        layer = f"model.layers.{n}"
         h = norm(x, f"{layer}.input_layernorm")
         q, k, v = (linear(h, f"{layer}.self_attn.{p}_proj").reshape(len(x), -1, 32) for p in "qkv")
-        x = x + linear(_attend(rope(q), rope(k), v), f"{layer}.self_attn.o_proj")
+        x = x + linear(_attend(rope(q), rope(k), v, window), f"{layer}.self_attn.o_proj")
         h = norm(x, f"{layer}.post_attention_layernorm")
         gate, up = (linear(h, f"{layer}.mlp.{part}_proj") for part in ("gate", "up"))
         x = x + linear(gate / (1 + np.exp(-gate)) * up, f"{layer}.mlp.down_proj")
     return linear(norm(x, "model.norm"), "lm_head")
 
 
-def oracle_logits(tensors, tokens):
+def oracle_logits(tensors, tokens, **options):
     """`[T, vocabulary]` for one whole sequence, with no cache."""
     wide = {name: tensor.astype(np.float64) for name, tensor in tensors.items()}
-    return (_gpt2 if "wte.weight" in tensors else _llama)(wide, np.asarray(tokens))
+    return (_gpt2 if "wte.weight" in tensors else _llama)(wide, np.asarray(tokens), **options)
 
 
 def oracle_greedy(tensors, prompt, count):

@@ -1,5 +1,7 @@
 """examples/generate.py and perplexity.py, on random checkpoints and without a network."""
 
+import codecs
+import io
 import json
 import re
 import sys
@@ -34,9 +36,10 @@ def random_model(folder, architecture="llama", dtype="float32", **options):
     return tensors, load(Checkpoint(str(folder)), dtype, **options)
 
 
-def error_against_the_oracle(tensors, model, page_size):
+def error_against_the_oracle(tensors, model, page_size, **options):
     actual = every_logit(model, PROMPTS, [list(b"then")] * 3, page_size)
-    return relative_error(actual, [oracle_logits(tensors, [*p, *b"then"]) for p in PROMPTS])
+    expected = [oracle_logits(tensors, [*prompt, *b"then"], **options) for prompt in PROMPTS]
+    return relative_error(actual, expected)
 
 
 @pytest.mark.parametrize(
@@ -47,6 +50,55 @@ def test_logits_match_the_oracle(tmp_path, architecture, dtype, page_size):
     tensors, model = random_model(tmp_path, architecture, dtype)
     # About sixteen roundings lie between a token and its logits.
     assert error_against_the_oracle(tensors, model, page_size) < 16 * float(jnp.finfo(dtype).eps)
+
+
+SLIDING, FULL = "sliding_attention", "full_attention"
+QKV, MLP = ["q_proj", "k_proj", "v_proj"], ["gate_proj", "up_proj", "down_proj"]
+MISTRAL, QWEN2 = {"model_type": "mistral"}, {"model_type": "qwen2", "biases": QKV}
+BACKWARD_RAMP = {"low_freq_factor": 4.0, "high_freq_factor": 1.0}
+
+
+@pytest.mark.parametrize(
+    ("changes", "windows"),
+    [
+        (MISTRAL | {"sliding_window": 5, "layer_types": [SLIDING, FULL]}, (5, None)),
+        (
+            QWEN2 | {"sliding_window": 5, "use_sliding_window": True, "max_window_layers": 1},
+            (None, 5),
+        ),
+        ({"attention_bias": True, "biases": [*QKV, "o_proj"]}, (None, None)),
+        ({"mlp_bias": True, "biases": MLP}, (None, None)),
+    ],
+)
+def test_each_layer_has_the_window_and_biases_of_its_config(tmp_path, changes, windows):
+    tensors = checkpoints.write(tmp_path, "llama", **changes)
+    model = load(Checkpoint(str(tmp_path)), "float32")
+    error = error_against_the_oracle(tensors, model, None, windows=windows)
+    assert error < 16 * float(jnp.finfo("float32").eps)
+
+
+@pytest.mark.parametrize(
+    ("changes", "window"),
+    [
+        (MISTRAL, 4096),
+        (MISTRAL | {"sliding_window": None}, None),
+        (MISTRAL | {"sliding_window": 5, "layer_types": [FULL, FULL]}, None),
+        (QWEN2 | {"sliding_window": 5, "max_window_layers": 0}, None),
+    ],
+)
+def test_a_missing_window_is_not_a_null_or_unused_one(tmp_path, changes, window):
+    checkpoints.write(tmp_path, "llama", **changes)
+    assert load(Checkpoint(str(tmp_path))).config.windows == (window, window)
+
+
+@pytest.mark.parametrize(
+    ("generation", "stops"), [(None, [7]), ({"eos_token_id": [8, 9]}, [8, 9]), ({}, [])]
+)
+def test_the_generation_config_decides_where_a_text_ends(tmp_path, generation, stops):
+    checkpoints.write(tmp_path, "llama", eos_token_id=7)
+    if generation is not None:
+        (tmp_path / "generation_config.json").write_text(json.dumps(generation))
+    assert Checkpoint(str(tmp_path)).stop_tokens() == stops
 
 
 def test_int8_covers_every_matrix_and_costs_only_its_rounding(tmp_path):
@@ -109,23 +161,30 @@ def test_shards_in_bfloat16_load_like_one_file(tmp_path):
         np.testing.assert_array_equal(*(np.asarray(x, jnp.bfloat16) for x in (actual, expected)))
 
 
+@pytest.mark.parametrize("shard_remains", [False, True])
+def test_one_file_wins_over_a_stale_index(tmp_path, shard_remains):
+    tensors, shard = checkpoints.write(tmp_path, "gpt2"), "model-00001-of-00001.safetensors"
+    index = {"weight_map": dict.fromkeys(tensors, shard)}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    if shard_remains:
+        save_file({name: -tensor for name, tensor in tensors.items()}, tmp_path / shard)
+    model = load(Checkpoint(str(tmp_path)), "float32")
+    np.testing.assert_array_equal(model.embedding, tensors["wte.weight"])
+
+
+def test_stored_masks_and_other_tasks_heads_are_left_alone(tmp_path):
+    tensors = checkpoints.write(tmp_path, "gpt2")
+    others = {
+        name: np.ones(1) for name in ("h.0.attn.bias", "h.0.attn.masked_bias", "score.weight")
+    }
+    save_file(tensors | others, tmp_path / "model.safetensors")
+    assert len(load(Checkpoint(str(tmp_path))).layers) == checkpoints.LAYERS
+
+
 def test_a_character_is_streamed_only_when_whole(tmp_path):
     checkpoints.write(tmp_path, "gpt2")
     stream = TextStream(Tokenizer(Checkpoint(str(tmp_path))), list("é".encode()))
     assert [stream.add(byte) for byte in "a €é".encode()] == ["a", " ", "", "", "€", "", "é"]
-
-
-@pytest.mark.parametrize("own_file", [False, True])
-def test_a_chat_message_goes_through_the_template(tmp_path, own_file):
-    checkpoints.write(tmp_path, "llama")
-    template = "{{ messages[0].content + eos_token }}{% if add_generation_prompt %}\n>{% endif %}"
-    settings = {"eos_token": {"content": checkpoints.END}}
-    if own_file:
-        (tmp_path / "chat_template.jinja").write_text(template)
-    else:
-        settings["chat_template"] = template
-    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
-    assert Tokenizer(Checkpoint(str(tmp_path))).encode_chat("Hi") == [*b"Hi", 256, *b">"]
 
 
 def test_texts_print_in_order_as_soon_as_they_can(capsys):
@@ -160,9 +219,10 @@ def test_a_run_streams_the_oracles_text_and_reports_its_speed(tmp_path, capsys, 
     assert re.search(r"Prompts +15 tokens in .*\nGenerated +24 tokens in .*\d tokens/s", output)
 
 
-def test_perplexity_matches_the_oracle(tmp_path, capsys):
+@pytest.mark.parametrize("mark", [b"", codecs.BOM_UTF8], ids=["clean", "byte-order mark"])
+def test_perplexity_matches_the_oracle(tmp_path, capsys, mark):
     tensors, text = checkpoints.write(tmp_path, "gpt2"), b"More than one window of text. " * 3
-    (tmp_path / "text").write_bytes(text)
+    (tmp_path / "text").write_bytes(mark + text)
     perplexity.main([str(tmp_path / "text"), "--model", str(tmp_path), "--dtype", "float32"])
     scores = np.concatenate([oracle_logits(tensors, list(w)) for w in (text[:64], text[64:-1])])
     losses = np.log(np.exp(scores).sum(-1)) - scores[np.arange(89), list(text[1:])]
@@ -171,6 +231,32 @@ def test_perplexity_matches_the_oracle(tmp_path, capsys):
     assert original == pytest.approx(np.exp(losses.mean()), rel=1e-5)
     assert change == pytest.approx(100 * (quantized / original - 1), abs=0.01)
     assert quantized != original
+
+
+@pytest.mark.parametrize("encoding", ["latin-1", "utf-16"])
+def test_perplexity_refuses_a_text_that_is_not_utf8(tmp_path, encoding):
+    checkpoints.write(tmp_path, "gpt2")
+    (tmp_path / "book.txt").write_text("Un café noir", encoding)
+    with pytest.raises(SystemExit, match=r"^error: .*book\.txt is not UTF-8"):
+        perplexity.main([str(tmp_path / "book.txt"), "--model", str(tmp_path)])
+
+
+def test_a_token_that_the_model_lacks_is_refused_by_both_scripts(tmp_path):
+    checkpoints.write(tmp_path, "gpt2")
+    checkpoints.write_tokenizer(tmp_path, pad_token="<pad>")
+    cause = "holds the token 257, but the model has only 257"
+    assert_refused(f"prompt 1 {cause}", "--model", tmp_path, "a<pad>")
+    (tmp_path / "text").write_text("a<pad>b")
+    with pytest.raises(SystemExit, match=f"^error: the text {cause}"):
+        perplexity.main([str(tmp_path / "text"), "--model", str(tmp_path)])
+
+
+def test_a_prompt_is_read_and_shown_under_an_ascii_locale(tmp_path, monkeypatch):
+    checkpoints.write(tmp_path, "gpt2")
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    argument = "né".encode().decode("ascii", "surrogateescape")
+    generate.main(["--model", str(tmp_path), "--tokens", "1", argument])
+    assert re.search(rb"\nn\?.*Prompts +3 tokens", sys.stdout.buffer.getvalue(), re.DOTALL)
 
 
 def assert_refused(cause, *arguments):
@@ -201,10 +287,31 @@ def test_a_bad_prompt_or_option_gets_one_line(tmp_path, arguments, cause):
     ("changes", "cause"),
     [
         ({"model_type": "bert"}, "unsupported architecture: model_type is bert; .* gpt2, llama"),
-        ({"rope_scaling": {"type": "yarn"}}, "unsupported architecture: rope_type is yarn"),
+        ({"rope_scaling": {"type": "yarn", "factor": 2.0}}, "architecture: rope_type is yarn"),
         ({"hidden_act": "mish"}, "unsupported architecture: hidden_act is mish"),
         ({"quantization_config": {}}, "already quantized"),
-        ({"hidden_size": None}, "config.json has no hidden_size"),
+        ({"hidden_size": None}, "config.json: .*hidden_size"),
+        ({"is_causal": False}, "unsupported architecture: is_causal is False"),
+        ({"is_causal": None}, "unsupported architecture: is_causal is None"),
+        ({"is_encoder_decoder": True}, "is_encoder_decoder is True"),
+        ({"attention_chunk_size": 8}, "attention_chunk_size is 8"),
+        ({"per_layer_config": {"1": {"rms_norm_eps": 1.0}}}, "per_layer_config is"),
+        ({"transformers_weights": "other.safetensors"}, "transformers_weights is other"),
+        ({"model_type": "gpt2", "add_cross_attention": True}, "add_cross_attention is True"),
+        ({"model_type": "gpt2", "scale_attn_weights": False}, "scale_attn_weights is False"),
+        ({"model_type": "gpt2", "scale_attn_by_inverse_layer_idx": True}, "layer_idx is True"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
+        ({"sliding_window": 5}, "unsupported architecture: sliding_window is 5"),
+        (MISTRAL | {"layer_types": [FULL, "chunked_attention"]}, "layer_types is chunked_att"),
+        (MISTRAL | {"layer_types": [FULL]}, "num_hidden_layers.*layer_types"),
+        (QWEN2 | {"layer_types": [FULL, SLIDING]}, "sliding_window .* integer, got None"),
+        (QWEN2 | {"rope_parameters": {FULL: {"rope_theta": 5.0}}}, "rope_parameters .* each layer"),
+        (
+            {"rope_scaling": {"type": "llama3", "factor": 8.0} | BACKWARD_RAMP},
+            "low_freq_factor .* exceeds high_freq_factor",
+        ),
+        ({"attention_bias": True}, "tensor layers.0.self_attn.q_proj.bias, which the weights lack"),
+        ({"biases": MLP}, "hold layers.0.mlp.down_proj.bias, which config.json does not call"),
         ({"model_type": ["llama"]}, "unsupported architecture: model_type is"),
         ({"num_attention_heads": 0}, "num_attention_heads .* a positive integer, got 0"),
         ({"num_hidden_layers": "2"}, "num_hidden_layers .* a positive integer, got '2'"),
@@ -212,12 +319,12 @@ def test_a_bad_prompt_or_option_gets_one_line(tmp_path, arguments, cause):
         ({"rms_norm_eps": "1e-5"}, "rms_norm_eps .* a positive number, got '1e-5'"),
         ({"rope_parameters": {"rope_theta": 0}}, "rope_theta .* a positive number, got 0"),
         ({"rope_scaling": "linear"}, "rope_scaling .* a JSON object"),
-        ({"num_key_value_heads": 4}, "a multiple of num_key_value_heads, got 6 and 4"),
-        ({"model_type": "gpt2", "n_embd": 64, "n_head": 3}, "a multiple of n_head, got 64 and 3"),
-        ({"eos_token_id": "2"}, "eos_token_id .* must hold integers"),
+        ({"num_key_value_heads": 3}, "a multiple of num_key_value_heads, got 8 and 3"),
+        ({"model_type": "gpt2", "num_attention_heads": 3}, "a multiple of n_head, got 64 and 3"),
+        ({"eos_token_id": "2"}, "eos_token_id"),
         ({"num_hidden_layers": 3}, "tensor layers.2.input_layernorm.weight, which the weights"),
         ({"num_hidden_layers": 1}, "has 1 layers, but the weights have more"),
-        ({"head_dim": 16}, r"q_proj.weight has the shape \(192, 64\), .* implies \(96, 64\)"),
+        ({"head_dim": 16}, r"q_proj.weight has the shape \(256, 64\), .* implies \(128, 64\)"),
     ],
 )
 def test_an_unsupported_or_inconsistent_config_gets_one_line(tmp_path, changes, cause):
@@ -242,6 +349,7 @@ def test_unusable_weights_give_no_text(tmp_path, weight, dtype, cause):
 
 def test_an_index_without_files_is_named(tmp_path):
     checkpoints.write(tmp_path, "gpt2")
+    (tmp_path / "model.safetensors").unlink()
     (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": []}')
     assert_refused("weight_map in .*index.json must", "--model", tmp_path, "a")
 
@@ -253,6 +361,16 @@ def test_a_damaged_or_missing_file_is_named(tmp_path, file):
     assert_refused(f"(cannot read .*{file}|{file} is not JSON)", "--model", tmp_path, "a")
     (tmp_path / file).unlink()
     assert_refused(f"has no {file}", "--model", tmp_path, "a")
+
+
+@pytest.mark.parametrize(
+    "file",
+    ["config.json", "generation_config.json", "tokenizer_config.json", "chat_template.jinja"],
+)
+def test_a_file_that_is_not_utf8_is_named(tmp_path, file):
+    checkpoints.write(tmp_path, "gpt2")
+    (tmp_path / file).write_text('{"name": "café"}', "latin-1")
+    assert_refused(f"{file} is not UTF-8", "--model", tmp_path, "a")
 
 
 def test_a_checkpoint_that_is_nowhere_gets_one_line(tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""examples/generate.py against Hugging Face transformers, in float32. Skipped without it.
+"""examples/generate.py against Hugging Face transformers, in float32. Skipped without PyTorch.
 
 `JAXKERN_DOWNLOAD_MODELS=1` adds two published checkpoints, which take 0.8 GB.
 """
@@ -39,6 +39,9 @@ SMALL = {
     "gpt2": {"n_embd": 128, "n_head": 2, "n_layer": 2, "n_positions": 256},
     "llama": LLAMA | {"head_dim": 128, "rope_parameters": LLAMA_3_ROPE},
     "mistral": LLAMA | {"sliding_window": 20},
+    "ministral": LLAMA
+    | {"head_dim": 64, "sliding_window": 20}
+    | {"layer_types": ["sliding_attention", "full_attention"]},
     "qwen2": LLAMA
     | {"tie_word_embeddings": True}
     | {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}},
@@ -77,7 +80,14 @@ def assert_matches_transformers(name, prompts, count, page_sizes):
 
 @pytest.mark.parametrize(
     ("architecture", "page_size"),
-    [("gpt2", None), ("llama", None), ("llama", 16), ("mistral", 7), ("qwen2", None)],
+    [
+        ("gpt2", None),
+        ("llama", None),
+        ("llama", 16),
+        ("mistral", 7),
+        ("ministral", None),
+        ("qwen2", None),
+    ],
 )
 def test_a_checkpoint_that_transformers_initializes(
     transformers, tmp_path, architecture, page_size

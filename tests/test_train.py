@@ -1,7 +1,11 @@
 """examples/train.py, on a model small enough for a test."""
 
+import codecs
 import json
+import os
 import re
+import subprocess
+import sys
 
 import jax
 import numpy as np
@@ -67,6 +71,32 @@ def test_a_run_on_the_shortest_file_plots_compares_and_samples(mesh, tmp_path, c
     assert re.search(r"Loss gap +0\.0\d+ on average", output)
     assert re.search(r"Sample -+\n.{20}", output, re.DOTALL)
     assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_byte_order_mark_is_no_part_of_the_text(tmp_path):
+    text = "Un café noir.\r\n".encode() * 3
+    (tmp_path / "text.txt").write_bytes(codecs.BOM_UTF8 + text)
+    assert train.read_text(tmp_path / "text.txt", TINY.context).tolist() == list(text)
+
+
+@pytest.mark.host
+def test_a_run_finishes_under_an_ascii_locale(tmp_path):
+    (tmp_path / "text.txt").write_text("é" * 40, encoding="utf-8")
+    script = (
+        f"import train; from train import Config; train.PRESETS['small'] = {TINY}; train.main()"
+    )
+    environment = os.environ | {
+        "LC_ALL": "C",
+        "PYTHONUTF8": "0",
+        "PYTHONIOENCODING": "",
+        "PYTHONPATH": os.pathsep.join([os.path.dirname(train.__file__), *sys.path]),
+        "JAX_PLATFORMS": "cpu",
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+    }
+    command = [sys.executable, "-c", script, "text.txt", "--steps", "2"]
+    run = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, timeout=300)
+    assert run.returncode == 0, run.stderr
+    assert re.search(r"Sample -+\n.*\?.*\n-+\n", run.stdout.decode("ascii"), re.DOTALL)
 
 
 @pytest.mark.host
@@ -149,7 +179,14 @@ def test_kernels_are_named_only_when_the_program_calls_them(extension):
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [(None, "No such file"), (b"", "is empty"), (b"x" * 32, "too short: 32 bytes")],
+    [
+        (None, "No such file"),
+        (b"", "is empty"),
+        (codecs.BOM_UTF8, "is empty"),
+        (b"x" * 32, "too short: 32 bytes"),
+        ("café ".encode("latin-1") * 9, "is not UTF-8"),
+        (("text " * 9).encode("utf-16"), "is not UTF-8"),
+    ],
 )
 def test_an_unusable_file_gets_one_line(tmp_path, content, cause):
     file = tmp_path / "text.txt"

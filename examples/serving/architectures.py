@@ -1,6 +1,7 @@
 """Turns each architecture's settings and tensors into a `Model`."""
 
 import functools
+import re
 from collections.abc import Callable
 
 import jax
@@ -12,7 +13,7 @@ import jaxkern as jk
 from serving import InputError
 from serving.checkpoint import Checkpoint
 from serving.model import Config, Layer, Linear, Model, Norm
-from serving.settings import Settings
+from serving.settings import Settings, choice, count, number, read_settings
 
 _ACTIVATIONS = {
     "gelu": "gelu",
@@ -21,6 +22,10 @@ _ACTIVATIONS = {
     "relu": "relu",
     "silu": "silu",
 }
+# The tensors of the model itself, which heads for other tasks are not.
+_OWN = re.compile(r"(h|layers|norm|lm_head)\.")
+# Older checkpoints also store masks and frequencies, which follow from the config.
+_DERIVED = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")
 
 
 class _Loader:
@@ -32,11 +37,9 @@ class _Loader:
     def table(self, name: str, rows: int, width: int) -> jax.Array:
         return jnp.asarray(self.tensors.read(f"{name}.weight", rows, width), self.dtype)
 
-    def _bias(self, name: str, size: int) -> np.ndarray | None:
-        return self.tensors.read(f"{name}.bias", size) if f"{name}.bias" in self.tensors else None
-
-    def norm(self, name: str, width: int) -> Norm:
-        norm = Norm(self.tensors.read(f"{name}.weight", width), self._bias(name, width))
+    def norm(self, name: str, width: int, *, biased: bool = False) -> Norm:
+        scale = self.tensors.read(f"{name}.weight", width)
+        norm = Norm(scale, self.tensors.read(f"{name}.bias", width) if biased else None)
         return jax.tree.map(lambda array: jnp.asarray(array, jnp.float32), norm)
 
     def _linear(self, weight: np.ndarray | jax.Array, bias: np.ndarray | None) -> Linear:
@@ -46,24 +49,29 @@ class _Loader:
     def conv1d(self, name: str, inputs: int, outputs: int) -> Linear:
         """GPT-2's linear layer, which is stored as `[inputs, outputs]`."""
         weight = self.tensors.read(f"{name}.weight", inputs, outputs)
-        return self._linear(weight, self._bias(name, outputs))
+        return self._linear(weight, self.tensors.read(f"{name}.bias", outputs))
 
-    def linear(self, inputs: int, outputs: dict[str, int]) -> Linear:
+    def linear(self, inputs: int, outputs: dict[str, int], *, biased: bool = False) -> Linear:
         """PyTorch's linear layers on one input, side by side, so that one product does them all."""
         weights = [self.tensors.read(f"{name}.weight", n, inputs) for name, n in outputs.items()]
-        biases = [self._bias(name, n) for name, n in outputs.items()]
-        bias = None if all(each is None for each in biases) else np.concatenate(biases)
+        biases = (self.tensors.read(f"{name}.bias", n) for name, n in outputs.items())
+        bias = np.concatenate([*biases]) if biased else None
         return self._linear(jnp.concatenate(weights).T, bias)
 
-    def layer_names(self, prefix: str, count: int) -> list[str]:
-        if any(name.startswith(f"{prefix}.{count}.") for name in self.tensors):
-            raise InputError(f"config.json has {count} layers, but the weights have more")
-        return [f"{prefix}.{index}" for index in range(count)]
+    def layer_names(self, prefix: str, layers: int) -> list[str]:
+        if any(name.startswith(f"{prefix}.{layers}.") for name in self.tensors.unread):
+            raise InputError(f"config.json has {layers} layers, but the weights have more")
+        return [f"{prefix}.{index}" for index in range(layers)]
 
     def head(self, embedding: jax.Array, tied: bool) -> Linear:
         if tied and "lm_head.weight" not in self.tensors:
             return self._linear(embedding.T, None)
         return self.linear(embedding.shape[1], {"lm_head": len(embedding)})
+
+    def require_all_read(self) -> None:
+        for name in sorted(self.tensors.unread):
+            if _OWN.match(name) and not name.endswith(_DERIVED):
+                raise InputError(f"the weights hold {name}, which config.json does not call for")
 
 
 def _require_multiple(name: str, value: int, part_name: str, part: int) -> None:
@@ -73,117 +81,148 @@ def _require_multiple(name: str, value: int, part_name: str, part: int) -> None:
         )
 
 
+def _activation(settings: Settings, key: str) -> str:
+    return _ACTIVATIONS[choice(key, settings[key], _ACTIVATIONS)]
+
+
+def _windows(settings: Settings, layers: int) -> tuple[int | None, ...]:
+    window, kinds = settings.get("sliding_window"), settings.get("layer_types")
+    if settings["model_type"] in ("gpt2", "llama"):
+        # In these two, transformers shortens its cache to a window, but does not mask by it.
+        choice("sliding_window", window, [None])
+    if kinds is None:
+        kinds = ["full_attention" if window is None else "sliding_attention"] * layers
+    for kind in kinds:
+        choice("one of layer_types", kind, ["full_attention", "sliding_attention"])
+    return tuple(
+        count(settings, "sliding_window") if kind == "sliding_attention" else None for kind in kinds
+    )
+
+
 def _gpt2(settings: Settings, open_weights: Callable[[], _Loader]) -> Model:
-    settings.choice("scale_attn_weights", [True], True)
-    settings.choice("scale_attn_by_inverse_layer_idx", [False], False)
-    width, heads = settings.count("n_embd"), settings.count("n_head")
+    width, heads, layers = (count(settings, key) for key in ("n_embd", "n_head", "n_layer"))
     _require_multiple("n_embd", width, "n_head", heads)
-    inner = settings.count("n_inner", 4 * width)
+    inner = settings["n_inner"] or 4 * width
     config = Config(
         heads=heads,
         key_heads=heads,
         head_size=width // heads,
-        max_positions=settings.count("n_positions"),
+        max_positions=count(settings, "n_positions"),
         norm="layer",
-        epsilon=settings.number("layer_norm_epsilon", 1e-5),
-        activation=_ACTIVATIONS[settings.choice("activation_function", _ACTIVATIONS, "gelu_new")],
+        epsilon=number(settings, "layer_norm_epsilon"),
+        activation=_activation(settings, "activation_function"),
         gated=False,
+        windows=_windows(settings, layers),
     )
     weights = open_weights()
 
     def layer(name: str) -> Layer:
         return Layer(
-            attention_norm=weights.norm(f"{name}.ln_1", width),
+            attention_norm=weights.norm(f"{name}.ln_1", width, biased=True),
             qkv=weights.conv1d(f"{name}.attn.c_attn", width, 3 * width),
             attention_out=weights.conv1d(f"{name}.attn.c_proj", width, width),
-            mlp_norm=weights.norm(f"{name}.ln_2", width),
+            mlp_norm=weights.norm(f"{name}.ln_2", width, biased=True),
             mlp_in=weights.conv1d(f"{name}.mlp.c_fc", width, inner),
             mlp_out=weights.conv1d(f"{name}.mlp.c_proj", inner, width),
         )
 
-    embedding = weights.table("wte", settings.count("vocab_size"), width)
-    return Model(
+    embedding = weights.table("wte", count(settings, "vocab_size"), width)
+    model = Model(
         config,
         embedding,
-        layers=[*map(layer, weights.layer_names("h", settings.count("n_layer")))],
-        final_norm=weights.norm("ln_f", width),
-        head=weights.head(embedding, settings.get("tie_word_embeddings", True)),
+        layers=[*map(layer, weights.layer_names("h", layers))],
+        final_norm=weights.norm("ln_f", width, biased=True),
+        head=weights.head(embedding, settings["tie_word_embeddings"]),
         position_embedding=weights.table("wpe", config.max_positions, width),
     )
+    weights.require_all_read()
+    return model
 
 
-def _rope_frequencies(settings: Settings, head_size: int) -> np.ndarray:
-    # transformers 5 gathers in `rope_parameters` what version 4 kept in three places.
-    section = "rope_scaling" if "rope_scaling" in settings else "rope_parameters"
-    rope = Settings(settings | settings.section(section))
-    rope.choice("partial_rotary_factor", [1], 1)
-    kind = rope.choice("rope_type", ["default", "linear", "llama3"], rope.get("type", "default"))
-    frequencies = rope.number("rope_theta", 10000.0) ** -(np.arange(0, head_size, 2) / head_size)
+def _rope_frequencies(rope: Settings, head_size: int) -> np.ndarray:
+    if any(isinstance(value, dict) for value in rope.values()):
+        raise InputError("unsupported architecture: rope_parameters are given for each layer type")
+    choice("partial_rotary_factor", rope.get("partial_rotary_factor", 1), [1])
+    kind = choice("rope_type", rope.get("rope_type"), ["default", "linear", "llama3"])
+    frequencies = number(rope, "rope_theta") ** -(np.arange(0, head_size, 2) / head_size)
     if kind == "linear":
-        return frequencies / rope.number("factor")
+        return frequencies / number(rope, "factor")
     if kind == "llama3":
         # Features that turn often within the original context keep their speed, the rest slow down.
-        turns = frequencies * rope.number("original_max_position_embeddings") / (2 * np.pi)
-        ends = rope.number("low_freq_factor"), rope.number("high_freq_factor")
-        return frequencies * np.interp(turns, ends, (1 / rope.number("factor"), 1))
+        turns = frequencies * number(rope, "original_max_position_embeddings") / (2 * np.pi)
+        low, high = number(rope, "low_freq_factor"), number(rope, "high_freq_factor")
+        if low > high:
+            raise InputError(
+                f"low_freq_factor in config.json exceeds high_freq_factor: {low} and {high}"
+            )
+        return frequencies * np.interp(turns, (low, high), (1 / number(rope, "factor"), 1))
     return frequencies
 
 
+def _biases(settings: Settings) -> tuple[bool, bool, bool]:
+    """Whether the qkv projection, attention's output and the MLP have any."""
+    if settings["model_type"] == "llama":
+        return settings["attention_bias"], settings["attention_bias"], settings["mlp_bias"]
+    return settings["model_type"] == "qwen2", False, False
+
+
 def _llama(settings: Settings, open_weights: Callable[[], _Loader]) -> Model:
-    settings.choice("use_sliding_window", [False], False)  # Qwen2's, in only some of its layers.
-    width, inner = settings.count("hidden_size"), settings.count("intermediate_size")
-    heads = settings.count("num_attention_heads")
-    has_window = settings["model_type"] == "mistral" and "sliding_window" in settings
+    width, inner = count(settings, "hidden_size"), count(settings, "intermediate_size")
+    heads, layers = count(settings, "num_attention_heads"), count(settings, "num_hidden_layers")
     config = Config(
         heads=heads,
-        key_heads=settings.count("num_key_value_heads", heads),
-        head_size=settings.count("head_dim", width // heads),
-        max_positions=settings.count("max_position_embeddings"),
+        key_heads=count(settings, "num_key_value_heads"),
+        # Qwen2's and Ministral's configs leave this to the model.
+        head_size=settings.get("head_dim") or width // heads,
+        max_positions=count(settings, "max_position_embeddings"),
         norm="rms",
-        epsilon=settings.number("rms_norm_eps", 1e-6),
-        activation=_ACTIVATIONS[settings.choice("hidden_act", _ACTIVATIONS, "silu")],
+        epsilon=number(settings, "rms_norm_eps"),
+        activation=_activation(settings, "hidden_act"),
         gated=True,
-        window=settings.count("sliding_window") if has_window else None,
+        windows=_windows(settings, layers),
     )
     _require_multiple("num_attention_heads", heads, "num_key_value_heads", config.key_heads)
-    frequencies = _rope_frequencies(settings, config.head_size)
+    frequencies = _rope_frequencies(settings["rope_parameters"], config.head_size)
     queries, keys = heads * config.head_size, config.key_heads * config.head_size
+    qkv_bias, out_bias, mlp_bias = _biases(settings)
     weights = open_weights()
 
     def layer(name: str) -> Layer:
-        def linear(part: str, inputs: int, **outputs: int) -> Linear:
-            return weights.linear(inputs, {f"{name}.{part}.{k}": n for k, n in outputs.items()})
+        def linear(part: str, inputs: int, biased: bool, **outputs: int) -> Linear:
+            sizes = {f"{name}.{part}.{key}": size for key, size in outputs.items()}
+            return weights.linear(inputs, sizes, biased=biased)
 
         return Layer(
             attention_norm=weights.norm(f"{name}.input_layernorm", width),
-            qkv=linear("self_attn", width, q_proj=queries, k_proj=keys, v_proj=keys),
-            attention_out=linear("self_attn", queries, o_proj=width),
+            qkv=linear("self_attn", width, qkv_bias, q_proj=queries, k_proj=keys, v_proj=keys),
+            attention_out=linear("self_attn", queries, out_bias, o_proj=width),
             mlp_norm=weights.norm(f"{name}.post_attention_layernorm", width),
-            mlp_in=linear("mlp", width, gate_proj=inner, up_proj=inner),
-            mlp_out=linear("mlp", inner, down_proj=width),
+            mlp_in=linear("mlp", width, mlp_bias, gate_proj=inner, up_proj=inner),
+            mlp_out=linear("mlp", inner, mlp_bias, down_proj=width),
         )
 
-    embedding = weights.table("embed_tokens", settings.count("vocab_size"), width)
-    return Model(
+    embedding = weights.table("embed_tokens", count(settings, "vocab_size"), width)
+    model = Model(
         config,
         embedding,
-        layers=[*map(layer, weights.layer_names("layers", settings.count("num_hidden_layers")))],
+        layers=[*map(layer, weights.layer_names("layers", layers))],
         final_norm=weights.norm("norm", width),
-        head=weights.head(embedding, settings.get("tie_word_embeddings", False)),
+        head=weights.head(embedding, settings["tie_word_embeddings"]),
         rope_frequencies=jnp.asarray(frequencies, jnp.float32),
     )
+    weights.require_all_read()
+    return model
 
 
-_ARCHITECTURES = {"gpt2": _gpt2, "llama": _llama, "mistral": _llama, "qwen2": _llama}
+# transformers reads a Mistral that has `layer_types` as a Ministral.
+_ARCHITECTURES = {"gpt2": _gpt2} | dict.fromkeys(["llama", "mistral", "ministral", "qwen2"], _llama)
 
 
 def load(checkpoint: Checkpoint, dtype: DTypeLike | None = None, *, int8: bool = False) -> Model:
-    """`dtype` is by default the checkpoint's own on a GPU, and float32 on a CPU."""
-    settings = Settings(checkpoint.config)
-    build = _ARCHITECTURES[settings.choice("model_type", _ARCHITECTURES, "missing")]
-    if "quantization_config" in settings:
-        raise InputError(f"{checkpoint.name} is already quantized; load the original with --int8")
+    """`dtype` is by default the one in the config on a GPU, and otherwise float32."""
+    settings = read_settings(checkpoint, _ARCHITECTURES)
     if dtype is None:
-        stored = settings.get("dtype", settings.get("torch_dtype", "float32"))
-        dtype = "float32" if jax.default_backend() == "cpu" else stored
+        stored = None if jax.default_backend() == "cpu" else settings.get("dtype")
+        dtype = stored if stored in ("bfloat16", "float16") else "float32"
+    build = _ARCHITECTURES[settings["model_type"]]
     return build(settings, functools.partial(_Loader, checkpoint, dtype, int8))

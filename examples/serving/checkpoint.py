@@ -1,7 +1,6 @@
 """The files of a Hugging Face checkpoint, from a folder or from the hub."""
 
 import json
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,18 +8,31 @@ import huggingface_hub
 import ml_dtypes  # noqa: F401  Teaches NumPy bfloat16, which safetensors asks for by name.
 import numpy as np
 import safetensors
+import transformers
 
-from serving import InputError
+from serving import InputError, blaming
 
+_GENERATION = "generation_config.json"
 _SETTINGS = [
     "config.json",
-    "generation_config.json",
+    _GENERATION,
     "tokenizer.json",
     "tokenizer_config.json",
-    "chat_template.jinja",
+    "special_tokens_map.json",
+    "added_tokens.json",
 ]
+_TEMPLATES = ["chat_template.jinja", "additional_chat_templates/*.jinja"]
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _FLOATS = ("BF16", "F16", "F32", "F64")
+
+
+def _read_text(path: Path) -> str:
+    try:
+        return path.read_text("utf-8")
+    except UnicodeError as error:
+        raise InputError(f"{path} is not UTF-8: {error}") from None
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
 class Checkpoint:
@@ -28,12 +40,19 @@ class Checkpoint:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.folder = self._fetch(_SETTINGS)
-        self.config = self.settings("config.json", required=True)
+        self.is_local = Path(name).expanduser().is_dir()
+        self.folder = self._fetch(_SETTINGS + _TEMPLATES)
+        # transformers would not say which of its files is damaged.
+        for file in _SETTINGS:
+            if (self.folder / file).is_file():
+                self.json(file)
+        for pattern in _TEMPLATES:
+            for path in self.folder.glob(pattern):
+                _read_text(path)
 
     def _fetch(self, patterns: list[str]) -> Path:
-        if (folder := Path(self.name).expanduser()).is_dir():
-            return folder
+        if self.is_local:
+            return Path(self.name).expanduser()
         missing = f"cannot find the checkpoint {self.name}: it is not a folder"
         try:
             return Path(huggingface_hub.snapshot_download(self.name, allow_patterns=patterns))
@@ -48,11 +67,9 @@ class Checkpoint:
             raise InputError(f"the checkpoint {self.name} has no {file}")
         return self.folder / file
 
-    def settings(self, file: str, *, required: bool = False) -> dict[str, Any]:
-        if not required and not (self.folder / file).is_file():
-            return {}
+    def json(self, file: str) -> dict[str, Any]:
         try:
-            settings = json.loads(self.path(file).read_bytes())
+            settings = json.loads(_read_text(self.path(file)))
         except ValueError as error:
             raise InputError(f"{self.path(file)} is not JSON: {error}") from None
         if not isinstance(settings, dict):
@@ -60,18 +77,24 @@ class Checkpoint:
         return settings
 
     def stop_tokens(self) -> list[int]:
-        stops = (self.config | self.settings("generation_config.json")).get("eos_token_id")
+        file = _GENERATION if (self.folder / _GENERATION).is_file() else "config.json"
+        with blaming(f"transformers cannot read {self.path(file)}"):
+            stops = transformers.GenerationConfig.from_pretrained(self.folder, file).eos_token_id
         stops = [] if stops is None else stops if isinstance(stops, list) else [stops]
         if not all(isinstance(stop, int) for stop in stops):
             raise InputError(f"eos_token_id in {self.name} must hold integers, got {stops}")
         return stops
 
     def tensors(self) -> "Tensors":
-        self.folder = self._fetch([_WEIGHTS, _INDEX, "model-*.safetensors"])
-        shards = self.settings(_INDEX).get("weight_map", {})
-        if not isinstance(shards, dict):
+        self.folder = self._fetch([_WEIGHTS, _INDEX])
+        # Saving a model in one file can leave the index of its former shards behind.
+        if (self.folder / _WEIGHTS).is_file() or not (self.folder / _INDEX).is_file():
+            return Tensors([self.path(_WEIGHTS)])
+        shards = self.json(_INDEX).get("weight_map")
+        if not shards or not isinstance(shards, dict):
             raise InputError(f"weight_map in {self.path(_INDEX)} must give each tensor's file")
-        files = sorted(set(map(str, shards.values()))) or [_WEIGHTS]
+        files = sorted(set(map(str, shards.values())))
+        self.folder = self._fetch(files)
         return Tensors([self.path(file) for file in files])
 
 
@@ -87,14 +110,16 @@ class Tensors:
                 raise InputError(f"cannot read {path}: {error}") from None
             for key in file.keys():  # noqa: SIM118  It is no dict.
                 self._places[key.removeprefix("transformer.").removeprefix("model.")] = file, key
+        self.unread = set(self._places)
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._places)
+    def __contains__(self, name: str) -> bool:
+        return name in self._places
 
     def read(self, name: str, *shape: int) -> np.ndarray:
         if name not in self:
             raise InputError(f"config.json calls for the tensor {name}, which the weights lack")
         file, key = self._places[name]
+        self.unread.discard(name)
         if (dtype := file.get_slice(key).get_dtype()) not in _FLOATS:
             raise InputError(f"{key} is stored as {dtype}; supported: {', '.join(_FLOATS)}")
         tensor = file.get_tensor(key)

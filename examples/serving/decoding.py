@@ -61,8 +61,16 @@ def _step(
     return jnp.where(running, tokens, STOPPED), _State(cache, hidden[:, 0], running, next_key)
 
 
+def require_vocabulary(model: Model, tokens: Sequence[int], what: str) -> None:
+    if max(tokens) >= len(model.embedding):
+        raise InputError(
+            f"{what} holds the token {max(tokens)}, but the model has only "
+            f"{len(model.embedding):,}; is the tokenizer another model's?"
+        )
+
+
 def _check_prompts(model: Model, prompts: Sequence[Sequence[int]], new_tokens: int) -> None:
-    limit, vocabulary = model.config.max_positions, len(model.embedding)
+    limit = model.config.max_positions
     for number, prompt in enumerate(prompts, 1):
         if len(prompt) == 0:
             raise InputError(f"prompt {number} is empty")
@@ -73,11 +81,7 @@ def _check_prompts(model: Model, prompts: Sequence[Sequence[int]], new_tokens: i
                 f"ones exceed the model's {limit:,} positions; shorten it"
                 + (f", or pass --tokens {fits}" if fits > 0 else "")
             )
-        if max(prompt) >= vocabulary:
-            raise InputError(
-                f"prompt {number} holds the token {max(prompt)}, but the model has only "
-                f"{vocabulary:,}; is the tokenizer another model's?"
-            )
+        require_vocabulary(model, prompt, f"prompt {number}")
 
 
 class Generation:

@@ -23,8 +23,8 @@ class Config:
     epsilon: float
     activation: str
     gated: bool
-    # How many keys a query sees, its own included.
-    window: int | None = None
+    # For each layer, how many keys a query sees, its own included. `None` is all of them.
+    windows: tuple[int | None, ...] | None = None
 
 
 class Norm(NamedTuple):
@@ -86,9 +86,10 @@ def _add_norm(
 
 
 # Under jit, all layers share one trace.
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def _layer(
     config: Config,
+    window: int | None,
     layer: Layer,
     update: jax.Array,
     stream: jax.Array,
@@ -109,7 +110,7 @@ def _layer(
         rope_frequencies=rope_frequencies,
         new_lengths=new_lengths,
         page_table=page_table,
-        local_window_size=None if config.window is None else (config.window - 1, 0),
+        local_window_size=None if window is None else (window - 1, 0),
     )
     update = jk.inference.linear(x, *layer.attention_out)
     x, stream = _add_norm(config, layer.mlp_norm, update, stream)
@@ -136,12 +137,13 @@ def forward(
         stream = model.position_embedding[positions].astype(jnp.float32)
 
     shared = (cache.lengths, new_lengths, cache.page_table, model.rope_frequencies)
-    layers = []
+    config, layers = model.config, []
+    windows = config.windows or [None] * len(model.layers)
     with _precision(model):
-        for layer, before in zip(model.layers, cache.layers, strict=True):
-            update, stream, after = _layer(model.config, layer, update, stream, before, *shared)
+        for window, layer, before in zip(windows, model.layers, cache.layers, strict=True):
+            update, stream, after = _layer(config, window, layer, update, stream, before, *shared)
             layers.append(after)
-    hidden, _ = _add_norm(model.config, model.final_norm, update, stream)
+    hidden, _ = _add_norm(config, model.final_norm, update, stream)
     return hidden, Cache(layers, cache.lengths + new_lengths, cache.page_table)
 
 

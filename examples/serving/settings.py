@@ -1,36 +1,79 @@
-"""Reads the values of config.json, and refuses those that no model can have."""
+"""A checkpoint's config as transformers completes it. Refuses what the model does not implement."""
 
 import math
 from collections.abc import Collection
 from typing import Any
 
-from serving import InputError
+import transformers
+
+from serving import InputError, blaming
+from serving.checkpoint import Checkpoint
+
+Settings = dict[str, Any]
+
+_COUNTS = (
+    *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "head_dim"),
+    *("num_attention_heads", "num_key_value_heads", "max_position_embeddings"),
+    *("n_embd", "n_inner", "n_layer", "n_head", "n_positions"),
+)
+_NUMBERS = ("rms_norm_eps", "layer_norm_epsilon")
+_SECTIONS = ("rope_parameters", "rope_scaling")
+# transformers acts on each of these, and the model implements only this value.
+_FIXED = {
+    "is_causal": True,
+    "is_encoder_decoder": False,
+    "add_cross_attention": False,
+    "scale_attn_weights": True,
+    "scale_attn_by_inverse_layer_idx": False,
+    "attention_chunk_size": None,
+    "per_layer_config": None,
+    "transformers_weights": None,
+}
 
 
-class Settings(dict[str, Any]):
-    """Part of config.json, less what is null. A key without a default must be there."""
+def _positive(settings: Settings, key: str, kinds: tuple[type, ...], rule: str) -> Any:
+    value = settings.get(key)
+    if type(value) not in kinds or not 0 < value < math.inf:
+        raise InputError(f"{key} in config.json must be a positive {rule}, got {value!r}")
+    return value
 
-    def __init__(self, settings: dict[str, Any]) -> None:
-        super().__init__({key: value for key, value in settings.items() if value is not None})
 
-    def _read(self, key: str, default: Any, kind: Any, rule: str) -> Any:
-        if (value := self.get(key, default)) is None:
-            raise InputError(f"config.json has no {key}")
-        if not isinstance(value, kind) or not (kind is dict or 0 < value < math.inf):
-            raise InputError(f"{key} in config.json must be {rule}, got {value!r}")
-        return value
+def count(settings: Settings, key: str) -> int:
+    return _positive(settings, key, (int,), "integer")
 
-    def count(self, key: str, default: int | None = None) -> int:
-        return self._read(key, default, int, "a positive integer")
 
-    def number(self, key: str, default: float | None = None) -> float:
-        return self._read(key, default, int | float, "a positive number")
+def number(settings: Settings, key: str) -> float:
+    return _positive(settings, key, (int, float), "number")
 
-    def section(self, key: str) -> dict[str, Any]:
-        return self._read(key, {}, dict, "a JSON object")
 
-    def choice(self, key: str, supported: Collection[Any], default: Any) -> Any:
-        if (value := self.get(key, default)) not in list(supported):
-            only = ", ".join(map(str, supported))
-            raise InputError(f"unsupported architecture: {key} is {value}; supported: {only}")
-        return value
+def choice(key: str, value: Any, supported: Collection[Any]) -> Any:
+    if value not in list(supported):
+        only = ", ".join(map(str, supported))
+        raise InputError(f"unsupported architecture: {key} is {value}; supported: {only}")
+    return value
+
+
+def _check_values(written: Settings) -> None:
+    """transformers accepts some impossible values, and fails on others without naming them."""
+    for key, value in written.items():
+        if key in _FIXED:
+            choice(key, value, [_FIXED[key]])
+        elif value is None:
+            continue
+        elif key in _COUNTS:
+            count(written, key)
+        elif key in _NUMBERS:
+            number(written, key)
+        elif key in _SECTIONS and not isinstance(value, dict):
+            raise InputError(f"{key} in config.json must be a JSON object, got {value!r}")
+
+
+def read_settings(checkpoint: Checkpoint, model_types: Collection[str]) -> Settings:
+    written = checkpoint.json("config.json")
+    choice("model_type", written.get("model_type", "missing"), model_types)
+    if written.get("quantization_config") is not None:
+        raise InputError(f"{checkpoint.name} is already quantized; load the original with --int8")
+    _check_values(written)
+    with blaming(f"transformers cannot read {checkpoint.path('config.json')}"):
+        config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        return config.to_dict()

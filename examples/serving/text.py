@@ -1,70 +1,45 @@
 """Between text and tokens."""
 
-import datetime
 from collections.abc import Sequence
 
-import jinja2.sandbox
-import tokenizers
+import transformers
 
-from serving import InputError
+from serving import InputError, blaming
 from serving.checkpoint import Checkpoint
 
 
 class Tokenizer:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint = checkpoint
+        self._name = checkpoint.name
+        # Without this file, transformers may make up a tokenizer that has no vocabulary.
         path = checkpoint.path("tokenizer.json")
-        try:
-            loaded = tokenizers.Tokenizer.from_file(str(path))
-        except Exception as error:  # Before 1.0, tokenizers raises nothing narrower.
-            raise InputError(f"cannot read {path}: {error}") from None
-        # A file may ask for padding and truncation, which would change a prompt silently.
-        if hasattr(loaded, "compile"):  # From 1.0 on.
-            loaded.padding = loaded.truncation = None
-            loaded = loaded.compile()
-        else:
-            loaded.no_padding()
-            loaded.no_truncation()
-        self._tokenizer = loaded
+        # By name, since transformers mends some published tokenizers that it knows by theirs.
+        source = checkpoint.folder if checkpoint.is_local else checkpoint.name
+        with blaming(f"transformers cannot read {path} with its tokenizer_config.json"):
+            self._tokenizer = transformers.AutoTokenizer.from_pretrained(
+                source, trust_remote_code=False
+            )
 
     def encode(self, text: str) -> list[int]:
-        return self._encode(text, add_special_tokens=True)
-
-    def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeError:  # Python keeps a command line's undecodable bytes as surrogates.
-            raise InputError(f"the prompt is not UTF-8: {text!a}") from None
-        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+        # Quietly: the callers deal with a text that is longer than the model's context.
+        return self._tokenizer.encode(text, verbose=False)
 
     def encode_chat(self, message: str) -> list[int]:
         """A user's message in the checkpoint's chat template, up to where the answer starts."""
-        checkpoint = self._checkpoint
-        settings = checkpoint.settings("tokenizer_config.json")
-        file = checkpoint.folder / "chat_template.jinja"
-        template = file.read_text("utf-8") if file.is_file() else settings.get("chat_template")
-        if not isinstance(template, str):
-            raise InputError(f"{checkpoint.name} has no chat template; leave out --chat")
-        special = {
-            name: token["content"] if isinstance(token, dict) else token
-            for name in ("bos_token", "eos_token")
-            if (token := settings.get(name))
-        }
-        # A template is code from the checkpoint's author.
-        sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
-        try:
-            text = sandbox.from_string(template).render(
-                messages=[{"role": "user", "content": message}],
+        if not self._tokenizer.chat_template:
+            raise InputError(f"{self._name} has no chat template; leave out --chat")
+        with blaming(f"the chat template of {self._name} failed"):
+            return self._tokenizer.apply_chat_template(
+                [{"role": "user", "content": message}],
                 add_generation_prompt=True,
-                strftime_now=datetime.datetime.now().strftime,
-                **special,
+                return_dict=False,
             )
-        except jinja2.TemplateError as error:
-            raise InputError(f"the chat template of {checkpoint.name} failed: {error}") from None
-        return self._encode(text, add_special_tokens=False)
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return self._tokenizer.decode(tokens)
+        # Cleaning up would take back spaces that are already printed.
+        return self._tokenizer.decode(
+            tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
 
 
 class TextStream:

@@ -26,7 +26,7 @@ def parse_arguments(
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("file", nargs="?", type=Path, help="the text to learn")
+    parser.add_argument("file", nargs="?", type=Path, help="the UTF-8 text to learn")
     parser.add_argument("--preset", choices=PRESETS, default="small", help="large loads an H100")
     parser.add_argument(
         "--ops", choices=[*OPS, "both"], help="whose attention, norms and loss; default: jaxkern"
