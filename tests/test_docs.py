@@ -6,8 +6,10 @@ import shutil
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
 
+import jaxkern as jk
 import report
 
 ROOT = Path(__file__).parents[1]
@@ -28,6 +30,19 @@ def test_snippets_run(quick_compiles, page):
     # A page may set a mesh for good, which must not reach the next test.
     with jax.set_mesh(None):
         exec("\n".join(snippets(page)), {})
+
+
+@pytest.mark.parametrize("groups", [2, 4, 12])
+def test_from_deepspeed_reads_the_scales_that_deepspeed_uses(groups):
+    page = {}
+    exec("\n".join(snippets(ROOT / "docs/migration.md")), page)
+    weight = np.random.default_rng(0).normal(size=(12, 8)) * np.arange(1, 13)[:, None]
+    # The whole weight's scales, then those of each half, poured into three columns.
+    parts = [np.abs(x).reshape(groups, -1).max(1) / 127 for x in (weight, *np.split(weight, 2))]
+    step = parts[0].repeat(12 // groups)[:, None]
+    values, scales = np.int8(np.round(weight / step)), np.float32(parts).reshape(groups, 3)
+    converted = page["from_deepspeed"](values, scales, np.float32)
+    np.testing.assert_allclose(jk.dequantize(converted).T, values * step, rtol=1e-6)
 
 
 def test_guides_have_snippets():
