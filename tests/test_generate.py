@@ -290,7 +290,7 @@ def test_a_bad_prompt_or_option_gets_one_line(tmp_path, arguments, cause):
         ({"rope_scaling": {"type": "yarn", "factor": 2.0}}, "architecture: rope_type is yarn"),
         ({"hidden_act": "mish"}, "unsupported architecture: hidden_act is mish"),
         ({"quantization_config": {}}, "already quantized"),
-        ({"hidden_size": None}, "config.json: .*hidden_size"),
+        ({"hidden_size": None}, "hidden_size.*None"),
         ({"is_causal": False}, "unsupported architecture: is_causal is False"),
         ({"is_causal": None}, "unsupported architecture: is_causal is None"),
         ({"is_encoder_decoder": True}, "is_encoder_decoder is True"),

@@ -92,6 +92,8 @@ def _windows(settings: Settings, layers: int) -> tuple[int | None, ...]:
         choice("sliding_window", window, [None])
     if kinds is None:
         kinds = ["full_attention" if window is None else "sliding_attention"] * layers
+    if len(kinds) != layers:
+        raise InputError(f"num_hidden_layers is {layers}, but layer_types has {len(kinds)} entries")
     for kind in kinds:
         choice("one of layer_types", kind, ["full_attention", "sliding_attention"])
     return tuple(
