@@ -183,3 +183,52 @@ def test_float16_total_is_normed_as_returned_at_both_ends_of_its_range(implement
     np.testing.assert_array_equal(total[:, :3], [[2**-23, 2**-24, 0], [np.inf, 1, 1]])
     np.testing.assert_allclose(normed[0, :3], np.array([2, 1, 0]) / np.sqrt(5 / 3), rtol=1e-6)
     assert np.isnan(normed[1, 0])
+
+
+# Rows for part of a warp, a block, a cluster and several launches, and for both forward kernels.
+SHAPES = [(6, 5), (6, 768), (6, 1031), (MANY_ROWS, 768), (6, 70_001), (6, 600_000)]
+
+
+def with_rows(function, shape, dtype, rows):
+    """A case without biases whose rows, or totals, repeat these."""
+    case = norm(function, shape, dtype, without=("bias", "input_bias"))
+    case = case.given(x=np.resize(rows, shape).astype(dtype))
+    return case.given(residual=np.zeros(shape, dtype)) if "residual" in case.arrays else case
+
+
+@pytest.mark.parametrize("function", ["layer_norm", "add_layer_norm"])
+@pytest.mark.parametrize("dtype", [BF16, F32, F64], ids=["bfloat16", "float32", "float64"])
+def test_a_constant_row_gives_zeros(implementation, function, dtype):
+    levels = np.array([0, 1234.567, -0.1, 7.7e9, 1.3e30, -3e38])[:, None]
+    shapes = SHAPES if implementation else SHAPES[:3]
+    cases = [with_rows(function, x, dtype, levels.repeat(x[1], 1)) for x in shapes]
+    zeros = [x.given(x=np.zeros_like(x.arrays["x"])) for x in cases]
+    results = run(cases + zeros, implementation)
+    for actual, expected in zip(results[: len(cases)], results[len(cases) :], strict=True):
+        assert (actual["out"] == 0).all()
+        assert (actual["scale_grad"] == 0).all()
+        assert_same(actual["x_grad"], expected["x_grad"], dtype)
+
+
+def test_a_nearly_constant_row(implementation):
+    x = np.full(768, 1234.567, F32)
+    x[::3] = np.nextafter(x[0], np.inf, dtype=F32)
+    deviations = x.astype(float) - x.astype(float).mean()
+    expected = deviations / np.sqrt(np.square(deviations).mean() + 1e-6)
+    np.testing.assert_allclose(jk.layer_norm(x, implementation=implementation), expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("function", NORMS)
+def test_squares_that_overflow_give_nan(implementation, function):
+    cases = []
+    for shape in SHAPES if implementation else SHAPES[:2]:
+        signs = (-1.0) ** np.arange(shape[1])
+        for dtype, huge in ((BF16, 1e20), (F32, 1e20), (F64, 1e160)):
+            # All squares overflow, or one, or only their sum.
+            one = np.where(np.arange(shape[1]) == 3, huge, signs)
+            rows = [signs, huge * signs, one, {F64: 1e154}.get(dtype, 1.5e19) * signs]
+            cases.append(with_rows(function, shape, dtype, np.array(rows)))
+    for results in run(cases, implementation):
+        for name in ("out", "x_grad"):
+            assert np.isfinite(results[name][::4]).all()
+            assert np.isnan(results[name][1:4]).all()

@@ -41,6 +41,14 @@ struct Spot {
     repeat<kLength>([&](int i) { values[i] = shown.contains(i) ? values[i] : filler; });
   }
 
+  // The filler is the last element that is shown.
+  JK_DEVICE void hide_behind_last(Values& values) const {
+    if (is_whole()) return;
+    typename F::Real last = values[0];
+    repeat<kLength>([&](int i) { last = i < shown.end ? values[i] : last; });
+    hide(values, last);
+  }
+
   // These columns of a floating operand's row that starts at `offset`; 0 outside the span.
   JK_DEVICE Values gather(const Broadcast& operand, int64_t offset) const {
     Values values;

@@ -54,7 +54,7 @@ __global__ void __launch_bounds__(kMaxThreads) few_norms(const __grid_constant__
   }
 
   Moments<float> moments = {.count = float(exists * kLength)};
-  if (p.options.centers) moments.center = x.sum() / kLength;
+  if (p.options.centers) moments.center = center_of(x);
   repeat<kLength>([&](int i) {
     const float distance = x[i] - moments.center;
     if (p.options.centers) moments.first += distance;

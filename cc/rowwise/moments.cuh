@@ -1,20 +1,37 @@
-// The statistic of a norm's forward pass.
+// The statistic of a norm's forward pass, and what both passes make of it.
 #pragma once
 
 #include "common/vector.cuh"
 
 namespace jaxkern::rowwise {
 
+// Near the mean of these values, and exactly their value if they are equal.
+template <class Real, int kLength>
+JK_DEVICE Real center_of(const Vector<Real, kLength>& x) {
+  const Real mean = x.sum() / kLength;
+  return x[0] == x[kLength - 1] ? x[0] : mean;
+}
+
+// NaN where the squares overflowed, since 0 would pass for a result.
+template <class Real>
+JK_DEVICE Real inverse_deviation(Real variance, double epsilon) {
+  const Real inverse = rsqrt(variance + Real(epsilon));
+  return inverse == 0 ? cuda::std::numeric_limits<Real>::quiet_NaN() : inverse;
+}
+
 // Sums of powers of x - center. Any center gives the exact mean and variance, and one near the
-// mean keeps them free of cancellation however large the mean is.
+// mean keeps them free of cancellation however large the mean is. A constant row's center stays
+// exactly its value, so all its sums are 0.
 template <class Real>
 struct Moments {
   Real count = 0, center = 0, first = 0, second = 0;
 
   JK_DEVICE void merge(auto lanes) {
-    Real total = count, weighted = count * center;
+    const Real origin = lanes.first(center);  // The first lane has elements if any has.
+    Real total = count, weighted = count * (center - origin);
     lanes.sum(total, weighted);
-    const Real merged = rough_quotient(weighted, max(total, Real(1))), moved = center - merged;
+    const Real merged = origin + rough_quotient(weighted, max(total, Real(1)));
+    const Real moved = center - merged;
     second += moved * (2 * first + count * moved);
     first += count * moved;
     lanes.sum(first, second);
@@ -43,7 +60,7 @@ struct Normalizer {
   Normalizer() = default;
   JK_DEVICE Normalizer(const Moments<Real>& row, int width, double epsilon)
       : center(row.center),
-        factor(rsqrt(row.variance(width) + Real(epsilon))),
+        factor(inverse_deviation(row.variance(width), epsilon)),
         shift(-row.off_center(width) * factor) {}
 
   JK_DEVICE Real operator()(Real x) const { return (x - center) * factor + shift; }

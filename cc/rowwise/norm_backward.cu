@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "rowwise/engine.cuh"
+#include "rowwise/moments.cuh"
 
 namespace jaxkern::rowwise {
 namespace {
@@ -141,7 +142,7 @@ struct NormGrad : RowOperation<F, kRows> {
   }
 
   JK_DEVICE auto summarize(const Batch<F, kRows>& batch) {
-    repeat<kRows>([&](int row) { factors[row] = rsqrt(variances[row] + Real(p.epsilon)); });
+    repeat<kRows>([&](int row) { factors[row] = inverse_deviation(variances[row], p.epsilon); });
     PerRow<Statistic, kRows> projections;
     batch.for_each_spot([&](Spot<F> spot) {
       const Values scale = scale_at(spot);

@@ -51,8 +51,8 @@ struct Norm : RowOperation<F, kRows> {
       if (p.centers && count == 0) {
         repeat<kRows>([&](int row) {
           Values x = batch.read(input, row, spot);
-          spot.hide(x, 0);
-          moments[row].center = rough_quotient(x.sum(), Real(spot.count()));
+          spot.hide_behind_last(x);
+          moments[row].center = center_of(x);
         });
       }
       count += spot.count();

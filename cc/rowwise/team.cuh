@@ -35,6 +35,11 @@ struct Lanes {
   }
 
   template <class Real>
+  JK_DEVICE Real first(Real value) const {
+    return __shfl_sync(kAllLanes, value, 0, kIsWholeWarp ? kWarpSize : count);
+  }
+
+  template <class Real>
   JK_DEVICE void maximum(Real& value) const {
     reduce([](Real a, Real b) { return max(a, b); }, value);
   }

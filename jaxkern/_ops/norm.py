@@ -72,9 +72,11 @@ def _weight(name: str, value: Any, shape: tuple[int, ...], begin: int) -> jax.Ar
     value, covered = arguments.reals(name, value), shape[begin:]
     if value.shape not in (covered, (math.prod(covered),)):
         flat = f", or be flat, {(math.prod(covered),)}" if len(covered) > 1 else ""
+        fix = "Pass one number for each element that is normalized together"
         raise ValueError(
             f"{name} must have the shape {covered} of the normalized axes{flat}, but got "
-            f"{value.shape} beside x of shape {shape}. Reshape or broadcast it."
+            f"{value.shape} beside x of shape {shape}. "
+            f"{arguments.shape_fix(name, value.shape, covered, fix)}."
         )
     return arguments.with_batch_axes(value.reshape(covered), begin)
 
@@ -139,6 +141,8 @@ def layer_norm(  # type: ignore[misc]  # The overloads abbreviate the options.
     implementation: Implementation = None,
 ) -> jax.Array | tuple[jax.Array, ...]:
     """`(x - mean) / sqrt(variance + epsilon) * scale + bias`, over the axes from `begin_axis` on.
+
+    A row whose sum of squares overflows float32, or float64 if an argument has that, gives NaN.
 
     Args:
         x: An array with at least one axis.

@@ -30,10 +30,9 @@ def forward(operands: Arrays, options: Options) -> Arrays:
         x = x + arrays["residual"] + arrays.get("input_bias", 0)
         x = results["total"] = _rounded(x, operands["residual"].dtype)
     if options.centers:
-        mean = rows.mean(x)
-        x, results["mean"] = x - mean, mean[..., 0]
+        x, results["mean"] = _centered(x)
     variance = rows.mean(x * x)
-    out = x * jax.lax.rsqrt(variance + options.epsilon)
+    out = x * _inverse_deviation(variance, options)
     out = out * arrays.get("scale", 1) + arrays.get("bias", 0)
     return results | {"out": out, "variance": variance[..., 0]}
 
@@ -44,7 +43,7 @@ def backward(operands: Arrays, options: Options) -> Arrays:
     x = arrays["total" if "total" in arrays else "x"]
     if options.centers:
         x = x - arrays["mean"][..., None]
-    inverse = jax.lax.rsqrt(arrays["variance"][..., None] + options.epsilon)
+    inverse = _inverse_deviation(arrays["variance"][..., None], options)
     normed, normed_grad = x * inverse, arrays["out_grad"] * arrays.get("scale", 1)
 
     x_grad = normed_grad - normed * rows.mean(normed * normed_grad)
@@ -57,6 +56,21 @@ def backward(operands: Arrays, options: Options) -> Arrays:
         x_grad += arrays["variance_grad"][..., None] * 2 * x / x.shape[-1]
     weight_grads = {"scale_grad": arrays["out_grad"] * normed, "bias_grad": arrays["out_grad"]}
     return weight_grads | dict.fromkeys(("x_grad", "residual_grad", "input_bias_grad"), x_grad)
+
+
+def _centered(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`x - mean` and the mean. A constant row gives exact zeros."""
+    values = jax.lax.stop_gradient(x)
+    first = values[..., :1].sum(-1, keepdims=True)
+    center = jnp.where((values == first).all(-1, keepdims=True), first, rows.mean(values))
+    # The rounding error of the first mean may be as large as the spread.
+    rest = rows.mean(x - center)
+    return x - center - rest, (center + rest)[..., 0]
+
+
+def _inverse_deviation(variance: jax.Array, options: Options) -> jax.Array:
+    """NaN where the squares overflowed, since 0 would pass for a result."""
+    return jax.lax.rsqrt(variance + options.epsilon) * jnp.where(jnp.isinf(variance), jnp.nan, 1)
 
 
 def _rounded(x: jax.Array, dtype: np.dtype) -> jax.Array:
