@@ -49,3 +49,9 @@ def test_label_smoothing_ignores_a_common_level(implementation, level):
 def test_smoothed_loss_of_an_impossible_label_is_infinite(implementation):
     logits = np.array([0, -np.inf], np.float32)
     assert jk.cross_entropy(logits, 1, label_smoothing=0.1, implementation=implementation) == np.inf
+
+
+@pytest.mark.parametrize("function", [jk.softmax, jk.log_softmax])
+def test_a_long_row_of_nan_does_not_count_as_hidden(implementation, function):
+    out = function(np.full((12, 5001), np.nan, np.float32), implementation=implementation)
+    assert np.isnan(out).all()

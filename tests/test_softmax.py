@@ -200,3 +200,21 @@ def test_infinite_bias_hides_a_score_that_is_not_finite(implementation):
     scores_grad, scale_grad = jax.grad(lambda *xs: weights(*xs)[0], (0, 1))(scores, 1.0)
     np.testing.assert_allclose(scores_grad[0, 0], [0.25, 0, 0, -0.25], rtol=1e-6)
     assert scale_grad == 0
+
+
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+@pytest.mark.parametrize("dtype", [bool, np.int8, np.uint8, np.int32, np.uint32, np.int64])
+def test_integers_and_booleans(implementation, name, dtype):
+    x, where = np.array([[0, 1, 5], [3, 0, 0]]).astype(dtype), np.array([True, True, False])
+    wide = np.float64 if dtype == np.int64 else np.float32
+    with jax.enable_x64():
+        for options in ({}, {"axis": 0}, {"where": where}):
+            actual = getattr(jk, name)(x, **options, implementation=implementation)
+            assert_same(actual, getattr(jax.nn, name)(x.astype(wide), **options), wide)
+
+
+def test_large_integers_stay_apart(implementation):
+    x = np.array([[2**30, 2**30 + 1, -(2**31)], [2**30, 2**30 + 1, 2**31 - 1]], np.int32)
+    where = np.array([[True, True, True], [True, True, False]])
+    out = jk.softmax(x, where=where, implementation=implementation)
+    np.testing.assert_allclose(out, [[1 / (1 + np.e), 1 / (1 + 1 / np.e), 0]] * 2, rtol=1e-6)

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxkern import _extension
@@ -90,18 +91,34 @@ def _over_axes(
     return pairing.apply(operation, operands, options, implementation, ("out",))[0]
 
 
+def _from_integers(x: jax.Array, axes: list[int], mask: jax.Array | None, dtype: Any) -> jax.Array:
+    """Floats with the same softmax. Subtracting the maximum first keeps large integers apart."""
+    if x.dtype.itemsize < 4:
+        return x.astype(dtype)
+    lowest = x.dtype.type(jnp.iinfo(x.dtype).min)
+    x = x if mask is None else jnp.where(mask, x, lowest)
+    # The difference may wrap around, which is right once it is read as unsigned.
+    below = x.max(axes, keepdims=True, initial=lowest) - x
+    return -jax.lax.bitcast_convert_type(below, f"uint{8 * x.dtype.itemsize}").astype(dtype)
+
+
 def _softmax(
     x: Any, axis: Any, where: Any, dtype: Any, implementation: Any, log: bool
 ) -> jax.Array:
     implementation = arguments.implementation(implementation)
-    x = arguments.floats("x", x)
-    dtype = x.dtype if dtype is None else arguments.float_dtype("dtype", dtype)
-    # The arithmetic is as wide as the input, and a float64 result should have all its digits.
-    operands = {"x": x.astype(dtype) if dtype == jnp.float64 else x}
+    x = arguments.array("x", x)
+    is_integer = x.dtype == bool or jnp.issubdtype(x.dtype, jnp.integer)
+    x = jnp.asarray(x) if is_integer else arguments.floats("x", x)
+    own = np.dtype(f"float{max(32, 8 * x.dtype.itemsize)}") if is_integer else x.dtype
+    dtype = own if dtype is None else arguments.float_dtype("dtype", dtype)
+    axes, operands = _reduced_axes(axis, x.shape), {}
     if where is not None:
         where = arguments.booleans("where", where)
         operands["mask"] = arguments.broadcastable("where", where, x.shape, "x.shape")
-    return _over_axes(operands, _reduced_axes(axis, x.shape), log, dtype, implementation)
+    # The arithmetic is as wide as the input, and a float64 result should have all its digits.
+    wide = dtype if dtype == jnp.float64 else own
+    x = _from_integers(x, axes, operands.get("mask"), wide) if is_integer else x.astype(wide)
+    return _over_axes({"x": x} | operands, axes, log, dtype, implementation)
 
 
 def softmax(
@@ -115,11 +132,12 @@ def softmax(
     """`exp(x) / sum(exp(x))` along an axis. A row with nothing visible, or all `-inf`, gives 0.
 
     Args:
-        x: Any floating array. A scalar is a row of one.
+        x: Floats, integers or booleans. A scalar is a row of one.
         axis: An axis, several, or None for all. Only axes that are not adjacent need a transpose.
         where: True where an entry takes part. Broadcasts to the shape of `x`. The others give 0
             and get a gradient of 0.
-        dtype: The result's; that of `x` by default.
+        dtype: The result's. By default that of a floating `x`, float64 for 64-bit integers, and
+            else float32.
         implementation: None runs the kernel on an NVIDIA GPU and the reference elsewhere.
             `"xla"` always runs the reference. `"cuda"` runs the kernel or raises.
     """

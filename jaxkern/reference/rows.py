@@ -25,7 +25,8 @@ def log_sum_exp(x: jax.Array, axis: int) -> tuple[jax.Array, jax.Array]:
     Their sum would lose the second beside a huge first. A row of `-inf` gives 0 and `-inf`.
     """
     maximum = jax.lax.stop_gradient(x).max(axis, keepdims=True, initial=-jnp.inf)
-    empty = jnp.isneginf(maximum)
-    maximum = jnp.where(empty, 0, maximum)
-    total = jnp.where(empty, 1, jnp.exp(x - maximum).sum(axis, keepdims=True))
-    return maximum, jnp.where(empty, -jnp.inf, jnp.log(total))
+    maximum = jnp.where(jnp.isneginf(maximum), 0, maximum)
+    total = jnp.exp(x - maximum).sum(axis, keepdims=True)
+    # The maximum cannot tell which rows are empty: on a CPU, that of a long row may skip NaN.
+    empty = total == 0
+    return maximum, jnp.where(empty, -jnp.inf, jnp.log(jnp.where(empty, 1, total)))
