@@ -209,17 +209,22 @@ def cross_entropy(
     classes, labels = logits.shape[-1], np.asarray(labels)[..., None]
     ignored = labels == ignore_index
     logits = np.where(ignored, 0, _float64(logits))
-    slope = 1.0
+    exists, slope = ~np.isneginf(logits), 1.0
     if softcap is not None:
-        logits, slope = softcap * np.tanh(logits / softcap), np.cosh(logits / softcap) ** -2.0
+        slope = np.cosh(np.clip(logits / softcap, -350, 350)) ** -2.0 * exists
+        logits = np.where(exists, softcap * np.tanh(logits / softcap), -np.inf)
+    bad = (labels < 0) | (labels >= classes) | ~np.isfinite(logits.max(-1, keepdims=True))
+    logits, slope, exists = np.where(bad, 0, logits), np.where(bad, 1, slope), exists | bad
     logs = _log_probabilities(logits)
     log_total = logits.max(-1, keepdims=True) - logs.max(-1, keepdims=True)
-    target = (1 - label_smoothing) * (np.arange(classes) == labels) + label_smoothing / classes
+    target = (1 - label_smoothing) * (np.arange(classes) == labels)
+    target = target + label_smoothing * exists / exists.sum(-1, keepdims=True)
 
     loss = -(target * np.where(target == 0, 0, logs)).sum(-1, keepdims=True) + z_loss * log_total**2
     predicted = np.exp(logs) * (1 + 2 * z_loss * log_total)
-    factor = np.where(ignored, 0, np.where((labels < 0) | (labels >= classes), np.nan, 1))
-    out_grad = factor * np.where(ignored, 0, _float64(out_grad)[..., None])
+    factor = np.where(ignored, 0, np.where(bad, np.nan, 1))
+    out_grad = _float64(out_grad)[..., None]
+    out_grad = np.where(ignored | (out_grad == 0), 0, factor * out_grad)
     results = {
         "out": ((loss * factor)[..., 0], 1.0),
         "logits_grad": (
@@ -236,19 +241,24 @@ def linear_cross_entropy(
     options = {name: x for name, x in options.items() if name not in ("chunk_size", "precision")}
     counted = np.asarray(labels) != options.get("ignore_index", -100)
     shares = np.where(counted, _float64(token_weights, 1), 0)
-    divisor = (shares.sum() or np.inf) if reduction == "mean" else 1
-    x, weight = np.where(counted[..., None], _float64(x), 0), _float64(weight)
-    out_grad = _float64(out_grad)
-    logits = x @ weight.T + _float64(bias, 0)
-    each = cross_entropy(logits, labels, out_grad * shares / divisor, **options)
+    divisor = (abs(shares).sum() or np.inf) if reduction == "mean" else 1
+    x, weight, out_grad = _float64(x), _float64(weight), _float64(out_grad)
+    finite = np.isfinite(x).all(-1, keepdims=True)
+    x = np.where(counted[..., None] & finite, x, 0)
+    logits = np.where(finite, x @ weight.T + _float64(bias, 0), np.nan)
+    pulls = np.where(shares == 0, 0, out_grad * shares / divisor)
+    each = cross_entropy(logits, labels, pulls, **options)
 
     # Rounding a logit changes its probability in proportion to the logit's size.
     size = 1 + _largest_finite(logits)
     loss, (grad, terms, condition) = each["out"].value, each["logits_grad"]
+    loss = np.where((shares == 0) & ~np.isfinite(loss), 0, loss)
     out = loss * shares / divisor, size * abs(shares) / divisor
     if reduction != "none":
         out = out[0].sum(), out[1].sum()
-    pulled = (loss - out[0]) * counted if reduction == "mean" else loss
+    pulled = np.where(out_grad == 0, 0, loss)
+    if reduction == "mean":
+        pulled = (loss - np.where(shares < 0, -1, 1) * out[0]) * counted
     tokens, squares = list(range(x.ndim - 1)), np.square(size * terms)
     results = {
         "out": out,
@@ -260,7 +270,7 @@ def linear_cross_entropy(
         "bias_grad": (grad.sum(tuple(tokens)), np.sqrt(squares.sum(tuple(tokens)))),
         "token_weights_grad": (
             out_grad * pulled / divisor,
-            abs(out_grad) * (size + loss) / divisor,
+            abs(out_grad) * (size + np.where(out_grad == 0, 0, loss)) / divisor,
         ),
     }
     return _exact(results, condition)

@@ -149,6 +149,39 @@ def linear_cross_entropy(shape, classes, dtype, weight=None, extras=False, **opt
     return Case("linear_cross_entropy", arrays, options | {"precision": "highest"})
 
 
+def with_padded_rows(case, marker):
+    """A loss's case with every kind of bad row among its first eight, where `marker` is 0."""
+    arrays = {name: x.copy() for name, x in case.arrays.items()}
+    main = next(iter(arrays.values()))
+    classes = len(arrays["weight"]) if "weight" in arrays else main.shape[-1]
+    arrays["labels"][:8] = -1, classes, 2**31 - 1, 0, 0, 0, 0, -7
+    main[3, -1], main[4, 0], main[5], main[6], main[7] = np.nan, np.inf, -np.inf, np.nan, np.inf
+    arrays[marker][:8] = 0
+    return case.given(**arrays)
+
+
+def with_padded_classes(case, classes):
+    """A loss's case with more classes, whose logits or biases are `-inf`."""
+    fillers = {"logits": (-1, -np.inf), "weight": (0, 1), "bias": (0, -np.inf)}
+    padded = {}
+    for name in fillers.keys() & case.arrays.keys():
+        x, (axis, filler) = case.arrays[name], fillers[name]
+        shape = list(x.shape)
+        shape[axis] = classes - shape[axis]
+        padded[name] = np.concatenate([x, np.full(shape, filler, x.dtype)], axis)
+    return case.given(**padded)
+
+
+def without_padded_classes(results, classes):
+    """The results for the first classes. The gradients of the others must be 0."""
+    results = dict(results)
+    for name, axis in (("logits_grad", -1), ("weight_grad", 0), ("bias_grad", 0)):
+        if name in results:
+            results[name], rest = np.split(results[name], [classes], axis)
+            assert (rest == 0).all(), name
+    return results
+
+
 def run(cases, implementation, **compiler_options):
     def program(arrays):
         return [case.both_passes(x, implementation) for case, x in zip(cases, arrays, strict=True)]

@@ -114,6 +114,14 @@ def test_unused_statistics_and_gradients_are_left_out():
     assert backward == "x scale mean variance out_grad variance_grad -> x_grad bias_grad"
 
 
+def test_label_smoothing_saves_how_many_classes_exist():
+    text = lower_case(trial.cross_entropy(SHAPE, BF16, label_smoothing=0.1))
+    saved = "maximum log_sum class_count"
+    assert buffers(text, "cross_entropy_forward") == f"logits labels -> loss {saved}"
+    backward = f"logits labels {saved} loss_grad -> logits_grad"
+    assert buffers(text, "cross_entropy_backward") == backward
+
+
 def test_workspaces(extension):
     def size(text, name):
         return int(parse(text, f"jaxkern_{name}")[2]["workspace"].split("x")[0])

@@ -28,7 +28,16 @@ from meshes import (
     place,
 )
 from rounding import EXACT_ROUNDING, assert_same
-from row_trial import FLOATS, assert_results, cross_entropy, linear_cross_entropy, run_on_cpu
+from row_trial import (
+    FLOATS,
+    assert_results,
+    cross_entropy,
+    linear_cross_entropy,
+    run_on_cpu,
+    with_padded_classes,
+    with_padded_rows,
+    without_padded_classes,
+)
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -92,7 +101,7 @@ def check(cases, mode, implementation=None, specs=SPECS, kind=None):
 
 
 def awkward(dtype, classes=40, **options):
-    """Bad labels, dirty ignored rows, a quarter of padding, and quarters that lie far apart."""
+    """Bad labels, dirty rows that do not count, quarters of padding and quarters far apart."""
     case = cross_entropy((72, classes), dtype, **options)
     logits, labels = case.arrays["logits"], case.arrays["labels"]
     labels[:9] = -1, classes, -100, -100, 2**31 - 1, -(2**31), 1, 1, classes - 1
@@ -100,6 +109,13 @@ def awkward(dtype, classes=40, **options):
     logits[6, classes // 2 :] = -np.inf
     logits[7, classes // 2 :], logits[7, : classes // 2] = -np.inf, logits[7, : classes // 2] - 200
     logits[8, : classes // 4] += 200
+    logits[10, 1], logits[11, -1], logits[12], labels[10:14] = (
+        np.nan,
+        np.inf,
+        -np.inf,
+        (2, 2, 2, -1),
+    )
+    case.arrays["out_grad"][10:14] = 0
     return case
 
 
@@ -115,7 +131,6 @@ def test_each_option_alone_and_all_together(mode):
 @modes("auto", "manual")
 @pytest.mark.parametrize("chosen", [None, "xla"])
 def test_bad_labels_padding_and_dirty_ignored_rows(mode, chosen):
-    # Smoothing over padding gives an infinite loss, but a finite gradient.
     cases = [awkward(F32), awkward(BF16, **OPTIONS), awkward(F32, label_smoothing=0.1)]
     for results in check(cases, mode, chosen):
         for result in results.values():
@@ -124,12 +139,27 @@ def test_bad_labels_padding_and_dirty_ignored_rows(mode, chosen):
 
 
 @modes("explicit", "manual")
-def test_smoothing_gives_a_piece_of_padding_its_gradient(mode):
-    case = cross_entropy((8, 12), F32, label_smoothing=0.3).given(labels=np.arange(8))
-    case.arrays["logits"][:, 9:] = -np.inf
-    (results,) = check([case], mode, "xla")
-    expected = np.repeat(-0.3 / 12 * case.arrays["out_grad"][:, None], 3, axis=1)
-    assert_same(results["logits_grad"][:, 9:], expected, F32)
+@pytest.mark.parametrize("chosen", [None, "xla"])
+def test_a_padded_vocabulary_gives_the_unpadded_results(mode, chosen):
+    # The last piece is all padding, and the one before it partly.
+    plain = cross_entropy((8, 7), F32, **OPTIONS)
+    linear = linear_cross_entropy((8, 4), 7, F32, extras=True, **OPTIONS)
+    padded = check([with_padded_classes(x, 12) for x in (plain, linear)], mode, chosen)
+    for results, expected in zip(padded, run_on_cpu([plain, linear]), strict=True):
+        assert_same(without_padded_classes(results, 7), expected, F32)
+
+
+@modes("auto", "manual")
+@pytest.mark.parametrize("chosen", [None, "xla"])
+def test_a_weight_or_cotangent_of_zero_marks_padding(mode, chosen):
+    linear = functools.partial(linear_cross_entropy, (16, 4), 8, F32, extras=True, **OPTIONS)
+    cases = [
+        with_padded_rows(cross_entropy((16, 8), F32, **OPTIONS), "out_grad"),
+        with_padded_rows(linear(reduction="none"), "out_grad"),
+        with_padded_rows(linear(), "token_weights"),
+    ]
+    for results in check(cases, mode, chosen):
+        assert all(np.isfinite(x).all() for name, x in results.items() if name != "out")
 
 
 @modes()

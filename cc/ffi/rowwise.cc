@@ -217,6 +217,7 @@ void cross_entropy(const Call& call) {
       .loss = floats("loss", !kIsBackward),
       .maximum = floats("maximum", kIsBackward || call.find("maximum")),
       .log_sum = floats("log_sum", kIsBackward || call.find("log_sum")),
+      .class_count = floats("class_count", call.find("class_count").has_value()),
       .loss_grad = floats("loss_grad", has_gradient),
       .logits_grad = has_gradient ? reader.elements("logits_grad") : Array{}};
   if (size_of(params.logits.type) > 4 || size_of(params.logits_grad.type) > 4) {

@@ -1,4 +1,5 @@
 // Cross entropy with integer labels. The forward pass can give the gradient in the same pass.
+// A class at -inf does not exist.
 #include "rowwise/engine.cuh"
 #include "rowwise/exponentials.cuh"
 
@@ -7,11 +8,11 @@ namespace {
 
 inline constexpr float kNaN = cuda::std::numeric_limits<float>::quiet_NaN();
 
-// What the forward pass finds of a row. The two stay apart, since their sum would lose the second
-// beside a huge first.
+// What the forward pass finds of a row. The first two stay apart, since their sum would lose the
+// second beside a huge first.
 template <class F>
 struct SavedRow {
-  float maximum, log_sum;
+  float maximum, log_sum, class_count;
 
   JK_DEVICE float probability(float x) const { return exponential<F>(x - maximum - log_sum); }
 };
@@ -41,7 +42,10 @@ struct LabelledRow : RowOperation<F> {
   JK_DEVICE Values capped_logits(const Batch<F, 1>& batch, Spot<F> spot) const {
     Values x = batch.read(place.inputs[0], 0, spot);
     if (p.softcap != 0) {
-      repeat<kLength>([&](int i) { x[i] = p.softcap * tanhf(x[i] * (1 / p.softcap)); });
+      repeat<kLength>([&](int i) {
+        const float capped = p.softcap * tanhf(x[i] * (1 / p.softcap));
+        x[i] = x[i] == -kInfinity ? x[i] : capped;
+      });
     }
     return x;
   }
@@ -49,17 +53,25 @@ struct LabelledRow : RowOperation<F> {
   JK_DEVICE bool holds_label(Spot<F> spot) const { return unsigned(label) - spot.column < kLength; }
 
   JK_DEVICE void write_gradient(const Batch<F, 1>& batch, const SavedRow<F>& saved) const {
-    if (label == p.ignore_index) {
+    // Padding may hold anything.
+    if (label == p.ignore_index || loss_grad == 0) {
       return batch.for_each_spot(
           [&](Spot<F> spot) { batch.write(p.logits_grad, 0, spot, Values{}); });
     }
     const float grad = Range{0, batch.width}.contains(label) ? loss_grad : kNaN;
     const float z_slope = p.z_loss == 0 ? 0 : 2 * p.z_loss * (saved.maximum + saved.log_sum);
-    const float slope = grad * (1 + z_slope), smoothed = grad * p.label_smoothing / batch.width;
+    const float slope = grad * (1 + z_slope);
+    const float smoothed =
+        p.label_smoothing == 0 ? 0 : grad * p.label_smoothing / saved.class_count;
     batch.for_each_spot([&](Spot<F> spot) {
       const Values x = capped_logits(batch, spot);
       Values grads;
-      repeat<kLength>([&](int i) { grads[i] = slope * saved.probability(x[i]) - smoothed; });
+      repeat<kLength>([&](int i) { grads[i] = slope * saved.probability(x[i]); });
+      if (p.label_smoothing != 0) {
+        repeat<kLength>([&](int i) {
+          if (x[i] != -kInfinity) grads[i] -= smoothed;
+        });
+      }
       if (holds_label(spot)) {
         const float picked = grad * (1 - p.label_smoothing);
         repeat<kLength>([&](int i) { grads[i] -= spot.column + i == label ? picked : 0; });
@@ -67,7 +79,7 @@ struct LabelledRow : RowOperation<F> {
       if (p.softcap != 0) {
         repeat<kLength>([&](int i) {
           const float tanh = x[i] * (1 / p.softcap);
-          grads[i] *= 1 - tanh * tanh;
+          grads[i] *= __saturatef(1 - tanh * tanh);  // 0 at -inf.
         });
       }
       batch.write(p.logits_grad, 0, spot, grads);
@@ -79,11 +91,27 @@ template <class F>
 struct LossTerms {
   Exponentials<F> exponentials;
   float picked = 0;  // The label's logit.
-  // For label smoothing: the sum of x - maximum, and how many terms it has.
+  // For label smoothing: the sum of x - maximum over the classes that exist, and their number.
   float shifted = 0, count = 0;
 
   JK_DEVICE void follow_maximum_from(float earlier) {
     if (count > 0) shifted += count * (earlier - exponentials.maximum);
+  }
+
+  // Once the exponentials have absorbed the same logits.
+  JK_DEVICE void add_shifted(const typename F::Values& x) {
+    typename F::Values terms;
+    repeat<F::kLength>([&](int i) { terms[i] = x[i] - exponentials.maximum; });
+    float sum = terms.sum();
+    count += F::kLength;
+    // Most vectors have no -inf, and so need no test of each element.
+    if (sum == -kInfinity) {
+      repeat<F::kLength>([&](int i) {
+        if (x[i] == -kInfinity) terms[i] = 0, --count;
+      });
+      sum = terms.sum();
+    }
+    shifted += sum;
   }
 
   JK_DEVICE void merge(auto lanes) {
@@ -115,10 +143,7 @@ struct Loss : LabelledRow<F> {
       own.exponentials.absorb(x);
       if (p.label_smoothing != 0) {
         own.follow_maximum_from(earlier);
-        repeat<F::kLength>([&](int i) { x[i] -= own.exponentials.maximum; });
-        spot.hide(x, 0);
-        own.shifted += x.sum();
-        own.count += spot.count();
+        own.add_shifted(x);
       }
     });
     return {own};
@@ -130,18 +155,20 @@ struct Loss : LabelledRow<F> {
     // A term of weight 0 is left out, since it may be infinite.
     float loss = log_sum;
     if (p.label_smoothing != 1) loss += (1 - p.label_smoothing) * (maximum - all.picked);
-    if (p.label_smoothing != 0) loss -= p.label_smoothing * all.shifted / width;
+    if (p.label_smoothing != 0) loss -= p.label_smoothing * all.shifted / all.count;
     if (p.z_loss != 0) loss += p.z_loss * (maximum + log_sum) * (maximum + log_sum);
     const int label = p.labels[row];
     if (!Range{0, width}.contains(label)) loss = kNaN;
     p.loss[row] = label == p.ignore_index ? 0 : loss;
     if (p.maximum) p.maximum[row] = maximum;
     if (p.log_sum) p.log_sum[row] = log_sum;
+    if (p.class_count) p.class_count[row] = all.count;
   }
 
   JK_DEVICE void write(const Batch<F, 1>& batch, const PerRow<Statistic, 1>& statistics) const {
     const Exponentials<F>& all = statistics[0].exponentials;
-    if (p.logits_grad) this->write_gradient(batch, {all.maximum, all.log_sum()});
+    if (p.logits_grad)
+      this->write_gradient(batch, {all.maximum, all.log_sum(), statistics[0].count});
   }
 };
 
@@ -155,7 +182,9 @@ struct LossGrad : LabelledRow<F> {
 
   JK_DEVICE void prepare(const Batch<F, 1>& batch) {
     Base::prepare(batch);
-    if (batch.rows > 0) saved = {p.maximum[batch.first_row], p.log_sum[batch.first_row]};
+    if (batch.rows == 0) return;
+    const int64_t row = batch.first_row;
+    saved = {p.maximum[row], p.log_sum[row], p.class_count ? p.class_count[row] : batch.width};
   }
 
   JK_DEVICE PerRow<Nothing, 1> summarize(const Batch<F, 1>&) const { return {}; }

@@ -97,6 +97,8 @@ struct CrossEntropy {
   float label_smoothing, z_loss;
   float softcap;  // 0 for none.
   float *loss, *maximum, *log_sum;
+  // The classes above -inf, which share the smoothing. If the backward pass lacks it, all do.
+  float* class_count;
   const float* loss_grad;  // With these two the forward pass gives the gradient as well,
   Array logits_grad;       // which may overwrite the logits.
 };

@@ -1,75 +1,199 @@
-"""Applies an operation whose one result is at once reduced to a weighted sum.
+"""Applies an operation whose one result is at once weighted, and summed over its last axes.
 
-The result's cotangent is then the weights, up to one factor, so the backward pass can run in place
-of the forward pass and give that result too. Nothing is computed twice.
+The result's cotangent is then the weights, up to one factor for each sum. If no operand is shared
+among the sums, the backward pass runs in place of the forward pass and gives the result too, so
+nothing is computed twice. Otherwise it waits for the factors, since each sum would need its own
+copy of the shared operand's gradient.
+
+`vmap` turns the first case into the second, which a `custom_vjp` would not see. So the choice is
+made in the JVP of a primitive, after batching.
 """
 
 import dataclasses
 import functools
-from collections.abc import Hashable
+from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
 from jaxkern._mechanism import pairing, primitive
 from jaxkern._mechanism.declaration import GRAD, Arrays, Call, Implementation, Operation, Result
+from jaxkern.reference import padding
 from jaxkern.reference.rows import wide_dtype
 
 
-@functools.partial(jax.jit, static_argnums=(0, 3, 4), inline=True)
+@functools.partial(jax.jit, static_argnums=(0, 3, 4, 5), inline=True)
 def apply(
     operation: Operation,
     operands: Arrays,
     weights: jax.Array,
-    options: Hashable,
+    reduced: int,
+    options: Any,
     implementation: Implementation,
 ) -> jax.Array:
-    """`sum(result * weights)`. The backward pass must read the operands and no result."""
-    assert operation.backward is not None
+    """`result * weights`, summed over the last `reduced` axes. A weight of 0 hides even a NaN.
+
+    The backward pass must read the operands and no result. The options must have a field `summed`,
+    which tells it the axes to sum each gradient over.
+    """
     (output,) = operation.results(operands, options)
-    forward = pairing.forward_call(operation, operands, options, implementation, (output,))
-    backward = dataclasses.replace(
-        forward, direction=operation.backward, operands=(*forward.operands, output + GRAD)
-    )
-    *arrays, weights = pairing.place(backward, operands | {output + GRAD: weights})
+    call = pairing.forward_call(operation, operands, options, implementation, (output,))
+    *arrays, weights = pairing.place(_backward_call(call), operands | {output + GRAD: weights})
     if implementation == "xla":
-        return (primitive.trace_reference(forward, *arrays)[0] * weights).sum()
-    return _summed(forward, backward, pairing.gradients_of(forward, arrays), arrays, weights)
+        return _weighted(primitive.trace_reference(call, *arrays)[0], weights, reduced)
+    (result,) = primitive.bind(call, *jax.lax.stop_gradient(arrays))
+    value = _weighted(result, jax.lax.stop_gradient(weights), reduced)
+    return _differentiable.bind(value, weights, *arrays, call=call, reduced=reduced)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
-def _summed(
-    forward: Call,
-    backward: Call,
-    gradients: tuple[Result, ...],
-    operands: list[jax.Array],
-    weights: jax.Array,
-) -> jax.Array:
-    return (primitive.bind(forward, *operands)[0] * weights).sum()
+def _sum_last(x: jax.Array, count: int) -> jax.Array:
+    return x.sum(tuple(range(x.ndim - count, x.ndim)))
 
 
-def _forward(
-    forward: Call,
-    backward: Call,
-    gradients: tuple[Result, ...],
-    operands: list[jax.Array],
-    weights: jax.Array,
+def _without_padding(result: jax.Array, weights: jax.Array) -> jax.Array:
+    """Zeros for what only a weight of 0 hides, so that even this weight's gradient is finite."""
+    return jnp.where((weights == 0) & ~jnp.isfinite(result), 0, result)
+
+
+def _weighted(result: jax.Array, weights: jax.Array, reduced: int) -> jax.Array:
+    return _sum_last(padding.product(_without_padding(result, weights), weights), reduced)
+
+
+def _backward_call(forward: Call) -> Call:
+    assert forward.operation.backward is not None
+    operands = (*forward.operands, forward.results[0].name + GRAD)
+    return dataclasses.replace(forward, direction=forward.operation.backward, operands=operands)
+
+
+def _run_backward(
+    forward: Call, operands: Sequence[jax.Array], cotangent: jax.Array, results: Sequence[Result]
+) -> list[jax.Array]:
+    summed = tuple((x.name, x.summed) for x in pairing.gradients_of(forward, operands))
+    options: Any = forward.options
+    options = dataclasses.replace(options, summed=summed)
+    call = dataclasses.replace(_backward_call(forward), results=tuple(results), options=options)
+    return primitive.bind(call, *operands, cotangent)
+
+
+def _gradients(call: Call, operands: Sequence[jax.Array], moving: Sequence[int]) -> list[Result]:
+    gradients = {x.name: x for x in pairing.gradients_of(call, operands)}
+    return [gradients[call.operands[i] + GRAD] for i in moving]
+
+
+def _nonzero(tangents: Sequence[Any]) -> dict[int, jax.Array]:
+    return {i: x for i, x in enumerate(tangents) if not isinstance(x, ad.Zero)}
+
+
+def _jvp(
+    primals: Sequence[jax.Array], tangents: Sequence[Any], *, call: Call, reduced: int
 ) -> tuple[jax.Array, Any]:
-    # Narrow gradients could underflow before the factor, perhaps a loss scale, reaches them.
-    wide = (dataclasses.replace(x, dtype=wide_dtype(x)) for x in gradients)
-    call = dataclasses.replace(backward, results=(*forward.results, *wide))
-    result, *grads = primitive.bind(call, *operands, weights)
-    return (result * weights).sum(), (result, grads)
+    """Finds the value anew, which leaves the one that was given as dead code."""
+    (_, weights, *operands), (_, weights_tangent, *rest) = primals, tangents
+    moved, kept = _nonzero(rest), weights.ndim - reduced
+    terms = []
+    if not moved:
+        (result,) = primitive.bind(call, *operands)
+    elif all(x.shape[:kept] == weights.shape[:kept] for x in moved.values()):
+        # Narrow gradients could underflow before the factor, perhaps a loss scale, reaches them.
+        gradients = _gradients(call, operands, tuple(moved))
+        wide = [dataclasses.replace(x, dtype=wide_dtype(x)) for x in gradients]
+        result, *grads = _run_backward(call, operands, weights, [*call.results, *wide])
+        for grad, tangent in zip(grads, moved.values(), strict=True):
+            shares = padding.product(grad, tangent.astype(grad.dtype))
+            terms.append(_sum_last(shares, shares.ndim - kept).astype(result.dtype))
+    else:
+        (result,) = primitive.bind(call, *operands)
+        tangent = _tangent.bind(*operands, *moved.values(), call=call, moving=tuple(moved))
+        terms.append(_sum_last(padding.product(tangent, weights), reduced))
+    if not isinstance(weights_tangent, ad.Zero):
+        shares = padding.product(_without_padding(result, weights), weights_tangent)
+        terms.append(_sum_last(shares, reduced))
+    value = _weighted(result, weights, reduced)
+    return value, sum(terms[1:], terms[0]) if terms else jnp.zeros_like(value)
 
 
-def _backward(
-    forward: Call, backward: Call, gradients: tuple[Result, ...], saved: Any, factor: jax.Array
-) -> tuple[list[jax.Array | None], jax.Array]:
-    result, grads = saved
-    scaled = {
-        x.name: (grad * factor).astype(x.dtype) for x, grad in zip(gradients, grads, strict=True)
-    }
-    return [scaled.get(name + GRAD) for name in forward.operands], result * factor
+def _batch(
+    axis: Any, arrays: Sequence[jax.Array], dims: Sequence[int | None], *, call: Call, reduced: int
+) -> tuple[jax.Array, int | None]:
+    """As for the passes, the mapped axis becomes one more leading batch axis."""
+    if all(dim is None for dim in dims):
+        return _differentiable.bind(*arrays, call=call, reduced=reduced), None
+    batched = [
+        jnp.expand_dims(x, 0)
+        if dim is None and name in call.operation.broadcast
+        else batching.bdim_at_front(x, dim, axis.size, axis.explicit_mesh_axis)
+        for name, x, dim in zip(("value", "weights", *call.operands), arrays, dims, strict=True)
+    ]
+    return _differentiable.bind(*batched, call=call, reduced=reduced), 0
 
 
-_summed.defvjp(_forward, _backward)
+# Returns its first operand, the weighted sum, with the derivative in the weights and the operands.
+_differentiable = Primitive("jaxkern_weighted_sum")
+_differentiable.def_impl(lambda value, *_, **parameters: value)
+_differentiable.def_abstract_eval(lambda value, *_, **parameters: value)
+ad.primitive_jvps[_differentiable] = _jvp
+batching.fancy_primitive_batchers[_differentiable] = _batch
+mlir.register_lowering(_differentiable, lambda ctx, value, *_, **parameters: [value])
+
+
+def _reference_tangent(*arrays: jax.Array, call: Call, moving: tuple[int, ...]) -> jax.Array:
+    operands, tangents = arrays[: len(call.operands)], arrays[len(call.operands) :]
+
+    def reference(*values: jax.Array) -> jax.Array:
+        moved = dict(zip(moving, values, strict=True))
+        return primitive.trace_reference(call, *(moved.get(i, x) for i, x in enumerate(operands)))[
+            0
+        ]
+
+    return jax.jvp(reference, tuple(operands[i] for i in moving), tangents)[1]
+
+
+def _tangent_type(*avals: Any, call: Call, moving: tuple[int, ...]) -> Any:
+    def forward(*operands: jax.Array) -> jax.Array:
+        return primitive.bind(call, *operands)[0]
+
+    return jax.make_jaxpr(forward)(*avals[: len(call.operands)]).out_avals[0]
+
+
+def _transpose_tangent(
+    cotangent: Any, *arrays: Any, call: Call, moving: tuple[int, ...]
+) -> list[jax.Array | None]:
+    operands, tangents = arrays[: len(call.operands)], arrays[len(call.operands) :]
+    if isinstance(cotangent, ad.Zero):
+        return [None] * len(arrays)
+    grads = _run_backward(call, operands, cotangent, _gradients(call, operands, moving))
+    pairs = zip(grads, tangents, strict=True)
+    return [None] * len(operands) + [x if ad.is_undefined_primal(y) else None for x, y in pairs]
+
+
+def _jvp_of_tangent(
+    arrays: Sequence[jax.Array], tangents: Sequence[Any], **parameters: Any
+) -> tuple[jax.Array, jax.Array]:
+    moving = _nonzero(tangents)
+
+    def function(moved: dict[int, jax.Array]) -> jax.Array:
+        return _reference_tangent(*(moved.get(i, x) for i, x in enumerate(arrays)), **parameters)
+
+    return jax.jvp(function, ({i: arrays[i] for i in moving},), (moving,))
+
+
+def _batch_tangent(
+    axis: Any, arrays: Sequence[jax.Array], dims: Sequence[int | None], **parameters: Any
+) -> tuple[jax.Array, int | None]:
+    if all(dim is None for dim in dims):
+        return _tangent.bind(*arrays, **parameters), None
+    return jax.vmap(functools.partial(_reference_tangent, **parameters), tuple(dims))(*arrays), 0
+
+
+# The result's tangent, from the operands and the tangents of those that move. Its transpose is the
+# backward pass, and every other use goes through the reference.
+_tangent = Primitive("jaxkern_tangent")
+_tangent.def_impl(_reference_tangent)
+_tangent.def_abstract_eval(_tangent_type)
+ad.primitive_jvps[_tangent] = _jvp_of_tangent
+ad.primitive_transposes[_tangent] = _transpose_tangent
+batching.fancy_primitive_batchers[_tangent] = _batch_tangent
+mlir.register_lowering(_tangent, mlir.lower_fun(_reference_tangent, multiple_results=False))

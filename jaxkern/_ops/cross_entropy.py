@@ -27,7 +27,7 @@ from jaxkern.reference import cross_entropy as reference
 from jaxkern.reference import split_cross_entropy
 from jaxkern.reference.rows import wide_dtype
 
-_STATISTICS = ("maximum", "log_sum")
+_STATISTICS = ("maximum", "log_sum", "class_count")
 _PER_ROW = ("loss", *_STATISTICS)
 
 # What labels become when int32 cannot hold them or `ignore_index`.
@@ -43,7 +43,8 @@ def uncovered(dtype: np.dtype, classes: int) -> str | None:
 def _results(operands: Shaped, options: reference.Options) -> dict[str, Any]:
     logits = operands["logits"]
     fused = {"logits_grad": logits.dtype} if "loss_grad" in operands else {}
-    return dict.fromkeys(_PER_ROW, wide_dtype(logits)) | fused
+    names = [x for x in _PER_ROW if x != "class_count" or options.label_smoothing]
+    return dict.fromkeys(names, wide_dtype(logits)) | fused
 
 
 def run_kernel(
@@ -91,7 +92,7 @@ CROSS_ENTROPY: Operation = primitive.register(
         axes={"logits": "classes", "labels": ""} | dict.fromkeys(_PER_ROW, ""),
         exchange=Exchange("classes", _split_over, _STATISTICS),
         results=_results,
-        saved=lambda operands, options: ("logits", "labels", "maximum", "log_sum"),
+        saved=lambda operands, options: ("logits", "labels", *_STATISTICS),
         required={"loss", "logits_grad", "loss_grad"},
         uncovered=lambda operands, _: uncovered(
             operands["logits"].dtype, operands["logits"].shape[-1]
@@ -134,7 +135,8 @@ def labels_and_options(
     softcap: Any,
 ) -> tuple[jax.Array, reference.Options]:
     labels = arguments.integers("labels", labels)
-    arguments.require_shape("labels", labels, shape, "one class index per row")
+    fix = "Give every row a label, with ignore_index for padding, and argmax for one-hot targets"
+    arguments.require_shape("labels", labels, shape, "one class index per row", fix)
     labels, ignore_index = _as_int32(labels, arguments.integer("ignore_index", ignore_index))
     if not 0 <= arguments.number("label_smoothing", label_smoothing) <= 1:
         raise ValueError(
@@ -160,7 +162,9 @@ def cross_entropy(
 
     With `p = softmax(logits)` after the softcap, it is
     `(1 - label_smoothing) * -log p[label] + label_smoothing * mean(-log p)`, plus
-    `z_loss * logsumexp(logits) ** 2`.
+    `z_loss * logsumexp(logits) ** 2`. A class at `-inf` does not exist: the softcap leaves it
+    there, and the mean leaves it out. A row whose cotangent is 0 gets a gradient of 0, whatever
+    it holds.
 
     Args:
         logits: `[..., V]`.

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxkern._mechanism import pairing, primitive, weighted_sum
+from jaxkern._mechanism import primitive, weighted_sum
 from jaxkern._mechanism.declaration import (
     Arrays,
     Exchange,
@@ -89,7 +89,9 @@ def _linear_operands(x: Any, weight: Any, bias: Any) -> Arrays:
     shared = {"weight": weight}
     if bias is not None:
         shared["bias"] = arguments.reals("bias", bias)
-        arguments.require_shape("bias", shared["bias"], weight.shape[:1], "one number per class")
+        fix = "Give each row of weight a bias, with -inf for classes that are padding"
+        meaning = "one number per class"
+        arguments.require_shape("bias", shared["bias"], weight.shape[:1], meaning, fix)
     return {"x": x} | {name: arguments.with_batch_axes(shared[name], x.ndim - 1) for name in shared}
 
 
@@ -99,7 +101,8 @@ def _token_weights(value: Any, counted: jax.Array, dtype: Any) -> jax.Array:
         return counted.astype(dtype)
     value = arguments.array("token_weights", value)
     value = jnp.asarray(value) if value.dtype == bool else arguments.reals("token_weights", value)
-    arguments.require_shape("token_weights", value, counted.shape, "one weight per token")
+    fix = "Give each label a weight; for weights per class, pass class_weights[labels]"
+    arguments.require_shape("token_weights", value, counted.shape, "one weight per token", fix)
     return jnp.where(counted, value.astype(dtype), 0)
 
 
@@ -136,11 +139,12 @@ def linear_cross_entropy(
         x: `[..., D]`.
         weight: `[V, D]`.
         labels: `[...]`, integers.
-        bias: `[V]`.
-        token_weights: `[...]`. Multiplies each token's loss.
-        reduction: `"none"`, `"sum"`, or `"mean"`, which divides the sum by the summed weight of the
-            tokens that are not ignored, and gives 0 if that is 0. `"none"` has to compute the
-            logits again for the gradients.
+        bias: `[V]`. A class at `-inf` does not exist.
+        token_weights: `[...]`. Multiplies each token's loss. A token of weight 0 adds nothing to
+            the loss or the gradients, whatever its label and its `x` hold.
+        reduction: `"none"`, `"sum"`, or `"mean"`, which divides the sum by the summed magnitudes of
+            the weights of the tokens that are not ignored, and gives 0 if all are 0. `"none"` has
+            to compute the logits again for the weight's gradient.
         ignore_index: As in `cross_entropy`, like the next three.
         label_smoothing: The share of the target to spread over all classes.
         z_loss: The weight of the squared log of the softmax denominator.
@@ -176,12 +180,9 @@ def linear_cross_entropy(
         LINEAR_CROSS_ENTROPY, mesh_axes, operands["weight"].shape[-2]
     )
 
-    if reduction == "none":
-        (loss,) = pairing.apply(operation, operands, options, implementation, ("loss",))
-        loss = cross_entropy.sum_shares(loss, mesh_axes)
-        return loss if token_weights is None else loss * weights
     if reduction == "mean":
-        total = weights.sum()
+        total = abs(weights).sum()
         weights = jnp.where(total == 0, 0, weights / jnp.where(total == 0, 1, total))
-    loss = weighted_sum.apply(operation, operands, weights, options, implementation)
+    reduced = 0 if reduction == "none" else len(tokens)
+    loss = weighted_sum.apply(operation, operands, weights, reduced, options, implementation)
     return cross_entropy.sum_shares(loss, mesh_axes)

@@ -1,6 +1,9 @@
 """Cross entropy in plain JAX.
 
-logits [..., V]     labels, loss, maximum, log_sum [...]
+    logits [..., V]     labels, loss, maximum, log_sum, class_count [...]
+
+A class at `-inf` does not exist, and `class_count` counts the others. A row is bad if its label is
+out of range or it has no softmax. Its loss is NaN, and so is its gradient unless `loss_grad` is 0.
 """
 
 import dataclasses
@@ -9,7 +12,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from jaxkern.reference import rows
+from jaxkern.reference import padding, rows
 from jaxkern.reference.rows import Arrays
 
 
@@ -26,48 +29,78 @@ LossPass = Callable[[Arrays, Options], Arrays]
 
 def forward(operands: Arrays, options: Options) -> Arrays:
     """The loss and the statistics of each row. Given `loss_grad`, the gradient too."""
-    logits = _capped(operands, options)
-    maximum, log_sum = rows.log_sum_exp(logits, -1)
-    shifted, smoothing = logits - maximum, options.label_smoothing
+    ignored, smoothing = operands["labels"] == options.ignore_index, options.label_smoothing
+    given = _widened(operands["logits"], ignored)
+    # On a CPU, a long row's maximum may skip a NaN.
+    peak = capped(jax.lax.stop_gradient(given).max(-1, initial=-jnp.inf), options)
+    peak = jnp.where(jnp.isnan(given).any(-1), jnp.nan, peak)
+    bad = ~jnp.isfinite(peak) | _out_of_range(operands, options)
+    logits = capped(padding.cleared(given, bad[..., None]), options)
+    maximum, log_sum = (x[..., 0] for x in rows.log_sum_exp(logits, -1))
+    shifted = logits - maximum[..., None]
 
-    # A term of weight 0 is left out, since a logit of -inf would make it NaN.
-    loss = log_sum
+    # A term of weight 0 is left out, since it may be infinite.
+    loss, results = log_sum, {}
     if smoothing < 1:
-        target = jnp.where(_is_target(operands), shifted, 0).sum(-1, keepdims=True)
-        loss -= (1 - smoothing) * target
+        loss -= (1 - smoothing) * jnp.where(_is_target(operands), shifted, 0).sum(-1)
     if smoothing:
-        loss -= smoothing * rows.mean(shifted)
+        exists = ~jnp.isneginf(given)
+        count = results["class_count"] = exists.sum(-1, dtype=logits.dtype)
+        loss -= smoothing * jnp.where(exists, shifted, 0).sum(-1) / jnp.maximum(count, 1)
     if options.z_loss:
-        loss += options.z_loss * jnp.square(maximum + log_sum)
+        loss += z_loss(maximum + log_sum, options)
 
-    results = {
-        "loss": _by_label(loss, operands, options)[..., 0],
-        "maximum": maximum[..., 0],
-        "log_sum": log_sum[..., 0],
+    results |= {
+        "loss": jnp.where(ignored, 0, padding.spoiled(loss, bad)),
+        "maximum": maximum,
+        "log_sum": jnp.where(jnp.isneginf(peak), -jnp.inf, padding.spoiled(log_sum, bad)),
     }
     return results | backward(operands | results, options) if "loss_grad" in operands else results
 
 
 def backward(operands: Arrays, options: Options) -> Arrays:
-    logits, smoothing = _capped(operands, options), options.label_smoothing
-    maximum, log_sum = operands["maximum"][..., None], operands["log_sum"][..., None]
+    log_sum = padding.spoiled(operands["log_sum"], _out_of_range(operands, options))
+    return {"logits_grad": gradient(operands | {"log_sum": log_sum}, _is_target(operands), options)}
+
+
+def gradient(operands: Arrays, is_target: jax.Array, options: Options) -> jax.Array:
+    """At any of each row's logits, given the whole row's statistics."""
+    row = {name: x[..., None] for name, x in operands.items() if name != "logits"}
+    ignored, smoothing = row["labels"] == options.ignore_index, options.label_smoothing
+    bad = ~jnp.isfinite(row["log_sum"])
+    logits, maximum, log_sum = (
+        _widened(x, (ignored | bad)[..., 0])
+        for x in (operands["logits"], row["maximum"], row["log_sum"])
+    )
+    logits, exists = capped(logits, options), ~jnp.isneginf(logits)
+
     grad = jnp.exp(logits - maximum - log_sum)
     if options.z_loss:
         grad *= 1 + 2 * options.z_loss * (maximum + log_sum)
-    grad -= (1 - smoothing) * _is_target(operands).astype(grad.dtype)
-    grad -= jnp.asarray(smoothing, grad.dtype) / logits.shape[-1]
+    grad -= (1 - smoothing) * is_target.astype(grad.dtype)
+    if smoothing:
+        grad -= jnp.where(exists, smoothing / jnp.maximum(row["class_count"], 1), 0)
     if options.softcap is not None:
-        grad *= 1 - jnp.square(logits / options.softcap)
-    loss_grad = _by_label(operands["loss_grad"][..., None], operands, options)
-    return {"logits_grad": grad * loss_grad}
+        grad *= 1 - jnp.square(jnp.where(exists, logits / options.softcap, -1))
+    factor = jnp.where(bad, jnp.nan, 1).astype(grad.dtype)
+    return grad * jnp.where(ignored, 0, padding.product(row["loss_grad"], factor))
 
 
-def _capped(operands: Arrays, options: Options) -> jax.Array:
-    """The wide logits after the softcap, with zeros in ignored rows."""
-    logits = operands["logits"].astype(rows.wide_dtype(operands["logits"]))
-    logits = jnp.where(operands["labels"][..., None] == options.ignore_index, 0, logits)
+def capped(logits: jax.Array, options: Options) -> jax.Array:
     cap = options.softcap
-    return logits if cap is None else cap * jnp.tanh(logits / cap)
+    if cap is None:
+        return logits
+    return jnp.where(jnp.isneginf(logits), -jnp.inf, cap * jnp.tanh(logits / cap))
+
+
+def z_loss(log_total: jax.Array, options: Options) -> jax.Array:
+    # The slope of a plain square overflows in a padded row that is filled with the lowest float.
+    return options.z_loss * padding.product(log_total, log_total)
+
+
+def _widened(x: jax.Array, left_out: jax.Array) -> jax.Array:
+    """In the dtype of sums, with zeros in the rows that are left out."""
+    return jnp.where(left_out[..., None], 0, x.astype(rows.wide_dtype(x)))
 
 
 def _is_target(operands: Arrays) -> jax.Array:
@@ -76,9 +109,7 @@ def _is_target(operands: Arrays) -> jax.Array:
     return classes == operands["labels"][..., None]
 
 
-def _by_label(values: jax.Array, operands: Arrays, options: Options) -> jax.Array:
-    """Gives ignored rows 0, and rows whose label is out of range NaN, derivatives included."""
-    labels = operands["labels"][..., None]
-    ignored = labels == options.ignore_index
-    valid = ignored | ((labels >= 0) & (labels < operands["logits"].shape[-1]))
-    return jnp.where(ignored, 0, values * jnp.where(valid, 1, jnp.nan))
+def _out_of_range(operands: Arrays, options: Options) -> jax.Array:
+    labels = operands["labels"]
+    outside = (labels < 0) | (labels >= operands["logits"].shape[-1])
+    return outside & (labels != options.ignore_index)

@@ -3,19 +3,19 @@
     x [..., D]     labels, loss [...]     weight [..., V, D]     bias [..., V]
 
 The last `token_axes` leading axes are the tokens, on which `weight` and `bias` have size 1. Those
-before them come from `vmap`. Both passes take cross entropy's forward pass as an argument, so on
-a GPU this same code runs around its kernel.
+before them come from `vmap`, and entries that share the weights share the chunks too. Both passes
+take cross entropy's forward pass as an argument, so on a GPU this same code runs around its kernel.
 """
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxkern.reference import cross_entropy, rows
+from jaxkern.reference import cross_entropy, padding, rows
 from jaxkern.reference.cross_entropy import LossPass
 from jaxkern.reference.rows import Arrays
 
@@ -31,6 +31,8 @@ _CHUNK_STEP = 256
 # normal range and leaves a factor of 64 for the z-loss.
 _FLOAT16_COTANGENT = 1024
 
+_SHARED = ("weight", "bias")
+
 
 @dataclasses.dataclass(frozen=True)
 class Options:
@@ -38,80 +40,122 @@ class Options:
     token_axes: int
     chunk_size: int | None
     precision: Any
+    summed: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    """For the backward pass: each gradient, with the axes to sum it over, counted from the end."""
+
+
+class _Layout:
+    """Joins the token axes and the `pooled` mapped axes into one. The latter stay, with size 1."""
+
+    def __init__(self, labels: jax.Array, options: Options, pooled: Collection[int]) -> None:
+        self.shape, self.mapped = labels.shape, labels.ndim - options.token_axes
+        self.pooled = sorted(pooled)
+        self.beside_tokens = range(self.mapped - len(pooled), self.mapped)
+
+    def flatten(self, operands: Arrays) -> tuple[Arrays, Arrays]:
+        """The tokens' arrays with one token axis; the weights with none, in the logits' dtype."""
+        dtype = jnp.promote_types(operands["x"].dtype, operands["weight"].dtype)
+        mapped = [1 if i in self.pooled else self.shape[i] for i in range(self.mapped)]
+        count = math.prod([*(self.shape[i] for i in self.pooled), *self.shape[self.mapped :]])
+        tokens, shared = {}, {}
+        for name, x in operands.items():
+            own = x.shape[len(self.shape) :]
+            if name in _SHARED:
+                shared[name] = x.reshape(x.shape[: self.mapped] + own).astype(dtype)
+            else:
+                x = jnp.moveaxis(x, self.pooled, self.beside_tokens)
+                tokens[name] = x.reshape(*mapped, count, *own)
+        return tokens, shared
+
+    def restore_tokens(self, x: jax.Array) -> jax.Array:
+        order = sorted(range(self.mapped), key=lambda i: i in self.pooled)
+        leading = (*(self.shape[i] for i in order), *self.shape[self.mapped :])
+        x = x.reshape(leading + x.shape[self.mapped + 1 :])
+        return jnp.moveaxis(x, self.beside_tokens, self.pooled)
+
+    def restore_shared(self, x: jax.Array) -> jax.Array:
+        return jnp.expand_dims(x, range(self.mapped, len(self.shape)))
 
 
 def forward(operands: Arrays, options: Options, loss_pass: LossPass) -> Arrays:
-    tokens, shared = _flatten(operands, options)
+    mapped = range(operands["labels"].ndim - options.token_axes)
+    shapes = [operands[name].shape for name in _SHARED if name in operands]
+    pooled = [axis for axis in mapped if all(shape[axis] == 1 for shape in shapes)]
+    layout = _Layout(operands["labels"], options, pooled)
+    tokens, shared = layout.flatten(operands)
 
     # Differentiating this function must not keep the logits either.
     @jax.checkpoint
     def step(chunk: Arrays) -> tuple[Arrays, Arrays]:
-        logits = _logits(_clear_ignored(chunk, options), shared, options)
-        results = loss_pass({"logits": logits, "labels": chunk["labels"]}, options.loss)
+        x, labels = _finite_tokens(chunk, options)
+        results = loss_pass({"logits": _logits(x, shared, options), "labels": labels}, options.loss)
         return {"loss": results["loss"]}, {}
 
     results, _ = _over_chunks(step, tokens, options.chunk_size, _USUAL_CHUNK)
-    return {"loss": results["loss"].reshape(operands["labels"].shape)}
+    return {"loss": layout.restore_tokens(results["loss"])}
 
 
 def backward(operands: Arrays, options: Options, loss_pass: LossPass) -> Arrays:
     """The gradients, summed over the tokens, and the loss, which comes with them for free."""
-    tokens, shared = _flatten(operands, options)
+    summed = _summed_mapped_axes(operands, options)
+    layout = _Layout(operands["labels"], options, set.intersection(*summed.values()))
+    tokens, shared = layout.flatten(operands)
     # XLA would otherwise keep the forward pass's last chunk of logits until this pass.
     tokens["x"] = jax.lax.optimization_barrier(tokens["x"])
-    weight = shared["weight"]
+    weight, token_axis = shared["weight"], layout.mapped
     wide = rows.wide_dtype(weight)
-    unit: jax.Array | int = 1
+    unit = None
     if weight.dtype == jnp.float16:
-        unit = _float16_unit(tokens, options)
+        unit = _float16_unit(tokens, options, (*set.union(*summed.values()), token_axis))
         tokens["loss_grad"] /= unit
+    settings = {"precision": options.precision, "preferred_element_type": wide}
 
-    def product(spec: str, left: jax.Array, right: jax.Array) -> jax.Array:
-        return jnp.einsum(
-            spec, left, right, precision=options.precision, preferred_element_type=wide
-        )
+    def weight_grad(logits_grad: jax.Array, x: jax.Array) -> jax.Array:
+        # Pooled axes have size 1, and contracting them would only complicate the product.
+        axes = sorted(summed["weight"].difference(layout.pooled))
+        kept = [axis for axis in range(token_axis) if axis not in axes]
+        dimensions = (([*axes, token_axis],) * 2, (kept, kept))
+        return jnp.expand_dims(jax.lax.dot_general(logits_grad, x, dimensions, **settings), axes)
 
     def step(chunk: Arrays) -> tuple[Arrays, Arrays]:
-        x = _clear_ignored(chunk, options)
-        given = {name: chunk[name] for name in ("labels", "loss_grad")}
+        x, labels = _finite_tokens(chunk, options)
+        given = {"labels": labels, "loss_grad": chunk["loss_grad"]}
         results = loss_pass({"logits": _logits(x, shared, options)} | given, options.loss)
         logits_grad = results["logits_grad"].astype(weight.dtype)
-        sums = {"weight_grad": product("...nv,...nd->...vd", logits_grad, x.astype(weight.dtype))}
+        sums = {"weight_grad": weight_grad(logits_grad, x.astype(weight.dtype))}
         if "bias" in shared:
-            sums["bias_grad"] = logits_grad.sum(-2, dtype=wide)
-        x_grad = product("...nv,...vd->...nd", logits_grad, weight)
+            each = logits_grad.sum(token_axis, dtype=wide)
+            sums["bias_grad"] = each.sum(tuple(summed["bias"]), keepdims=True)
+        x_grad = jnp.einsum("...nv,...vd->...nd", logits_grad, weight, **settings)
         return {"loss": results["loss"], "x_grad": x_grad}, sums
 
+    def rescaled(grad: jax.Array) -> jax.Array:
+        return grad if unit is None else grad * jnp.expand_dims(unit, range(unit.ndim, grad.ndim))
+
     per_token, sums = _over_chunks(step, tokens, options.chunk_size, _largest_chunk(weight))
-    mapped = tokens["labels"].ndim - 1
-    grads = {"x_grad": per_token["x_grad"].reshape(operands["x"].shape)} | {
-        name: x.reshape(*x.shape[:mapped], *(1,) * options.token_axes, *x.shape[mapped:])
-        for name, x in sums.items()
+    return {
+        "loss": layout.restore_tokens(per_token["loss"]),
+        "x_grad": layout.restore_tokens(rescaled(per_token["x_grad"])),
+    } | {name: layout.restore_shared(rescaled(x)) for name, x in sums.items()}
+
+
+def _summed_mapped_axes(operands: Arrays, options: Options) -> dict[str, set[int]]:
+    """For the weight and the bias, the mapped axes that their gradients are summed over."""
+    mapped, summed = range(operands["labels"].ndim - options.token_axes), dict(options.summed)
+    return {
+        name: {axis for axis in mapped if axis - x.ndim in summed[f"{name}_grad"]}
+        for name, x in operands.items()
+        if name in _SHARED
     }
-    if isinstance(unit, jax.Array):
-        for name, grad in grads.items():
-            grads[name] = grad * unit.reshape(unit.shape[:mapped] + (1,) * (grad.ndim - mapped))
-    return grads | {"loss": per_token["loss"].reshape(operands["labels"].shape)}
 
 
-def _flatten(operands: Arrays, options: Options) -> tuple[Arrays, Arrays]:
-    """The tokens' arrays with one token axis, and the weights with none, in the logits' dtype."""
-    end = operands["labels"].ndim
-    start = end - options.token_axes
-    dtype = jnp.promote_types(operands["x"].dtype, operands["weight"].dtype)
-    tokens, shared = {}, {}
-    for name, x in operands.items():
-        if name in ("weight", "bias"):
-            shared[name] = x.reshape(x.shape[:start] + x.shape[end:]).astype(dtype)
-        else:
-            count = math.prod(x.shape[start:end])
-            tokens[name] = x.reshape(*x.shape[:start], count, *x.shape[end:])
-    return tokens, shared
-
-
-def _clear_ignored(chunk: Arrays, options: Options) -> jax.Array:
-    """`x` with zeros for ignored tokens, where a NaN would reach the weight's gradient."""
-    return jnp.where(chunk["labels"][..., None] == options.loss.ignore_index, 0, chunk["x"])
+def _finite_tokens(chunk: Arrays, options: Options) -> tuple[jax.Array, jax.Array]:
+    """`x` and the labels. A NaN in `x` would reach the weight's gradient even from padding, so
+    such a token gets zeros, and a label out of range that keeps its loss NaN."""
+    ignore_index = options.loss.ignore_index
+    ignored, bad = chunk["labels"] == ignore_index, ~jnp.isfinite(chunk["x"]).all(-1)
+    x = jnp.where(ignored[..., None], 0, padding.cleared(chunk["x"], bad[..., None]))
+    return x, jnp.where(bad & ~ignored, -2 if ignore_index == -1 else -1, chunk["labels"])
 
 
 def _logits(x: jax.Array, shared: Arrays, options: Options) -> jax.Array:
@@ -121,11 +165,11 @@ def _logits(x: jax.Array, shared: Arrays, options: Options) -> jax.Array:
     return logits + shared["bias"][..., None, :] if "bias" in shared else logits
 
 
-def _float16_unit(tokens: Arrays, options: Options) -> jax.Array:
+def _float16_unit(tokens: Arrays, options: Options, axes: tuple[int, ...]) -> jax.Array:
     """The unit in which to measure cotangents so that the logits' gradient does not underflow."""
     size = abs(jax.lax.stop_gradient(tokens["loss_grad"]))
     counts = jnp.isfinite(size) & (tokens["labels"] != options.loss.ignore_index)
-    unit = jnp.where(counts, size, 0).max(-1, keepdims=True, initial=0) / _FLOAT16_COTANGENT
+    unit = jnp.where(counts, size, 0).max(axes, keepdims=True, initial=0) / _FLOAT16_COTANGENT
     return jnp.where(unit >= jnp.finfo(unit.dtype).tiny, unit, 1)
 
 

@@ -1,10 +1,10 @@
 """Cross entropy on one device's piece of the classes, which exchanges a few numbers for each row.
 
-    logits [..., V / devices]     labels, loss, maximum, log_sum [...]
+    logits [..., V / devices]     labels, loss, maximum, log_sum, class_count [...]
 
-The labels count over all classes, and `maximum` and `log_sum` are those of whole rows. `loss` is
-this device's share of a sum over the devices. The passes over the piece are arguments, so on a GPU
-this same code runs around the kernels.
+The labels count over all classes, and the statistics are those of whole rows. `loss` is this
+device's share of a sum over the devices. The passes over the piece are arguments, so on a GPU this
+same code runs around the kernels.
 """
 
 import dataclasses
@@ -12,21 +12,12 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from jaxkern.reference import cross_entropy, rows
+from jaxkern.reference import cross_entropy, padding, rows
 from jaxkern.reference.cross_entropy import LossPass, Options
 from jaxkern.reference.rows import Arrays
 
 # No column has this number, whereas the caller's `ignore_index` may be one.
 _IGNORED = -1
-
-
-@jax.custom_jvp
-def _cleared(x: jax.Array, where: jax.Array) -> jax.Array:
-    """Zeros in place of the NaN of `-inf - -inf`, whose derivative is right and stays."""
-    return jnp.where(where, 0, x)
-
-
-_cleared.defjvp(lambda primals, tangents: (_cleared(*primals), tangents[0]))
 
 
 class _Piece:
@@ -39,20 +30,14 @@ class _Piece:
         owner, self.column = jnp.divmod(labels, jnp.int32(self.logits.shape[-1]))
         self.owns_label = owner == self.device
         self.ignored = labels == options.ignore_index
-        self.valid = self.ignored | ((owner >= 0) & (owner < self.devices))
+        self.out_of_range = ~self.ignored & ((owner < 0) | (owner >= self.devices))
 
         picked = jnp.take_along_axis(self.logits, self.column[..., None], -1, mode="clip")[..., 0]
-        picked = jnp.where(self.ignored, 0, picked.astype(rows.wide_dtype(picked)))
-        cap = options.softcap
-        self.picked = picked if cap is None else cap * jnp.tanh(picked / cap)
+        self.picked = jnp.where(self.ignored, 0, picked.astype(rows.wide_dtype(picked)))
 
     @property
     def operands(self) -> Arrays:
         return {"logits": self.logits, "labels": jnp.where(self.ignored, _IGNORED, self.column)}
-
-    def by_label(self, values: jax.Array) -> jax.Array:
-        """Gives ignored rows 0, and rows whose label is out of range NaN."""
-        return jnp.where(self.ignored, 0, values * jnp.where(self.valid, 1, jnp.nan))
 
     def with_column(self, array: jax.Array, values: jax.Array) -> jax.Array:
         """Overwrites one element of each row, which XLA does in place."""
@@ -78,46 +63,48 @@ class Passes:
         own = self.piece_forward(piece.operands, own_options)
 
         # A piece may be all -inf, as the padding of a vocabulary is.
-        hidden = jnp.isneginf(own["log_sum"])
-        own_maximum = jnp.where(hidden, -jnp.inf, jax.lax.stop_gradient(own["maximum"]))
-        maximum = jax.lax.pmax(own_maximum, self.mesh_axes)
-        maximum = jnp.where(jnp.isneginf(maximum), 0, maximum)
-        shift = own_maximum - maximum
-        log_sum = jnp.log(jax.lax.psum(jnp.exp(own["log_sum"] + shift), self.mesh_axes))
+        empty = jnp.isneginf(own["log_sum"])
+        own_maximum = jnp.where(empty, -jnp.inf, jax.lax.stop_gradient(own["maximum"]))
+        # A piece tells the others of a bad row through the maximum.
+        own_bad = jnp.isnan(own["log_sum"]) | piece.out_of_range
+        maximum = jax.lax.pmax(jnp.where(own_bad, jnp.inf, own_maximum), self.mesh_axes)
+        bad = ~jnp.isfinite(maximum)
+        maximum = jnp.where(bad, 0, maximum)
+        shift = jnp.where(bad, 0, own_maximum - maximum)
+        own_sum = jnp.exp(padding.cleared(own["log_sum"], bad) + shift)
+        log_sum = jnp.log(jax.lax.psum(own_sum, self.mesh_axes))
 
-        # A term of weight 0 is left out, since a logit of -inf would make it NaN.
-        common = log_sum
+        # A term of weight 0 is left out, since it may be infinite.
+        common, results = log_sum, {}
         if options.z_loss:
-            common += options.z_loss * jnp.square(maximum + log_sum)
+            common += cross_entropy.z_loss(maximum + log_sum, options)
         loss = jnp.where(piece.device == 0, common, 0)
         if smoothing < 1:
-            loss += (1 - smoothing) * jnp.where(piece.owns_label, maximum - piece.picked, 0)
+            picked = cross_entropy.capped(padding.cleared(piece.picked, bad), options)
+            loss += (1 - smoothing) * jnp.where(piece.owns_label, maximum - picked, 0)
         if smoothing:
-            mean = _cleared(own["log_sum"] - own["loss"], hidden) + shift
-            loss -= smoothing / piece.devices * mean
+            count = results["class_count"] = jax.lax.psum(own["class_count"], self.mesh_axes)
+            mean = padding.cleared(own["log_sum"] - own["loss"], bad) + shift
+            share = own["class_count"] / jnp.maximum(count, 1)
+            loss -= smoothing * share * jnp.where(empty, 0, mean)
 
-        results = {"loss": piece.by_label(loss), "maximum": maximum, "log_sum": log_sum}
+        results |= {
+            "loss": jnp.where(piece.ignored, 0, padding.spoiled(loss, bad)),
+            "maximum": maximum,
+            "log_sum": padding.spoiled(log_sum, bad),
+        }
         if "loss_grad" in operands:
             results |= self.backward(operands | results, options)
         return results
 
     def backward(self, operands: Arrays, options: Options) -> Arrays:
         """Exchanges nothing. `loss_grad` must be the same on each device."""
-        piece, smoothing = _Piece(operands, options, self.mesh_axes), options.label_smoothing
-        maximum, log_sum = operands["maximum"], operands["log_sum"]
-        loss_grad = piece.by_label(operands["loss_grad"])
-        # With the piece's part of the smoothing, all is right but the label's column.
-        own_smoothing = smoothing / piece.devices
-        own = self.piece_backward(
-            piece.operands | {"maximum": maximum, "log_sum": log_sum, "loss_grad": loss_grad},
-            Options(_IGNORED, own_smoothing, options.z_loss, options.softcap),
+        piece = _Piece(operands, options, self.mesh_axes)
+        operands = {name: x for name, x in operands.items() if name != "loss"}
+        # Given the whole row's statistics, all is right but the label's column.
+        own_options = dataclasses.replace(options, ignore_index=_IGNORED)
+        own = self.piece_backward(operands | piece.operands, own_options)
+        column = cross_entropy.gradient(
+            operands | {"logits": piece.picked[..., None]}, piece.owns_label[..., None], options
         )
-
-        grad = jnp.exp(jnp.where(piece.ignored, 0, piece.picked - maximum - log_sum))
-        if options.z_loss:
-            grad *= 1 + 2 * options.z_loss * jnp.where(piece.ignored, 0, maximum + log_sum)
-        grad -= (1 - smoothing) * piece.owns_label.astype(grad.dtype)
-        grad -= jnp.asarray(own_smoothing, grad.dtype) / piece.logits.shape[-1]
-        if options.softcap is not None:
-            grad *= 1 - jnp.square(piece.picked / options.softcap)
-        return {"logits_grad": piece.with_column(own["logits_grad"], grad * loss_grad)}
+        return {"logits_grad": piece.with_column(own["logits_grad"], column)}
