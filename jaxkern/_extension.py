@@ -1,12 +1,13 @@
 """Loads the compiled kernels, registers them with XLA, and says whether they can run here."""
 
+import functools
 import importlib
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 
-from jaxkern import _plugins
+from jaxkern import _jax_internals, _plugins
 
 _MODULE = "jaxkern._kernels"
 _OLDEST_CAPABILITY = 8.0
@@ -34,13 +35,27 @@ def _load() -> tuple[Any, str | None]:
     # A plugin older than the handlers' headers may fail to start at all once it has them.
     if cause := _plugins.why_outdated():
         return None, cause
-    # JAX holds these until its CUDA plugin loads, so no back end starts here.
-    for name, handler in module.handlers().items():
-        jax.ffi.register_ffi_target(name, handler, platform="CUDA")
     return module, None
 
 
 kernels, load_failure = _load()
+_handlers = {} if kernels is None else kernels.handlers()
+
+
+@functools.cache
+def _register() -> str | None:
+    """Hands the handlers to JAX's CUDA plugin, and says why if it refuses them."""
+    try:
+        for name, handler in _handlers.items():
+            jax.ffi.register_ffi_target(name, handler, platform="CUDA")
+    except (RuntimeError, SystemError):  # The second where the plugin cannot translate its error.
+        return _plugins.why_refused()
+    return None
+
+
+# Any earlier, JAX would hold the handlers for the plugin to register while it starts, and a refusal
+# there would keep it from registering its own.
+_jax_internals.after_plugins_load(_register)
 
 
 def local_gpus() -> Sequence[Any]:
@@ -58,10 +73,14 @@ def format_cuda_version(version: int) -> str:
 def obstacle(gpus: Sequence[Any]) -> str | None:
     """Why the kernels cannot run on these GPUs, with the fix, or None.
 
-    With no GPU given, the program is bound for another machine, which is taken to be fit.
+    With no GPU given, or none of this process's, the program is bound for another machine, whose
+    driver is taken to be fit.
     """
     if kernels is None:
         return load_failure
+    local = local_gpus()  # This loads the plugins.
+    if refusal := _register():
+        return refusal
     for gpu in gpus:
         if float(gpu.compute_capability) < _OLDEST_CAPABILITY:
             return (
@@ -69,7 +88,7 @@ def obstacle(gpus: Sequence[Any]) -> str | None:
                 f"{gpu.device_kind} has {gpu.compute_capability}. Use an Ampere GPU such as the "
                 "A100, or a later one"
             )
-    return _old_driver(gpus) if gpus else None
+    return _old_driver(gpus) if any(gpu in local for gpu in gpus) else None
 
 
 def local_obstacles() -> list[str]:
@@ -80,7 +99,7 @@ def local_obstacles() -> list[str]:
         causes = [load_failure, _plugins.why_no_gpu(0)]
     else:
         driver = kernels.driver_version()
-        causes = [_plugins.why_no_gpu(driver), _old_driver(gpus) if driver else None]
+        causes = [_register(), _plugins.why_no_gpu(driver), _old_driver(gpus) if driver else None]
     return [cause for cause in causes if cause]
 
 

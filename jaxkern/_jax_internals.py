@@ -11,17 +11,23 @@ from jax.sharding import Mesh, PartitionSpec
 from jaxkern._jax_version import NEWEST_TESTED
 
 try:
-    from jax._src.core import auto_insert_reshard, get_axis_env
+    from jax._src.core import add_explicit_mesh_axis_names, auto_insert_reshard, get_axis_env
     from jax._src.dispatch import apply_primitive as apply_primitive
     from jax._src.dispatch import prim_requires_devices_during_lowering
     from jax._src.interpreters.partial_eval import dce_rules
     from jax._src.lax.lax import canonicalize_precision as canonicalize_precision
     from jax._src.sharding_impls import ShardingContext, parse_flatten_op_sharding
+    from jax._src.xla_bridge import register_plugin_callbacks
 except ImportError as error:
     raise ImportError(
         f"This jaxkern does not work with jax {jax.__version__} ({error}). Upgrade jaxkern, or go "
         f'back to the newest jax that it was tested with: pip install "jax=={NEWEST_TESTED}"'
     ) from None
+
+
+def after_plugins_load(callback: Callable[[], object]) -> None:
+    """Calls back once for each of JAX's plugins: now, or when they load, before any back end."""
+    register_plugin_callbacks(lambda c_api: callback())
 
 
 def match_varying_axes(arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
@@ -32,6 +38,17 @@ def match_varying_axes(arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
 def vmapped_mesh_axes() -> frozenset[str]:
     """The Explicit mesh axes that split the axis of an enclosing `vmap`."""
     return frozenset(get_axis_env().explicit_mesh_axis_names)
+
+
+def under_current_vmaps(rule: Callable[..., Any]) -> Callable[..., Any]:
+    """For a rule that JAX traces later, when it has forgotten the `vmapped_mesh_axes`."""
+    axes = tuple(vmapped_mesh_axes())
+
+    def restored(*arguments: Any) -> Any:
+        with add_explicit_mesh_axis_names(axes):
+            return rule(*arguments)
+
+    return restored
 
 
 def require_devices_during_lowering(primitive: Primitive) -> None:
@@ -46,8 +63,14 @@ def define_dead_code_rule(primitive: Primitive, rule: Callable[[list[bool], Any]
 
 
 def lowering_devices(ctx: mlir.LoweringRuleContext) -> Sequence[Any]:
-    """The devices that a program is lowered for. Empty inside `shard_map`, which hides them."""
-    return getattr(ctx.module_context.axis_context, "device_assignment", None) or ()
+    """The devices that a program is lowered for, or none for an export.
+
+    `shard_map` hides them, so inside it these are all of the back end's, or of the topology's.
+    """
+    context = ctx.module_context
+    if devices := getattr(context.axis_context, "device_assignment", None):
+        return devices
+    return context.backend.devices() if context.backend else ()
 
 
 def is_first_in_program(ctx: mlir.LoweringRuleContext, event: Hashable) -> bool:

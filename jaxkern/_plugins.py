@@ -1,9 +1,9 @@
-"""JAX's CUDA plugins: which are installed, and why they give JAX no GPU."""
+"""JAX's CUDA plugins: which are installed, and why they take no kernels or give JAX no GPU."""
 
 import importlib.metadata
 import shutil
 
-from jaxkern._jax_version import OLDEST, release
+from jaxkern._jax_version import NEWEST_TESTED, OLDEST, release
 
 _CUDA_MAJORS = (12, 13)
 
@@ -28,6 +28,16 @@ def why_outdated() -> str | None:
                 f'is {version}. Upgrade it with: pip install "jax[cuda{major}]"'
             )
     return None
+
+
+def why_refused() -> str:
+    """XLA promises to support a version of its foreign function interface for only 12 months."""
+    major = max(installed(), default=_CUDA_MAJORS[-1])
+    return (
+        "JAX's CUDA plugin refused the kernels: it does not support the version of XLA's FFI that "
+        "they were built for. Upgrade jaxkern, or go back to a jax that it was tested with: "
+        f'pip install "jax[cuda{major}]<={NEWEST_TESTED}"'
+    )
 
 
 def why_no_gpu(driver: int) -> str:

@@ -1,6 +1,7 @@
 """What a user is told when the driver, the GPU, JAX's plugin or jax itself does not fit."""
 
 import importlib.metadata
+import os
 import runpy
 import shutil
 import subprocess
@@ -34,6 +35,16 @@ def install_plugins(monkeypatch, plugins):
         return plugins[name]
 
     monkeypatch.setattr(importlib.metadata, "version", version)
+
+
+def python(code, folder):
+    """Without that variable, the plugin does not load on a machine that has no driver."""
+    environment = os.environ | {"JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1"}
+    done = subprocess.run(
+        [sys.executable, "-c", code], cwd=folder, env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done
 
 
 @pytest.fixture
@@ -143,6 +154,88 @@ def test_the_kernels_are_not_registered(machine, monkeypatch, error, plugin, exp
     with pytest.warns(jk.FallbackWarning) as warned:
         assert custom_calls(lower(jk.softmax, jnp.ones(8))) == []
     assert [expected in str(x.message) for x in warned] == [True]
+
+
+def test_a_plugin_that_refuses_the_handlers(machine, monkeypatch):
+    def refuse(name, handler, platform):
+        raise jax.errors.JaxRuntimeError("the handler's API version (0.3) is incompatible.")
+
+    machine("9.0", 13000)
+    monkeypatch.setattr(jax.ffi, "register_ffi_target", refuse)
+    monkeypatch.setattr(_extension, "_handlers", {"jaxkern_softmax_forward": None})
+    monkeypatch.setattr(_extension, "_register", _extension._register.__wrapped__)
+    expected = "version of XLA's FFI that they were built for. Upgrade jaxkern"
+    assert report().count("\n- ") == 1
+    assert expected in report()
+    with pytest.warns(jk.FallbackWarning) as warned:
+        assert custom_calls(lower(jax.grad(lambda x: jk.rms_norm(x)[0]), jnp.ones(8))) == []
+    assert [expected in str(x.message) for x in warned] == [True]
+
+
+# A handler that answers XLA's question for its metadata with the FFI version 0.MINOR.
+OLD_HANDLER = """
+import ctypes, sys, types, warnings
+import jax
+
+@ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.POINTER(ctypes.c_void_p))
+def handler(frame):
+    extension = ctypes.cast(frame[1], ctypes.POINTER(ctypes.c_void_p))
+    version = ctypes.cast(extension[3], ctypes.POINTER(ctypes.c_int))
+    version[6], version[7] = 0, MINOR
+
+sys.modules["jaxkern._kernels"] = types.SimpleNamespace(
+    handlers=lambda: {"jaxkern_softmax_forward": jax.ffi.pycapsule(handler)},
+    driver_version=lambda: 13000,
+    cuda_version=13000,
+    row_workspace=lambda rows, width: 0,
+)
+import jaxkern as jk
+
+x = jax.numpy.ones(4)
+with warnings.catch_warnings(record=True) as warned:
+    jax.jit(jk.softmax).trace(x).lower(lowering_platforms=("cuda",))
+print(*(x.message for x in warned), jk.softmax(x, implementation=None if warned else "xla"))
+"""
+
+
+@pytest.mark.skipif(not _plugins.installed(), reason="needs JAX's CUDA plugin")
+@pytest.mark.parametrize(("minor", "is_dropped"), [(0, True), (3, False)])
+def test_the_real_plugin_starts_beside_old_handlers(tmp_path, minor, is_dropped):
+    done = python(OLD_HANDLER.replace("MINOR", str(minor)), tmp_path)
+    assert done.stdout.count("refused the kernels") == is_dropped
+    assert "[0.25 0.25 0.25 0.25]" in done.stdout
+    assert "Jax plugin configuration error" not in done.stderr
+
+
+@pytest.mark.parametrize(("local", "driver"), [(None, 0), (None, 12020), ("7.5", 12020)])
+def test_the_gpus_of_a_topology_do_not_run_on_this_driver(machine, monkeypatch, local, driver):
+    machine(local, driver)
+    h100 = types.SimpleNamespace(platform="gpu", compute_capability="9.0", device_kind="H100")
+    monkeypatch.setattr(_jax_internals, "lowering_devices", lambda ctx: [h100])
+    assert custom_calls(lower(jk.softmax, jnp.ones(8))) == ["jaxkern_softmax_forward"]
+    h100.compute_capability = "7.0"
+    with pytest.warns(jk.FallbackWarning, match="H100 has 7.0"):
+        lower(jk.softmax, jnp.ones(8))
+
+
+TOPOLOGY = """
+import jax, jaxkern as jk
+from jax.experimental import topologies
+
+config = 'gpu_device_info { cuda_compute_capability { major: 9 } } platform_name: "CUDA"'
+devices = topologies.get_topology_desc("", "cuda", target_config=config, topology="1x1x1").devices
+mesh, spec = jax.sharding.Mesh(devices, "data"), jax.P("data")
+x = jax.ShapeDtypeStruct((2, 8), "float32", sharding=jax.NamedSharding(mesh, spec))
+for f in jk.softmax, jax.shard_map(jk.softmax, mesh=mesh, in_specs=spec, out_specs=spec):
+    print("jaxkern_softmax_forward" in jax.jit(f).lower(x).as_text())
+"""
+
+
+@pytest.mark.skipif(
+    not (_plugins.installed() and _extension.kernels), reason="needs the plugin and the kernels"
+)
+def test_a_real_topology_gets_the_kernel(tmp_path):
+    assert python(TOPOLOGY, tmp_path).stdout.split() == ["True", "True"]
 
 
 @pytest.mark.parametrize("package", [jax, jaxlib.version], ids=["jax", "jaxlib"])
