@@ -105,7 +105,9 @@ def append_kv(
     keys = operands["key_cache"]
     shape = (*rows["key"].shape[:-2], *keys.shape[-2:])
     for name, array in rows.items():
-        arguments.require_shape(name, array, shape, f"[..., T, K, D] for caches of {keys.shape}")
+        fix = "Give key and value the same tokens, and allocate the caches with their K and D"
+        meaning = f"[..., T, K, D] for caches of {keys.shape}"
+        arguments.require_shape(name, array, shape, meaning, fix)
         arguments.require_dtype(name, array, "key_cache", keys)
     operands |= rows
     operands |= cache_arguments.per_sequence(

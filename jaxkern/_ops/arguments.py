@@ -1,5 +1,6 @@
 """Checks that operations share. Each error gives the rule, the value received and the fix."""
 
+import collections
 import math
 import numbers
 from typing import Any
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkern import _jax_internals
+from jaxkern._mechanism import default
 from jaxkern._mechanism.declaration import Implementation
 
 INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
@@ -17,12 +19,8 @@ _FLOATS = (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)
 
 
 def implementation(value: Any) -> Implementation:
-    if value is None or (isinstance(value, str) and value in ("cuda", "xla")):
-        return value  # type: ignore[return-value]
-    raise ValueError(
-        f'implementation must be None, "cuda" or "xla", but got {value!r}. '
-        "Pass None to run the kernel wherever it can run."
-    )
+    """The value or, for None, that of an enclosing `default_implementation`."""
+    return default.resolved(value)
 
 
 def _describe(value: Any) -> str:
@@ -210,12 +208,35 @@ def with_batch_axes(value: jax.Array, count: int) -> jax.Array:
     return value.reshape((1,) * count + value.shape)
 
 
-def require_shape(name: str, value: Any, shape: tuple[int, ...], meaning: str) -> None:
+def require_shape(
+    name: str, value: Any, shape: tuple[int, ...], meaning: str, fix: str | None = None
+) -> None:
+    """`fix` is the advice where the value's own numbers cannot fill the shape."""
     if value.shape != shape:
         raise ValueError(
             f"{name} must have the shape {shape}, {meaning}, but got {value.shape}. "
-            "Reshape or broadcast it."
+            f"{shape_fix(name, value.shape, shape, fix)}."
         )
+
+
+def shape_fix(
+    name: str, given: tuple[int, ...], shape: tuple[int, ...], otherwise: str | None = None
+) -> str:
+    """Names a reshape, a transpose or a broadcast only where it gives the shape."""
+    own, wanted = ([size for size in sizes if size != 1] for sizes in (given, shape))
+    is_flat = min(len(own), len(wanted)) == 1 and math.prod(own) == math.prod(wanted)
+    if own == wanted or is_flat:
+        return f"Pass {name}.reshape({shape})"
+    if collections.Counter(given) == collections.Counter(shape):
+        return "Transpose it into that order"
+    if _broadcasts(given, shape):
+        return f"To repeat it, pass jnp.broadcast_to({name}, {shape})"
+    return otherwise or "Pass the array that belongs to the others, or pad or slice it as they were"
+
+
+def _broadcasts(given: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+    pairs = zip(reversed(given), reversed(shape), strict=False)
+    return len(given) <= len(shape) and all(size in (1, full) for size, full in pairs)
 
 
 def require_dtype(name: str, array: jax.Array, other_name: str, other: jax.Array) -> None:
@@ -228,8 +249,7 @@ def require_dtype(name: str, array: jax.Array, other_name: str, other: jax.Array
 
 def broadcastable(name: str, value: jax.Array, shape: tuple[int, ...], axes: str) -> jax.Array:
     """The array with leading axes of size 1 up to the rank of `shape`, and never expanded."""
-    pairs = zip(reversed(value.shape), reversed(shape), strict=False)
-    if value.ndim > len(shape) or any(size not in (1, full) for size, full in pairs):
+    if not _broadcasts(value.shape, shape):
         raise ValueError(
             f"{name} must broadcast to {axes} = {shape}, but got the shape {value.shape}. "
             "Give it size 1 on each axis that it does not depend on."

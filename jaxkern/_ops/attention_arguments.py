@@ -71,7 +71,8 @@ def scale(value: Any, like: Any) -> float | jax.Array:
     if arguments.is_python_number(value):
         return arguments.number("scale", value)
     value = arguments.reals("scale", value)
-    arguments.require_shape("scale", value, (), "one number for all scores")
+    fix = "For a scale that varies, multiply the queries or the scores by it and pass scale=1"
+    arguments.require_shape("scale", value, (), "one number for all scores", fix)
     return value.astype(wide_dtype(like)).reshape((1,) * (like.ndim - 3))
 
 
@@ -98,44 +99,61 @@ def query_offset(value: Any, batch: Shape) -> int | jax.Array:
         return min(max(int(value), arguments.INT32_MIN), arguments.INT32_MAX)
     value = arguments.saturated_int32("query_offset", value)
     if value.ndim:
-        arguments.require_shape("query_offset", value, batch, "one per batch entry, or be a scalar")
+        meaning = "one per batch entry, or be a scalar"
+        fix = "Pass the position of each entry's first query alone"
+        arguments.require_shape("query_offset", value, batch, meaning, fix)
         return value
     return value.reshape((1,) * len(batch))
 
 
 def lengths(name: str, value: Any, batch: Shape) -> jax.Array:
     value = _unbatched(arguments.saturated_int32(name, value), len(batch), 0)
-    arguments.require_shape(name, value, batch, "one length per batch entry")
+    fix = "Pass each entry's number of real tokens, which is mask.sum(-1) for a padding mask"
+    arguments.require_shape(name, value, batch, "one length per batch entry", fix)
     return value
 
 
 def per_head(name: str, value: Any, batch: Shape, heads: int) -> jax.Array:
     value = arguments.reals(name, value)
-    arguments.require_shape(name, value, (heads,), "one number per query head")
+    fix = "Map over a batch of them with jax.vmap"
+    if value.ndim == 1:
+        fix = "Use jnp.repeat on numbers per key head; inside shard_map, split them like the heads"
+    arguments.require_shape(name, value, (heads,), "one number per query head", fix)
     return arguments.with_batch_axes(value, len(batch))
 
 
-def segments(value: Any, batch: Shape, queries: int, keys: int) -> Arrays:
-    is_pair = isinstance(value, tuple) or (
-        isinstance(value, list) and len(value) == 2 and np.ndim(value[0]) > len(batch)
+def _is_pair(value: Any, batch_rank: int) -> bool:
+    return isinstance(value, tuple) or (
+        isinstance(value, list) and len(value) == 2 and np.ndim(value[0]) > batch_rank
     )
+
+
+def segment_pair(value: Any, batch_rank: int) -> list[Any]:
+    """The ids of the queries and of the keys."""
+    is_pair = _is_pair(value, batch_rank)
     if is_pair and len(value) != 2:
         raise ValueError(
             f"segment_ids must be an array or a pair of arrays, but got a tuple of {len(value)}. "
             "Pass (query_ids, key_ids)."
         )
-    if not is_pair and queries != keys:
+    ids = [arguments.integers("segment_ids", x) for x in (value if is_pair else (value, value))]
+    if all(isinstance(x, np.ndarray) for x in ids):
+        # Renumbering keeps 64-bit ids apart, which JAX would cut to 32 bits.
+        known = np.union1d(*ids)
+        ids = [np.asarray(np.searchsorted(known, x), np.int32) for x in ids]
+    return ids
+
+
+def segments(value: Any, batch: Shape, queries: int, keys: int) -> Arrays:
+    if queries != keys and not _is_pair(value, len(batch)):
         raise ValueError(
             f"A single segment_ids array needs as many queries as keys, but got {queries} and "
             f"{keys}. Pass a pair, (query_ids, key_ids)."
         )
-    ids = [arguments.integers("segment_ids", x) for x in (value if is_pair else (value, value))]
-    arguments.require_shape("segment_ids", ids[0], (*batch, queries), "one id per query")
-    arguments.require_shape("segment_ids", ids[1], (*batch, keys), "one id per key")
-    if all(isinstance(x, np.ndarray) for x in ids):
-        # Renumbering keeps 64-bit ids apart, which JAX would cut to 32 bits.
-        known = np.union1d(*ids)
-        ids = [np.searchsorted(known, x).astype(np.int32) for x in ids]
+    ids = segment_pair(value, len(batch))
+    fix = "Pad or slice the ids as you do the tokens, and put the queries' first in a pair"
+    arguments.require_shape("segment_ids", ids[0], (*batch, queries), "one id per query", fix)
+    arguments.require_shape("segment_ids", ids[1], (*batch, keys), "one id per key", fix)
     dtype = jnp.int32 if all(x.dtype.itemsize <= 4 for x in ids) else jnp.result_type(int)
     for x in ids:
         is_cut = isinstance(x, np.ndarray) and x.dtype.itemsize > np.dtype(dtype).itemsize

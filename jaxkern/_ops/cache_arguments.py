@@ -14,7 +14,8 @@ def caches(key_cache: Any, value_cache: Any, page_table: Any, batch: Shape) -> A
     keys = arguments.floats("key_cache", key_cache)
     values = arguments.floats("value_cache", value_cache)
     arguments.require_dtype("value_cache", values, "key_cache", keys)
-    arguments.require_shape("value_cache", values, keys.shape, "that of key_cache")
+    fix = "Allocate both caches alike, and pad the smaller heads with zeros"
+    arguments.require_shape("value_cache", values, keys.shape, "that of key_cache", fix)
     checked = {"key_cache": keys, "value_cache": values}
 
     if page_table is None:
@@ -46,7 +47,9 @@ def per_sequence(batch: Shape, **given: Any) -> Arrays:
             continue
         array = arguments.saturated_int32(name, value)
         if array.ndim:
-            arguments.require_shape(name, array, batch, "one for each sequence, or be a scalar")
+            fix = "Pass one count for each sequence of this call, and none for each token"
+            meaning = "one for each sequence, or be a scalar"
+            arguments.require_shape(name, array, batch, meaning, fix)
         checked[name] = jnp.broadcast_to(array, batch)
     return checked
 

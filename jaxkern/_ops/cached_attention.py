@@ -34,12 +34,12 @@ def _adapt(launch: Launch, operands: Arrays, wanted: Shaped, options: Options) -
     if qkv.shape[2] == 1:
         flat["qkv"] = qkv.squeeze(2)
     query = jax.ShapeDtypeStruct((*qkv.shape[:2], key_heads * sharing, head_size), qkv.dtype)
-    return cache_buffers.launch_in_place(launch, flat, wanted, query=query)
+    return cache_buffers.launch_in_place(rope.with_float64(launch), flat, wanted, query=query)
 
 
 _operation_for = declare_writer(
     {"qkv": "tokens groups features", "starts": "", "query": "tokens key_heads sharing head_size"},
-    {"frequencies": "pairs", "query_heads": "key_heads sharing"},
+    {"frequencies": "pairs", "frequencies_low": "pairs", "query_heads": "key_heads sharing"},
     name="inference.cached_attention",
     forward=Pass("jaxkern_rope_append_kv", reference.forward, aliases=IN_PLACE, adapter=_adapt),
     groups={"groups": "key_heads"},
@@ -121,7 +121,8 @@ def cached_attention(
     cache_arguments.require_groups(heads, keys)
     shape = (*batch, tokens, (heads + 2 * key_heads) * head_size)
     meaning = f"[..., T, (H + 2K) * D] for heads={heads} and caches of {keys.shape}"
-    arguments.require_shape("qkv", qkv, shape, meaning)
+    fix = "Pass the projection's number of query heads, and allocate the caches with its K and D"
+    arguments.require_shape("qkv", qkv, shape, meaning, fix)
     groups = rope_qkv.checked_groups(groups, heads, key_heads)
     operands["qkv"] = partitioning.unflatten(qkv, -1, (groups, qkv.shape[-1] // groups))
     operands |= cache_arguments.per_sequence(
@@ -138,8 +139,7 @@ def cached_attention(
             f"Pass rotary_dim={head_size} to turn whole heads, or leave them out."
         )
     shared = {"query_heads": jnp.asarray(np.arange(heads, dtype=np.int32).reshape(key_heads, -1))}
-    if frequencies is not None and rotary_dim:
-        shared["frequencies"] = frequencies
+    shared |= frequencies
     batch_rank = len(batch) if page_table is None else 0
     operands |= {name: arguments.with_batch_axes(x, batch_rank) for name, x in shared.items()}
 

@@ -154,7 +154,11 @@ def decode_attention(  # type: ignore[misc]  # The overloads abbreviate the opti
     keys = operands["key_cache"]
     arguments.require_dtype("query", query, "key_cache", keys)
     shape = (*query.shape[:-1], keys.shape[-1])
-    arguments.require_shape("query", query, shape, f"[..., T, H, D] for caches of {keys.shape}")
+    if query.shape != shape:
+        raise ValueError(
+            f"query must have the shape {shape}, [..., T, H, D] for caches of {keys.shape}, but "
+            f"got {query.shape}. Allocate the caches with the head size of the queries."
+        )
     cache_arguments.require_groups(heads, keys)
     if is_paged := page_table is not None:
         operands |= {x: arguments.with_batch_axes(operands[x], len(batch)) for x in cache.CACHES}

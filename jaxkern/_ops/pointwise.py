@@ -43,7 +43,10 @@ def per_feature(name: str, value: Any, main_name: str, main: jax.Array) -> jax.A
     """A `[W]` argument, with the rank of the main array."""
     arguments.require_axes(main_name, main, 1, "[..., W]")
     value = arguments.reals(name, value)
-    arguments.require_shape(name, value, main.shape[-1:], f"the last axis of {main_name}")
+    fix = f"Pass one number for each feature of {main_name}, split over devices as those are"
+    if value.ndim > 1:
+        fix = f"Add one that differs between rows to {main_name} yourself, or map with jax.vmap"
+    arguments.require_shape(name, value, main.shape[-1:], f"the last axis of {main_name}", fix)
     return arguments.with_batch_axes(value, main.ndim - 1)
 
 

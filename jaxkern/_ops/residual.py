@@ -122,9 +122,15 @@ def residual_add_bias(
 def _weight(name: str, value: Any, shape: tuple[int, ...]) -> jax.Array:
     value, per_token = arguments.reals(name, value), (*shape[:-1], 1)
     if value.shape not in (shape[-1:], per_token):
+        fix = "Multiply by any other weight yourself, and pass ones"
+        if value.shape == shape[:-1]:
+            fix = f"Pass {name}[..., None] for one per token"
+        else:
+            nearest = per_token if value.ndim > 1 and value.shape[-1] == 1 else shape[-1:]
+            fix = arguments.shape_fix(name, value.shape, nearest, fix)
         raise ValueError(
             f"{name} must be per feature, {shape[-1:]}, or per token, {per_token}, but got the "
-            f"shape {value.shape}. Reshape or broadcast it."
+            f"shape {value.shape}. {fix}."
         )
     return arguments.with_batch_axes(value, len(shape) - value.ndim)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from jaxkern._mechanism import pairing, primitive
@@ -23,11 +24,12 @@ from jaxkern.reference.rows import wide_dtype
 
 # The kernel holds up to 8 heads of 16 bits in 64 KiB of shared memory.
 _MAX_HEAD_SIZE = 4096
-_ANGLES = ("positions", "frequencies")
+AXES = {"positions": "", "positions_low": "", "frequencies": "pairs", "frequencies_low": "pairs"}
+EQUAL_GRADS = {"positions_low_grad": "positions_grad", "frequencies_low_grad": "frequencies_grad"}
 
 
 def uncovered(operands: Shaped, options: reference.Options, head_axes: int = 1) -> str | None:
-    name = next(name for name in operands if name not in _ANGLES)
+    name = next(name for name in operands if name not in AXES)
     x = operands[name]
     if x.shape[-1] > _MAX_HEAD_SIZE:
         return f"the kernels take head sizes up to {_MAX_HEAD_SIZE}, but got {x.shape[-1]}"
@@ -36,9 +38,32 @@ def uncovered(operands: Shaped, options: reference.Options, head_axes: int = 1) 
 
 
 def saved(operands: Shaped, options: reference.Options) -> list[str]:
-    angles = [name for name in operands if name in _ANGLES]
+    angles = [name for name in operands if name in AXES]
     has_angle_grads = any(jnp.issubdtype(operands[name].dtype, jnp.floating) for name in angles)
     return list(operands) if has_angle_grads else angles
+
+
+def with_float64(launch: Launch) -> Launch:
+    """The kernels take float64 positions and frequencies, even where the program has no others."""
+
+    def launch_joined(operands: Arrays, wanted: Shaped) -> Arrays:
+        joined = {name: x for name, x in operands.items() if not name.endswith(reference.LOW)}
+        if len(joined) == len(operands):
+            return launch(operands, wanted)
+        with jax.enable_x64():
+            for name, high in joined.items():
+                if (low := operands.get(name + reference.LOW)) is not None:
+                    joined[name] = high.astype(np.float64) + low.astype(np.float64)
+            return launch(joined, wanted)
+
+    return launch_joined
+
+
+def forward_pass(name: str, forward: Callable[[Arrays, Any], Arrays]) -> Pass:
+    def adapter(launch: Launch, operands: Arrays, wanted: Shaped, options: Any) -> Arrays:
+        return with_float64(launch)(operands, wanted)
+
+    return Pass(name, forward, adapter=adapter)
 
 
 def backward_pass(name: str, backward: Callable[[Arrays, Any], Arrays]) -> Pass:
@@ -47,9 +72,10 @@ def backward_pass(name: str, backward: Callable[[Arrays, Any], Arrays]) -> Pass:
 
     def adapter(launch: Launch, operands: Arrays, wanted: Shaped, options: Any) -> Arrays:
         buffers = {name: x for name, x in operands.items() if name.endswith(GRAD)}
-        buffers |= {name: operands[name] for name in _ANGLES if name in operands}
-        of_angles = [name for name in wanted if name.removesuffix(GRAD) in _ANGLES]
-        grads = launch(buffers, {name: x for name, x in wanted.items() if name not in of_angles})
+        buffers |= {name: operands[name] for name in AXES if name in operands}
+        of_angles = [name for name in wanted if name.removesuffix(GRAD) in AXES]
+        others = {name: x for name, x in wanted.items() if name not in of_angles}
+        grads = with_float64(launch)(buffers, others)
         if of_angles:
             with jax.numpy_dtype_promotion("standard"):
                 shares = backward(operands, options)
@@ -65,16 +91,12 @@ def backward_pass(name: str, backward: Callable[[Arrays, Any], Arrays]) -> Pass:
 _ROPE = primitive.register(
     Operation(
         name="rope",
-        forward=Pass("jaxkern_rope_forward", reference.forward),
+        forward=forward_pass("jaxkern_rope_forward", reference.forward),
         backward=backward_pass("jaxkern_rope_backward", reference.backward),
-        axes={
-            "x": "heads head_size",
-            "out": "heads head_size",
-            "positions": "",
-            "frequencies": "pairs",
-        },
+        axes={"x": "heads head_size", "out": "heads head_size", **AXES},
         independent={"heads"},
-        broadcast={"positions", "frequencies"},
+        broadcast=AXES,
+        equal_grads=EQUAL_GRADS,
         results=pointwise.out_like("x"),
         saved=saved,
         recomputes=True,
@@ -85,16 +107,42 @@ _ROPE = primitive.register(
 )
 
 
-def _widened(name: str, value: Any) -> jax.Array:
-    value = arguments.reals(name, value)
-    return value.astype(wide_dtype(value))
+def _widened(operand: str, name: str, value: Any) -> Arrays:
+    """The argument `name` in float32 or wider and, if that rounds a NumPy array, what it lost."""
+    given = arguments.array(name, value)
+    high = arguments.reals(name, given)
+    arrays = {operand: high.astype(wide_dtype(high))}
+    if isinstance(given, np.ndarray) and given.dtype.itemsize > high.dtype.itemsize:
+        with np.errstate(invalid="ignore"):
+            low = (given - given.astype(np.float32)).astype(np.float32)
+        if low.any():
+            arrays[operand + reference.LOW] = jnp.asarray(low)
+    return arrays
+
+
+def _frequencies(name: str, value: Any, rotary_dim: int, head_size: int) -> Arrays:
+    arrays = _widened("frequencies", name, value)
+    given, pairs = arrays["frequencies"].shape, rotary_dim // 2
+    if given == (pairs,):
+        return arrays if pairs else {}
+    fix = "Pass the frequencies alone, not a table of angles; map over several with jax.vmap"
+    if len(given) != 1:
+        fix = arguments.shape_fix(name, given, (pairs,), fix)
+    elif 2 * given[0] <= head_size:
+        fix = f"To turn the first {2 * given[0]} features, pass rotary_dim={2 * given[0]}"
+    else:
+        fix = "Pass one for each pair that turns, and not one for each feature"
+    raise ValueError(
+        f"{name} must have the shape {(pairs,)}, one for each pair of rotary_dim={rotary_dim} "
+        f"features, but got {given}. {fix}."
+    )
 
 
 def checked_rotation(
     head_size: int, rotary_dim: Any, interleaved: Any, base: Any, frequencies: Any, prefix: str = ""
-) -> tuple[reference.Options, jax.Array | None]:
-    """The options, and the frequencies in float32 or wider. The caller's names for the last three
-    arguments start with `prefix`."""
+) -> tuple[reference.Options, Arrays]:
+    """The options, and the operands that hold any frequencies. The caller's names for the last
+    three arguments start with `prefix`."""
     rotary_dim = arguments.integer("rotary_dim", head_size if rotary_dim is None else rotary_dim)
     if rotary_dim % 2 or not 0 <= rotary_dim <= head_size:
         raise ValueError(
@@ -106,37 +154,35 @@ def checked_rotation(
             f"{prefix}base must be positive, but got {base}. Pass the model's rope_theta."
         )
     interleaved = arguments.flag(f"{prefix}interleaved", interleaved)
-    if frequencies is not None:
-        name = f"{prefix}frequencies"
-        if base != reference.DEFAULT_BASE:
-            raise ValueError(
-                f"{name} replaces {prefix}base, but got both, with {prefix}base={base}. "
-                "Leave one of them out."
-            )
-        frequencies = _widened(name, frequencies)
-        meaning = f"one for each pair of rotary_dim={rotary_dim} features"
-        arguments.require_shape(name, frequencies, (rotary_dim // 2,), meaning)
-    return reference.Options(rotary_dim, interleaved, float(base)), frequencies
+    options, name = reference.Options(rotary_dim, interleaved, float(base)), f"{prefix}frequencies"
+    if frequencies is None:
+        return options, {}
+    if base != reference.DEFAULT_BASE:
+        raise ValueError(
+            f"{name} replaces {prefix}base, but got both, with {prefix}base={base}. "
+            "Leave one of them out."
+        )
+    return options, _frequencies(name, frequencies, rotary_dim, head_size)
 
 
-def _positions(value: Any, tokens: tuple[int, ...]) -> jax.Array:
+def _positions(value: Any, tokens: tuple[int, ...]) -> Arrays:
     value = arguments.array("positions", value)
-    is_whole = jnp.issubdtype(value.dtype, jnp.integer)
-    positions = (arguments.saturated_int32 if is_whole else _widened)("positions", value)
-    if positions.shape[-1:] != tokens[-1:]:
+    if jnp.issubdtype(value.dtype, jnp.integer):
+        arrays = {"positions": arguments.saturated_int32("positions", value)}
+    else:
+        arrays = _widened("positions", "positions", value)
+    if value.shape[-1:] != tokens[-1:]:
         raise ValueError(
             f"positions must be [B, T] or [T] with T = {tokens[-1]}, but got the shape "
-            f"{positions.shape}. Pass one for each token, such as start[:, None] + jnp.arange(T)."
+            f"{value.shape}. Pass one for each token, such as start[:, None] + jnp.arange(T)."
         )
-    return arguments.broadcastable("positions", positions, tokens, "[B, T]")
+    return {k: arguments.broadcastable("positions", x, tokens, "[B, T]") for k, x in arrays.items()}
 
 
-def angles(tokens: tuple[int, ...], positions: Any, frequencies: jax.Array | None) -> Arrays:
+def angles(tokens: tuple[int, ...], positions: Any, frequencies: Arrays) -> Arrays:
     """The operands that give the angles, with an axis for each of the tokens'."""
-    operands = {"positions": _positions(positions, tokens)}
-    if frequencies is not None and frequencies.size:
-        operands["frequencies"] = arguments.with_batch_axes(frequencies, len(tokens))
-    return operands
+    shared = {name: arguments.with_batch_axes(x, len(tokens)) for name, x in frequencies.items()}
+    return _positions(positions, tokens) | shared
 
 
 def rope(
@@ -157,7 +203,8 @@ def rope(
         x: `[..., T, H, D]`.
         positions: `[..., T]` or `[T]`. Integers or floats, of either sign.
         base: Pair `i` has the frequency `base ** (-2 * i / rotary_dim)`.
-        frequencies: `[rotary_dim / 2]`, in place of `base`.
+        frequencies: `[rotary_dim / 2]`, in place of `base`. NumPy's float64 keeps its accuracy,
+            here and in `positions`, even where JAX has only float32.
         rotary_dim: How many of the leading features turn, by default all. It must be even.
         interleaved: The pairs are `(2i, 2i + 1)`, as in GPT-J, and not `(i, i + rotary_dim / 2)`,
             as in GPT-NeoX and Hugging Face's Llama.
@@ -170,6 +217,6 @@ def rope(
     implementation = arguments.implementation(implementation)
     x = arguments.floats("x", x)
     arguments.require_axes("x", x, 3, "[..., T, H, D]")
-    options, frequencies = checked_rotation(x.shape[-1], rotary_dim, interleaved, base, frequencies)
-    operands = {"x": x} | angles(x.shape[:-2], positions, frequencies)
+    options, rates = checked_rotation(x.shape[-1], rotary_dim, interleaved, base, frequencies)
+    operands = {"x": x} | angles(x.shape[:-2], positions, rates)
     return pairing.apply(_ROPE, operands, options, implementation, ("out",))[0]

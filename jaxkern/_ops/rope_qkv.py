@@ -8,7 +8,7 @@ import jax
 from jax.typing import ArrayLike
 
 from jaxkern._mechanism import pairing, partitioning, primitive
-from jaxkern._mechanism.declaration import GRAD, Implementation, Operation, Pass
+from jaxkern._mechanism.declaration import GRAD, Implementation, Operation
 from jaxkern._ops import arguments, rope, rows
 from jaxkern.reference import rope_qkv as reference
 from jaxkern.reference.rope import DEFAULT_BASE
@@ -19,18 +19,18 @@ _PARTS = ("query", "key", "value")
 _ROPE_QKV = primitive.register(
     Operation(
         name="rope_qkv",
-        forward=Pass("jaxkern_rope_qkv_forward", reference.forward),
+        forward=rope.forward_pass("jaxkern_rope_qkv_forward", reference.forward),
         backward=rope.backward_pass("jaxkern_rope_qkv_backward", reference.backward),
         axes={
             "qkv": "groups all_heads head_size",
             "query": "groups query_heads head_size",
             "key": "groups key_heads head_size",
             "value": "groups key_heads head_size",
-            "positions": "",
-            "frequencies": "pairs",
+            **rope.AXES,
         },
         independent={"groups"},
-        broadcast={"positions", "frequencies"},
+        broadcast=rope.AXES,
+        equal_grads=rope.EQUAL_GRADS,
         results=lambda operands, options: dict.fromkeys(_PARTS, operands["qkv"].dtype),
         saved=rope.saved,
         recomputes=True,

@@ -16,7 +16,7 @@ from jaxkern.reference.rows import Arrays
 
 CACHES = ("key_cache", "value_cache")
 # Operands that all sequences may share, and how many axes they have after the batch axes.
-_SHARED = {"scale": 0, "alibi_slopes": 1, "sinks": 1, "frequencies": 1}
+_SHARED = {"scale": 0, "alibi_slopes": 1, "sinks": 1, "frequencies": 1, "frequencies_low": 1}
 
 
 def capacity(operands: Any) -> int:

@@ -44,10 +44,11 @@ def forward(operands: Arrays, options: rope.Options) -> Arrays:
     if options.rotary_dim:
         first = operands["past_lengths"] - operands.get("starts", 0)
         arrays = {"x": turned, "positions": first[..., None] + jnp.indices(tokens, jnp.int32)[-1]}
-        if "frequencies" in operands:
-            *leading, pairs = operands["frequencies"].shape
-            ones = (1,) * (len(tokens) - len(leading))
-            arrays["frequencies"] = operands["frequencies"].reshape(*leading, *ones, pairs)
+        for name in ("frequencies", "frequencies_low"):
+            if name in operands:
+                *leading, pairs = operands[name].shape
+                ones = (1,) * (len(tokens) - len(leading))
+                arrays[name] = operands[name].reshape(*leading, *ones, pairs)
         turned = rope.forward(arrays, options)["out"].astype(qkv.dtype)
 
     kept = (*cache.CACHES, "past_lengths", "new_lengths", "page_table")

@@ -2,7 +2,8 @@
 
     x, out [..., H, D]     positions [...]     frequencies [..., rotary_dim / 2]
 
-`positions` and `frequencies` may have size 1 on any leading axis.
+`positions` and `frequencies` may have size 1 on any leading axis. Beside either, `positions_low` or
+`frequencies_low` may hold what rounding it to float32 lost.
 """
 
 import dataclasses
@@ -14,6 +15,7 @@ import numpy as np
 from jaxkern.reference.rows import Arrays, wide_dtype
 
 DEFAULT_BASE = 10000.0
+LOW = "_low"
 
 Pair = tuple[jax.Array, jax.Array]
 
@@ -93,6 +95,10 @@ def _turn(operands: Arrays, options: Options) -> Pair:
         # One float32 product would be off by up to 0.004 at position 100,000. Products of these
         # pieces are exact, apart from the last and smallest, and each is a turn of its own.
         (p0, p1, p2), (f0, f1, f2) = _pieces(positions), _pieces(frequencies)
+        if "positions_low" in operands:
+            p2 += operands["positions_low"][..., None]
+        if "frequencies_low" in operands:
+            f2 += operands["frequencies_low"]
         angles = [p0 * f0, p0 * f1, p1 * f0, p1 * f1 + (p0 + p1) * f2 + p2 * (f0 + f1 + f2)]
     if positions.dtype == np.int32:
         # Wider integers that did not fit have stopped at these two.
