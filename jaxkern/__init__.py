@@ -5,6 +5,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from jaxkern import _jax_version, inference, interleaved  # noqa: F401  (the first checks jax)
+from jaxkern._mechanism.default import default_implementation
 from jaxkern._mechanism.dispatch import FallbackWarning
 from jaxkern._mechanism.primitive import export_checks
 from jaxkern._ops.activation import bias_activation, gated_activation
@@ -41,6 +42,7 @@ __all__ = [
     "bias_activation",
     "cross_entropy",
     "decode_attention",
+    "default_implementation",
     "dequantize",
     "dot_product_attention",
     "export_checks",

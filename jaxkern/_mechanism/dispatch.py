@@ -103,7 +103,8 @@ def use_kernel(call: Call, ctx: mlir.LoweringRuleContext, on_cuda: bool) -> bool
     if forced:
         raise error(
             f'jaxkern.{name} cannot run with implementation="cuda": {cause}. '
-            "Pass implementation=None to allow the reference."
+            "Pass implementation=None to allow the reference, outside any "
+            'default_implementation("cuda").'
         )
     # Both passes fall back for the same cause, so the forward pass speaks for both if it must run.
     speaks = call.direction is call.operation.forward or call.operation.recomputes

@@ -18,7 +18,8 @@ def mark(x: jax.Array, name: str, cause: str, implementation: Implementation) ->
     if implementation == "cuda":
         raise ValueError(
             f'jaxkern.{name} cannot run with implementation="cuda": {cause}. '
-            "Pass implementation=None to allow plain JAX."
+            "Pass implementation=None to allow plain JAX, outside any "
+            'default_implementation("cuda").'
         )
     if implementation == "xla":
         return x

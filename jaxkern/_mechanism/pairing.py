@@ -13,7 +13,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad
 
 from jaxkern import _jax_internals
-from jaxkern._mechanism import dispatch, partitioning, primitive
+from jaxkern._mechanism import dispatch, partitioning, primitive, reverse_only
 from jaxkern._mechanism.declaration import GRAD, Arrays, Call, Implementation, Operation, Result
 from jaxkern.reference.rows import wide_dtype
 
@@ -34,6 +34,7 @@ def apply(
     elif operation.backward is None:
         results = primitive.bind(call, *arrays)
     else:
+        arrays = reverse_only.mark(operation.name, arrays)
         results = _paired(call, gradients_of(call, arrays), *arrays)
     return tuple(_by_name(call, results)[name] for name in outputs)
 
