@@ -10,9 +10,9 @@ from flax import linen
 from flax.linen import dtypes
 from jax.typing import DTypeLike
 
-from jaxkern import _flax_attention, _flax_norms
+from jaxkern import _flax_attention, _flax_decoding, _flax_norms
 from jaxkern._flax_subclassing import extends, with_attention_options
-from jaxkern._mechanism import fallback
+from jaxkern._mechanism import default, fallback
 from jaxkern._mechanism.declaration import Implementation
 from jaxkern._ops import arguments
 
@@ -48,9 +48,10 @@ def attention_fn(
     """Replaces `linen.dot_product_attention`, as the `attention_fn` of Linen's attention modules.
 
     The named arguments are Flax's. `options`, such as `is_causal` and `implementation`, go to
-    `jaxkern.dot_product_attention`. The softmax always runs in float32 or wider, so
-    `force_fp32_for_softmax` only widens the result. Custom products run Flax's own attention.
-    Unlike in Flax, a query that sees no key gives 0, and dropout draws other bits.
+    `jaxkern.dot_product_attention`, and describe the whole sequence even while a module decodes.
+    The softmax always runs in float32 or wider, so `force_fp32_for_softmax` only widens the result.
+    Custom products and complex inputs run Flax's own attention. Unlike in Flax, a query that sees
+    no key gives 0, and dropout draws other bits.
     """
     products: dict[str, Any] = {
         "einsum_dot_general": einsum_dot_general,
@@ -65,8 +66,20 @@ def attention_fn(
         "deterministic": deterministic,
         "precision": precision,
     }
+    options = _flax_decoding.at_decoded_position(
+        linen.MultiHeadDotProductAttention,
+        query,
+        key,
+        value,
+        options | {"bias": bias, "mask": mask},
+    )
+    cause = _flax_attention.uncovered(query, bias)
     if given := " and ".join(name for name, product in products.items() if product is not None):
-        query, mask = _prepare_for_flax(query, key, mask, given, **options)
+        cause = f"the kernels compute their own matrix products, but got {given}"
+    if cause:
+        query, bias, mask = _flax_attention.prepare_for_flax(
+            "linen.attention_fn", cause, query, key, **options
+        )
         return linen.dot_product_attention(
             query,
             key,
@@ -86,36 +99,7 @@ def attention_fn(
         module.sow("intermediates", "attention_weights", widen(weights))
 
     options |= shared
-    return widen(
-        _flax_attention.attend(
-            query, key, value, bias, mask, sow=sow if module else None, **options
-        )
-    )
-
-
-def _prepare_for_flax(
-    query: jax.Array,
-    key: jax.Array,
-    mask: jax.Array | None,
-    products: str,
-    /,
-    *,
-    implementation: Implementation = None,
-    is_causal: bool = False,
-    **options: Any,
-) -> tuple[jax.Array, jax.Array | None]:
-    """The query and the mask with which Flax's attention runs in the kernel's place."""
-    if options:
-        raise ValueError(
-            f"With {products}, Flax's own attention runs, which takes no {' or '.join(options)}. "
-            "Leave one or the other unset."
-        )
-    if arguments.flag("is_causal", is_causal):
-        causal = jnp.tri(query.shape[-3], key.shape[-3], dtype=bool)
-        mask = causal if mask is None else jnp.logical_and(mask, causal)
-    cause = f"the kernels compute their own matrix products, but got {products}"
-    implementation = arguments.implementation(implementation)
-    return fallback.mark(query, "linen.attention_fn", cause, implementation), mask
+    return widen(_flax_attention.attend(query, key, value, sow=sow if module else None, **options))
 
 
 def _body(namesake: type[linen.Module]) -> Callable[..., jax.Array]:
@@ -185,7 +169,7 @@ class MultiHeadDotProductAttention(linen.MultiHeadDotProductAttention):
     @linen.compact
     @extends(linen.MultiHeadDotProductAttention.__call__)
     def __call__(self, *args: Any, **kwargs: Any) -> jax.Array:
-        implementation = arguments.implementation(self.implementation)
+        implementation = default.checked(self.implementation)
         # The cache's mask is causal already, and its one query does not stand at position 0.
         reads_cache = self.decode and self.has_variable("cache", "cached_key")
         is_causal = arguments.flag("is_causal", self.is_causal) and not reads_cache

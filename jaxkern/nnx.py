@@ -10,9 +10,9 @@ from flax import nnx
 from flax.nnx.nn import dtypes
 from jax.typing import DTypeLike
 
-from jaxkern import _flax_attention, _flax_norms
+from jaxkern import _flax_attention, _flax_decoding, _flax_norms
 from jaxkern._flax_subclassing import extends, with_attention_options
-from jaxkern._mechanism import fallback
+from jaxkern._mechanism import default, fallback
 from jaxkern._mechanism.declaration import Implementation
 from jaxkern._ops import arguments
 
@@ -39,26 +39,27 @@ def attention_fn(
     """Replaces `nnx.dot_product_attention`, as the `attention_fn` of `nnx.MultiHeadAttention`.
 
     The named arguments are Flax's. `options`, such as `implementation`, go to
-    `jaxkern.dot_product_attention`. Unlike in Flax, a query that sees no key gives 0, and dropout
-    draws other bits.
+    `jaxkern.dot_product_attention`, and describe the whole sequence even while a module decodes.
+    Complex inputs run Flax's own attention. Unlike in Flax, a query that sees no key gives 0, and
+    dropout draws other bits.
     """
     query, key, value = promote_dtype((query, key, value), dtype=dtype)
+    options |= {"bias": bias, "mask": mask, "is_causal": is_causal}
+    options = _flax_decoding.at_decoded_position(nnx.MultiHeadAttention, query, key, value, options)
+    shared: dict[str, Any] = {
+        "broadcast_dropout": broadcast_dropout,
+        "dropout_rng": dropout_rng,
+        "dropout_rate": dropout_rate,
+        "deterministic": deterministic,
+        "precision": precision,
+    }
+    if cause := _flax_attention.uncovered(query, bias):
+        query, bias, mask = _flax_attention.prepare_for_flax(
+            "nnx.attention_fn", cause, query, key, **options
+        )
+        return nnx.dot_product_attention(query, key, value, bias, mask, module=module, **shared)
     sow = functools.partial(module.sow, nnx.Intermediate, "attention_weights") if module else None
-    return _flax_attention.attend(
-        query,
-        key,
-        value,
-        bias,
-        mask,
-        broadcast_dropout=broadcast_dropout,
-        dropout_rng=dropout_rng,
-        dropout_rate=dropout_rate,
-        deterministic=deterministic,
-        sow=sow,
-        precision=precision,
-        is_causal=is_causal,
-        **options,
-    )
+    return _flax_attention.attend(query, key, value, sow=sow, **shared | options)
 
 
 def _norm(
@@ -88,7 +89,7 @@ class LayerNorm(nnx.LayerNorm):
     @extends(nnx.LayerNorm.__init__)
     def __init__(self, *args: Any, implementation: Implementation = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.implementation = arguments.implementation(implementation)
+        self.implementation = default.checked(implementation)
 
     def __call__(self, x: Any, *, mask: jax.Array | None = None) -> jax.Array:
         return _norm(self, x, mask, super().__call__)
@@ -100,7 +101,7 @@ class RMSNorm(nnx.RMSNorm):
     @extends(nnx.RMSNorm.__init__)
     def __init__(self, *args: Any, implementation: Implementation = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.implementation = arguments.implementation(implementation)
+        self.implementation = default.checked(implementation)
 
     def __call__(self, x: Any, mask: jax.Array | None = None) -> jax.Array:
         return _norm(self, x, mask, super().__call__)
@@ -123,7 +124,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
     ) -> None:
         kwargs["attention_fn"] = attention_fn
         super().__init__(*args, **kwargs)
-        self.implementation = arguments.implementation(implementation)
+        self.implementation = default.checked(implementation)
         norms: list[Any] = [self.query_ln, self.key_ln] if self.normalize_qk else []
         for norm in norms:
             # Building a new one would draw from `rngs`, and so change every later parameter.
@@ -136,6 +137,9 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         if decode:
             # The cache's mask is causal. Flax 0.12.8 would also hide every key but the first.
             kwargs["is_causal"] = False
-        implementation = arguments.implementation(self.implementation)
+        elif "is_causal" in (bound := getattr(self.attention_fn, "keywords", {})):
+            # Flax would override it with its own default.
+            kwargs.setdefault("is_causal", bound["is_causal"])
+        implementation = default.checked(self.implementation)
         module = with_attention_options(self, implementation=implementation)
         return nnx.MultiHeadAttention.__call__(module, *args, **kwargs)

@@ -13,8 +13,10 @@ import jaxkern as jk
 from flax_trial import (
     ATTENTION,
     CAUSAL_MASK,
+    FLAX,
     KEY,
     X,
+    apply,
     assert_close,
     both,
     build,
@@ -175,3 +177,38 @@ def test_remat_with_the_policy_runs_attention_once(api, policy, forwards):
         return with_gradients(lambda p, x: forward(nnx.merge(graph, p), x), parameters, x)
 
     assert custom_calls(lower(step, X)).count("jaxkern_attention_forward") == forwards
+
+
+@both
+@kinds
+def test_modules_follow_the_default_of_each_call(api, kind):
+    settings = {"normalize_qk": True} if kind == ATTENTION else {}
+    with jk.default_implementation("xla"):
+        module = build(getattr(jk, api), kind, **settings)
+        parameters = parameters_of(module)
+
+    def run(x):
+        return apply(module, parameters, x)
+
+    assert custom_calls(lower(run, X))
+    with jk.default_implementation("xla"):
+        assert custom_calls(lower(lambda x: jax.jvp(run, (x,), (x,)), X)) == []
+
+
+@both
+def test_the_default_is_not_handed_to_an_attention_fn(api):
+    module = build(getattr(jk, api), ATTENTION, attention_fn=FLAX[api].dot_product_attention)
+    with jk.default_implementation("xla"):
+        assert custom_calls(lower(lambda x: apply(module, parameters_of(module), x), X)) == []
+
+
+@both
+def test_complex_attention_is_flax_own(api):
+    ours, flax_own = (build(x, ATTENTION, param_dtype=jnp.complex64) for x in libraries(api))
+    x, parameters = X + 1j * X[::-1], parameters_of(flax_own)
+    call = {"is_causal": True} if api == "nnx" else {}
+    ours = ours if api == "nnx" else ours.clone(is_causal=True)
+    expected = jax.jit(lambda x: apply(flax_own, parameters, x, mask=CAUSAL_MASK))(x)
+    assert_close(jax.jit(lambda x: apply(ours, parameters, x, **call))(x), expected)
+    with pytest.warns(jk.FallbackWarning, match="no complex numbers"):
+        lower(lambda x: apply(ours, parameters, x), x)
