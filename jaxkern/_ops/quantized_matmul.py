@@ -8,8 +8,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
+from jaxkern import _jax_internals
 from jaxkern._mechanism import pairing, primitive
 from jaxkern._mechanism.declaration import (
     Arrays,
@@ -26,6 +28,7 @@ from jaxkern._ops.quantized_weight import QuantizedWeight, checked_leaves
 from jaxkern.reference import activation as activation_reference
 from jaxkern.reference import quantization as quantization_reference
 from jaxkern.reference import quantized_matmul as reference
+from jaxkern.reference.rows import wide_dtype
 
 # The kernel converts the weight anew for each tile of tokens. Past this many tokens of two bytes,
 # or half as many of four, one dequantized copy and XLA's product are cheaper.
@@ -172,8 +175,67 @@ def checked_operands(
     if bias is None:
         return {"x": x}
     bias = arguments.reals(bias_name, bias)
-    arguments.require_shape(bias_name, bias, shape[1:], f"one number for each column of {name}")
+    fix = f"Pass the bias of the same layer as {name}; add one for each row to the result yourself"
+    meaning = f"one number for each column of {name}"
+    arguments.require_shape(bias_name, bias, shape[1:], meaning, fix)
     return {"x": x, "bias": bias}
+
+
+def _apply(
+    operation: Operation, options: reference.Options, implementation: Implementation, given: Arrays
+) -> jax.Array:
+    x = given["x"]
+    shared = {k: arguments.with_batch_axes(v, x.ndim - 1) for k, v in given.items() if k != "x"}
+    return pairing.apply(operation, {"x": x} | shared, options, implementation, ("out",))[0]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
+def _product(
+    operation: Operation, options: reference.Options, implementation: Implementation, given: Arrays
+) -> jax.Array:
+    """The reference's own derivative would keep the dequantized weight for the backward pass."""
+    settings = operation, options, implementation
+    function = jax.custom_jvp(functools.partial(_apply, *settings))
+    rule = _jax_internals.under_current_vmaps(functools.partial(_jvp, *settings))
+    function.defjvp(rule, symbolic_zeros=True)
+    return function(given)
+
+
+def _jvp(
+    operation: Operation,
+    options: reference.Options,
+    implementation: Implementation,
+    primals: tuple[Arrays],
+    tangents: tuple[Arrays],
+) -> tuple[jax.Array, jax.Array]:
+    (operands,), (tangent_of,) = primals, tangents
+    moving = [name for name, x in tangent_of.items() if not isinstance(x, SymbolicZero)]
+
+    def along(names: list[str], function: Callable[[Arrays], jax.Array]) -> tuple[Any, Any]:
+        point, direction = ({x: arrays[x] for x in names} for arrays in (operands, tangent_of))
+        return jax.jvp(lambda moved: function(operands | moved), (point,), (direction,))
+
+    if options.activation != "identity":
+        # The activation's derivative needs the sums, which the fused kernel does not give.
+        bare = dataclasses.replace(options, activation="identity")
+        sums = functools.partial(_product, _with_wide_result(operation), bare, implementation)
+        activate = jax.checkpoint(activation_reference.ACTIVATIONS[options.activation])
+        return along(moving, lambda arrays: activate(sums(arrays)).astype(arrays["x"].dtype))
+
+    terms = []
+    for is_x in (True, False):
+        if names := [name for name in moving if (name == "x") == is_x]:
+            plain = dataclasses.replace(options, rounds_weight=is_x)
+            function = jax.checkpoint(functools.partial(_apply, operation, plain, "xla"))
+            terms.append(along(names, function)[1])
+    return _product(operation, options, implementation, operands), functools.reduce(jnp.add, terms)
+
+
+@functools.cache
+def _with_wide_result(operation: Operation) -> Operation:
+    return dataclasses.replace(
+        operation, results=lambda operands, options: {"out": wide_dtype(*operands.values())}
+    )
 
 
 def multiply(
@@ -187,10 +249,8 @@ def multiply(
     x = operands["x"]
     group_size = quantization.unequal_group_size(x.shape[-1], weight.group_size)
     options = reference.Options(group_size, function, arguments.precision(precision, x.dtype))
-    shared = checked_leaves("w", weight) | {k: v for k, v in operands.items() if k != "x"}
-    arrays = {name: arguments.with_batch_axes(v, x.ndim - 1) for name, v in shared.items()}
     operation = _EQUAL_GROUPS if group_size is None else _PRODUCT
-    return pairing.apply(operation, {"x": x} | arrays, options, implementation, ("out",))[0]
+    return _product(operation, options, implementation, operands | checked_leaves("w", weight))
 
 
 def quantized_matmul(

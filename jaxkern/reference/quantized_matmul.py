@@ -22,12 +22,16 @@ class Options:
     """As in `quantization.Options`."""
     activation: str
     precision: Any
+    rounds_weight: bool = False
+    """Multiplies as a dense layer in the dtype of `x` does. Only the derivative asks for it."""
 
 
 def forward(operands: Arrays, options: Options) -> Arrays:
     wide = wide_dtype(*operands.values())
+    dtype = operands["x"].dtype if options.rounds_weight else wide
     weight = quantization.dequantize(operands, quantization.Options(options.group_size, wide))
-    out = product(operands["x"].astype(wide), weight["weight"], options, wide)
+    out = product(operands["x"].astype(dtype), weight["weight"].astype(dtype), options, dtype)
+    out = out.astype(wide)
     if "bias" in operands:
         out += operands["bias"]
     return {"out": ACTIVATIONS[options.activation](out)}
