@@ -12,7 +12,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jaxkern import _jax_internals
-from jaxkern._mechanism import dispatch, partitioning
+from jaxkern._mechanism import dispatch, empty_vmap, partitioning
 from jaxkern._mechanism.declaration import Call, Operation
 
 # Each pass has a twin for calls that Auto axes may split. Only the twin needs real devices to be
@@ -68,7 +68,12 @@ def bind(call: Call, *operands: jax.Array) -> list[jax.Array]:
 
 def trace_reference(call: Call, *operands: jax.Array) -> list[jax.Array]:
     """The same results as `bind`, from ordinary JAX operations."""
-    results = partitioning.over_explicit_axes(call, dispatch.run_reference, *operands)
+    run: partitioning.Function = functools.partial(
+        partitioning.over_explicit_axes, call, dispatch.run_reference
+    )
+    if partitioning.explicit_split(call, [jax.typeof(operand) for operand in operands]):
+        run = empty_vmap.skipped(run)
+    results = run(*operands)
     if call.operation.exchange is None:
         return results
     # What the devices agree on does not vary among them, but all the primitive's results do.
