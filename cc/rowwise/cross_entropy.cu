@@ -177,6 +177,7 @@ struct LossGrad : LabelledRow<F> {
   using Base = LabelledRow<F>;
   using Base::Base, Base::p;
   using Statistic = Nothing;
+  static constexpr int kBlocksOfMaxThreads = 3;  // Else the options' registers cost occupancy.
 
   SavedRow<F> saved;
 
