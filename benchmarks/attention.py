@@ -6,6 +6,7 @@ import importlib.util
 from types import ModuleType
 
 import jax
+import numpy as np
 
 import jaxkern as jk
 import plain_attention as plain
@@ -116,6 +117,32 @@ def accuracy() -> list[Case]:
     ]
 
 
+def activations() -> list[Case]:
+    """Inputs as trained models have them. A peer that is far off still shows its error."""
+    shape, rng = (2, K, 8, 64), np.random.default_rng(0)
+    query, key, value = rng.standard_normal((3, *shape))
+    shared = rng.standard_normal((3, shape[0], 1, *shape[2:]))
+    outliers = shared * (np.arange(shape[-1]) % 23 == 5)
+    kinds = {
+        "offset keys and values": (query, key + 30 * shared[1], value + 3 * shared[2]),
+        "outlier channels": (
+            query + 4 * outliers[0],
+            key + 100 * outliers[1],
+            value + 10 * outliers[2],
+        ),
+        "peaked rows": (key, key, key),
+    }
+    cases = [case(kind, "1k", shape, causal=True) for kind in kinds]
+    return [
+        dataclasses.replace(
+            each,
+            given={name: x.astype("bfloat16") for name, x in zip(each.inputs, arrays, strict=True)},
+            peer_tolerance=np.inf,
+        )
+        for each, arrays in zip(cases, kinds.values(), strict=True)
+    ]
+
+
 def memory() -> list[Case]:
     return [
         case("head size 128", f"{n}k", (1, n * K, 16, 128), causal=True, timed=False)
@@ -145,6 +172,7 @@ SUITES = {
     "attention-dense": dense,
     "attention-off-grid": off_grid,
     "attention-accuracy": accuracy,
+    "attention-activations": activations,
     "attention-memory": memory,
     "attention-portable": portable,
 }

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import timing
-from results import FORWARD, PASSES, PLAIN, TRAINING, Outcome, Row
+from results import FORWARD, OURS, PASSES, PLAIN, TRAINING, Outcome, Row
 
 Function = Callable[..., Any]
 Program = Future[jax.stages.Compiled]
@@ -51,6 +51,8 @@ class Case:
     given: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     # Replaces `WRONG_ABOVE_EPSILONS` epsilons.
     tolerance: float | None = None
+    # The same for the other contenders alone.
+    peer_tolerance: float | None = None
     # Variables that are set while the case compiles and while it runs.
     environment: dict[str, str] = dataclasses.field(default_factory=dict)
     # `(FORWARD,)` for an operation that has no derivative.
@@ -119,6 +121,17 @@ def _compile_draw(like: jax.ShapeDtypeStruct, from_normal: Function | None) -> j
     return _compile_untuned(draw, [jax.random.key(0)])
 
 
+def draw_arguments(case: Case) -> list[jax.Array]:
+    """The inputs, and then the cotangents of a case that has gradients."""
+    cotangents = case.outputs if TRAINING in case.passes else {}
+    return [
+        jax.device_put(case.given[name])
+        if name in case.given
+        else _compile_draw(like, case.from_normal.get(name))(jax.random.key(seed))
+        for seed, (name, like) in enumerate((*case.inputs.items(), *cotangents.items()))
+    ]
+
+
 def _compile_error(like: jax.ShapeDtypeStruct) -> jax.stages.Compiled:
     def relative_error(actual: jax.Array, expected: jax.Array) -> jax.Array:
         difference = actual.astype(jnp.float32) - expected
@@ -182,9 +195,13 @@ class _Trial:
         compile_check = _compile_error if self.oracle else _compile_finite
         self.checks = [start_once(compile_check, like) for like in self.results.values()]
 
-    def _compare(self, actual: list[jax.Array], expected: list[jax.Array] | None) -> Outcome:
+    def _compare(
+        self, contender: str, actual: list[jax.Array], expected: list[jax.Array] | None
+    ) -> Outcome:
         dtype = next(iter(self.case.inputs.values())).dtype
         tolerance = self.case.tolerance or WRONG_ABOVE_EPSILONS * float(jnp.finfo(dtype).eps)
+        if contender != OURS:
+            tolerance = self.case.peer_tolerance or tolerance
         errors = {}
         for index, (name, array) in enumerate(zip(self.results, actual, strict=False)):
             check = self.checks[index].result()
@@ -207,7 +224,7 @@ class _Trial:
         try:
             compiled = program.result()
             actual = jax.tree.leaves(jax.block_until_ready(compiled(*arguments)))
-            outcome = {} if name == PLAIN else self._compare(actual, expected)
+            outcome = {} if name == PLAIN else self._compare(name, actual, expected)
         except Exception as error:  # Each library refuses a shape with a type of its own.
             return refusal(error)
         return outcome | {"temporary_bytes": compiled.memory_analysis().temp_size_in_bytes}

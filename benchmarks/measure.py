@@ -25,6 +25,7 @@ _FAMILIES = (attention, attention_variants, interleaved, rows, pointwise, decode
 SUITES = {name: cases for family in _FAMILIES for name, cases in family.SUITES.items()}
 # The tables printed at the end, where `summary` does not say most about a suite.
 OVERVIEWS = {
+    "attention-activations": [tables.accuracy],
     "attention-memory": [tables.memory],
     "attention-models": [tables.times],
     "attention-options": [tables.times],

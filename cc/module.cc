@@ -5,6 +5,7 @@
 
 #include "attention/attention.h"
 #include "cache/decode.h"
+#include "common/modules.h"
 #include "ffi/targets.h"
 #include "pointwise/pointwise.h"
 #include "rowwise/rowwise.h"
@@ -23,16 +24,28 @@ NB_MODULE(_kernels, module) {
     return version;
   });
 
+  module.def(
+      "load_kernels", [](int device) { load_kernels(device); }, "device"_a,
+      nb::call_guard<nb::gil_scoped_release>());
+
   module.def("handlers", [] {
     nb::dict handlers;
-    for (const auto& family :
-         {ffi::attention_targets(), ffi::merge_targets(), ffi::interleaved_targets(),
-          ffi::rowwise_targets(), ffi::pointwise_targets(), ffi::rope_targets(),
-          ffi::cache_targets(), ffi::quantized_targets()}) {
-      for (const auto& [name, handler] : family) {
-        handlers[name] = nb::capsule(reinterpret_cast<void*>(handler));
+    const auto add = [&](XLA_FFI_Handler* initialize, const std::vector<ffi::Target>& targets) {
+      for (const auto& [name, execute] : targets) {
+        nb::dict stages;
+        stages["initialize"] = nb::capsule(reinterpret_cast<void*>(initialize));
+        stages["execute"] = nb::capsule(reinterpret_cast<void*>(execute));
+        handlers[name] = stages;
       }
-    }
+    };
+    add(ffi::initialize<"attention">, ffi::attention_targets());
+    add(ffi::initialize<"attention">, ffi::merge_targets());
+    add(ffi::initialize<"cache">, ffi::cache_targets());
+    add(ffi::initialize<"interleaved">, ffi::interleaved_targets());
+    add(ffi::initialize<"matmul">, ffi::quantized_targets());
+    add(ffi::initialize<"pointwise">, ffi::pointwise_targets());
+    add(ffi::initialize<"pointwise">, ffi::rope_targets());
+    add(ffi::initialize<"rowwise">, ffi::rowwise_targets());
     return handlers;
   });
 
@@ -40,7 +53,8 @@ NB_MODULE(_kernels, module) {
       "attention_workspace",
       [](bool is_backward, int64_t batch, int64_t queries, int64_t keys, int64_t heads,
          int64_t key_heads, int64_t head_size, int64_t value_size, int itemsize,
-         std::optional<std::array<int, 4>> mask_shape, bool has_segments, bool reproducible) {
+         std::optional<std::array<int, 4>> mask_shape, bool has_segments, bool reproducible,
+         bool corrects_query_grad) {
         const auto [entries, mask_heads, rows, columns] = mask_shape.value_or(std::array<int, 4>{});
         return attention::workspace_bytes(
             {is_backward,
@@ -49,10 +63,12 @@ NB_MODULE(_kernels, module) {
              itemsize,
              {nullptr, entries * mask_heads, rows, columns, mask_heads > 1, {}},
              has_segments,
-             reproducible});
+             reproducible,
+             corrects_query_grad});
       },
       "is_backward"_a, "batch"_a, "queries"_a, "keys"_a, "heads"_a, "key_heads"_a, "head_size"_a,
-      "value_size"_a, "itemsize"_a, "mask_shape"_a.none(), "has_segments"_a, "reproducible"_a);
+      "value_size"_a, "itemsize"_a, "mask_shape"_a.none(), "has_segments"_a, "reproducible"_a,
+      "corrects_query_grad"_a = false);
 
   module.def(
       "decode_workspace",

@@ -11,7 +11,8 @@ from jaxkern import _jax_internals, _plugins
 
 _MODULE = "jaxkern._kernels"
 _OLDEST_CAPABILITY = 8.0
-_NEWEST_COMPILED_CAPABILITY = 9.0
+# The others, from 8.7 (Jetson Orin) to Blackwell, run what the driver compiles from PTX.
+_COMPILED_CAPABILITIES = ("8.0", "8.6", "8.9", "9.0")
 _OLDEST_TOOLKIT = 12080
 # Older drivers cannot unpack the compressed kernels.
 _OLDEST_DRIVER = 12040
@@ -91,6 +92,13 @@ def obstacle(gpus: Sequence[Any]) -> str | None:
     return _old_driver(gpus) if any(gpu in local for gpu in gpus) else None
 
 
+def load_kernels(gpus: Sequence[Any]) -> None:
+    """Loading waits for all running kernels, so it is best done before a program starts any."""
+    for gpu in local_gpus():
+        if gpu in gpus:
+            kernels.load_kernels(gpu.local_hardware_id)
+
+
 def local_obstacles() -> list[str]:
     """All that keeps the kernels from running on this machine, each with its fix."""
     if gpus := local_gpus():
@@ -107,7 +115,7 @@ def _old_driver(gpus: Sequence[Any]) -> str | None:
     driver, toolkit = kernels.driver_version(), kernels.cuda_version
     # A driver runs machine code from any toolkit of its own major version, but compiles no PTX
     # from a toolkit newer than itself.
-    needs_ptx = any(float(gpu.compute_capability) > _NEWEST_COMPILED_CAPABILITY for gpu in gpus)
+    needs_ptx = any(gpu.compute_capability not in _COMPILED_CAPABILITIES for gpu in gpus)
     needed = toolkit if needs_ptx else max(toolkit // 1000 * 1000, _OLDEST_DRIVER)
     if driver >= needed:
         return None

@@ -1,7 +1,7 @@
 """The compiled extension. A build with JAXKERN_CUDA=OFF does not have it."""
 
 architectures: str
-"""The GPU architectures built, separated by spaces: "sm_80 sm_90 sm_90a compute_90"."""
+"""The GPU architectures built, separated by spaces: "sm_80 sm_90 sm_90a compute_80 compute_90"."""
 
 cuda_version: int
 """The toolkit that built the kernels: 13000 for CUDA 13.0."""
@@ -9,8 +9,11 @@ cuda_version: int
 def driver_version() -> int:
     """The newest CUDA that the driver supports, or 0 with no driver. Creates no context."""
 
-def handlers() -> dict[str, object]:
-    """Capsules of the typed FFI handlers, by custom call name."""
+def load_kernels(device: int) -> None:
+    """Loads all kernels onto this CUDA device, unless it would have to compile them."""
+
+def handlers() -> dict[str, dict[str, object]]:
+    """Capsules of the typed FFI handlers, by custom call name and stage."""
 
 def attention_workspace(
     is_backward: bool,
@@ -25,6 +28,7 @@ def attention_workspace(
     mask_shape: tuple[int, int, int, int] | None,
     has_segments: bool,
     reproducible: bool,
+    corrects_query_grad: bool = False,
 ) -> int:
     """Bytes of scratch memory for a pass of attention, given one device's shapes.
 

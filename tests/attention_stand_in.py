@@ -25,7 +25,14 @@ def launch(call, buffers, shapes):
         if name in ("alibi_slopes", "sinks"):
             assert (array.dtype, array.shape) == (jnp.float32, (*batch, heads)), name
     if "out_grad" in buffers:
-        assert ("residual_low" in buffers) == ("bias" in buffers or "alibi_slopes" in buffers)
+        assert "residual_low" in buffers
+        assert ("out_low" in buffers) == (dtype.itemsize == 2)
+        assert shapes["typical_key"].dtype == jnp.float32
+    if "out_low" in arrays:
+        assert (arrays["out_low"].dtype, arrays["out_low"].shape) == (
+            jnp.bfloat16,
+            arrays["out"].shape,
+        )
 
     operands = dict(buffers)
     if "bias" in buffers:
@@ -36,7 +43,7 @@ def launch(call, buffers, shapes):
     if is_packed:
         # The reference takes the other arrays with one batch axis, as the packed ones have.
         for name, array in operands.items():
-            if name.removesuffix("_grad") not in _FEATURES:
+            if name.removesuffix("_grad") not in (*_FEATURES, "out_low"):
                 rest = array.shape[len(batch) :]
                 array = jnp.broadcast_to(array, (*batch, *rest))
                 operands[name] = array.reshape(math.prod(batch), *rest)
@@ -46,7 +53,7 @@ def launch(call, buffers, shapes):
 
     results = {}
     for name, shape in shapes.items():
-        if name == "workspace":
+        if name in ("workspace", "typical_key"):
             value = jnp.zeros(shape.shape)
         elif name == "bias_grad":
             value = _partial_sums(values[name].reshape(*batch, heads, queries, keys), shape.shape)

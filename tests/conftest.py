@@ -110,9 +110,10 @@ def extension(monkeypatch):
     """The extension, or a stand-in that is enough to lower for CUDA, and no GPU in sight."""
     if _extension.kernels is None:
         stand_in = types.SimpleNamespace(
-            architectures="sm_80 sm_90 sm_90a compute_90",
+            architectures="sm_80 sm_90 sm_90a compute_80 compute_90",
             cuda_version=13000,
             driver_version=lambda: 0,
+            load_kernels=lambda device: None,
             attention_workspace=lambda **problem: (
                 1 + zlib.crc32(repr(sorted(problem.items())).encode()) % 9973
             ),

@@ -82,6 +82,12 @@ def _mask(*shape):
     return np.arange(np.prod(shape)).reshape(shape) % 5 != 3
 
 
+def _ring(query, key, value, **options):
+    """The members share one device."""
+    member = functools.partial(jk.ring_attention, axis_name="ring", **options)
+    return jax.vmap(member, axis_name="ring")(query, key, value)
+
+
 def _quantize(weight, **options):
     quantized = jk.quantize(weight, **options)
     return quantized.values, quantized.scales
@@ -146,6 +152,8 @@ CASES = {
         dict.fromkeys(_GROUPED, _f32(1, 8, 2, 8)),
         {"precision": "highest"},
     ),
+    "attention_low_parts": Case(jk.dot_product_attention, _GROUPED, {"softcap": 5.0}),
+    "ring_attention": Case(_ring, dict.fromkeys(_GROUPED, _bf16(2, 8, 2, 16)), {"is_causal": True}),
     "self_attention": Case(jk.interleaved.self_attention, _QKV, {"heads": 2}),
     "cross_attention": Case(jk.interleaved.cross_attention, _Q_KV, {"heads": 2}),
     "merge_attention": Case(
@@ -197,6 +205,9 @@ CASES = {
         jk.cross_entropy,
         {"logits": _ROWS, "labels": _ints([0, 1, 31], [7, 7, 2])},
         _LOSS | {"softcap": 5.0},
+    ),
+    "cross_entropy_class_count": Case(
+        jk.cross_entropy, {"logits": _ROWS, "labels": _ints([0, 1, 31], [7, 7, 2])}, _LOSS
     ),
     "linear_cross_entropy": Case(
         jk.linear_cross_entropy,

@@ -95,8 +95,8 @@ def test_names_serve_other_policies(extension):
 def test_policy_saves_nothing_else():
     layer = checkpointed(lambda x: plain(jk.rms_norm(x)), jk.save_attention)
     saved = jax.tree.leaves(jax.eval_shape(lambda x: jax.vjp(layer, x)[1], X))
-    # The input, the output and the residual.
-    assert sorted(x.shape for x in saved) == [(B, T, H), X.shape, X.shape]
+    # The input, and the output and the residual with their low parts.
+    assert sorted(x.shape for x in saved) == [(B, T, H)] * 2 + [X.shape] * 3
 
 
 @pytest.mark.parametrize("attend", [plain, biased])

@@ -32,6 +32,7 @@ def operations(text):
 def workspace(extension, is_backward, *sizes, **changes):
     names = ("batch", "queries", "keys", "heads", "key_heads", "head_size", "value_size")
     plain = {"itemsize": 2, "mask_shape": None, "has_segments": False, "reproducible": False}
+    plain["corrects_query_grad"] = is_backward
     problem = dict(zip(names, sizes, strict=True)) | plain | changes
     return {"workspace": f"{extension.attention_workspace(is_backward=is_backward, **problem)}xui8"}
 
@@ -42,13 +43,15 @@ def test_plain_call_is_two_custom_calls_and_nothing_else(extension):
 
     attributes = {"is_causal": "true", "query_offset": "-2 : i64", "scale": "2.500000e-01 : f64"}
     qkv = {"query": "3x2x5x4x16xbf16", "key": "3x2x7x2x16xbf16", "value": "3x2x7x2x8xbf16"}
-    saved = {"out": "3x2x5x4x8xbf16", "residual": "3x2x5x4xf32"}
+    saved = dict.fromkeys(("out", "out_low"), "3x2x5x4x8xbf16")
+    saved |= dict.fromkeys(("residual", "residual_low"), "3x2x5x4xf32")
+    grads = {f"{name}_grad": x for name, x in qkv.items()} | {"typical_key": "6x2x16xf32"}
     sizes = (6, 5, 7, 4, 2, 16, 8)
     assert parse(text, FORWARD) == (attributes, qkv, saved | workspace(extension, False, *sizes))
     assert parse(text, BACKWARD) == (
         attributes,
         qkv | saved | {"out_grad": saved["out"]},
-        {f"{name}_grad": x for name, x in qkv.items()} | workspace(extension, True, *sizes),
+        grads | workspace(extension, True, *sizes),
     )
 
 
@@ -74,12 +77,13 @@ def test_buffers_of_all_options(extension):
         "dropout_seeds": "2x4x2xui32",
     }
     out, rows = "2x200x4x104xbf16", "2x200x4xf32"
-    saved = {"out": out, "residual": rows, "residual_low": rows}
+    saved = {"out": out, "out_low": out, "residual": rows, "residual_low": rows}
     grads = {f"{name}_grad": x for name, x in qkv.items()} | {
         "scale_grad": rows,
         "sinks_grad": rows,
         "bias_grad": "1x1x4x200x208xbf16",
         "alibi_slopes_grad": "2x2x4x128x64xf32",
+        "typical_key": "2x2x8xf32",
     }
     sizes = (2, 200, 203, 4, 2, 8, 104)
     changes = {"mask_shape": (2, 1, 200, 203), "has_segments": True, "reproducible": True}
@@ -94,10 +98,10 @@ def test_no_option_falls_back_or_saves_more_than_it_needs(name):
     arrays, options = with_options(inputs(dtype=np.float32), [name])
     text = lower_attention(arrays, **options)
     assert custom_calls(text) == [FORWARD, BACKWARD]
-    assert ("residual_low" in text) == (name in ("bias", "alibi"))
+    assert "out_low" not in text
 
 
-def test_inference_asks_for_no_low_part_of_the_residual():
+def test_inference_asks_for_no_low_parts():
     x, bias = inputs()["query"], np.zeros(40, np.float32)
     text = lower(jk.dot_product_attention, x, x, x, bias)
     assert list(parse(text, FORWARD)[2]) == ["out", "residual", "workspace"]
@@ -121,7 +125,7 @@ def test_gradients_of_options_are_left_out_unless_needed():
     _, operands, results = parse(lower(query_grad, inputs()["query"], traced), BACKWARD)
     assert set(traced) < set(operands)
     assert "residual_grad" not in operands
-    assert list(results) == ["query_grad", "key_grad", "value_grad", "workspace"]
+    assert list(results) == ["query_grad", "key_grad", "value_grad", "typical_key", "workspace"]
 
 
 def test_vmap_adds_a_batch_axis_and_no_copy():

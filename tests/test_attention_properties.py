@@ -4,12 +4,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from attention_activations import KINDS, like_activations
 from attention_options import BROADCASTS, OPTIONS, broadcast_shape, with_options
 from attention_trial import EDGES, check, inputs
 from random_seeds import each_seed
 
 
-def draw(rng, dtype, widest=256):
+def draw(rng, dtype, widest=256, kind=None):
     """The arrays and the static options of one call."""
     T, S = (int(rng.choice([rng.choice(EDGES), rng.integers(1, 420)])) for _ in range(2))
     batch, K, group = (int(x) for x in rng.integers(1, 4, 3))
@@ -17,6 +18,8 @@ def draw(rng, dtype, widest=256):
     D, E = min(D, widest), min(E, widest)
     seed = int(rng.integers(2**32))
     arrays = inputs(T, S, K * group, K, D, D if rng.random() < 0.6 else E, (batch,), dtype, seed)
+    if kind is not None:
+        arrays = like_activations(arrays, kind, seed)
     share = rng.choice([0.1, 0.3, 0.6])
     arrays, options = with_options(arrays, [x for x in OPTIONS if rng.random() < share], seed)
 
@@ -38,6 +41,14 @@ def draw(rng, dtype, widest=256):
 def test_random_call(implementation, seed):
     dtype = (jnp.bfloat16, jnp.float16)[seed % 2]
     arrays, options = draw(np.random.default_rng(seed), dtype)
+    check(arrays, implementation, **options)
+
+
+@pytest.mark.usefixtures("attention_path")
+@each_seed(24, without_gpu=6)
+def test_random_call_on_inputs_like_activations(implementation, seed):
+    dtype, kind = (jnp.bfloat16, jnp.float16)[seed % 2], KINDS[seed % len(KINDS)]
+    arrays, options = draw(np.random.default_rng([64, seed]), dtype, kind=kind)
     check(arrays, implementation, **options)
 
 

@@ -22,7 +22,9 @@ pytestmark = [pytest.mark.host, pytest.mark.usefixtures("extension")]
 
 
 def fake_gpu(capability):
-    return types.SimpleNamespace(compute_capability=capability, device_kind="Some GPU")
+    return types.SimpleNamespace(
+        compute_capability=capability, device_kind="Some GPU", local_hardware_id=0
+    )
 
 
 @rows_with_kernels

@@ -50,7 +50,10 @@ def python(code, folder):
 @pytest.fixture
 def machine(extension, monkeypatch):
     def set_up(capability, driver, toolkit=13000, plugin=13):
-        gpu = types.SimpleNamespace(compute_capability=capability, device_kind="Some GPU")
+        gpu = types.SimpleNamespace(
+            compute_capability=capability, device_kind="Some GPU", local_hardware_id=0
+        )
+        monkeypatch.setattr(extension, "load_kernels", lambda device: None)
         monkeypatch.setattr(_extension, "local_gpus", lambda: [gpu] if capability else [])
         monkeypatch.setattr(extension, "driver_version", lambda: driver)
         monkeypatch.setattr(extension, "cuda_version", toolkit)

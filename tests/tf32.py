@@ -7,7 +7,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 
-from jaxkern.reference import attention
+from jaxkern.reference import products as reference
 
 
 def _round(x):
@@ -31,5 +31,5 @@ _product.defvjp(lambda spec, *operands: (_product(spec, *operands), operands), _
 @contextlib.contextmanager
 def products():
     """Holds for attention in programs that are lowered inside it."""
-    with mock.patch.object(attention, "_einsum", lambda spec, a, b, _: _product(spec, a, b)):
+    with mock.patch.object(reference, "einsum", lambda spec, a, b, _: _product(spec, a, b)):
         yield

@@ -37,6 +37,11 @@ struct HeadArray {
   void* data;
   int64_t batch_stride, token_stride, head_stride;
   int batch, tokens, heads, features;
+
+  // Another array of the same layout.
+  JK_HOST_DEVICE HeadArray at(void* other) const {
+    return {other, batch_stride, token_stride, head_stride, batch, tokens, heads, features};
+  }
 };
 
 // A number that is either known when the program is compiled or read from [batch] on the device.
@@ -87,8 +92,9 @@ struct Problem {
   ElementType type;
   Sizes sizes;
   HeadArray query, key, value, out;
+  void* out_low;        // What rounding `out` to 16 bits lost, in bfloat16.
   float* residual;      // [batch, query, head]
-  float* residual_low;  // What its rounding lost, which beside a huge bias is everything.
+  float* residual_low;  // What its rounding lost, which beside huge scores is the whole sum.
 
   PerBatch<int> query_offset;
   Window window;
@@ -144,6 +150,13 @@ struct PartialSums {
   AxisMap<uint32_t> first_sequence, further_sequences;
 };
 
+// The key by which the query gradient is corrected: see query_grad.cuh. Null for no correction.
+struct TypicalKey {
+  float* data;  // [batch, key head, feature]
+  // By the call for other keys of the same softmax, which has also counted what the sums should be.
+  bool is_given;
+};
+
 // Results other than those of query, key and value are null if not wanted.
 struct Gradients {
   HeadArray out;          // Given.
@@ -151,6 +164,7 @@ struct Gradients {
   HeadArray query, key, value;
   float *scale, *sinks;  // Each row's share, shaped like the residual.
   PartialSums bias, alibi_slopes;
+  TypicalKey typical_key;
 };
 
 // All that the size of a workspace depends on. The device is not among it.
@@ -161,14 +175,17 @@ struct Footprint {
   Matrices mask;  // Its sizes alone, with a count of zero if there is none.
   bool has_segments;
   bool reproducible;
+  bool corrects_query_grad;
 
-  static Footprint of(const Problem& problem, bool is_backward) {
-    return {is_backward,
+  // Of the backward pass if there are gradients.
+  static Footprint of(const Problem& problem, const Gradients* gradients = nullptr) {
+    return {gradients != nullptr,
             problem.sizes,
             size_of(problem.type),
             problem.mask,
             bool(problem.query_segments),
-            problem.reproducible};
+            problem.reproducible,
+            gradients && gradients->typical_key.data};
   }
 };
 

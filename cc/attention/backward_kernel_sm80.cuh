@@ -21,6 +21,7 @@ struct Params {
   Gradients gradients;
   MaskBits mask_bits;
   Statistics statistics;
+  Excess excess;
   BlockLists lists;
   Schedule schedule;
 };
@@ -87,6 +88,8 @@ __global__ void __launch_bounds__(Shared<kRows, Math, kHeadSize>::kThreads, 1)
   const auto head_at = [&](int step) { return at.head * heads + step % heads; };
 
   Fragment<kHeadSize / S::kParts> scored_grad[kSlabs], weighted_grad[kSlabs];
+  Fragment<8> row_sums[kSlabs];
+  clear(row_sums);
   clear(scored_grad);
   clear(weighted_grad);
 
@@ -105,21 +108,29 @@ __global__ void __launch_bounds__(Shared<kRows, Math, kHeadSize>::kThreads, 1)
     Fragment<kColumns> weights[kSlabs], grads[kSlabs];
     clear(weights);
     clear(grads);
-    add_product_with_rows(Math(), weights, shared.own.scored, warp_row, streamed.scored);
+    // Huge scores must come out as in the forward pass, to the last bit.
+    using ScoreMath = std::conditional_t<S::kOwnsKeys, Mirrored<Math>, Math>;
+    add_product_with_rows(ScoreMath(), weights, shared.own.scored, warp_row, streamed.scored);
     add_product_with_rows(Math(), grads, shared.own.weighted, warp_row, streamed.weighted);
 
     const Block block = block_at(step);
-    const Differentiation differentiation = {problem, params.mask_bits, band, scale};
+    constexpr Cap kCap = S::kOwnsKeys ? Cap::kApplies : Cap::kSumsExcess;
+    const Differentiation<kCap> differentiation = {problem, params.mask_bits, band, scale,
+                                                   params.excess};
     repeat<kSlabs>([&](int slab) {
       const int row = warp_row + slab * kSlabRows;
       const Patch<kRows> patch = {fresh(at.batch), head_at(step), fresh(first_row) + row,
                                   block.index * kColumns};
       const SlabStatistics* statistics =
           S::kOwnsKeys ? shared.statistics[stage] : shared.statistics[0] + row / kSlabRows;
-      differentiation.run<T>(patch, block.is_mixed, statistics, weights[slab], grads[slab]);
+      differentiation.template run<T>(patch, block.is_mixed, statistics, weights[slab],
+                                      grads[slab]);
       if constexpr (S::kOwnsKeys) drop(problem, patch, weights[slab]);
     });
 
+    if constexpr (!S::kOwnsKeys) {
+      repeat<kSlabs>([&](int slab) { add_row_sums(Math(), row_sums[slab], grads[slab]); });
+    }
     add_weighted_rows(Math(), scored_grad, grads, streamed.scored, first_feature);
     if constexpr (S::kOwnsKeys) {
       add_weighted_rows(Math(), weighted_grad, weights, streamed.weighted, first_feature);
@@ -142,7 +153,8 @@ __global__ void __launch_bounds__(Shared<kRows, Math, kHeadSize>::kThreads, 1)
       write(scored_grad[slab], scale, gradients.key);
       write(weighted_grad[slab], problem.dropout.gain, gradients.value);
     } else {
-      QueryGradWriter<T> writer(problem, gradients, at.batch, at.head, row);
+      QueryGradWriter<T> writer(problem, gradients, params.statistics, params.excess, at.batch,
+                                at.head, row, row_sums[slab].first_column());
       writer.write(scored_grad[slab]);
       writer.finish();
     }
@@ -160,7 +172,7 @@ void launch_kernel(const Pass& pass, const Gradients& gradients) {
     launch(kernel<kRows, Math, kHeadSize>,
            {unsigned(schedule.size()) * S::kParts, S::kThreads, sizeof(S)}, pass.stream,
            {problem, gradients, pass.workspace.mask_bits, pass.workspace.statistics,
-            list_blocks(pass, tiling), schedule});
+            pass.workspace.excess, list_blocks(pass, tiling), schedule});
   });
 }
 

@@ -10,7 +10,8 @@
 //   query_sums += score_grads.T @ keys
 //
 // The last product sums over both consumers' keys. It runs one step late, so that neither consumer
-// waits for the other and one's arithmetic can hide behind the other's products.
+// waits for the other and one's arithmetic can hide behind the other's products. With ones beside
+// the keys it also sums each query's score gradients, for the correction in query_grad.cuh.
 #pragma once
 
 #include "attention/arrays.cuh"
@@ -19,6 +20,7 @@
 #include "attention/staged_bias_sm90.cuh"
 #include "attention/stages.h"
 #include "attention/tiles_sm90.cuh"
+#include "sm90/ones.cuh"
 #include "sm90/roles.cuh"
 #include "sm90/wgmma.cuh"
 
@@ -46,6 +48,8 @@ struct Division {
   // The query gradient is halved by rows where there are enough, or else by columns.
   static constexpr bool kHalvesQueryRows = kQueries > kWarpgroupRows;
   static constexpr int kQueryGradColumns = kHalvesQueryRows ? kShape.columns : kShape.columns / 2;
+
+  static constexpr bool kHasOnesBeside = kQueryGradColumns == kPanelColumns;
 
   // Products cover whole panels, so the second consumer's may overlap the first's, or the padding.
   static constexpr int kSecondColumn =
@@ -99,6 +103,7 @@ struct Shared : Division<Config> {
   KeyTile keys, values;
   QueryTile queries[Config::kStages], out_grads[Config::kStages];
   ScoreTile scores[2][D::kSharesKeys ? 2 : 1];  // The gradients, then any weights.
+  std::conditional_t<D::kHasOnesBeside, OnesBeside<T>, OnesAlone<T>> ones;
   // One for each consumer's keys, so that the two need not run in step.
   std::conditional_t<Config::kStagesBias, BiasTiles, NoBiasRing> bias_rings[2];
   StepStatistics statistics[Config::kStages];
@@ -109,6 +114,7 @@ struct Shared : Division<Config> {
   Trimmer trimmer;
 
   JK_DEVICE void init() {
+    ones.init();
     key_ring.init(1, Team::kConsumerWarps);
     query_ring.init(1, Team::kConsumerWarps);
     score_ring.init(Team::kConsumerWarps, Team::kConsumerWarps);
@@ -176,8 +182,9 @@ JK_DEVICE void produce(const Params& params, Shared<Config>& shared) {
     job.advance();
   };
 
-  for (int ticket = blockIdx.x; ticket < params.schedule.size();
-       ticket = next_ticket(ticket, workspace.ticket_counter)) {
+  const Tickets tickets = {workspace.ticket_counter};
+  for (int ticket = tickets.first(); ticket < params.schedule.size();
+       ticket = tickets.next(ticket)) {
     Job job = make_job<Config>(params, ticket);
     if (job.steps <= 0) continue;  // A short tile has fewer steps than splits.
     shared.jobs.send(job_at, job);
@@ -216,13 +223,12 @@ class Consumer {
       shared_.key_ring.wait(key_at);
       if constexpr (Config::kIsGeneral) {
         // One copy of the options' code is enough.
-        bool has_previous = false;
+        previous_row_ = -1;
 #pragma unroll 1
         do {
           const Block block = job_.walk[job_.step];
           Step step = is_plain(block) ? score_plainly(block.index) : score_with_options(block);
-          has_previous ? add_up<true>(step) : add_up<false>(step);
-          has_previous = true;
+          previous_row_ >= 0 ? add_up<true>(step) : add_up<false>(step);
         } while (job_.steps > 0);
       } else {
         add_up</*kHasPrevious=*/false>(score_plainly(job_.step));
@@ -232,7 +238,7 @@ class Consumer {
 
       QueryGrad query_grad;
       start_query_grad(query_grad);
-      finish<0>(query_grad);
+      finish_query_grad<0>(query_grad);
       shared_.key_ring.release(key_at);
       key_at.advance();
       send_query_grad(query_grad);
@@ -245,7 +251,11 @@ class Consumer {
   using D = Division<Config>;
   using Scores = Fragment<D::kScoreColumns>;
   using PackedScores = PackedFragment<T, D::kScoreColumns>;
-  using QueryGrad = Fragment<D::kQueryGradColumns>;
+
+  struct QueryGrad {
+    Fragment<D::kQueryGradColumns + 8 * D::kHasOnesBeside> product;
+    Fragment<8> sums;  // Of the score gradients, unless `product` ends with them.
+  };
 
   // Where this consumer's parts start within the block's tiles.
   JK_DEVICE int key_row() const { return D::kSharesKeys ? 0 : index_ * kWarpgroupRows; }
@@ -289,12 +299,11 @@ class Consumer {
     write_at_.advance();
 
     if constexpr (kHasPrevious) {
-      finish<D::kGradsEach>(query_grad);
+      finish_query_grad<D::kGradsEach>(query_grad);
       send_query_grad(query_grad);
     }
-    query_sums_ =
-        params_.workspace.query_sums.at(params_.problem.sequence(job_.batch, job_.head),
-                                        step.first_query + query_row() + warp_row_, query_column());
+    previous_sequence_ = params_.problem.sequence(job_.batch, job_.head);
+    previous_row_ = step.first_query + query_row() + warp_row_;
     job_.advance();
     finish<0>();
     for_each_grad([](auto& grad, int) { pin(grad); });
@@ -316,7 +325,7 @@ class Consumer {
 
   // With 128 columns of scores, the registers do not suffice for both kinds of step.
   JK_DEVICE bool is_plain(Block block) const {
-    return !Config::kStagesBias && D::kScoreColumns <= 64 && !block.is_mixed &&
+    return !Config::kStagesBias && !Config::kHasCap && D::kScoreColumns <= 64 && !block.is_mixed &&
            !params_.problem.changes_scores();
   }
 
@@ -327,18 +336,22 @@ class Consumer {
     Scores products, grads;
     shared_.query_ring.wait(query_at_);
     start_scores(products, grads, /*adds_to_grads=*/false);
-    const Patch<Rows::kKeys> patch = patch_at(step.first_query);
+    Patch<Rows::kKeys> patch = patch_at(step.first_query);
+    patch.batch = fresh(patch.batch), patch.first_row = fresh(patch.first_row);
     // The widest that does not spill.
-    constexpr int kPart = Config::kStagesBias && D::kScoreColumns > 64 ? 32 : 64;
+    constexpr int kPart =
+        Config::kHasCap || (Config::kStagesBias && D::kScoreColumns > 64) ? 32 : 64;
     const auto differentiate = [&](auto bias) {
       finish<0>(products, grads);
-      Differentiation{problem, params_.workspace.mask_bits, job_.band, job_.scale}
-          .run_in_parts<T, kPart>(patch, block.is_mixed, statistics(), products, grads, bias,
-                                  [&](int column, auto part, auto& weights, auto& score_grads) {
-                                    step.score_grads.set_part(column, score_grads);
-                                    drop(problem, part, weights);
-                                    step.weights.set_part(column, weights);
-                                  });
+      Differentiation<Config::kHasCap ? Cap::kSumsExcess : Cap::kNeverHasOne>{
+          problem, params_.workspace.mask_bits, job_.band, job_.scale, params_.workspace.excess}
+          .template run_in_parts<T, kPart>(
+              patch, block.is_mixed, statistics(), products, grads, bias,
+              [&](int column, auto part, auto& weights, auto& score_grads) {
+                step.score_grads.set_part(column, score_grads);
+                drop(problem, part, weights);
+                step.weights.set_part(column, weights);
+              });
     };
     if constexpr (Config::kStagesBias) {
       differentiate(shared_.bias_rings[index_].wait(bias_at_));
@@ -361,6 +374,7 @@ class Consumer {
     // statistics come first, and the product then starts from -delta.
     constexpr bool kPreloads = D::kScoreColumns <= 64;
     Scores weights, score_grads, log_sums;
+    const bool is_shifted = has_shifts<Rows::kKeys, D::kScoreColumns>(statistics());
     if constexpr (kPreloads) {
       log_sums = each_query(&SlabStatistics::log_sum);
       score_grads = each_query(&SlabStatistics::minus_delta);
@@ -368,15 +382,17 @@ class Consumer {
     start_scores(weights, score_grads, /*adds_to_grads=*/kPreloads);
 
     finish<1>(weights);
+    if (is_shifted) subtract_shifts<Rows::kKeys>(statistics(), job_.scale, weights);
     if constexpr (!kPreloads) log_sums = each_query(&SlabStatistics::log_sum);
-    const float factor = Exponents::of_plain(job_.scale).factor;
+    const float factor = (is_shifted ? 1 : job_.scale) * kLog2E;
     weights.combine(log_sums, [=](float score, float log_sum) {
       return fast_exp2(fmaf(score, factor, -log_sum));
     });
     const int first_query = block * D::kQueries;
-    hide_outside(job_.band, patch_at(first_query), weights, 0);
+    const bool is_on_edge = hide_outside(job_.band, patch_at(first_query), weights, 0);
 
     finish<0>(score_grads);
+    if (is_on_edge) clear_hidden(score_grads, weights);
     if constexpr (!kPreloads) {
       score_grads.combine(each_query(&SlabStatistics::minus_delta), std::plus());
     }
@@ -396,16 +412,43 @@ class Consumer {
 
   JK_DEVICE void start_query_grad(QueryGrad& query_grad) {
     shared_.score_ring.wait(read_at_);
-    start_product<D::kKeys>(query_grad,
-                            shared_.scores[read_at_.stage][kOfKeys].columns(query_row()),
-                            shared_.keys.columns(query_column()));
+    const auto& score_grads = shared_.scores[read_at_.stage][kOfKeys];
+    if constexpr (D::kHasOnesBeside) {
+      start_product<D::kKeys>(query_grad.product, score_grads.columns(query_row()),
+                              shared_.ones.after(shared_.keys, query_column()));
+    } else {
+      constexpr int kOwnKeys = D::kKeys / 2;
+      start_product<D::kKeys>(query_grad.product, score_grads.columns(),
+                              shared_.keys.columns(query_column()));
+      start_product<kOwnKeys>(query_grad.sums, score_grads.columns(0, index_ * kOwnKeys),
+                              shared_.ones.operand());
+    }
+  }
+
+  template <int kStillRunning>
+  JK_DEVICE void finish_query_grad(QueryGrad& query_grad) {
+    finish<kStillRunning>(query_grad.product);
+    if constexpr (D::kHasOnesBeside) {
+      query_grad.sums = query_grad.product.template part<8>(D::kQueryGradColumns);
+    } else {
+      pin(query_grad.sums);
+    }
   }
 
   JK_DEVICE void send_query_grad(const QueryGrad& query_grad) {
+    const Workspace& workspace = params_.workspace;
     shared_.score_ring.release(read_at_);
     read_at_.advance();
-    add_atomically(query_sums_, query_grad,
+    add_atomically(workspace.query_sums.at(previous_sequence_, previous_row_, query_column()),
+                   query_grad.product.template part<D::kQueryGradColumns>(0),
                    [&](int column) { return D::sends_query_grad(index_, column); });
+
+    // Where the consumers have the same sums, each sends one half of the rows.
+    const int half = lane_in_quad();
+    const bool is_own = D::kHasOnesBeside && !D::kHalvesQueryRows ? half == index_ : half < 2;
+    SlabExcess* excess = workspace.excess.at(previous_sequence_, previous_row_);
+    add_atomically_if(is_own && workspace.excess.data, excess->of_rounded + fragment_row(half),
+                      query_grad.sums.first_column().select(half));
   }
 
   template <int kColumns, class IsWanted>
@@ -451,7 +494,7 @@ class Consumer {
   Cursor<2> write_at_, read_at_;  // In the ring of scores.
 
   Job job_;
-  float4* query_sums_;  // Where this warp's part of the previous step's query gradient goes.
+  int previous_sequence_, previous_row_;  // Of this warp's part of the previous query gradient.
   Fragment<Config::kHeadSize> grads_[D::kGradsEach];
 };
 
@@ -465,12 +508,15 @@ __global__ void __launch_bounds__(Team::kThreads, 1) kernel(const __grid_constan
 template <class Config>
 void launch_kernel(const Pass& pass, const Gradients& gradients) {
   using D = Division<Config>;
-  const auto& [problem, workspace, stream] = pass;
+  const Problem& problem = pass.problem;
+  Workspace workspace = pass.workspace;
   // Queries, output gradients and float32 sums.
   const Schedule schedule =
       make_schedule(problem, D::kShape.tiling(), 8 * D::kShape.columns, workspace.query_splits);
   const unsigned blocks = std::min(schedule.size(), multiprocessor_count());
-  launch(kernel<Config>, {blocks, Team::kThreads, sizeof(Shared<Config>)}, stream,
+  if (schedule.size() == blocks) workspace.ticket_counter = nullptr;
+  if (!workspace.query_sums.data) workspace.excess = {};  // Another kernel sums that gradient.
+  launch(kernel<Config>, {blocks, Team::kThreads, sizeof(Shared<Config>)}, pass.stream,
          Params{tensor_map(problem.query, D::kQueries), tensor_map(problem.key, D::kKeys),
                 tensor_map(problem.value, D::kKeys), tensor_map(gradients.out, D::kQueries),
                 Config::kStagesBias ? tensor_map(problem.bias, D::kQueries) : CUtensorMap{},

@@ -1,6 +1,8 @@
 // The memory-bound passes before and after the main backward kernels. A warp takes 16 rows.
 #include "attention/query_grad.cuh"
+#include "attention/scoring.cuh"
 #include "attention/stages.h"
+#include "sm80/mma.cuh"
 
 namespace jaxkern::attention {
 namespace {
@@ -43,23 +45,35 @@ inline constexpr int kPasses = kSlabRows / kRowsPerPass;
 
 JK_DEVICE int row_in_pass(int pass) { return pass * kRowsPerPass + lane_index() / kLanesPerRow; }
 
-// The dot product of row_in_pass(own_pass) of `a` with the same row of `b`.
+// The dot product of row_in_pass(own_pass) of out + out_low with the same row of out_grad, as the
+// main kernels' products see that. Whatever differs there would be left of a dominant key's term.
 template <class T>
-JK_DEVICE float dot_rows(MatrixView<T> a, MatrixView<T> b, int own_pass) {
+JK_DEVICE float dot_rows(const Problem& problem, MatrixView<T> out, MatrixView<bfloat16> out_low,
+                         MatrixView<T> out_grad, int own_pass) {
   float dots[kPasses] = {};
   constexpr int kPerLane = sizeof(uint4) / sizeof(T);
-  for (int column = lane_index() % kLanesPerRow * kPerLane; column < a.columns;
+  for (int column = lane_index() % kLanesPerRow * kPerLane; column < out.columns;
        column += kLanesPerRow * kPerLane) {
-    uint4 left[kPasses] = {}, right[kPasses] = {};
+    uint4 high[kPasses] = {}, low[kPasses] = {}, grad[kPasses] = {};
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      if (const int row = row_in_pass(pass); row < a.rows) {
-        left[pass] = __ldg(a.template vector_at<uint4>(row, column));
-        right[pass] = __ldg(b.template vector_at<uint4>(row, column));
+      if (const int row = row_in_pass(pass); row < out.rows) {
+        high[pass] = __ldg(out.template vector_at<uint4>(row, column));
+        grad[pass] = __ldg(out_grad.template vector_at<uint4>(row, column));
+        if (sizeof(T) == 2 && problem.out_low) {
+          low[pass] = __ldcs(out_low.vector_at<uint4>(row, column));
+        }
       }
     }
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) dots[pass] += dot<T>(left[pass], right[pass]);
+    for (int pass = 0; pass < kPasses; ++pass) {
+      if constexpr (sizeof(T) == 2) {
+        dots[pass] += dot<bfloat16, T>(low[pass], grad[pass]);
+      } else if (!problem.highest_precision) {
+        grad[pass] = sm80::Tf32::as_multiplied(grad[pass]);
+      }
+      dots[pass] += dot<T, T>(high[pass], grad[pass]);
+    }
   }
   float own = 0;
 #pragma unroll
@@ -95,10 +109,12 @@ __global__ void __launch_bounds__(kWarpsPerPassBlock* kWarpSize)
   const float log_sum = read(problem.residual), log_sum_low = read(problem.residual_low);
   const float residual_grad = read(gradients.residual);
 
-  const auto rows_of = [&](const HeadArray& array) {
-    return view_up_to<T>(length, array, slab.batch, slab.head, slab.first_row);
+  const auto rows_of = [&]<class Element>(Element, const HeadArray& array) {
+    return view_up_to<Element>(length, array, slab.batch, slab.head, slab.first_row);
   };
-  const float delta = dot_rows(rows_of(problem.out), rows_of(gradients.out), own_pass);
+  const float delta = dot_rows(problem, rows_of(T(), problem.out),
+                               rows_of(bfloat16(), problem.out.at(problem.out_low)),
+                               rows_of(T(), gradients.out), own_pass);
 
   const Sums& sums = workspace.query_sums;
   if (float4* zeros = sums.at(slab.sequence, slab.first_row)) {
@@ -106,17 +122,35 @@ __global__ void __launch_bounds__(kWarpsPerPassBlock* kWarpSize)
   }
   if (own_pass >= kPasses) return;
 
-  const bool is_empty = log_sum == -kInfinity, is_unused = is_empty || query >= length;
+  const float sink = problem.sinks ? problem.sinks[slab.sequence] : -kInfinity;
+  const bool is_empty = log_sum == -kInfinity;
+  const bool is_all_sink = problem.residual_low && log_sum == sink && log_sum_low == 0;
+  const bool is_unused = is_empty || is_all_sink || query >= length;
+  const float shift = !is_unused && exponents_of<T>(problem, 1).is_exact(log_sum) ? log_sum : 0;
+
   SlabStatistics& target = *workspace.statistics.at(slab.sequence, slab.first_row);
   const auto write = [=](float4* statistic, float value) {
     reinterpret_cast<float*>(statistic)[SlabStatistics::place_of(own_row)] = value;
   };
-  write(target.log_sum, is_unused ? kInfinity : log_sum * (problem.adds_to_scores() ? 1 : kLog2E));
-  write(target.log_sum_low, log_sum_low * kLog2E);
+  write(target.shift, shift);
+  write(target.log_sum,
+        is_unused ? kInfinity : fmaf(log_sum - shift, kLog2E, log_sum_low * kLog2E));
   write(target.minus_delta, is_unused ? 0 : residual_grad - delta);
-  if (gradients.sinks && exists) {
-    const float sink_weight = expf(problem.sinks[slab.sequence] - log_sum - log_sum_low);
-    gradients.sinks[row] = is_empty ? 0 : sink_weight * (residual_grad - delta);
+
+  float due = residual_grad;  // What the score gradients should sum to.
+  if (problem.sinks) {
+    const float log_weight = is_empty ? -kInfinity : sink - log_sum - log_sum_low;
+    const float sink_weight = expf(log_weight);
+    due = sink_weight * delta - expm1f(log_weight) * residual_grad;
+    if (gradients.sinks && exists) {
+      gradients.sinks[row] = is_empty ? 0 : sink_weight * (residual_grad - delta);
+    }
+  }
+  if (workspace.excess.data) {
+    const float start = is_unused || gradients.typical_key.is_given ? 0 : -due;
+    SlabExcess& excess = *workspace.excess.at(slab.sequence, slab.first_row);
+    excess.of_rounded[own_row] = problem.softcap ? 0 : start;
+    excess.before_cap[own_row] = start;
   }
 }
 
@@ -142,7 +176,8 @@ __global__ void __launch_bounds__(kWarpsPerPassBlock* kWarpSize)
   const auto& [grid, problem, gradients, workspace] = params;
   SlabGrid::Slab slab;
   if (!grid.find(slab)) return;
-  QueryGradWriter<T> writer(problem, gradients, slab.batch, slab.head, slab.first_row);
+  QueryGradWriter<T> writer(problem, gradients, workspace.statistics, workspace.excess, slab.batch,
+                            slab.head, slab.first_row);
   read_sums(workspace.query_sums, slab, problem.sizes.head_size,
             [&](auto& sums, int column) { writer.write(sums, column); });
   writer.finish();
@@ -183,14 +218,17 @@ void prepare_backward(const Pass& pass, const Gradients& gradients) {
   }
 }
 
-void convert_sums(const Pass& pass, const Gradients& gradients) {
-  const Workspace& workspace = pass.workspace;
-  const Sizes& sizes = pass.problem.sizes;
+void convert_key_sums(const Pass& pass, const Gradients& gradients) {
   with_floating_type<2>(pass.problem.type, [&]<class T>() {
-    launch_pass(convert_queries<T>, workspace.query_sums.slabs, sizes.heads, pass, gradients);
-    if (workspace.query_splits > 1) {
-      launch_pass(convert_keys<T>, workspace.key_sums.slabs, sizes.key_heads, pass, gradients);
-    }
+    launch_pass(convert_keys<T>, pass.workspace.key_sums.slabs, pass.problem.sizes.key_heads, pass,
+                gradients);
+  });
+}
+
+void convert_query_sums(const Pass& pass, const Gradients& gradients) {
+  with_floating_type<2>(pass.problem.type, [&]<class T>() {
+    launch_pass(convert_queries<T>, pass.workspace.query_sums.slabs, pass.problem.sizes.heads, pass,
+                gradients);
   });
 }
 

@@ -10,6 +10,7 @@ struct Shape {
   static constexpr int kHeadSize = kHead;  // Narrower heads are padded with zeros.
   static constexpr bool kIsGeneral = kTier != Tier::kPlain;
   static constexpr bool kStagesBias = kTier == Tier::kStagedBias;
+  static constexpr bool kHasCap = kTier == Tier::kCapped;
   static constexpr int kStages = kHead > 192 || (kHead <= 64 && kStagesBias) ? 2 : 3;
 };
 
@@ -17,6 +18,11 @@ template <class T>
 void launch_for(const Pass& pass, const Gradients& gradients) {
   const auto run = [&]<class Config>(Config) { backward::launch_kernel<Config>(pass, gradients); };
   const int size = pass.problem.sizes.widest_head();
+  if (pass.problem.softcap) {
+    if (size <= 64) return run(Shape<T, 64, Tier::kCapped>());
+    if (size <= 128) return run(Shape<T, 128, Tier::kCapped>());
+    return run(Shape<T, 256, Tier::kCapped>());
+  }
   if (can_stage_bias(pass.problem)) {
     if (size <= 64) return run(Shape<T, 64, Tier::kStagedBias>());
     return run(Shape<T, 128, Tier::kStagedBias>());

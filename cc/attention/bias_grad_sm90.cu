@@ -1,6 +1,7 @@
 // The gradient of a staged bias on Hopper. A block keeps one tile of the bias in shared memory and
 // its gradient in registers, and finds the scores of every sequence that shares it again.
 #include "attention/bias_share.cuh"
+#include "attention/schedule.h"
 #include "attention/score_grads.cuh"
 #include "attention/staged_bias_sm90.cuh"
 #include "attention/stages.h"
@@ -33,6 +34,7 @@ struct Params {
   BlockMap blocks;
   Statistics statistics;
   PartialSums sums;
+  Tickets tickets;
 };
 
 // One sequence's scores. Hidden ones are sent only if they end a tile. Step{} ends the kernel.
@@ -101,7 +103,8 @@ JK_DEVICE void produce(const Params& params, Shared<Config>& shared) {
   Cursor<kStages> at;
   typename decltype(shared.bias_ring)::Position bias_at;
 
-  for (int tile = blockIdx.x; tile < Share::count(params.sums); tile += gridDim.x) {
+  for (int tile = params.tickets.first(); tile < Share::count(params.sums);
+       tile = params.tickets.next(tile)) {
     const Share share(problem.sizes, params.sums, tile);
     bool has_bias = false;
 #pragma unroll 1
@@ -158,9 +161,10 @@ JK_DEVICE void consume(const Params& params, Shared<Config>& shared, int index) 
       finish<0>(products, grads);
       const Patch<Rows::kQueries> patch = {step.batch, step.head, step.first_query + row,
                                            step.first_key + column};
-      Differentiation{problem, params.mask_bits, step.band, step.scale}.run<T, Upstream::kBias>(
-          patch, step.coverage == kSome, shared.statistics[at.stage] + row / kSlabRows, products,
-          grads, bias);
+      Differentiation<Cap::kApplies>{problem, params.mask_bits, step.band, step.scale}
+          .run<T, Upstream::kBias>(patch, step.coverage == kSome,
+                                   shared.statistics[at.stage] + row / kSlabRows, products, grads,
+                                   bias);
       sums[part].combine(grads, std::plus());
     });
     shared.ring.release(at);
@@ -198,12 +202,16 @@ void bias_grad_sm90(const Pass& pass, const Gradients& gradients) {
   const Problem& problem = pass.problem;
   const PartialSums& sums = gradients.bias;
   const auto run = [&]<class Config>(Config) {
-    const unsigned blocks = std::min(Config::Share::count(sums), multiprocessor_count());
+    const int tiles = Config::Share::count(sums);
+    const unsigned blocks = std::min(tiles, multiprocessor_count());
+    const Tickets tickets = Tickets::start(tiles, problem.has_uneven_tiles(),
+                                           pass.workspace.ticket_counter, pass.stream);
     launch(bias_grad<Config>, {blocks, Team::kThreads, sizeof(Shared<Config>)}, pass.stream,
            Params{tensor_map(problem.query, kQueries), tensor_map(problem.key, Config::kKeys),
                   tensor_map(problem.value, Config::kKeys), tensor_map(gradients.out, kQueries),
                   tensor_map(problem.bias, kQueries), problem, pass.workspace.mask_bits,
-                  map_blocks(pass, Config::Share::tiling()), pass.workspace.statistics, sums});
+                  map_blocks(pass, Config::Share::tiling()), pass.workspace.statistics, sums,
+                  tickets});
   };
   with_floating_type<2>(problem.type, [&]<class T>() {
     problem.sizes.widest_head() <= 64 ? run(Shape<T, 64>()) : run(Shape<T, 128>());

@@ -55,7 +55,7 @@ class Consumer {
     }
     start_values();
     finish_values();
-    write_results(denominators());
+    write_results(softmax_.denominators());
   }
 
  private:
@@ -83,11 +83,8 @@ class Consumer {
   JK_DEVICE bool is_done() const { return job_.walk.steps.size() == 0; }
 
   JK_DEVICE Exponents signed_exponents() const {
-    return Config::kIsGeneral ? exponents_of(problem_, job_.scale)
-                              : Exponents::of_plain(job_.scale);
+    return Config::kIsGeneral ? exponents_of<T>(problem_, job_.scale) : Exponents{job_.scale};
   }
-
-  JK_DEVICE Denominators denominators() const { return softmax_.denominators(signed_exponents()); }
 
   JK_DEVICE void fetch_queries() {
     shared_.query_rings[index_].wait(query_at_);
@@ -113,11 +110,11 @@ class Consumer {
     }
     Denominators previous;
     if (starts_tile) {
-      previous = denominators();
+      previous = softmax_.denominators();
       softmax_ = {};
       ready_blocks_ =
           job_.band.full_blocks({patch.first_row, patch.first_row + kSlabRows}, kBlockKeys);
-      if (signed_exponents().factor < 0) ready_blocks_.end = 0;
+      if (signed_exponents().scale < 0) ready_blocks_.end = 0;
     }
 
     finish<kHasPrevious>(scores);
@@ -145,7 +142,7 @@ class Consumer {
     softmax_.exponentiate(scores);
     if constexpr (Config::kIsGeneral) drop(problem_, patch, scores);
     weights_ = scores.template pack<T>();
-    weights_start_tile_ = starts_tile;
+    if (starts_tile) correction_.of[0] = -1;
 
     if (kHasPrevious && starts_tile) write_results(previous);
   }
@@ -170,7 +167,7 @@ class Consumer {
     pin(out_);
     shared_.value_ring.wait(value_at_);
     start_adding_product<kBlockKeys>(out_, weights_, shared_.values[value_at_.stage].columns(),
-                                     /*adds=*/!weights_start_tile_);
+                                     /*adds=*/!signbit(correction_.of[0]));
   }
 
   JK_DEVICE void finish_values() {
@@ -179,7 +176,7 @@ class Consumer {
     value_at_.advance();
   }
 
-  JK_DEVICE void write_results(const Denominators& denominators) const {
+  JK_DEVICE void write_results(const Denominators& denominators) {
     const auto [batch, head, first, split] = previous_rows_;
     if (Config::kSplitsKeys && params_.split.count > 1) {
       write_partial(params_.split, split, problem_.sequence(batch, head), first, out_,
@@ -209,8 +206,7 @@ class Consumer {
 
   // Of the block whose values come next.
   PackedFragment<T, kBlockKeys> weights_;
-  RowValues correction_;
-  bool weights_start_tile_;
+  RowValues correction_;  // Negative if they start a tile, for want of a register.
 };
 
 template <class Config>

@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(Shared<Math, kHeadSize>::kThreads, 1)
   const int key_head = at.head / problem.sizes.group_size();
   const int first_query = at.tile * tiling.tile_rows, warp_row = warp_index() * kSlabs * kSlabRows;
   const float scale = problem.scale[at.batch];
-  const Exponents signed_exponents = exponents_of(problem, scale);
+  const Exponents signed_exponents = exponents_of<T>(problem, scale);
   const Exponents exponents = OnlineSoftmax::positive(signed_exponents);
 
   OnlineSoftmax softmax[kSlabs];
@@ -97,7 +97,7 @@ __global__ void __launch_bounds__(Shared<Math, kHeadSize>::kThreads, 1)
                          view_up_to<T>(band.rows, problem.query, at.batch, at.head, first_query));
   for_each_step<S::kShape.stages>(walk.steps.size(), load, compute);
   repeat<kSlabs>([&](int slab) {
-    write_rows<T>(problem, out[slab], softmax[slab].denominators(exponents), at.batch, at.head,
+    write_rows<T>(problem, out[slab], softmax[slab].denominators(), at.batch, at.head,
                   first_query + warp_row + slab * kSlabRows);
   });
 }

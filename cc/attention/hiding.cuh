@@ -5,8 +5,9 @@
 
 namespace jaxkern::attention {
 
+// Returns whether the patch is on an edge of the band.
 template <Rows kRows, int kColumns>
-JK_DEVICE void hide_outside(const Band& band, Patch<kRows> patch, Fragment<kColumns>& scores,
+JK_DEVICE bool hide_outside(const Band& band, Patch<kRows> patch, Fragment<kColumns>& scores,
                             float filler) {
   const auto visible = [&](int half) {
     return band.columns_of(patch.row(half)).relative_to(patch.column());
@@ -23,6 +24,7 @@ JK_DEVICE void hide_outside(const Band& band, Patch<kRows> patch, Fragment<kColu
       if (column < visible(half).begin) score = filler;
     });
   }
+  return common.end < kColumns || common.begin > 0;
 }
 
 template <Rows kRows, int kColumns>

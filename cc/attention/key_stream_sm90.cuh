@@ -20,7 +20,7 @@ struct Params {
   BlockLists lists;
   Schedule schedule;
   KeySplit split;
-  int* ticket_counter;
+  Tickets tickets;
 };
 
 // One tile of queries, or a split of its steps. A job without steps ends the kernel.
@@ -98,8 +98,8 @@ JK_DEVICE void produce(const Params& params, Buffers<Config>& shared, LoadQuerie
   Cursor<1> query_at;
   Cursor<Config::kStages> block_at;
 
-  for (int ticket = blockIdx.x; ticket < params.schedule.size();
-       ticket = next_ticket(ticket, params.ticket_counter)) {
+  for (int ticket = params.tickets.first(); ticket < params.schedule.size();
+       ticket = params.tickets.next(ticket)) {
     const Job job = make_job<Config>(params, ticket);
     const int key_head = job.head / params.problem.sizes.group_size();
     const int bias_matrix =
@@ -150,11 +150,6 @@ Params make_params(const Pass& pass) {
       make_schedule(problem, kTiling<Config>,
                     2 * (problem.sizes.head_size + problem.sizes.value_size), split.count);
 
-  // Tiles of equal length are dealt round the grid, which saves clearing a counter.
-  const bool needs_counter = problem.has_uneven_tiles() && schedule.size() > multiprocessor_count();
-  int* counter = needs_counter ? workspace.ticket_counter : nullptr;
-  if (counter) check(cudaMemsetAsync(counter, 0, sizeof(int), stream), "clear memory");
-
   return {tensor_map(problem.query, kWarpgroupRows),
           tensor_map(problem.key, Config::kBlockKeys),
           tensor_map(problem.value, Config::kBlockKeys),
@@ -164,7 +159,8 @@ Params make_params(const Pass& pass) {
           list_blocks(pass, kTiling<Config>),
           schedule,
           split,
-          counter};
+          Tickets::start(schedule.size(), problem.has_uneven_tiles(), workspace.ticket_counter,
+                         stream)};
 }
 
 template <class Config>

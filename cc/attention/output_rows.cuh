@@ -6,24 +6,48 @@
 
 namespace jaxkern::attention {
 
-// Lets the sink join the denominators, and writes the output and the residuals of 16 queries.
+// Replaces each value by what rounding value * factor to T loses.
 template <class T, int kColumns>
-JK_DEVICE void write_rows(const Problem& problem, const Fragment<kColumns>& weighted_values,
+JK_DEVICE void keep_rounding_errors(Fragment<kColumns>& fragment, RowValues factors) {
+  // Rounds again, since keeping the output's rounded values until here would spill.
+  for (float& factor : factors.of) factor = __int_as_float(fresh(__float_as_int(factor)));
+#pragma unroll
+  for (int i = 0; i < fragment.kSize; i += 2) {
+    float &even = fragment.values[i], &odd = fragment.values[i + 1];
+    const float factor = factors.of[i / 2 % 2];
+    const float2 rounded = unpack_pair<T>(pack_pair<T>(even * factor, odd * factor));
+    even = fmaf(even, factor, -rounded.x), odd = fmaf(odd, factor, -rounded.y);
+  }
+}
+
+// Lets the sink join the denominators, and writes the output and the residuals of 16 queries.
+// Uses `weighted_values` up.
+template <class T, int kColumns>
+JK_DEVICE void write_rows(const Problem& problem, Fragment<kColumns>& weighted_values,
                           Denominators denominators, int batch, int head, int first_query,
                           int first_column = 0) {
+  // A query that sees no key has weighed values by zero, which does not stop a NaN.
+  const RowValues& sums = denominators.sum;
+  if (__any_sync(kAllLanes, sums.of[0] == 0 || sums.of[1] == 0)) {
+    weighted_values.for_each(
+        [&](float& value, int half, int) { value = sums.of[half] == 0 ? 0 : value; });
+  }
+
   RowValues normalizer, residual, residual_low;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    float maximum = denominators.maximum.of[half], sum = denominators.sum.of[half];
-    float gain = problem.dropout.gain;
+    float maximum = denominators.maximum.of[half], sum = sums.of[half];
+    float gain = problem.dropout.gain, log_sum = __logf(sum);
     if (problem.sinks) {
       const float sink = __ldg(problem.sinks + problem.sequence(batch, head));
       const float top = fmaxf(maximum, sink), kept = fast_exp(maximum - top);
-      sum = fmaf(sum, kept, fast_exp(sink - top));
+      const float of_keys = sum * kept;
+      sum = of_keys + fast_exp(sink - top);
+      // The backward pass takes the keys' share from this, however little a sink leaves them.
+      log_sum = sink == top && of_keys < 0x1p-6f ? small_log1p(of_keys) : __logf(sum);
       gain *= kept;
       maximum = top;
     }
-    const float log_sum = __logf(sum);
     normalizer.of[half] = sum == 0 ? 0 : rough_quotient(gain, sum);
     residual.of[half] = maximum + log_sum;
     residual_low.of[half] = sum == 0 ? 0 : (maximum - residual.of[half]) + log_sum;
@@ -35,6 +59,12 @@ JK_DEVICE void write_rows(const Problem& problem, const Fragment<kColumns>& weig
     }
   }
   store(weighted_values, normalizer, view<T>(problem.out, batch, head, first_query, first_column));
+  if constexpr (sizeof(T) == 2) {
+    if (!problem.out_low) return;
+    keep_rounding_errors<T>(weighted_values, normalizer);
+    store(weighted_values, {1, 1},
+          view<bfloat16>(problem.out.at(problem.out_low), batch, head, first_query, first_column));
+  }
 }
 
 }  // namespace jaxkern::attention

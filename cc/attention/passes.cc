@@ -11,7 +11,7 @@ bool runs_on_hopper(const Problem& problem) { return size_of(problem.type) == 2 
 
 void launch_forward(const Problem& problem, void* memory, cudaStream_t stream) {
   const bool on_hopper = runs_on_hopper(problem);
-  const Workspace workspace(Footprint::of(problem, /*is_backward=*/false), on_hopper, memory);
+  const Workspace workspace(Footprint::of(problem), on_hopper, memory);
   const Pass pass = {problem, workspace, stream};
   if (problem.mask) pack_mask(pass);
   (on_hopper ? forward_sm90 : forward_sm80)(pass);
@@ -20,13 +20,17 @@ void launch_forward(const Problem& problem, void* memory, cudaStream_t stream) {
 void launch_backward(const Problem& problem, const Gradients& gradients, void* memory,
                      cudaStream_t stream) {
   const bool on_hopper = runs_on_hopper(problem);
-  const Workspace workspace(Footprint::of(problem, /*is_backward=*/true), on_hopper, memory);
+  const Workspace workspace(Footprint::of(problem, &gradients), on_hopper, memory);
   const Pass pass = {problem, workspace, stream};
   if (problem.mask) pack_mask(pass);
   prepare_backward(pass, gradients);
   (on_hopper ? backward_sm90 : key_grads_sm80)(pass, gradients);
+  if (workspace.query_splits > 1) convert_key_sums(pass, gradients);
+  if (gradients.typical_key.data && !gradients.typical_key.is_given) {
+    find_typical_key(pass, gradients);
+  }
   if (workspace.query_sums.data) {
-    convert_sums(pass, gradients);
+    convert_query_sums(pass, gradients);
   } else {
     // Wider heads leave no room for whole blocks of keys beside the queries and out_grads.
     const bool is_narrow = problem.sizes.widest_head() <= 128;

@@ -42,6 +42,22 @@ JK_DEVICE void clear(Fragment<kColumns> (&fragments)[kSlabs]) {
   repeat<kSlabs>([&](int slab) { fragments[slab].clear(); });
 }
 
+// Adds each row's sum, as a product rounds its terms, to the first column of `d`.
+template <class Math, int kTerms>
+JK_DEVICE void add_row_sums(Math math, Fragment<8>& d, Fragment<kTerms> a) {
+  using T = typename Math::Element;
+  if constexpr (std::is_same_v<Math, sm80::SplitTf32>) {
+    RowValues sums = {};
+    a.for_each([&](float term, int half, int) { sums.of[half] += term; });
+    repeat<2>([&](int half) { d.values[2 * half] += quad_sum(sums.of[half]); });
+  } else {
+#pragma unroll
+    for (int term = 0; term < kTerms; term += sm80::kTermsAtOnce<T>) {
+      sm80::add_row_sums(math, d, sm80::left_words<T>(a, term));
+    }
+  }
+}
+
 // d += a @ b[:, first_column:]
 template <class Math, int kSlabs, int kColumns, int kTerms, class B>
 JK_DEVICE void add_weighted_rows(Math math, Fragment<kColumns> (&d)[kSlabs],

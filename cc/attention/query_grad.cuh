@@ -1,7 +1,14 @@
 // The end of the query gradient's way, which also yields the gradient of the scale.
+//
+// A query's score gradients sum to zero, or to what a sink and the residual's cotangent make it, so
+// an offset that all keys share cancels. Rounded, they do not quite, and their excess times that
+// offset would swamp the gradient. The excess is therefore measured, and taken out again times a
+// typical key.
 #pragma once
 
 #include "attention/arrays.cuh"
+#include "attention/workspace.h"
+#include "common/vector.cuh"
 
 namespace jaxkern::attention {
 
@@ -9,23 +16,44 @@ namespace jaxkern::attention {
 template <class T>
 class QueryGradWriter {
  public:
-  JK_DEVICE QueryGradWriter(const Problem& problem, const Gradients& gradients, int batch, int head,
-                            int first_query)
-      : problem_(problem), gradients_(gradients), batch_(batch), head_(head), first_(first_query) {}
+  // `own_sums` are of the rounded score gradients that `excess` does not hold yet.
+  JK_DEVICE QueryGradWriter(const Problem& problem, const Gradients& gradients,
+                            const Statistics& statistics, const Excess& excess, int batch, int head,
+                            int first_query, RowValues own_sums = {})
+      : problem_(problem), gradients_(gradients), batch_(batch), head_(head), first_(first_query) {
+    const int sequence = problem.sequence(batch, head);
+    const auto* log_sums = reinterpret_cast<float*>(statistics.at(sequence, first_query)->log_sum);
+    repeat<2>([&](int half) {
+      sees_keys_[half] =
+          __ldg(log_sums + SlabStatistics::place_of(fragment_row(half))) != kInfinity;
+    });
+    if (!excess.data) return;
+
+    const Sizes& sizes = problem.sizes;
+    typical_key_ = gradients.typical_key.data +
+                   (int64_t{batch} * sizes.key_heads + head / sizes.group_size()) * sizes.head_size;
+    __syncwarp();  // Other lanes may have added to the excess.
+    const SlabExcess& slab = *excess.at(sequence, first_query);
+    repeat<2>([&](int half) {
+      const int row = fragment_row(half);
+      excess_.of[half] = __ldcg(slab.of_rounded + row) + own_sums.of[half];
+      if (problem.softcap) excess_.of[half] += __ldcg(slab.before_cap + row) * typical_slope(row);
+    });
+  }
 
   // `sums` are score_grads @ keys, without the scale.
   template <int kColumns>
   JK_DEVICE void write(Fragment<kColumns>& sums, int first_column = 0) {
+    correct(sums, first_column);
     const float scale = problem_.scale[batch_];
     store(sums, {scale, scale}, view<T>(gradients_.query, batch_, head_, first_, first_column));
     if (!gradients_.scale) return;
 
-    const auto queries = view_up_to<T>(problem_.query_lengths[batch_], problem_.query, batch_,
-                                       head_, first_, first_column);
+    const auto own_queries = queries(first_column);
     sums.for_each([&](float sum, int half, int offset) {
       const int row = fragment_row(half), feature = fragment_first_column() + offset;
-      if (row < queries.rows && feature < queries.columns) {
-        scale_grads_.of[half] += sum * float(*queries.template vector_at<T>(row, feature));
+      if (sees_keys_[half] && feature < own_queries.columns) {
+        scale_grads_.of[half] += sum * float(*own_queries.template vector_at<T>(row, feature));
       }
     });
   }
@@ -37,10 +65,45 @@ class QueryGradWriter {
   }
 
  private:
+  JK_DEVICE MatrixView<T> queries(int first_column = 0) const {
+    return view<T>(problem_.query, batch_, head_, first_, first_column);
+  }
+
+  // The soft cap's, at this query's score for the typical key.
+  JK_DEVICE float typical_slope(int row) const {
+    const auto own_queries = queries();
+    float product = 0;
+#pragma unroll 4
+    for (int feature = lane_in_quad(); feature < own_queries.columns; feature += 4) {
+      const T* query = own_queries.template vector_at<T>(min(row, own_queries.rows - 1), feature);
+      product += float(*query) * __ldg(typical_key_ + feature);
+    }
+    const float tanh = any_tanh(quad_sum(product) * problem_.scale[batch_] / problem_.softcap);
+    return __saturatef(fmaf(tanh, -tanh, 1));
+  }
+
+  // Also clears the queries that see no key, since their zeros do not stop a hidden NaN.
+  template <int kColumns>
+  JK_DEVICE void correct(Fragment<kColumns>& sums, int first_column) const {
+#pragma unroll
+    for (int column = 0; column < kColumns; column += 8) {
+      const int feature = first_column + column + fragment_first_column();
+      const bool exists = typical_key_ && feature < problem_.sizes.head_size;
+      const float2 key =
+          exists ? __ldg(reinterpret_cast<const float2*>(typical_key_ + feature)) : float2{0, 0};
+      repeat<4>([&](int i) {
+        float& sum = sums.values[column / 2 + i];
+        sum = sees_keys_[i / 2] ? fmaf(-excess_.of[i / 2], i % 2 ? key.y : key.x, sum) : 0;
+      });
+    }
+  }
+
   const Problem& problem_;
   const Gradients& gradients_;
   const int batch_, head_, first_;
-  RowValues scale_grads_ = {};
+  const float* typical_key_ = nullptr;
+  bool sees_keys_[2];
+  RowValues excess_ = {}, scale_grads_ = {};
 };
 
 }  // namespace jaxkern::attention

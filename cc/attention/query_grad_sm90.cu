@@ -4,6 +4,7 @@
 #include "attention/key_stream_sm90.cuh"
 #include "attention/query_grad.cuh"
 #include "attention/score_grads.cuh"
+#include "sm80/mma.cuh"
 
 namespace jaxkern::attention {
 namespace {
@@ -25,6 +26,7 @@ struct Shape {
 struct GradParams : Params {
   CUtensorMap out_grad;
   Statistics statistics;
+  Excess excess;
   Gradients gradients;
 };
 
@@ -62,7 +64,9 @@ JK_DEVICE void consume(const GradParams& params, Shared<Config>& shared, int ind
   for (Job job; (job = shared.jobs.receive(job_at)).walk.steps.size() > 0;) {
     const int first_query = job.first_query_of(index) + warp * kSlabRows;
     Fragment<kHeadSize> sums;
+    Fragment<8> row_sums;
     sums.clear();
+    row_sums.clear();
     shared.query_rings[index].wait(query_at);
 #pragma unroll 1
     for (int step = job.walk.steps.begin; step < job.walk.steps.end; ++step) {
@@ -80,10 +84,16 @@ JK_DEVICE void consume(const GradParams& params, Shared<Config>& shared, int ind
       PackedFragment<T, kBlockKeys> score_grads;
       const Patch<Rows::kQueries> patch = {fresh(job.batch), job.head, fresh(first_query),
                                            block.index * kBlockKeys};
-      Differentiation{problem, params.mask_bits, job.band, job.scale}.run_in_parts<T>(
-          patch, block.is_mixed, shared.statistics[index] + warp, products, grads, GlobalBias(),
-          [&](int column, auto, auto&, auto& part) { score_grads.set_part(column, part); });
+      Differentiation<Cap::kSumsExcess>{problem, params.mask_bits, job.band, job.scale,
+                                        params.excess}
+          .run_in_parts<T, 32>(
+              patch, block.is_mixed, shared.statistics[index] + warp, products, grads, GlobalBias(),
+              [&](int column, auto, auto&, auto& part) { score_grads.set_part(column, part); });
 
+#pragma unroll
+      for (int key = 0; key < kBlockKeys; key += 16) {
+        sm80::add_row_sums(sm80::Native<T>(), row_sums, score_grads.words(key));
+      }
       start_adding_product<kBlockKeys>(sums, score_grads, keys.columns());
       finish<0>(sums);
       shared.key_ring.release(block_at);
@@ -92,7 +102,8 @@ JK_DEVICE void consume(const GradParams& params, Shared<Config>& shared, int ind
     shared.query_rings[index].release(query_at);
     query_at.advance();
 
-    QueryGradWriter<T> writer(problem, params.gradients, job.batch, job.head, first_query);
+    QueryGradWriter<T> writer(problem, params.gradients, params.statistics, params.excess,
+                              job.batch, job.head, first_query, row_sums.first_column());
     writer.write(sums);
     writer.finish();
   }
@@ -111,7 +122,7 @@ __global__ void __launch_bounds__(Roles<Config::kConsumers>::kThreads, 1)
 void query_grad_sm90(const Pass& pass, const Gradients& gradients) {
   const auto run = [&]<class Config>(Config) {
     const GradParams params = {make_params<Config>(pass), tensor_map(gradients.out, kWarpgroupRows),
-                               pass.workspace.statistics, gradients};
+                               pass.workspace.statistics, pass.workspace.excess, gradients};
     launch(query_grad<Config>, launch_shape<Config>(params, sizeof(Shared<Config>)), pass.stream,
            params);
   };

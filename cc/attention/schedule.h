@@ -75,12 +75,26 @@ inline Schedule make_schedule(const Problem& problem, const Tiling& tiling, int 
           key_heads * (is_transposed ? 1 : sizes.group_size())};
 }
 
+// How the blocks of a persistent kernel share its tiles. With a counter, which starts at zero, each
+// goes to whichever block is free. Without one, they are dealt round the grid.
+//
+// Not even a block's first tile is its own: beside another kernel, such as a collective, some
+// blocks find no multiprocessor until the others have ended.
+struct Tickets {
+  int* counter;
+
+  // Clears the counter, unless the tiles are too few to repay that.
+  static Tickets start(int tiles, bool are_uneven, int* counter, cudaStream_t stream) {
+    const int most_dealt_waves = are_uneven ? 1 : 4;
+    if (tiles <= most_dealt_waves * multiprocessor_count()) return {nullptr};
+    check(cudaMemsetAsync(counter, 0, sizeof(int), stream), "clear the ticket counter");
+    return {counter};
+  }
+
 #ifdef __CUDACC__
-// A block starts on the ticket of its own index. With a counter, which starts at zero, the next
-// goes to whichever block is free; without one, tickets are dealt round the grid.
-JK_DEVICE int next_ticket(int ticket, int* counter) {
-  return gridDim.x + (counter ? atomicAdd(counter, 1) : ticket);
-}
+  JK_DEVICE int first() const { return counter ? atomicAdd(counter, 1) : blockIdx.x; }
+  JK_DEVICE int next(int ticket) const { return counter ? first() : ticket + gridDim.x; }
 #endif
+};
 
 }  // namespace jaxkern::attention

@@ -9,10 +9,12 @@
 
 namespace jaxkern::attention {
 
-// For what make_scores() leaves.
+// For what make_scores() leaves. A bias may move a whole row far from its scores' own rounding
+// errors, and float32 has no rounding of the weights to hide the multiply-add's.
+template <class T>
 JK_DEVICE Exponents exponents_of(const Problem& problem, float scale) {
-  if (problem.adds_to_scores()) return Exponents::of_scores();
-  return Exponents::of_plain(problem.softcap ? problem.softcap : scale);
+  if (problem.adds_to_scores()) return {.scale = 1, .exact_above = 0};
+  return {problem.softcap ? problem.softcap : scale, sizeof(T) == 4 ? 0 : Exponents::kLargeShift};
 }
 
 // Calls visit(value, |position of its query - key|).
@@ -64,7 +66,7 @@ JK_DEVICE void add_biases(const Problem& problem, float scale, Patch<kRows> patc
   }
 }
 
-// Leaves scores that lack only the factor of exponents_of().
+// Leaves scores that lack only the scale of exponents_of().
 template <class T, Rows kRows, int kColumns, class Bias = GlobalBias>
 JK_DEVICE void make_scores(const Problem& problem, float scale, Patch<kRows> patch,
                            Fragment<kColumns>& products, Bias bias = {}) {

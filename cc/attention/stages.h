@@ -30,12 +30,16 @@ void forward_sm90(const Pass& pass);
 void join_splits_sm90(const Pass& pass, const KeySplit& split);
 void forward_sm80(const Pass& pass);
 
-// Writes the statistics and the sinks' gradient, and clears the sums and the ticket counter.
+// Writes the statistics and the sinks' gradient, and starts the sums and the ticket counter.
 void prepare_backward(const Pass& pass, const Gradients& gradients);
 
 // The gradients of keys and values, and the query sums if the workspace has them.
 void backward_sm90(const Pass& pass, const Gradients& gradients);
-void convert_sums(const Pass& pass, const Gradients& gradients);
+void convert_key_sums(const Pass& pass, const Gradients& gradients);
+void convert_query_sums(const Pass& pass, const Gradients& gradients);
+
+// Reads the values' gradient, and comes before the queries'.
+void find_typical_key(const Pass& pass, const Gradients& gradients);
 
 // These sum in a fixed order.
 void query_grad_sm90(const Pass& pass, const Gradients& gradients);  // Heads of up to 128.

@@ -44,8 +44,9 @@ constexpr PortableShape portable_backward_shape(Rows rows, int element_bytes, in
 }
 
 // Hopper's kernels come without the code of the options that change or hide single scores, with
-// it, and with it and a bias that passes through shared memory.
-enum class Tier { kPlain, kGeneral, kStagedBias };
+// it, and with it and a bias that passes through shared memory. The soft cap's derivative takes so
+// many registers that the main backward kernel leaves it to a tier of its own.
+enum class Tier { kPlain, kGeneral, kStagedBias, kCapped };
 
 struct HopperBackwardShape {
   int keys;     // That a thread block owns.

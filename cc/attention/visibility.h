@@ -29,7 +29,8 @@ struct Band {
     };
     const Range reach = {clamp(offset - problem.window.left),
                          clamp(offset + problem.window.right + 1)};
-    const int queries = problem.query_lengths[batch], keys = problem.key_lengths[batch];
+    int queries = problem.query_lengths[batch], keys = problem.key_lengths[batch];
+    if (queries == 0 || keys == 0) queries = keys = 0;  // So that neither side is ever read.
     if (rows == Rows::kQueries) return {queries, keys, reach};
     return {keys, queries, {1 - reach.end, 1 - reach.begin}};
   }

@@ -59,6 +59,10 @@ Workspace::Workspace(const Footprint& footprint, bool on_hopper, void* memory) {
 
   statistics.slabs = round_up(sizes.queries, Statistics::kLargestTile) / kSlabRows;
   take(statistics.data, size_t(sizes.batch) * sizes.heads * statistics.slabs);
+  if (footprint.corrects_query_grad) {
+    excess.slabs = statistics.slabs;
+    take(excess.data, size_t(sizes.batch) * sizes.heads * excess.slabs);
+  }
   if (!on_hopper || footprint.reproducible) return;
 
   take_sums(query_sums, sizes.heads, sizes.queries);

@@ -11,26 +11,39 @@ namespace jaxkern::attention {
 // What the backward pass needs of 16 queries. Entry l holds queries 2l, 2l + 1, 2l + 8 and 2l + 9:
 // the columns of transposed scores that lane l of a quad has.
 struct SlabStatistics {
-  // The residual in the units of Exponents, and +inf for a query that sees nothing or is padding.
+  // The residual is shift + log_sum * ln(2). The shift is zero unless it must be subtracted first:
+  // see Exponents. log_sum is +inf for a query that sees nothing or is padding.
+  float4 shift[4];
   float4 log_sum[4];
-  float4 log_sum_low[4];  // The rest of it, in powers of two.
   float4 minus_delta[4];  // residual_grad - out . out_grad
 
   // A query's place among the 16 floats of a member.
   static JK_HOST_DEVICE int place_of(int row) { return row % 8 / 2 * 4 + row / 8 * 2 + row % 2; }
 };
 
+// By how much 16 queries' score gradients, summed over the keys, exceed what they should.
+struct SlabExcess {
+  float of_rounded[kSlabRows];  // As the product with the keys takes them.
+  // With a soft cap, nothing says what those should sum to. Above is then only what rounding adds,
+  // and here the excess before the cap's derivative.
+  float before_cap[kSlabRows];
+};
+
 // [sequence, slab], padded to whole tiles.
-struct Statistics {
+template <class Slab>
+struct PerSlab {
   static constexpr int kLargestTile = 128;
 
-  SlabStatistics* data;
+  Slab* data;
   int slabs;
 
-  JK_HOST_DEVICE SlabStatistics* at(int sequence, int row) const {
+  JK_HOST_DEVICE Slab* at(int sequence, int row) const {
     return data + int64_t{sequence} * slabs + row / kSlabRows;
   }
 };
+
+using Statistics = PerSlab<SlabStatistics>;
+using Excess = PerSlab<SlabExcess>;
 
 // A gradient that several thread blocks add to, in float32. It is stored in the order of the
 // registers that it comes from, [sequence, slab, 8 columns, lane], so that adding is coalesced.
@@ -54,6 +67,7 @@ struct Workspace {
   size_t list_entries = 0;
   KeySplit key_split;  // For Hopper's forward pass.
   Statistics statistics = {};
+  Excess excess = {};
 
   // For Hopper's backward pass, unless it must be reproducible.
   int query_splits = 1;  // Into how many jobs the steps of a key tile are divided.

@@ -135,8 +135,9 @@ struct Accumulator {
 
   template <class T, int kSlots>
   JK_DEVICE void add(Fragment<kSlots> scores, const Tile<T, kSlots, kColumns>& values) {
-    out[0].scale_rows(softmax.raise_maximum(scores, Exponents::of_scores()));
-    softmax.shift(scores, Exponents::of_scores());
+    constexpr Exponents kExponents = {.scale = 1, .exact_above = 0};
+    out[0].scale_rows(softmax.raise_maximum(scores, kExponents));
+    softmax.shift(scores, kExponents);
     softmax.exponentiate(scores);
     const auto weights = [&](int, int term) { return left_words<T>(scores, term); };
     add_product_with_columns(Arithmetic<T>(), out, weights, values);
@@ -145,7 +146,7 @@ struct Accumulator {
   // A sum of NaN tells of a bad sequence.
   JK_DEVICE void write(const Partials& partials, int64_t first, int rows, int column,
                        bool is_bad) const {
-    auto [maximum, sum] = softmax.denominators(Exponents::of_scores());
+    auto [maximum, sum] = softmax.denominators();
     if (is_bad) sum = {NAN, NAN};
     Denominator* denominators = partials.denominators + first;
     store(maximum, &denominators->maximum, 2, rows);
@@ -285,7 +286,7 @@ Split launch_parts(const Decode& decode, const Partials& partials, cudaStream_t 
   using Tiles = WarpTiles<T, kHeadSize>;
   const auto kernel = decode_parts<T, kHeadSize>;
   LaunchShape shape = {1, Tiles::kWarps * kWarpSize, Tiles::kWarps * sizeof(Tiles)};
-  const int resident = resident_blocks(reinterpret_cast<const void*>(kernel), shape);
+  const int resident = leaving_room(resident_blocks(reinterpret_cast<const void*>(kernel), shape));
   const int warps =
       std::min(resident * Tiles::kWarps, multiprocessor_count() * kWarpsPerMultiprocessor);
   const Split split = Split::over(warps / Tiles::kSharers, decode.sizes);

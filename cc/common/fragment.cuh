@@ -37,6 +37,12 @@ struct PackedFragment {
       pairs[first_column / 4 + i] = pack_pair<T>(part.values[2 * i], part.values[2 * i + 1]);
     }
   }
+
+  // The 16 columns from `first_column` on, as the left operand of mma.sync.
+  JK_DEVICE uint4 words(int first_column) const {
+    const uint32_t* four = pairs + first_column / 4;
+    return {four[0], four[1], four[2], four[3]};
+  }
 };
 
 template <int kColumns>
@@ -61,6 +67,9 @@ struct Fragment {
     float* four = values + 4 * index;
     four[0] = vector.x, four[1] = vector.y, four[2] = vector.z, four[3] = vector.w;
   }
+
+  // This thread's first column of its two rows.
+  JK_DEVICE RowValues first_column() const { return {values[0], values[2]}; }
 
   // Assigning {} would compile to a loop, and so move the fragment out of the registers.
   JK_DEVICE void clear() {
@@ -134,6 +143,12 @@ JK_DEVICE void store_if(bool condition, float2* target, float2 value) {
       "{\n.reg .pred p;\nsetp.ne.b32 p, %0, 0;\n@p st.global.v2.f32 [%1], {%2, %3};\n}" ::"r"(
           int{condition}),
       "l"(target), "f"(value.x), "f"(value.y));
+}
+
+JK_DEVICE void add_atomically_if(bool condition, float* target, float value) {
+  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %0, 0;\n@p red.global.add.f32 [%1], %2;\n}" ::"r"(
+                   int{condition}),
+               "l"(target), "f"(value));
 }
 
 // Writes the numbers, on which the lanes of each quad agree, of the first `rows` rows.

@@ -53,14 +53,20 @@ JK_DEVICE float2 unpack_pair(uint32_t pair) {
   }
 }
 
-// The dot product of two vectors of 16 bytes.
+// A word of operands that are all 1.
 template <class T>
+inline constexpr uint32_t kOnes = sizeof(T) == 4                ? 0x3f800000
+                                  : std::is_same_v<T, bfloat16> ? 0x3f803f80
+                                                                : 0x3c003c00;
+
+// The dot product of two vectors of 16 bytes, whose elements have the same size.
+template <class A, class B>
 JK_DEVICE float dot(uint4 a, uint4 b) {
   const auto of_words = [](uint32_t left, uint32_t right) {
-    if constexpr (sizeof(T) == 4) {
+    if constexpr (sizeof(A) == 4) {
       return __uint_as_float(left) * __uint_as_float(right);
     } else {
-      const float2 x = unpack_pair<T>(left), y = unpack_pair<T>(right);
+      const float2 x = unpack_pair<A>(left), y = unpack_pair<B>(right);
       return x.x * y.x + x.y * y.y;
     }
   };
@@ -86,6 +92,11 @@ JK_DEVICE float fast_exp2(float x) {
 }
 
 JK_DEVICE float fast_exp(float x) { return fast_exp2(x * kLog2E); }
+
+// To float32's accuracy up to 1/64.
+JK_DEVICE float small_log1p(float x) {
+  return fmaf(fmaf(fmaf(-0.25f, x, 1.f / 3), x, -0.5f) * x, x, x);
+}
 
 // Up to here a polynomial gives tanh to float32's accuracy. The instruction for it errs by 1e-5.
 inline constexpr float kSmallTanh = 0.6f;

@@ -7,19 +7,19 @@
 
 namespace jaxkern {
 
-// How scores become powers of two: (score * factor - shift) * unit.
+// How a score becomes a power of two: (score * scale - shift) * log2(e).
 //
-// As a rule the factor has log2(e) in it and the unit is 1, which makes one instruction. But the
-// shift is then a rounded product, and a bias such as -1e9 would swamp it. With one, the factor
-// is 1, so that subtracting comes first and is exact.
+// One multiply-add does it, but rounds shift * log2(e) on the way, an error that grows with the
+// shift. Past `exact_above`, the scaled score is rounded instead and the shift is subtracted first.
+// That is exact near the maximum, so both passes agree on the weights whatever the scores' size.
 struct Exponents {
-  float factor;
-  bool subtracts_first;
+  // Below it, the multiply-add moves a weight by less than 2e-5.
+  static constexpr float kLargeShift = 128;
 
-  static JK_DEVICE Exponents of_plain(float scale) { return {scale * kLog2E, false}; }
-  static JK_DEVICE Exponents of_scores() { return {1, true}; }
+  float scale;
+  float exact_above = kLargeShift;
 
-  JK_DEVICE float unit() const { return subtracts_first ? kLog2E : 1; }
+  JK_DEVICE bool is_exact(float shift) const { return fabsf(shift) > exact_above; }
 };
 
 // The softmax's denominator is sum * exp(maximum).
@@ -29,15 +29,15 @@ struct Denominators {
 
 class OnlineSoftmax {
  public:
-  // A maximum needs a positive factor, so a negative one's sign goes to the scores.
+  // A maximum needs a positive scale, so a negative one's sign goes to the scores.
   template <int kColumns>
   static JK_DEVICE void take_sign(Exponents exponents, Fragment<kColumns>& scores) {
-    if (exponents.factor < 0) scores.for_each([](float& score, int, int) { score = -score; });
+    if (exponents.scale < 0) scores.for_each([](float& score, int, int) { score = -score; });
   }
 
   // What is left then. A zero would turn hidden scores into NaN.
   static JK_DEVICE Exponents positive(Exponents exponents) {
-    return {fabsf(exponents.factor) + FLT_MIN, exponents.subtracts_first};
+    return {fabsf(exponents.scale) + FLT_MIN, exponents.exact_above};
   }
 
   // Takes in the maximum of scores of which the hidden ones are -inf. Returns the factors that
@@ -48,8 +48,8 @@ class OnlineSoftmax {
     const RowValues largest = reduce(scores, [](float a, float b) { return fmaxf(a, b); });
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float maximum = fmaxf(maximum_[half], quad_max(largest.of[half]) * exponents.factor);
-      correction.of[half] = fast_exp2((maximum_[half] - maximum) * exponents.unit());
+      const float maximum = fmaxf(maximum_[half], quad_max(largest.of[half]) * exponents.scale);
+      correction.of[half] = fast_exp(maximum_[half] - maximum);
       maximum_[half] = maximum;
       lane_sum_[half] *= correction.of[half];
     }
@@ -59,10 +59,22 @@ class OnlineSoftmax {
   // Replaces the same scores by their distance from the maximum, in powers of two.
   template <int kColumns>
   JK_DEVICE void shift(Fragment<kColumns>& scores, Exponents exponents) const {
-    scores.for_each([&](float& score, int half, int) {
-      score = fmaf(score, exponents.factor, -maximum_[half]);
-    });
-    if (exponents.subtracts_first) scores.scale_rows({kLog2E, kLog2E});
+    const auto is_exact = [&](int half) { return exponents.is_exact(maximum_[half]); };
+    const auto fused = [&](float score, int half) {
+      return fmaf(score, exponents.scale * kLog2E, -maximum_[half] * kLog2E);
+    };
+    if (exponents.exact_above == 0 && exponents.scale == 1) {
+      scores.for_each(
+          [&](float& score, int half, int) { score = (score - maximum_[half]) * kLog2E; });
+    } else if (!__any_sync(kAllLanes, is_exact(0) || is_exact(1))) {
+      scores.for_each([&](float& score, int half, int) { score = fused(score, half); });
+    } else {
+      // Row by row, so that no row's bits depend on its neighbours.
+      scores.for_each([&](float& score, int half, int) {
+        const float distance = __fmul_rn(score, exponents.scale) - maximum_[half];
+        score = is_exact(half) ? distance * kLog2E : fused(score, half);
+      });
+    }
   }
 
   // Replaces shifted scores by 2^score, and adds those to the denominator.
@@ -74,10 +86,8 @@ class OnlineSoftmax {
     lane_sum_[1] += added.of[1];
   }
 
-  JK_DEVICE Denominators denominators(Exponents exponents) const {
-    const float unit = exponents.subtracts_first ? 1 : kLn2;
-    return {{maximum_[0] * unit, maximum_[1] * unit},
-            {quad_sum(lane_sum_[0]), quad_sum(lane_sum_[1])}};
+  JK_DEVICE Denominators denominators() const {
+    return {{maximum_[0], maximum_[1]}, {quad_sum(lane_sum_[0]), quad_sum(lane_sum_[1])}};
   }
 
  private:

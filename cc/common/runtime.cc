@@ -7,9 +7,14 @@
 namespace jaxkern {
 namespace {
 
-int device_attribute(cudaDeviceAttr attribute) {
-  int device, value;
+int current_device() {
+  int device;
   check(cudaGetDevice(&device), "find the current device");
+  return device;
+}
+
+int device_attribute(cudaDeviceAttr attribute, int device = current_device()) {
+  int value;
   check(cudaDeviceGetAttribute(&value, attribute, device), "read the device's properties");
   return value;
 }
@@ -66,6 +71,11 @@ void check(cudaError_t status, const char* action) {
                            cudaGetErrorString(status) + fix_for(status));
 }
 
+int compute_capability(int device) {
+  return 10 * device_attribute(cudaDevAttrComputeCapabilityMajor, device) +
+         device_attribute(cudaDevAttrComputeCapabilityMinor, device);
+}
+
 int multiprocessor_count() { return device_attribute(cudaDevAttrMultiProcessorCount); }
 
 int max_shared_bytes() { return device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin); }
@@ -95,6 +105,11 @@ int resident_blocks(const void* kernel, LaunchShape shape) {
   }
   check(status, "count the clusters that fit");
   return count * shape.cluster_blocks;
+}
+
+int leaving_room(int resident) {
+  const char* spare = std::getenv("JK_SPARE");  // TUNING
+  return resident - resident * (spare ? atoi(spare) : 0) / 132;
 }
 
 void launch(const void* kernel, LaunchShape shape, cudaStream_t stream, void* params) {

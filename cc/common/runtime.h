@@ -7,6 +7,9 @@ namespace jaxkern {
 
 void check(cudaError_t status, const char* action);
 
+// 90 for 9.0.
+int compute_capability(int device);
+
 // Of the current device.
 int multiprocessor_count();
 int max_shared_bytes();
@@ -24,6 +27,10 @@ struct LaunchShape {
 
 // How many blocks of this shape the device runs at once. 0 if not one cluster fits.
 int resident_blocks(const void* kernel, LaunchShape shape);
+
+// Of `resident` blocks or warps that are each given an equal share of the work, how many to use.
+// One that had to wait for a collective's multiprocessors would double the kernel's time.
+int leaving_room(int resident);
 
 void launch(const void* kernel, LaunchShape shape, cudaStream_t stream, void* params);
 

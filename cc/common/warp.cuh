@@ -42,6 +42,12 @@ JK_DEVICE float quad_sum(float value) {
   return value + __shfl_xor_sync(kAllLanes, value, 2);
 }
 
+// Two sums over a pair of lanes for one exchange: the lower lane gets a's, and the upper one b's.
+JK_DEVICE float pair_sum_of_either(float a, float b, int distance) {
+  const bool is_upper = threadIdx.x & distance;
+  return (is_upper ? b : a) + __shfl_xor_sync(kAllLanes, is_upper ? a : b, distance);
+}
+
 // Transposes the 4 x 4 matrix of which each lane of a quad holds one row.
 JK_DEVICE uint4 quad_transpose(uint4 row) {
   const auto exchange = [](uint32_t& first, uint32_t& second, int distance) {

@@ -64,6 +64,7 @@ class Reader {
         .key = like_key(layout_.key),
         .value = like_value(layout_.value),
         .out = like_out({"out"}),
+        .out_low = out_low(),
         .residual = static_cast<float*>(call_.data("residual", DataType::F32, rows())),
         .residual_low = floats("residual_low", rows()),
         .query_offset = query_offset(),
@@ -97,7 +98,8 @@ class Reader {
             .scale = floats("scale_grad", rows()),
             .sinks = floats("sinks_grad", rows()),
             .bias = partial_sums("bias_grad"),
-            .alibi_slopes = partial_sums("alibi_slopes_grad")};
+            .alibi_slopes = partial_sums("alibi_slopes_grad"),
+            .typical_key = typical_key()};
   }
 
  private:
@@ -203,6 +205,17 @@ class Reader {
             AxisMap<uint32_t>(summed, sequence_axes_).inverse()};
   }
 
+  void* out_low() const {
+    require(type_ != DataType::F32 || !call_.find("out_low"), "out_low needs 16-bit inputs");
+    return call_.data_or_null("out_low", DataType::BF16, rows() * sizes_.value_size);
+  }
+
+  TypicalKey typical_key() const {
+    const int64_t count = int64_t{sizes_.batch} * sizes_.key_heads * sizes_.head_size;
+    if (float* given = floats("given_typical_key", count)) return {given, true};
+    return {floats("typical_key", count), false};
+  }
+
   PerBatch<float> scale() const {
     if (const float* array = floats("scale", sizes_.batch)) return {0, array};
     return {float(call_.attribute<double>("scale")), nullptr};
@@ -238,19 +251,17 @@ class Reader {
   Shape sequence_axes_;  // The batch axes and the heads.
 };
 
-void* workspace_for(const Call& call, const Problem& problem, bool is_backward) {
-  return call.workspace(workspace_bytes(Footprint::of(problem, is_backward)));
-}
-
 void forward(const Call& call) {
   const Problem problem = Reader(call).problem(/*is_backward=*/false);
-  launch_forward(problem, workspace_for(call, problem, false), call.stream());
+  launch_forward(problem, call.workspace(workspace_bytes(Footprint::of(problem))), call.stream());
 }
 
 void backward(const Call& call) {
   const Reader reader(call);
   const Problem problem = reader.problem(/*is_backward=*/true);
-  launch_backward(problem, reader.gradients(), workspace_for(call, problem, true), call.stream());
+  const Gradients gradients = reader.gradients();
+  void* workspace = call.workspace(workspace_bytes(Footprint::of(problem, &gradients)));
+  launch_backward(problem, gradients, workspace, call.stream());
 }
 
 }  // namespace

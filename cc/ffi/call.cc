@@ -2,6 +2,8 @@
 
 #include <sstream>
 
+#include "common/modules.h"
+
 namespace jaxkern::ffi {
 namespace {
 
@@ -88,8 +90,7 @@ bool Call::has_float64() const {
 void* Call::workspace(size_t bytes) const {
   const Buffer buffer = get("workspace");
   if (buffer.size_bytes() < bytes) {
-    refuse("the workspace must have ", bytes, " bytes, not ", buffer.size_bytes(),
-           ". If this program was exported, export it again with this version of jaxkern");
+    refuse("the workspace must have ", bytes, " bytes, not ", buffer.size_bytes());
   }
   return buffer.untyped_data();
 }
@@ -107,6 +108,25 @@ const xla::ffi::Ffi* make_handler(const char* name, void (*run)(const Call&)) {
   };
   return Ffi::Bind()
       .Ctx<PlatformStream<cudaStream_t>>()
+      .RemainingArgs()
+      .RemainingRets()
+      .Attrs()
+      .To(handle, {Traits::kCmdBufferCompatible})
+      .release();
+}
+
+const xla::ffi::Ffi* make_initializer(const char* family) {
+  using namespace xla::ffi;
+  const auto handle = [=](int32_t device, RemainingArgs, RemainingRets, Dictionary) {
+    try {
+      load_kernels(device, family);
+      return Error::Success();
+    } catch (const std::exception& error) {
+      return Error::Internal(std::string("jaxkern: ") + error.what());
+    }
+  };
+  return Ffi::Bind<ExecutionStage::kInitialize>()
+      .Ctx<DeviceOrdinal>()
       .RemainingArgs()
       .RemainingRets()
       .Attrs()

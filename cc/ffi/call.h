@@ -97,6 +97,9 @@ struct Target {
 // Binds `run` to XLA. An exception becomes an error with the name in it, which JAX raises.
 const xla::ffi::Ffi* make_handler(const char* name, void (*run)(const Call&));
 
+// For the stage that XLA runs on each device before it launches any of a program's kernels.
+const xla::ffi::Ffi* make_initializer(const char* family);
+
 template <size_t kSize>
 struct Name {
   char text[kSize];
@@ -111,6 +114,12 @@ Target target() {
             static const xla::ffi::Ffi* const handler = make_handler(kName.text, kRun);
             return handler->Call(frame);
           }};
+}
+
+template <Name kFamily>
+XLA_FFI_Error* initialize(XLA_FFI_CallFrame* frame) {
+  static const xla::ffi::Ffi* const handler = make_initializer(kFamily.text);
+  return handler->Call(frame);
 }
 
 }  // namespace jaxkern::ffi

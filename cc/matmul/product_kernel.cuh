@@ -112,13 +112,14 @@ JK_DEVICE void exchange_sums(const Team& team, int tokens, const Totals<kTokens>
       shared.sums_arrived.arrive_expecting(team.size * team.own_tokens(tokens) * kBlockColumns *
                                            sizeof(float));
     }
+    sm90::release_shared_to_cluster();
     sm90::publish_barriers_to_cluster();
     sm90::wait_for_cluster();
     totals.for_each_pair(tokens, [&](int token, int column, float2 pair) {
       sm90::send_to_block(token >> team.log2_run, pair, slot(token, column), shared.sums_arrived);
     });
     __syncwarp();
-    return shared.sums_arrived.wait(0);
+    return shared.sums_arrived.wait_for_other_blocks(0);
   }
 #endif
   totals.for_each_pair(tokens,

@@ -201,7 +201,7 @@ Plan launch_rows(const typename Op::Params& params, Shape shape, Context context
   const Plan plan = make_plan(
       shape, demands,
       {multiprocessor_count(), max_shared_bytes(), has_clusters(), [=](LaunchShape blocks) {
-         return resident_blocks(reinterpret_cast<const void*>(kernel), blocks);
+         return leaving_room(resident_blocks(reinterpret_cast<const void*>(kernel), blocks));
        }});
 
   EngineParams<Op> engine = {params, plan, inputs};

@@ -106,7 +106,7 @@ class Team {
         const int rank = cooperative_groups::this_cluster().block_rank();
         sm90::send_to_block(threadIdx.x, own, of_blocks[rank], arrivals_[half]);
       }
-      arrivals_[half].wait(round_ / 2 % 2);
+      arrivals_[half].wait_for_other_blocks(round_ / 2 % 2);
       __syncwarp();
       own = merge(of_blocks, blocks_);
     }

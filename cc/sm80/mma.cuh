@@ -44,6 +44,12 @@ struct Tf32 : Native<float> {
   }
   static JK_DEVICE Left left(uint4 a) { return {round(a.x), round(a.y), round(a.z), round(a.w)}; }
   static JK_DEVICE Right right(uint2 b) { return {round(b.x), round(b.y)}; }
+
+  // The numbers that a product takes these for.
+  static JK_DEVICE uint32_t as_multiplied(uint32_t bits) { return round(bits) & 0xffffe000u; }
+  static JK_DEVICE uint4 as_multiplied(uint4 a) {
+    return {as_multiplied(a.x), as_multiplied(a.y), as_multiplied(a.z), as_multiplied(a.w)};
+  }
 };
 
 // float32's accuracy from three TF32 products.
@@ -66,18 +72,30 @@ struct SplitTf32 {
   }
 
   // The tensor cores round their sums toward zero, which adds up, so the long sum is kept outside.
+  template <bool kIsMirrored = false>
   static JK_DEVICE void add_product(float* d, const Left& a, const Right& b) {
     float sums[4] = {0, 0, 0, 0};
-    Tf32::add_product(sums, a.low, b.high);
-    Tf32::add_product(sums, a.high, b.low);
+    Tf32::add_product(sums, kIsMirrored ? a.high : a.low, kIsMirrored ? b.low : b.high);
+    Tf32::add_product(sums, kIsMirrored ? a.low : a.high, kIsMirrored ? b.high : b.low);
     Tf32::add_product(sums, a.high, b.high);
     repeat<4>([&](int i) { d[i] += sums[i]; });
   }
 
  private:
   static JK_DEVICE uint2 split(uint32_t bits) {
-    const uint32_t high = Tf32::round(bits) & 0xffffe000u;
+    const uint32_t high = Tf32::as_multiplied(bits);
     return {high, Tf32::round(__float_as_uint(__uint_as_float(bits) - __uint_as_float(high)))};
+  }
+};
+
+// With these, b @ a.T has the bits of a @ b.T, transposed.
+template <class Math>
+struct Mirrored : Math {};
+
+template <>
+struct Mirrored<SplitTf32> : SplitTf32 {
+  static JK_DEVICE void add_product(float* d, const Left& a, const Right& b) {
+    SplitTf32::add_product</*kIsMirrored=*/true>(d, a, b);
   }
 };
 
@@ -101,7 +119,7 @@ JK_DEVICE void add_product_with_rows(Math, Fragment<kColumns> (&d)[kSlabs], cons
                                      int first_row, const B& b) {
   static_assert(A::kColumns == B::kColumns && kColumns == B::kRows);
   constexpr int kTerms = kTermsAtOnce<typename Math::Element>;
-  constexpr int kUnrolled = std::is_same_v<Math, SplitTf32> ? 1 : 8;
+  constexpr int kUnrolled = std::is_base_of_v<SplitTf32, Math> ? 1 : 8;
   const uint32_t lane = lane_index();
 #pragma unroll kUnrolled
   for (int term = 0; term < A::kColumns; term += kTerms) {
@@ -136,6 +154,13 @@ JK_DEVICE uint4 left_words(const Fragment<kColumns>& a, int term) {
     return {__float_as_uint(v[0]), __float_as_uint(v[2]), __float_as_uint(v[1]),
             __float_as_uint(v[3])};
   }
+}
+
+// Adds each row's sum of a left operand, rounded as in any product, to all its columns of `d`.
+template <class Math>
+JK_DEVICE void add_row_sums(Math, Fragment<8>& d, uint4 left) {
+  constexpr uint32_t ones = kOnes<typename Math::Element>;
+  Math::add_product(d.values, Math::left(left), Math::right({ones, ones}));
 }
 
 // The two right operands at (term, column) of a tile whose rows are summed, in that same order.

@@ -62,6 +62,21 @@ class Barrier {
         : "memory");
   }
 
+  // For bytes that other blocks sent. wait() acquires at the scope of this block, which is too
+  // narrow. The fence covers shared memory alone, and so leaves the L1 cache as it is.
+  JK_DEVICE void wait_for_other_blocks(uint32_t parity) {
+    asm volatile(
+        "{\n"
+        ".reg .pred ended;\n"
+        "retry:\n"
+        "mbarrier.try_wait.parity.relaxed.cluster.shared::cta.b64 ended, [%0], %1;\n"
+        "@!ended bra.uni retry;\n"
+        "fence.acquire.sync_restrict::shared::cluster.cluster;\n"
+        "}" ::"r"(address()),
+        "r"(parity)
+        : "memory");
+  }
+
   JK_DEVICE uint32_t address() const { return shared_address(&state_); }
 
  private:
@@ -73,6 +88,11 @@ class Barrier {
 JK_DEVICE void publish_barriers_to_cluster() {
   asm volatile("fence.mbarrier_init.release.cluster;\nbarrier.cluster.arrive.relaxed;" ::
                    : "memory");
+}
+
+// Before the first, where other blocks will overwrite shared memory that this thread has used.
+JK_DEVICE void release_shared_to_cluster() {
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
 }
 
 JK_DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }

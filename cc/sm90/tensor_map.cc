@@ -3,26 +3,13 @@
 #include <stdexcept>
 #include <string>
 
-#include "common/runtime.h"
+#include "common/driver.h"
 
 namespace jaxkern::sm90 {
-namespace {
-
-// Looked up at run time, so that the extension loads where there is no driver to link with.
-decltype(&cuTensorMapEncodeTiled) find_encoder() {
-  void* function = nullptr;
-  check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
-                                         cudaEnableDefault),
-        "find cuTensorMapEncodeTiled");
-  if (!function) throw std::runtime_error("the driver lacks cuTensorMapEncodeTiled; update it");
-  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-}
-
-}  // namespace
 
 CUtensorMap make_tensor_map(const void* data, std::array<int64_t, 4> sizes,
                             std::array<int64_t, 3> strides, int tile_rows) {
-  static const auto encode = find_encoder();
+  static const auto encode = JK_DRIVER(cuTensorMapEncodeTiled);
   cuuint64_t extents[4], byte_strides[3];
   for (int axis = 0; axis < 4; ++axis) extents[axis] = sizes[axis];
   for (int axis = 0; axis < 3; ++axis) byte_strides[axis] = strides[axis] * sizeof(uint16_t);

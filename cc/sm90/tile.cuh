@@ -8,24 +8,32 @@ namespace jaxkern::sm90 {
 
 inline constexpr int kPanelColumns = 64;
 
+// A matrix descriptor counts 16 bytes. Its low word has the start and the stride between panels,
+// and its high word the stride between eight rows and the swizzle.
+inline constexpr uint32_t kSwizzledRows = 8 * kPanelRowBytes >> 4 | 1u << 30;
+
+template <uint32_t kHigh>
+JK_DEVICE uint64_t make_descriptor(uint32_t low) {
+  uint64_t joined;
+  asm("mov.b64 %0, {%1, %2};" : "=l"(joined) : "r"(low), "n"(kHigh));
+  return joined;
+}
+
 // A tile as wgmma reads it. A product sums over the tile's columns, or its rows if `kSumsRows`.
-template <class T, bool kSumsRows, int kPanelBytes>
+template <class T, bool kSumsItsRows, int kPanelBytes>
 class SharedOperand {
  public:
+  using Element = T;
+  static constexpr bool kSumsRows = kSumsItsRows;
+
   JK_DEVICE explicit SharedOperand(uint32_t address) : start_(address >> 4) {}
 
-  // The matrix descriptor for the 16 terms of the sum from `term` on. Its fields count 16 bytes.
+  // The matrix descriptor for the 16 terms of the sum from `term` on.
   JK_DEVICE uint64_t descriptor(int term) const {
     constexpr uint32_t kPanelStride = kPanelBytes >> 4 << 16;
-    constexpr uint32_t kEightRowStride = 8 * kPanelRowBytes >> 4;
-    constexpr uint32_t kSwizzle128 = 1u << 30;
     const int offset = kSumsRows ? term * kPanelRowBytes
                                  : term / kPanelColumns * kPanelBytes + term % kPanelColumns * 2;
-    uint64_t joined;
-    asm("mov.b64 %0, {%1, %2};"
-        : "=l"(joined)
-        : "r"(start_ + kPanelStride + (offset >> 4)), "n"(kEightRowStride | kSwizzle128));
-    return joined;
+    return make_descriptor<kSwizzledRows>(start_ + kPanelStride + (offset >> 4));
   }
 
  private:
@@ -43,8 +51,9 @@ struct Tile : jaxkern::Tile<T, kRows, kColumns> {
   }
 
   // The columns from `first` on, a multiple of 64, in a product that sums over rows.
-  JK_DEVICE auto columns(int first = 0) const {
-    return SharedOperand<T, true, kPanelBytes>(shared_address(this) + first * (kPanelBytes / 64));
+  JK_DEVICE auto columns(int first = 0, int first_row = 0) const {
+    return SharedOperand<T, true, kPanelBytes>(shared_address(this) + first * (kPanelBytes / 64) +
+                                               first_row * kPanelRowBytes);
   }
 
   // A warp reads the 16 rows from `row` on.

@@ -25,18 +25,20 @@ JK_DEVICE void pin(PackedFragment<T, kColumns>& fragment) {
 
 namespace detail {
 
-template <int kColumns, class T, bool kRowsOfA, int kBytesOfA, bool kRowsOfB, int kBytesOfB>
-JK_DEVICE void issue(Fragment<kColumns>& d, SharedOperand<T, kRowsOfA, kBytesOfA> a,
-                     SharedOperand<T, kRowsOfB, kBytesOfB> b, int term, bool adds) {
-  Wgmma<T, kColumns>::template issue<kRowsOfA, kRowsOfB>(d.values, a.descriptor(term),
-                                                         b.descriptor(term), adds);
+template <int kColumns, class T, bool kRowsOfA, int kBytesOfA, class B>
+JK_DEVICE void issue(Fragment<kColumns>& d, SharedOperand<T, kRowsOfA, kBytesOfA> a, B b, int term,
+                     bool adds) {
+  static_assert(std::is_same_v<T, typename B::Element>);
+  Wgmma<T, kColumns>::template issue<kRowsOfA, B::kSumsRows>(d.values, a.descriptor(term),
+                                                             b.descriptor(term), adds);
 }
 
-template <int kColumns, class T, int kTerms, bool kRowsOfB, int kBytesOfB>
-JK_DEVICE void issue(Fragment<kColumns>& d, const PackedFragment<T, kTerms>& a,
-                     SharedOperand<T, kRowsOfB, kBytesOfB> b, int term, bool adds) {
-  Wgmma<T, kColumns>::template issue<kRowsOfB>(d.values, a.pairs + term / 4, b.descriptor(term),
-                                               adds);
+template <int kColumns, class T, int kTerms, class B>
+JK_DEVICE void issue(Fragment<kColumns>& d, const PackedFragment<T, kTerms>& a, B b, int term,
+                     bool adds) {
+  static_assert(std::is_same_v<T, typename B::Element>);
+  Wgmma<T, kColumns>::template issue<B::kSumsRows>(d.values, a.pairs + term / 4, b.descriptor(term),
+                                                   adds);
 }
 
 template <int kTerms, int kColumns, class A, class B>

@@ -11,11 +11,13 @@ template <class T, int kColumns>
 struct Wgmma;
 
 // clang-format off
-#define JK_NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define JK_NAMES_4 "%0, %1, %2, %3"
+#define JK_NAMES_8 JK_NAMES_4 ", %4, %5, %6, %7"
 #define JK_NAMES_16 JK_NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define JK_NAMES_24 JK_NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23"
 #define JK_NAMES_32 JK_NAMES_24 ", %24, %25, %26, %27, %28, %29, %30, %31"
-#define JK_NAMES_40 JK_NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define JK_NAMES_36 JK_NAMES_32 ", %32, %33, %34, %35"
+#define JK_NAMES_40 JK_NAMES_36 ", %36, %37, %38, %39"
 #define JK_NAMES_48 JK_NAMES_40 ", %40, %41, %42, %43, %44, %45, %46, %47"
 #define JK_NAMES_56 JK_NAMES_48 ", %48, %49, %50, %51, %52, %53, %54, %55"
 #define JK_NAMES_64 JK_NAMES_56 ", %56, %57, %58, %59, %60, %61, %62, %63"
@@ -28,13 +30,14 @@ struct Wgmma;
 #define JK_NAMES_120 JK_NAMES_112 ", %112, %113, %114, %115, %116, %117, %118, %119"
 #define JK_NAMES_128 JK_NAMES_120 ", %120, %121, %122, %123, %124, %125, %126, %127"
 
-#define JK_BIND_EIGHT(i) \
-  "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
-  "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+#define JK_BIND_FOUR(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define JK_BIND_EIGHT(i) JK_BIND_FOUR(i), JK_BIND_FOUR(i + 4)
+#define JK_BIND_4 JK_BIND_FOUR(0)
 #define JK_BIND_8 JK_BIND_EIGHT(0)
 #define JK_BIND_16 JK_BIND_8, JK_BIND_EIGHT(8)
 #define JK_BIND_24 JK_BIND_16, JK_BIND_EIGHT(16)
 #define JK_BIND_32 JK_BIND_24, JK_BIND_EIGHT(24)
+#define JK_BIND_36 JK_BIND_32, JK_BIND_FOUR(32)
 #define JK_BIND_40 JK_BIND_32, JK_BIND_EIGHT(32)
 #define JK_BIND_48 JK_BIND_40, JK_BIND_EIGHT(40)
 #define JK_BIND_56 JK_BIND_48, JK_BIND_EIGHT(48)
@@ -77,8 +80,10 @@ struct Wgmma;
 #define JK_WGMMA(...) \
   JK_WGMMA_OF(bfloat16, "bf16", __VA_ARGS__) JK_WGMMA_OF(float16, "f16", __VA_ARGS__)
 
+JK_WGMMA(8, 4, 5, 6, 7, 8, 9, 10)
 JK_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)
 JK_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
+JK_WGMMA(72, 36, 37, 38, 39, 40, 41, 42)
 JK_WGMMA(80, 40, 41, 42, 43, 44, 45, 46)
 JK_WGMMA(96, 48, 49, 50, 51, 52, 53, 54)
 JK_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)

@@ -14,7 +14,13 @@ function(add_kernels name architectures spilled_bytes)
     CUDA_ARCHITECTURES "${architectures}"
     CUDA_COMPILER_LAUNCHER "sh;${CMAKE_CURRENT_SOURCE_DIR}/refuse_slow_code.sh;${spilled_bytes}")
   target_include_directories(${name} PRIVATE "${cc}")
-  target_compile_options(${name} PRIVATE --expt-relaxed-constexpr --compress-mode=size)
+  target_compile_options(${name} PRIVATE --expt-relaxed-constexpr --compress-mode=size
+    "--pre-include=${cc}/common/module_anchor.cuh")
+  foreach(source ${ARGN})
+    file(RELATIVE_PATH path "${cc}" "${source}")
+    string(REGEX MATCH "^[^/]+" family "${path}")
+    set_property(SOURCE "${source}" PROPERTY COMPILE_DEFINITIONS JAXKERN_FAMILY="${family}")
+  endforeach()
 endfunction()
 
 add_library(handlers OBJECT ${host_sources})
@@ -24,8 +30,8 @@ target_include_directories(handlers SYSTEM PUBLIC
 target_compile_options(handlers PRIVATE -Wall -Wextra)
 
 add_kernels(hopper 90a-real 0 ${hopper_sources})
-# These use Hopper's features where they find them.
-add_kernels(adaptive "80-real;90-real;90-virtual" 0 ${adaptive_sources})
+# These use Hopper's features where they find them. The older PTX serves sm_87.
+add_kernels(adaptive "80;90" 0 ${adaptive_sources})
 # These are the same everywhere, so one PTX serves all, which saves a third of their build.
 # Several fill the register file on purpose, and whether a few words then spill changes with the
 # target and with nvcc's version.
@@ -33,4 +39,4 @@ add_kernels(ampere OFF 64 ${ampere_sources})
 target_compile_options(ampere PRIVATE --gpu-architecture=compute_80 --gpu-code=sm_80,sm_90,compute_80)
 
 set(JAXKERN_OBJECTS handlers hopper adaptive ampere PARENT_SCOPE)
-set(JAXKERN_ARCHITECTURES "sm_80 sm_90 sm_90a compute_90" PARENT_SCOPE)
+set(JAXKERN_ARCHITECTURES "sm_80 sm_90 sm_90a compute_80 compute_90" PARENT_SCOPE)

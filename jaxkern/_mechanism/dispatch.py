@@ -96,9 +96,10 @@ def use_kernel(call: Call, ctx: mlir.LoweringRuleContext, on_cuda: bool) -> bool
         cause = cause or _why_not_on_cuda()
     if cause is None:
         gpus = [x for x in _jax_internals.lowering_devices(ctx) if x.platform == "gpu"]
-        cause = _extension.obstacle(gpus or _extension.local_gpus())
-    if cause is None:
-        return True
+        gpus = gpus or list(_extension.local_gpus())
+        if (cause := _extension.obstacle(gpus)) is None:
+            _extension.load_kernels(gpus)
+            return True
 
     if forced:
         raise error(

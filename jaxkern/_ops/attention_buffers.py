@@ -21,7 +21,8 @@ _ALIGNMENT = 8
 # They take four runs of broadcast axes and four of others. `vmap` may add one to a gradient.
 _MAX_RUNS = 7
 # The arrays whose last axis is a head's features, as is that of their gradients.
-_FEATURES = ("query", "key", "value", "qkv", "kv", "out")
+_FEATURES = ("query", "key", "value", "qkv", "kv", "out", "out_low")
+_TYPICAL_KEYS = ("typical_key", "given_typical_key")
 
 # Queries and keys that a gradient sums over are folded into one such tile.
 _TILE_ROWS, _TILE_COLUMNS = 128, 64
@@ -77,7 +78,7 @@ def _packed(operands: Shaped) -> Any:
 
 
 def _has_features(name: str) -> bool:
-    return name.removesuffix(GRAD) in _FEATURES
+    return name.removesuffix(GRAD) in _FEATURES + _TYPICAL_KEYS
 
 
 def adapt(launch: Launch, operands: Arrays, wanted: Shaped, options: Options) -> Arrays:
@@ -92,7 +93,11 @@ def adapt(launch: Launch, operands: Arrays, wanted: Shaped, options: Options) ->
     residual = {**operands, **wanted}["residual"]
     sizes = _sizes(buffers, residual.shape)
     shapes = {name: _result_buffer(name, x, sizes, residual, dtype) for name, x in wanted.items()}
-    scratch = _workspace(buffers, sizes, dtype, options)
+    if "out_grad" in buffers and not any(x in buffers or x in shapes for x in _TYPICAL_KEYS):
+        # Without this buffer, the query gradient goes uncorrected.
+        shape = (sizes.batch, sizes.key_heads, sizes.head_size)
+        shapes["typical_key"] = jax.ShapeDtypeStruct(shape, np.float32)
+    scratch = _workspace(buffers | shapes, sizes, dtype, options)
     results = launch(buffers, shapes | {"workspace": jax.ShapeDtypeStruct((scratch,), np.uint8)})
     return {name: _finish(name, results[name], x) for name, x in wanted.items()}
 
@@ -144,6 +149,7 @@ def _workspace(buffers: Shaped, sizes: _Sizes, dtype: np.dtype, options: Options
         mask_shape=None if mask is None else (math.prod(mask.shape[:-3]), *mask.shape[-3:]),
         has_segments="query_segments" in buffers,
         reproducible=options.reproducible,
+        corrects_query_grad=any(name in buffers for name in _TYPICAL_KEYS),
     )
 
 

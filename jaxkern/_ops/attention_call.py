@@ -54,6 +54,7 @@ def declare(
     out: str,
     batch_axis: str = "",
     groups: Mapping[str, str] | None = None,
+    further_axes: Mapping[str, str] | None = None,
 ) -> Operation:
     """Attention over `inputs` of these axes. `batch_axis` names one that is not leading in them."""
 
@@ -64,7 +65,13 @@ def declare(
         name=name,
         forward=Pass("jaxkern_attention_forward", forward, adapter=adapter),
         backward=Pass("jaxkern_attention_backward", backward, adapter=adapter),
-        axes={**inputs, **batch_first(_SHARED_AXES), "out": out, **batch_first(_ROW_AXES)},
+        axes={
+            **inputs,
+            **batch_first(_SHARED_AXES),
+            **dict.fromkeys(("out", "out_low"), out),
+            **batch_first(_ROW_AXES),
+            **(further_axes or {}),
+        },
         independent={"heads", *batch_axis.split()},
         groups=groups or {},
         broadcast={"bias", "mask"},
@@ -79,14 +86,18 @@ def declare(
 
 
 def _results(operands: Shaped, options: Options) -> dict[str, Any]:
+    """The backward pass subtracts from `out` and `residual`, so it needs what their rounding lost.
+
+    bfloat16 has the range for that, which float16 lacks.
+    """
     query = operands["qkv" if "qkv" in operands else "query"]
-    return {"out": query.dtype, "residual": wide_dtype(query), "residual_low": wide_dtype(query)}
+    out_low = {"out_low": jnp.bfloat16} if query.dtype.itemsize == 2 else {}
+    residuals = dict.fromkeys(("residual", "residual_low"), wide_dtype(query))
+    return {"out": query.dtype, **out_low, **residuals}
 
 
 def _saved(operands: Shaped, options: Options) -> set[str]:
-    # Only these can move a whole row so far that `residual` rounds its sum away.
-    is_shifted = "bias" in operands or "alibi_slopes" in operands
-    return {*operands, "out", "residual", *(["residual_low"] if is_shifted else [])}
+    return {*operands, *_results(operands, options)}
 
 
 def _attributes(options: Options) -> dict[str, bool | int | float]:

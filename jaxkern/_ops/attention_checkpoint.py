@@ -5,7 +5,7 @@ import jax
 _OUT, _RESIDUAL = "jaxkern_attention_out", "jaxkern_attention_residual"
 
 # Were one of these left out, the forward kernel would run again to find it.
-NAMES = {"out": _OUT, "residual": _RESIDUAL, "residual_low": _RESIDUAL}
+NAMES = {"out": _OUT, "out_low": _OUT, "residual": _RESIDUAL, "residual_low": _RESIDUAL}
 
 ATTENTION_CHECKPOINT_NAMES = (_OUT, _RESIDUAL)
 """The names of attention's output and residual, for `jax.checkpoint_policies`."""

@@ -163,7 +163,10 @@ def _with_weights(name: str, source: jax.Array, weights: Any) -> Arrays:
     arguments.require_axes("weights", weights, 3, layout)
     queries = keys if parts == 3 else weights.shape[-2]
     meaning = f"{layout} for heads={heads} and {name} with S={keys} and B={batch}"
-    arguments.require_shape("weights", weights, (*leading, batch * heads, queries, keys), meaning)
+    fix = "Pass the softmax of the scores that the matching _qk function gave"
+    arguments.require_shape(
+        "weights", weights, (*leading, batch * heads, queries, keys), meaning, fix
+    )
     *leading_axes, _, batch_axes, head_axes, _, _ = explicit_axes(source)
     spec = PartitionSpec(*leading_axes, batch_axes, head_axes)
     shape = (*leading, batch, heads, queries, keys)

@@ -67,11 +67,15 @@ def merge_attention(
     operands = {name: arguments.floats(name, x) for name, x in given}
     first = operands["out_a"]
     arguments.require_axes("out_a", first, 3, "[..., T, H, E]")
-    arguments.require_shape("out_b", operands["out_b"], first.shape, "that of out_a")
+    fix = "Attend with the same queries, and values of one size, on both sides"
+    arguments.require_shape("out_b", operands["out_b"], first.shape, "that of out_a", fix)
     arguments.require_dtype("out_b", operands["out_b"], "out_a", first)
     wide = wide_dtype(*operands.values())
     for name in ("residual_a", "residual_b"):
-        arguments.require_shape(name, operands[name], first.shape[:-1], "[..., T, H] as in out_a")
+        fix = "Pass the second result of the call with return_residual=True"
+        arguments.require_shape(
+            name, operands[name], first.shape[:-1], "[..., T, H] as in out_a", fix
+        )
         operands[name] = operands[name].astype(wide)
     out, residual = pairing.apply(_MERGE, operands, None, implementation, ("out", "residual"))
     return out, residual

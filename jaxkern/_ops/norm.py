@@ -98,7 +98,8 @@ def _norm(
     operands: Arrays = {"x": x}
     if "total" in outputs:
         operands["residual"] = arguments.floats("residual", residual)
-        arguments.require_shape("residual", operands["residual"], x.shape, "that of x")
+        fix = "Pass the stream that x is added to; a bias goes in input_bias"
+        arguments.require_shape("residual", operands["residual"], x.shape, "that of x", fix)
     for name, value in weights.items():
         if value is not None:
             operands[name] = _weight(name, value, x.shape, begin)

@@ -30,5 +30,6 @@ def query_and_kv(q: Any, kv: Any, heads: Any) -> tuple[jax.Array, jax.Array]:
     query, packed = split_heads("q", q, heads, 1).squeeze(-2), split_heads("kv", kv, heads, 2)
     arguments.require_dtype("kv", kv, "q", q)
     expected = (*q.shape[:-3], kv.shape[-3], q.shape[-2], 2 * q.shape[-1])
-    arguments.require_shape("kv", kv, expected, f"[..., S, B, H*2*D] for q of shape {q.shape}")
+    fix = "Project q and kv for the same batch, heads and head size"
+    arguments.require_shape("kv", kv, expected, f"[..., S, B, H*2*D] for q of shape {q.shape}", fix)
     return query, packed

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +12,9 @@ from jaxkern._ops.arguments import INT32_MAX, INT32_MIN
 from jaxkern.reference.attention import Options
 from jaxkern.reference.rows import wide_dtype
 
-# From a piece and the offset of this device's queries against it, None for the device's own piece:
-# the results that stay on the device, and those that belong to the piece.
-Visit = Callable[[Arrays, jax.Array | None], tuple[Arrays, Arrays]]
+# From a piece and the offset of this device's queries against it: the results that stay on the
+# device, and those that belong to the piece.
+Visit = Callable[[Arrays, jax.Array], tuple[Arrays, Arrays]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +60,11 @@ class Ring:
         return {name: jax.lax.ppermute(x, self.axis_name, pairs) for name, x in arrays.items()}
 
 
-def add(total: Arrays, part: Arrays) -> Arrays:
+def _widen(arrays: Arrays) -> Arrays:
+    return {name: x.astype(wide_dtype(x)) for name, x in arrays.items()}
+
+
+def _add(total: Arrays, part: Arrays) -> Arrays:
     return {name: x + part[name].astype(x.dtype) for name, x in total.items()}
 
 
@@ -68,22 +72,25 @@ def zeros_like(arrays: Arrays) -> Arrays:
     return {name: jnp.zeros_like(x) for name, x in arrays.items()}
 
 
+class Reduction(NamedTuple):
+    """How the results of visits become one total, in float32 or wider. By default, their sum."""
+
+    start: Callable[[Arrays], Arrays] = _widen
+    combine: Callable[[Arrays, Arrays], Arrays] = _add
+    empty_like: Callable[[Arrays], Arrays] = zeros_like
+    """What stands in for the results of a hidden piece."""
+
+
 def circulate(
-    ring: Ring,
-    piece: Arrays,
-    visit: Visit,
-    combine: Callable[[Arrays, Arrays], Arrays],
-    empty_like: Callable[[Arrays], Arrays],
+    ring: Ring, piece: Arrays, own: tuple[Arrays, Arrays], visit: Visit, reduction: Reduction
 ) -> tuple[Arrays, Arrays]:
-    """Visits each piece that this device's queries can see.
+    """Visits each other piece that this device's queries can see. `own` is from its own `piece`.
 
-    `combine` joins the results that stay here. For a hidden piece it gets `empty_like` of them.
-
-    Returns what stayed here, combined, and the sum of what all devices found for this device's
-    piece. Both are in float32 or wider. No visit waits for a transfer of its own step.
+    Returns the reduction of what stayed here, and the sum of what all devices found for this
+    device's piece. No visit waits for a transfer of its own step.
     """
-    own = visit(piece, None)
-    totals = jax.tree.map(lambda x: x.astype(wide_dtype(x)), own)
+    start, combine, empty_like = reduction
+    totals = start(own[0]), _widen(own[1])
     if not any(x.size for x in jax.tree.leaves(own)):
         return totals
     least, greatest = ring.visible_offsets()
@@ -100,7 +107,7 @@ def circulate(
             is_visible = (least <= offset) & (offset <= greatest)
             kept, carried = jax.lax.cond(is_visible, lambda: visit(held, offset), nothing)
         # A piece's sum follows one step behind it, so that it travels during this visit.
-        return combine(totals[0], kept), add(ring.shift(totals[1], direction), carried)
+        return combine(totals[0], kept), _add(ring.shift(totals[1], direction), carried)
 
     for direction, hops in ring.legs():
 

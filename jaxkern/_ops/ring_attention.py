@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxkern._mechanism import pairing, primitive
-from jaxkern._mechanism.declaration import Arrays, Call, Implementation
+from jaxkern._mechanism import pairing, primitive, reverse_only
+from jaxkern._mechanism.declaration import GRAD, Arrays, Call, Implementation, Result
 from jaxkern._ops import arguments, attention_buffers, attention_call
 from jaxkern._ops import attention_arguments as check
 from jaxkern._ops.attention import ATTENTION
-from jaxkern._ops.ring import Ring, add, circulate, zeros_like
+from jaxkern._ops.ring import Reduction, Ring, circulate, zeros_like
 from jaxkern.reference import attention, merge
 from jaxkern.reference import ring_attention as reference
 from jaxkern.reference.rows import wide_dtype
@@ -32,6 +32,7 @@ _BLOCK = attention_call.declare(
     inputs={name: ATTENTION.axes[name] for name in _INPUTS},
     out=ATTENTION.axes["out"],
     groups=ATTENTION.groups,
+    further_axes=dict.fromkeys(("typical_key", "given_typical_key"), "key_heads head_size"),
 )
 
 
@@ -160,13 +161,19 @@ def _ring_size(axis_name: Hashable, inputs: Arrays) -> int:
 def _apply(ring: Ring, implementation: Implementation, operands: Arrays) -> tuple[jax.Array, ...]:
     # Placed outside `custom_vjp`, so that JAX sums a shared scale's gradient over the devices.
     _, operands = _block(ring, implementation, operands, None)
-    attend = _attend if implementation == "xla" else _paired
-    results = attend(ring, implementation, operands)
+    if implementation == "xla":
+        results = _attend(ring, implementation, operands)
+    else:
+        results = _paired(ring, implementation, reverse_only.mark(_BLOCK.name, operands))
     return tuple(results[name] for name in _RESULTS)
 
 
 def _block(
-    ring: Ring, implementation: Implementation, operands: Arrays, offset: jax.Array | None
+    ring: Ring,
+    implementation: Implementation,
+    operands: Arrays,
+    offset: jax.Array | None,
+    outputs: tuple[str, ...] = _RESULTS,
 ) -> tuple[Call, Arrays]:
     """The forward call for one block, and its operands in order."""
     if offset is None and ring.queries != ring.keys:
@@ -176,7 +183,7 @@ def _block(
     if offset is not None and (options.is_causal or options.window):
         options = dataclasses.replace(options, query_offset=None)
         operands["query_offset"] = arguments.with_batch_axes(offset, operands["query"].ndim - 3)
-    call = pairing.forward_call(_BLOCK, operands, options, implementation, _RESULTS)
+    call = pairing.forward_call(_BLOCK, operands, options, implementation, outputs)
     return call, call.named(pairing.place(call, operands))
 
 
@@ -184,10 +191,22 @@ def _piece(operands: Arrays) -> Arrays:
     return {name: x for name, x in operands.items() if name in _TRAVELLING}
 
 
+def _widen(part: Arrays) -> Arrays:
+    out = part["out"].astype(part["residual"].dtype) + part.get("out_low", 0)
+    return {"out": out, "residual": part["residual"], "residual_low": part["residual_low"]}
+
+
 def _merge(total: Arrays, part: Arrays) -> Arrays:
-    # XLA fuses this with widening the block's output, which `merge_attention` would need copied.
-    sides = {f"{x}_{side}": y[x] for side, y in (("a", total), ("b", part)) for x in _RESULTS}
-    return merge.forward(sides, None)
+    """XLA fuses this with widening the block's output, which `merge_attention` would copy."""
+    peak = jax.lax.stop_gradient(jnp.maximum(total["residual"], part["residual"]))
+    peak = jnp.where(jnp.isneginf(peak), 0, peak)
+    sides = {}
+    for name, side in (("a", total), ("b", _widen(part))):
+        sides[f"out_{name}"] = side["out"]
+        sides[f"residual_{name}"] = (side["residual"] - peak) + side["residual_low"]
+    merged = merge.forward(sides, None)
+    residual, low = attention.add_keeping_error(peak, merged["residual"])
+    return merged | {"residual": residual, "residual_low": jnp.where(jnp.isinf(residual), 0, low)}
 
 
 def _over_no_keys(like: Arrays) -> Arrays:
@@ -195,46 +214,82 @@ def _over_no_keys(like: Arrays) -> Arrays:
     return zeros | {"residual": zeros["residual"] - jnp.inf}
 
 
-def _attend(ring: Ring, implementation: Implementation, operands: Arrays) -> Arrays:
+def _go_round(
+    ring: Ring, implementation: Implementation, operands: Arrays, outputs: tuple[str, ...]
+) -> Arrays:
     dtype, run = operands["query"].dtype, primitive.bind
     if implementation == "xla":
-        # JAX differentiates this itself, and sums each gradient in the dtype of its array.
+        # JAX differentiates this itself, and sums each gradient in the dtype of its array. A
+        # block's part of the query's is not even rounded, since the parts cancel.
         operands = operands | {x: operands[x].astype(wide_dtype(operands[x])) for x in _INPUTS}
         run = jax.checkpoint(primitive.trace_reference, static_argnums=0)
 
     def visit(piece: Arrays, offset: jax.Array | None) -> tuple[Arrays, Arrays]:
         arrays = operands | piece
-        arrays |= {name: arrays[name].astype(dtype) for name in _INPUTS}
-        call, arrays = _block(ring, implementation, arrays, offset)
-        return dict(zip(_RESULTS, run(call, *arrays.values()), strict=True)), {}
+        arrays |= {name: arrays[name].astype(dtype) for name in ("key", "value")}
+        call, arrays = _block(ring, implementation, arrays, offset, outputs)
+        return _named_results(call, run(call, *arrays.values())), {}
 
-    results, _ = circulate(ring, _piece(operands), visit, _merge, _over_no_keys)
+    piece = _piece(operands)
+    own = visit(piece, None)
+    if not ring.legs():
+        return own[0] | {"out": own[0]["out"].astype(dtype)}
+    results, _ = circulate(ring, piece, own, visit, Reduction(_widen, _merge, _over_no_keys))
+    if "out_low" in outputs:
+        results["out_low"] = attention.rounding_error(results["out"], dtype).astype(jnp.bfloat16)
     return results | {"out": results["out"].astype(dtype)}
+
+
+def _named_results(call: Call, results: list[jax.Array]) -> Arrays:
+    return {result.name: x for result, x in zip(call.results, results, strict=True)}
+
+
+def _attend(ring: Ring, implementation: Implementation, operands: Arrays) -> Arrays:
+    results = _go_round(ring, implementation, operands, (*_RESULTS, "residual_low"))
+    return {name: results[name] for name in _RESULTS}
 
 
 def _forward(
     ring: Ring, implementation: Implementation, operands: Arrays
 ) -> tuple[Arrays, tuple[Arrays, Arrays]]:
-    results = _attend(ring, implementation, operands)
+    outputs = tuple(_BLOCK.results(operands, ring.options))
+    results = _go_round(ring, implementation, operands, outputs)
     results = pairing.with_checkpoint_names(_BLOCK, results)
-    return results, (operands, results)
+    return {name: results[name] for name in _RESULTS}, (operands, results)
 
 
 def _backward(
     ring: Ring, implementation: Implementation, saved: tuple[Arrays, Arrays], cotangents: Arrays
 ) -> tuple[dict[str, jax.Array | None]]:
     operands, results = saved
+    direction = _BLOCK.backward
+    assert direction is not None
+    known = results | {name + GRAD: x for name, x in cotangents.items()}
 
-    def visit(piece: Arrays, offset: jax.Array | None) -> tuple[Arrays, Arrays]:
-        call, arrays = _block(ring, implementation, operands | piece, offset)
-        wanted = pairing.gradients_of(call, list(arrays.values()))
-        found = pairing.run_backward(
-            call, wanted, arrays | results, [cotangents[name] for name in _RESULTS]
-        )
-        grads = {name: x for name, x in call.named(found).items() if x is not None}
-        return {name: x for name, x in grads.items() if name not in piece}, _piece(grads)
+    def run(piece: Arrays, offset: jax.Array | None, given: Arrays) -> Arrays:
+        forward, arrays = _block(ring, implementation, operands | piece, offset)
+        wanted = pairing.gradients_of(forward, list(arrays.values()))
+        if not given:
+            wanted += (Result("typical_key", results["residual"].dtype),)
+        arrays |= known | given
+        names = _BLOCK.in_order(arrays)
+        call = dataclasses.replace(forward, direction=direction, operands=names, results=wanted)
+        return _named_results(call, primitive.bind(call, *(arrays[name] for name in names)))
 
-    kept, returned = circulate(ring, _piece(operands), visit, add, zeros_like)
+    def sort(found: Arrays) -> tuple[Arrays, Arrays]:
+        grads = {name: found[name + GRAD] for name in operands if name + GRAD in found}
+        if "scale" in grads:
+            grads["scale"] = grads["scale"].sum((-2, -1))
+        return {name: x for name, x in grads.items() if name not in _TRAVELLING}, _piece(grads)
+
+    # The blocks' parts of the query gradient add up only if all take it about the same key.
+    own = run(_piece(operands), None, {})
+    given = {"given_typical_key": own["typical_key"]}
+
+    def visit(piece: Arrays, offset: jax.Array) -> tuple[Arrays, Arrays]:
+        return sort(run(piece, offset, given))
+
+    kept, returned = circulate(ring, _piece(operands), sort(own), visit, Reduction())
     grads = {name: x.astype(operands[name].dtype) for name, x in (kept | returned).items()}
     return ({name: grads.get(name) for name in operands},)
 

@@ -1,7 +1,7 @@
 """Attention over interleaved projections in plain JAX: unpacks, attends, and packs again.
 
     qkv [..., S, B, H, 3, D]   or   query [..., T, B, H, D] and kv [..., S, B, H, 2, D]
-    out [..., T, B, H, D]
+    out, out_low [..., T, B, H, D]
 
 Every other array is as in `attention`, with `B` as its last batch axis.
 """
@@ -17,7 +17,7 @@ _PARTS = {"qkv": ("query", "key", "value"), "kv": ("key", "value")}
 
 def forward(operands: Arrays, options: attention.Options) -> Arrays:
     results = attention.forward(_unpack(operands), options)
-    return results | {"out": _swap_time_and_batch(results["out"])}
+    return results | {x: _swap_time_and_batch(results[x]) for x in ("out", "out_low")}
 
 
 def backward(operands: Arrays, options: attention.Options) -> Arrays:
@@ -36,7 +36,7 @@ def _unpack(operands: Arrays) -> Arrays:
     arrays = dict(operands)
     for name in _PARTS.keys() & operands.keys():
         arrays |= zip(_PARTS[name], jnp.unstack(arrays.pop(name), axis=-2), strict=True)
-    time_first = ("query", "key", "value", "out", "out_grad")
+    time_first = ("query", "key", "value", "out", "out_low", "out_grad")
     return {
         name: _swap_time_and_batch(x) if name in time_first else x for name, x in arrays.items()
     }

@@ -14,6 +14,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxkern.reference import products
 from jaxkern.reference.rows import Arrays, wide_dtype
 
 _QUERIES, _KEYS, _VALUES = -3, -2, -1
@@ -67,8 +68,7 @@ def _scale(key: jax.Array) -> jax.Array:
 
 
 def _product(spec: str, left: jax.Array, right: jax.Array, options: Options) -> jax.Array:
-    wide = wide_dtype(left)
-    return jnp.einsum(spec, left, right, precision=options.precision, preferred_element_type=wide)
+    return products.einsum(spec, left, right, options.precision)
 
 
 def _pack(parts: dict[int, jax.Array], like: jax.Array) -> jax.Array:
