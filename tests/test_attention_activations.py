@@ -119,6 +119,22 @@ def test_hidden_keys_are_not_typical(run, how, filler):
 
 
 @pytest.mark.gpu
+def test_keys_that_get_next_to_no_weight_are_not_typical(run):
+    arrays = offset_inputs(48, S=900)
+    arrays["key"][:, 300:] = 0
+    # Each query leans towards the offset, and so away from the other keys.
+    shared = arrays["key"][:, :300].astype(float).mean(1, keepdims=True)
+    query = arrays["query"].astype(float)
+    query += (
+        shared
+        * (200 - (query * shared).sum(-1, keepdims=True))
+        / (shared**2).sum(-1, keepdims=True)
+    )
+    arrays["query"] = query.astype(jnp.bfloat16)
+    assert errors(run, arrays)["query_grad"] < SHARED_OFFSET_BOUND
+
+
+@pytest.mark.gpu
 def test_one_huge_key_spoils_no_query_that_cannot_see_it(run):
     arrays = offset_inputs()
     arrays["key"][:, 128] *= 1000

@@ -261,7 +261,8 @@ def test_interleaved_projections_are_not_copied(extension, function, shapes, buf
     assert set(operations(text)) <= {"reshape", "custom_call", "cosine", "broadcast_in_dim"}
 
     saved = {"out": f"{queries}x2x3x16xf16", "residual": f"2x{queries}x3xf32"}
-    grads = {f"{name}_grad": x for name, x in buffers.items()}
+    saved |= {"out_low": f"{queries}x2x3x16xbf16", "residual_low": saved["residual"]}
+    grads = {f"{name}_grad": x for name, x in buffers.items()} | {"typical_key": "2x3x16xf32"}
     scratch = [workspace(extension, x, 2, queries, 7, 3, 3, 16, 16) for x in (False, True)]
     assert parse(text, FORWARD)[1:] == (buffers, saved | scratch[0])
     cotangent = {"out_grad": saved["out"]}

@@ -66,6 +66,7 @@ __global__ void __launch_bounds__(Shared<kRows, Math, kHeadSize>::kThreads, 1)
   const int first_row = at.tile * tiling.tile_rows, warp_row = warp_index() * kSlabs * kSlabRows;
   const int first_feature = blockIdx.x % S::kParts * (kHeadSize / S::kParts);
   const float scale = problem.scale[at.batch];
+  const bool is_shifted = has_shifts(params.statistics);
 
   const auto load_queries = [&](auto& side, auto& statistics, int length, int head, int first) {
     copy_tile<S::kThreads>(side.scored,
@@ -115,8 +116,8 @@ __global__ void __launch_bounds__(Shared<kRows, Math, kHeadSize>::kThreads, 1)
 
     const Block block = block_at(step);
     constexpr Cap kCap = S::kOwnsKeys ? Cap::kApplies : Cap::kSumsExcess;
-    const Differentiation<kCap> differentiation = {problem, params.mask_bits, band, scale,
-                                                   params.excess};
+    const Differentiation<kCap> differentiation = {problem, params.mask_bits, band,
+                                                   scale,   is_shifted,       params.excess};
     repeat<kSlabs>([&](int slab) {
       const int row = warp_row + slab * kSlabRows;
       const Patch<kRows> patch = {fresh(at.batch), head_at(step), fresh(first_row) + row,

@@ -223,27 +223,29 @@ class Consumer {
       shared_.key_ring.wait(key_at);
       if constexpr (Config::kIsGeneral) {
         // One copy of the options' code is enough.
-        previous_row_ = -1;
+        excess_slab_ = -1;
 #pragma unroll 1
         do {
           const Block block = job_.walk[job_.step];
           Step step = is_plain(block) ? score_plainly(block.index) : score_with_options(block);
-          previous_row_ >= 0 ? add_up<true>(step) : add_up<false>(step);
+          excess_slab_ >= 0 ? add_up<Whole>(step) : add_up<Nothing>(step);
         } while (job_.steps > 0);
       } else {
-        add_up</*kHasPrevious=*/false>(score_plainly(job_.step));
+        add_up<Nothing>(score_plainly(job_.step));
 #pragma unroll 1
-        while (job_.steps > 0) add_up</*kHasPrevious=*/true>(score_plainly(job_.step));
+        while (job_.steps > 0) add_up<Late>(score_plainly<Early>(job_.step));
       }
 
-      QueryGrad query_grad;
+      Whole query_grad;
       start_query_grad(query_grad);
+      if constexpr (kDefersSum) send_sum();
       finish_query_grad<0>(query_grad);
       shared_.key_ring.release(key_at);
       key_at.advance();
       send_query_grad(query_grad);
       write_key_grads();
     }
+    if constexpr (kDefersSum) send_sum();
   }
 
  private:
@@ -252,10 +254,29 @@ class Consumer {
   using Scores = Fragment<D::kScoreColumns>;
   using PackedScores = PackedFragment<T, D::kScoreColumns>;
 
+  // Some columns of this consumer's part of the previous step's query gradient. With the first come
+  // the sums of the score gradients.
+  template <int kFirstColumn, int kColumnCount>
   struct QueryGrad {
-    Fragment<D::kQueryGradColumns + 8 * D::kHasOnesBeside> product;
-    Fragment<8> sums;  // Of the score gradients, unless `product` ends with them.
+    static constexpr int kFirst = kFirstColumn, kColumns = kColumnCount;
+    static constexpr int kProducts = kFirst == 0 && !D::kHasOnesBeside ? 2 : 1;
+    Fragment<kColumns + 8 * D::kHasOnesBeside> product;
+    Fragment<8> sums;
   };
+
+  // One more atomic behind those of the query gradient would stall the warp. Where registers allow,
+  // it is put off until the warp waits for the next scores.
+  static constexpr bool kDefersSum = !Config::kIsGeneral && !D::kSharesKeys;
+
+  struct Nothing {
+    static constexpr int kProducts = 0;
+  };
+
+  // Consumers that share keys run in step, and leave the tensor cores idle while they exponentiate.
+  // As much of the query gradient as the registers hold fills that gap.
+  using Whole = QueryGrad<0, D::kQueryGradColumns>;
+  using Early = std::conditional_t<D::kSharesKeys, QueryGrad<0, kPanelColumns>, Nothing>;
+  using Late = std::conditional_t<D::kSharesKeys, QueryGrad<kPanelColumns, kPanelColumns>, Whole>;
 
   // Where this consumer's parts start within the block's tiles.
   JK_DEVICE int key_row() const { return D::kSharesKeys ? 0 : index_ * kWarpgroupRows; }
@@ -280,14 +301,14 @@ class Consumer {
             first_query + score_column()};
   }
 
-  template <bool kHasPrevious>
+  template <class Previous>
   JK_DEVICE void add_up(Step step) {
     const auto& queries = shared_.queries[query_at_.stage];
     const auto& out_grads = shared_.out_grads[query_at_.stage];
     share(step.score_grads, step.weights);
 
-    QueryGrad query_grad;
-    if constexpr (kHasPrevious) start_query_grad(query_grad);
+    Previous query_grad;
+    if constexpr (Previous::kProducts) start_query_grad(query_grad);
     if constexpr (D::kSharesKeys) {
       shared_.score_ring.wait(write_at_);
       start_adding_product<D::kQueries>(grads_[0], shared_.scores[write_at_.stage][index_].rows(),
@@ -298,12 +319,14 @@ class Consumer {
     }
     write_at_.advance();
 
-    if constexpr (kHasPrevious) {
+    if constexpr (Previous::kProducts) {
       finish_query_grad<D::kGradsEach>(query_grad);
       send_query_grad(query_grad);
     }
-    previous_sequence_ = params_.problem.sequence(job_.batch, job_.head);
-    previous_row_ = step.first_query + query_row() + warp_row_;
+    const int sequence = params_.problem.sequence(job_.batch, job_.head);
+    const int row = step.first_query + query_row() + warp_row_;
+    query_sums_ = params_.workspace.query_sums.at(sequence, row, query_column());
+    excess_slab_ = params_.workspace.excess.index(sequence, row);
     job_.advance();
     finish<0>();
     for_each_grad([](auto& grad, int) { pin(grad); });
@@ -339,12 +362,12 @@ class Consumer {
     Patch<Rows::kKeys> patch = patch_at(step.first_query);
     patch.batch = fresh(patch.batch), patch.first_row = fresh(patch.first_row);
     // The widest that does not spill.
-    constexpr int kPart =
-        Config::kHasCap || (Config::kStagesBias && D::kScoreColumns > 64) ? 32 : 64;
+    constexpr int kPart = Config::kHasCap || D::kScoreColumns > 64 ? 32 : 64;
     const auto differentiate = [&](auto bias) {
       finish<0>(products, grads);
       Differentiation<Config::kHasCap ? Cap::kSumsExcess : Cap::kNeverHasOne>{
-          problem, params_.workspace.mask_bits, job_.band, job_.scale, params_.workspace.excess}
+          problem,     params_.workspace.mask_bits, job_.band, job_.scale,
+          is_shifted_, params_.workspace.excess}
           .template run_in_parts<T, kPart>(
               patch, block.is_mixed, statistics(), products, grads, bias,
               [&](int column, auto part, auto& weights, auto& score_grads) {
@@ -365,6 +388,7 @@ class Consumer {
   }
 
   // The same without options, which lets the exponentials overlap the second product.
+  template <class Previous = Nothing>
   JK_DEVICE Step score_plainly(int block) {
     shared_.query_ring.wait(query_at_);
     const auto each_query = [&](Statistic which) {
@@ -374,30 +398,41 @@ class Consumer {
     // statistics come first, and the product then starts from -delta.
     constexpr bool kPreloads = D::kScoreColumns <= 64;
     Scores weights, score_grads, log_sums;
-    const bool is_shifted = has_shifts<Rows::kKeys, D::kScoreColumns>(statistics());
     if constexpr (kPreloads) {
       log_sums = each_query(&SlabStatistics::log_sum);
       score_grads = each_query(&SlabStatistics::minus_delta);
     }
     start_scores(weights, score_grads, /*adds_to_grads=*/kPreloads);
 
-    finish<1>(weights);
-    if (is_shifted) subtract_shifts<Rows::kKeys>(statistics(), job_.scale, weights);
+    Previous query_grad;
+    if constexpr (Previous::kProducts) start_query_grad(query_grad);
+    if constexpr (kDefersSum) send_sum();
+
+    finish<1 + Previous::kProducts>(weights);
+    if (is_shifted_) subtract_shifts<Rows::kKeys>(statistics(), job_.scale, weights);
     if constexpr (!kPreloads) log_sums = each_query(&SlabStatistics::log_sum);
-    const float factor = (is_shifted ? 1 : job_.scale) * kLog2E;
+    const float factor = (is_shifted_ ? 1 : job_.scale) * kLog2E;
     weights.combine(log_sums, [=](float score, float log_sum) {
       return fast_exp2(fmaf(score, factor, -log_sum));
     });
-    const int first_query = block * D::kQueries;
-    const bool is_on_edge = hide_outside(job_.band, patch_at(first_query), weights, 0);
+    Step step;
+    step.first_query = block * D::kQueries;
+    const Patch<Rows::kKeys> patch = patch_at(step.first_query);
+    hide_outside(job_.band, patch, weights, 0);
 
-    finish<0>(score_grads);
-    if (is_on_edge) clear_hidden(score_grads, weights);
+    finish<Previous::kProducts>(score_grads);
+    if (is_on_edge<D::kScoreColumns>(job_.band, patch)) clear_hidden(score_grads, weights);
     if constexpr (!kPreloads) {
       score_grads.combine(each_query(&SlabStatistics::minus_delta), std::plus());
     }
     score_grads.combine(weights, std::multiplies());
-    return {first_query, weights.template pack<T>(), score_grads.template pack<T>()};
+    step.weights = weights.template pack<T>();
+    step.score_grads = score_grads.template pack<T>();
+    if constexpr (Previous::kProducts) {
+      finish_query_grad<0>(query_grad);
+      send_query_grad(query_grad);
+    }
+    return step;
   }
 
   JK_DEVICE void share(const PackedScores& score_grads, const PackedScores& weights) {
@@ -410,55 +445,66 @@ class Consumer {
     filled.arrive_for_warp();
   }
 
-  JK_DEVICE void start_query_grad(QueryGrad& query_grad) {
-    shared_.score_ring.wait(read_at_);
+  template <class Part>
+  JK_DEVICE void start_query_grad(Part& part) {
+    // Consumers that share keys have waited for these already, to sum the keys' gradients.
+    if constexpr (!D::kSharesKeys) shared_.score_ring.wait(read_at_);
     const auto& score_grads = shared_.scores[read_at_.stage][kOfKeys];
     if constexpr (D::kHasOnesBeside) {
-      start_product<D::kKeys>(query_grad.product, score_grads.columns(query_row()),
+      start_product<D::kKeys>(part.product, score_grads.columns(query_row()),
                               shared_.ones.after(shared_.keys, query_column()));
     } else {
+      start_product<D::kKeys>(part.product, score_grads.columns(),
+                              shared_.keys.columns(query_column() + Part::kFirst));
+    }
+    if constexpr (Part::kProducts == 2) {
       constexpr int kOwnKeys = D::kKeys / 2;
-      start_product<D::kKeys>(query_grad.product, score_grads.columns(),
-                              shared_.keys.columns(query_column()));
-      start_product<kOwnKeys>(query_grad.sums, score_grads.columns(0, index_ * kOwnKeys),
+      start_product<kOwnKeys>(part.sums, score_grads.columns(0, index_ * kOwnKeys),
                               shared_.ones.operand());
     }
   }
 
-  template <int kStillRunning>
-  JK_DEVICE void finish_query_grad(QueryGrad& query_grad) {
-    finish<kStillRunning>(query_grad.product);
-    if constexpr (D::kHasOnesBeside) {
-      query_grad.sums = query_grad.product.template part<8>(D::kQueryGradColumns);
-    } else {
-      pin(query_grad.sums);
-    }
+  template <int kStillRunning, class Part>
+  JK_DEVICE void finish_query_grad(Part& part) {
+    finish<kStillRunning>(part.product);
+    if constexpr (Part::kProducts == 2) pin(part.sums);
+    if constexpr (D::kHasOnesBeside) part.sums = part.product.template part<8>(Part::kColumns);
   }
 
-  JK_DEVICE void send_query_grad(const QueryGrad& query_grad) {
-    const Workspace& workspace = params_.workspace;
-    shared_.score_ring.release(read_at_);
-    read_at_.advance();
-    add_atomically(workspace.query_sums.at(previous_sequence_, previous_row_, query_column()),
-                   query_grad.product.template part<D::kQueryGradColumns>(0),
-                   [&](int column) { return D::sends_query_grad(index_, column); });
+  template <class Part>
+  JK_DEVICE void send_query_grad(const Part& part) {
+    if constexpr (Part::kFirst + Part::kColumns == D::kQueryGradColumns) {
+      shared_.score_ring.release(read_at_);
+      read_at_.advance();
+    }
+    if constexpr (Part::kFirst == 0) {
+      unsent_sum_ = part.sums.first_column().select(lane_in_quad());
+      unsent_slab_ = excess_slab_;
+      if constexpr (!kDefersSum) send_sum();
+    }
+    add_atomically<Part::kFirst>(query_sums_, part.product.template part<Part::kColumns>(0),
+                                 [&](int column) { return D::sends_query_grad(index_, column); });
+  }
 
+  JK_DEVICE void send_sum() {
     // Where the consumers have the same sums, each sends one half of the rows.
     const int half = lane_in_quad();
     const bool is_own = D::kHasOnesBeside && !D::kHalvesQueryRows ? half == index_ : half < 2;
-    SlabExcess* excess = workspace.excess.at(previous_sequence_, previous_row_);
-    add_atomically_if(is_own && workspace.excess.data, excess->of_rounded + fragment_row(half),
-                      query_grad.sums.first_column().select(half));
+    SlabExcess* slabs = params_.workspace.excess.data;
+    add_atomically_if(is_own && slabs && unsent_slab_ >= 0,
+                      slabs[unsent_slab_].of_rounded + fragment_row(half), unsent_sum_);
+    __syncwarp();
+    unsent_slab_ = -1;
   }
 
-  template <int kColumns, class IsWanted>
+  template <int kFirstColumn = 0, int kColumns, class IsWanted>
   static JK_DEVICE void add_atomically(float4* sums, const Fragment<kColumns>& fragment,
                                        IsWanted is_wanted) {
     if (!sums) return;
 #pragma unroll
-    for (int i = 0; i < kColumns / 8; ++i) {
+    for (int i = kFirstColumn / 8; i < (kFirstColumn + kColumns) / 8; ++i) {
       if (!is_wanted(8 * i)) continue;
-      const float4 v = fragment.vector(i);
+      const float4 v = fragment.vector(i - kFirstColumn / 8);
       asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums + i * kWarpSize +
                                                                          lane_index()),
                    "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w));
@@ -487,6 +533,7 @@ class Consumer {
   const Params& params_;
   Shared<Config>& shared_;
   const int index_;
+  const bool is_shifted_ = has_shifts(params_.workspace.statistics);
   const int warp_row_ = warp_in_group() * kFragmentRows;
 
   Cursor<Config::kStages> query_at_;
@@ -494,7 +541,12 @@ class Consumer {
   Cursor<2> write_at_, read_at_;  // In the ring of scores.
 
   Job job_;
-  int previous_sequence_, previous_row_;  // Of this warp's part of the previous query gradient.
+  // Where this warp's part of the previous step's query gradient goes.
+  float4* query_sums_;
+  int excess_slab_;
+  // This lane's sum of score gradients, until it is sent. No slab if it has none.
+  float unsent_sum_;
+  int unsent_slab_ = -1;
   Fragment<Config::kHeadSize> grads_[D::kGradsEach];
 };
 

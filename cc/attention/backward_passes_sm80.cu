@@ -95,7 +95,6 @@ template <class T>
 __global__ void __launch_bounds__(kWarpsPerPassBlock* kWarpSize)
     prepare(const __grid_constant__ Params params) {
   const auto& [grid, problem, gradients, workspace] = params;
-  if (blockIdx.x == 0 && threadIdx.x == 0) *workspace.ticket_counter = 0;
   SlabGrid::Slab slab;
   if (!grid.find(slab)) return;
 
@@ -133,6 +132,8 @@ __global__ void __launch_bounds__(kWarpsPerPassBlock* kWarpSize)
     reinterpret_cast<float*>(statistic)[SlabStatistics::place_of(own_row)] = value;
   };
   write(target.shift, shift);
+  if (shift != 0 && !__ldcg(workspace.statistics.has_shifts))
+    *workspace.statistics.has_shifts = true;
   write(target.log_sum,
         is_unused ? kInfinity : fmaf(log_sum - shift, kLog2E, log_sum_low * kLog2E));
   write(target.minus_delta, is_unused ? 0 : residual_grad - delta);
@@ -209,6 +210,8 @@ void launch_pass(void (*kernel)(Params), int slabs, int heads, const Pass& pass,
 
 void prepare_backward(const Pass& pass, const Gradients& gradients) {
   const Workspace& workspace = pass.workspace;
+  check(cudaMemsetAsync(workspace.ticket_counter, 0, 2 * sizeof(int), pass.stream),
+        "clear the ticket counter and the flag for shifts");
   with_floating_type<4>(pass.problem.type, [&]<class T>() {
     launch_pass(prepare<T>, workspace.statistics.slabs, pass.problem.sizes.heads, pass, gradients);
   });

@@ -78,8 +78,8 @@ __global__ void __launch_bounds__(kThreads, 2) bias_grad(const __grid_constant__
     add_product_with_rows(Math(), grads, shared.out_grads[stage], warp_row, shared.values[stage]);
     if (step % panels < panels - 1) return;
 
-    const Differentiation<Cap::kApplies> differentiation = {problem, params.mask_bits, band,
-                                                            problem.scale[term.batch]};
+    const Differentiation<Cap::kApplies> differentiation = {
+        problem, params.mask_bits, band, problem.scale[term.batch], /*is_shifted=*/true};
     repeat<kSlabs>([&](int slab) {
       const int row = warp_row + slab * kSlabRows;
       const Patch<Rows::kQueries> patch = {term.batch, term.head, term.first_query + row,

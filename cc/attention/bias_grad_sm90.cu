@@ -161,7 +161,8 @@ JK_DEVICE void consume(const Params& params, Shared<Config>& shared, int index) 
       finish<0>(products, grads);
       const Patch<Rows::kQueries> patch = {step.batch, step.head, step.first_query + row,
                                            step.first_key + column};
-      Differentiation<Cap::kApplies>{problem, params.mask_bits, step.band, step.scale}
+      Differentiation<Cap::kApplies>{problem, params.mask_bits, step.band, step.scale,
+                                     /*is_shifted=*/true}
           .run<T, Upstream::kBias>(patch, step.coverage == kSome,
                                    shared.statistics[at.stage] + row / kSlabRows, products, grads,
                                    bias);

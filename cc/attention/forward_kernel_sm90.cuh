@@ -135,8 +135,7 @@ class Consumer {
     const Exponents exponents = OnlineSoftmax::positive(signed_exponents());
     correction_ = softmax_.raise_maximum(scores, exponents);
 
-    // This wait is long over. Its loop keeps ptxas from hoisting the next one above the maximum.
-    if constexpr (kHasPrevious) shared_.value_ring.wait(value_at_);
+    // The branch in here keeps ptxas from hoisting the wait for the values above the maximum.
     softmax_.shift(scores, exponents);
     if constexpr (kHasPrevious) finish_values();
     softmax_.exponentiate(scores);

@@ -5,15 +5,26 @@
 
 namespace jaxkern::attention {
 
-// Returns whether the patch is on an edge of the band.
+// The columns that all rows of a patch see, counted from its first.
+template <Rows kRows>
+JK_DEVICE Range common_columns(const Band& band, Patch<kRows> patch) {
+  return band.common_columns({patch.first_row, patch.first_row + kSlabRows})
+      .relative_to(patch.first_column);
+}
+
+template <int kColumns, Rows kRows>
+JK_DEVICE bool is_on_edge(const Band& band, Patch<kRows> patch) {
+  const Range common = common_columns(band, patch);
+  return common.end < kColumns || common.begin > 0;
+}
+
 template <Rows kRows, int kColumns>
-JK_DEVICE bool hide_outside(const Band& band, Patch<kRows> patch, Fragment<kColumns>& scores,
+JK_DEVICE void hide_outside(const Band& band, Patch<kRows> patch, Fragment<kColumns>& scores,
                             float filler) {
   const auto visible = [&](int half) {
     return band.columns_of(patch.row(half)).relative_to(patch.column());
   };
-  const Range common = band.common_columns({patch.first_row, patch.first_row + kSlabRows})
-                           .relative_to(patch.first_column);
+  const Range common = common_columns(band, patch);
   if (common.end < kColumns) {
     scores.for_each([&](float& score, int half, int column) {
       if (column >= visible(half).end) score = filler;
@@ -24,7 +35,6 @@ JK_DEVICE bool hide_outside(const Band& band, Patch<kRows> patch, Fragment<kColu
       if (column < visible(half).begin) score = filler;
     });
   }
-  return common.end < kColumns || common.begin > 0;
 }
 
 template <Rows kRows, int kColumns>

@@ -57,6 +57,7 @@ JK_DEVICE void consume(const GradParams& params, Shared<Config>& shared, int ind
   constexpr int kHeadSize = Config::kHeadSize, kBlockKeys = Config::kBlockKeys;
   const Problem& problem = params.problem;
   const int warp = warp_in_group();
+  const bool is_shifted = has_shifts(params.statistics);
   Mailbox<Job>::Position job_at;
   Cursor<1> query_at;
   Cursor<Config::kStages> block_at;
@@ -84,8 +85,8 @@ JK_DEVICE void consume(const GradParams& params, Shared<Config>& shared, int ind
       PackedFragment<T, kBlockKeys> score_grads;
       const Patch<Rows::kQueries> patch = {fresh(job.batch), job.head, fresh(first_query),
                                            block.index * kBlockKeys};
-      Differentiation<Cap::kSumsExcess>{problem, params.mask_bits, job.band, job.scale,
-                                        params.excess}
+      Differentiation<Cap::kSumsExcess>{problem,   params.mask_bits, job.band,
+                                        job.scale, is_shifted,       params.excess}
           .run_in_parts<T, 32>(
               patch, block.is_mixed, shared.statistics[index] + warp, products, grads, GlobalBias(),
               [&](int column, auto, auto&, auto& part) { score_grads.set_part(column, part); });

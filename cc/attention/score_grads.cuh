@@ -33,12 +33,8 @@ JK_DEVICE Fragment<kColumns> spread(const SlabStatistics* slabs, Statistic stati
   return spread;
 }
 
-// Whether any query of a patch has a shift.
-template <Rows kRows, int kColumns>
-JK_DEVICE bool has_shifts(const SlabStatistics* slabs) {
-  const int vector = lane_index() % ((kRows == Rows::kKeys ? kColumns : kSlabRows) / 4);
-  const uint4 bits = reinterpret_cast<const uint4&>(slabs[vector / 4].shift[vector % 4]);
-  return __any_sync(kAllLanes, bits.x | bits.y | bits.z | bits.w);
+JK_DEVICE bool has_shifts(const Statistics& statistics) {
+  return warp_uniform(__ldg(statistics.has_shifts));
 }
 
 // The exact way of Exponents. Leaves scores that lack only log2(e) and log_sum.
@@ -110,6 +106,7 @@ struct Differentiation {
   const MaskBits& mask_bits;
   Band band;
   float scale;
+  bool is_shifted;
   Excess excess = {};
 
   // Turns `products` into weights and `grads`, which are out_grad @ values.T, into the gradient.
@@ -141,17 +138,18 @@ struct Differentiation {
     add_biases<T>(problem, scale, patch, products, bias);
 
     float factor = exponents_of<T>(problem, scale).scale;
-    if (has_shifts<kRows, kColumns>(statistics)) {
+    if (is_shifted) {
       subtract_shifts<kRows>(statistics, factor, products);
       factor = 1;
     }
     factor *= kLog2E;
     products.combine(each_query(&SlabStatistics::log_sum),
                      [=](float score, float log_sum) { return fmaf(score, factor, -log_sum); });
-    const bool is_on_edge = hide_outside(band, patch, products, -kInfinity);
+    hide_outside(band, patch, products, -kInfinity);
     if (is_mixed) hide_sparse(problem, mask_bits, patch, products, -kInfinity);
     products.for_each([](float& power, int, int) { power = fast_exp2(power); });
-    if (is_on_edge || is_mixed || Bias::is_given(problem)) clear_hidden(grads, products);
+    if (is_on_edge<kColumns>(band, patch) || is_mixed || Bias::is_given(problem))
+      clear_hidden(grads, products);
     grads.combine(products, std::multiplies());
 
     if (kCap == Cap::kSumsExcess && has_cap)

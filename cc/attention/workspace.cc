@@ -40,7 +40,8 @@ Workspace::Workspace(const Footprint& footprint, bool on_hopper, void* memory) {
     take(sums.data, sizes.batch * heads * sums.slabs * sums.columns * (kSlabRows / 4));
   };
 
-  take(ticket_counter, 1);
+  take(ticket_counter, 2);
+  statistics.has_shifts = ticket_counter + 1;
   if (const Matrices& mask = footprint.mask; mask.count) {
     mask_bits = {nullptr, ceil_div(mask.rows, kSlabRows), ceil_div(mask.columns, kSlabRows)};
     take(mask_bits.words,

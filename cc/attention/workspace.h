@@ -37,12 +37,16 @@ struct PerSlab {
   Slab* data;
   int slabs;
 
-  JK_HOST_DEVICE Slab* at(int sequence, int row) const {
-    return data + int64_t{sequence} * slabs + row / kSlabRows;
+  JK_HOST_DEVICE int index(int sequence, int row) const {
+    return sequence * slabs + row / kSlabRows;
   }
+  JK_HOST_DEVICE Slab* at(int sequence, int row) const { return data + index(sequence, row); }
 };
 
-using Statistics = PerSlab<SlabStatistics>;
+struct Statistics : PerSlab<SlabStatistics> {
+  int* has_shifts;  // Whether any query has one.
+};
+
 using Excess = PerSlab<SlabExcess>;
 
 // A gradient that several thread blocks add to, in float32. It is stored in the order of the

@@ -44,11 +44,17 @@ class OnlineSoftmax {
   // bring sums over earlier blocks to the new maximum.
   template <int kColumns>
   JK_DEVICE RowValues raise_maximum(const Fragment<kColumns>& scores, Exponents exponents) {
-    RowValues correction;
-    const RowValues largest = reduce(scores, [](float a, float b) { return fmaxf(a, b); });
+    RowValues correction, largest = reduce(scores, [](float a, float b) { return fmaxf(a, b); });
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float maximum = fmaxf(maximum_[half], quad_max(largest.of[half]) * exponents.scale);
+      largest.of[half] = fmaxf(maximum_[half], largest.of[half] * exponents.scale);
+    }
+    // Each lane votes for its own columns, so that the vote need not wait for the exchange.
+    may_be_exact_ = __any_sync(
+        kAllLanes, exponents.is_exact(largest.of[0]) || exponents.is_exact(largest.of[1]));
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float maximum = quad_max(largest.of[half]);
       correction.of[half] = fast_exp(maximum_[half] - maximum);
       maximum_[half] = maximum;
       lane_sum_[half] *= correction.of[half];
@@ -59,22 +65,27 @@ class OnlineSoftmax {
   // Replaces the same scores by their distance from the maximum, in powers of two.
   template <int kColumns>
   JK_DEVICE void shift(Fragment<kColumns>& scores, Exponents exponents) const {
-    const auto is_exact = [&](int half) { return exponents.is_exact(maximum_[half]); };
-    const auto fused = [&](float score, int half) {
-      return fmaf(score, exponents.scale * kLog2E, -maximum_[half] * kLog2E);
-    };
+    const float fused_factor = exponents.scale * kLog2E;
+    RowValues factor = {fused_factor, fused_factor};
+    RowValues rest = {maximum_[0] * kLog2E, maximum_[1] * kLog2E};
     if (exponents.exact_above == 0 && exponents.scale == 1) {
-      scores.for_each(
-          [&](float& score, int half, int) { score = (score - maximum_[half]) * kLog2E; });
-    } else if (!__any_sync(kAllLanes, is_exact(0) || is_exact(1))) {
-      scores.for_each([&](float& score, int half, int) { score = fused(score, half); });
-    } else {
+      scores.for_each([&](float& score, int half, int) { score -= maximum_[half]; });
+      rest = {0, 0};
+    } else if (__builtin_expect(may_be_exact_, false)) {
       // Row by row, so that no row's bits depend on its neighbours.
+      RowValues scale = {1, 1}, first = {0, 0};
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        if (!exponents.is_exact(maximum_[half])) continue;
+        scale.of[half] = exponents.scale, first.of[half] = maximum_[half];
+        factor.of[half] = kLog2E, rest.of[half] = 0;
+      }
       scores.for_each([&](float& score, int half, int) {
-        const float distance = __fmul_rn(score, exponents.scale) - maximum_[half];
-        score = is_exact(half) ? distance * kLog2E : fused(score, half);
+        score = __fmul_rn(score, scale.of[half]) - first.of[half];
       });
     }
+    scores.for_each(
+        [&](float& score, int half, int) { score = fmaf(score, factor.of[half], -rest.of[half]); });
   }
 
   // Replaces shifted scores by 2^score, and adds those to the denominator.
@@ -105,6 +116,7 @@ class OnlineSoftmax {
   // Finite, so that a wholly hidden block subtracts no infinity from another.
   float maximum_[2] = {-FLT_MAX, -FLT_MAX};
   float lane_sum_[2] = {0, 0};
+  bool may_be_exact_;
 };
 
 }  // namespace jaxkern

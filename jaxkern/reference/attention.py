@@ -93,7 +93,9 @@ def backward(operands: Arrays, options: Options) -> Arrays:
     That of `bias` has every axis in full, and `scale_grad` holds each row's share, `[..., T, H]`.
     """
     softmax, row_grad, of_scores, of_values, to_inputs = score_grads(operands, options)
-    grads = to_inputs(of_scores) | {"value_grad": of_values}
+    rounded = of_scores.astype(operands["key"].dtype).astype(of_scores.dtype)
+    grads = to_inputs(of_scores) | {"key_grad": to_inputs(rounded)["key_grad"]}
+    grads["value_grad"] = of_values
     if "sinks" in operands:
         grads["sinks_grad"] = (softmax.sink_weights * row_grad).sum(-1)
 
