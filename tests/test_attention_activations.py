@@ -3,18 +3,20 @@
 The bounds elsewhere follow the size of a gradient's terms, and miss it when those fail to cancel.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import attention_trial
 import jaxkern as jk
 import ring_trial
 from attention_activations import like_activations, relative_errors
 from attention_options import EVERY_OPTION, with_options
 from attention_trial import both_passes, exact, inputs
 from kernel_paths import WITHOUT_GRAPHS, for_kernels
-from rounding import EXACT_ROUNDING
 
 pytestmark = pytest.mark.usefixtures("attention_path", "quick_compiles")
 
@@ -26,7 +28,7 @@ _CHANGE_THE_SUM = ("sinks", "dropout", "softcap")
 def run(request, implementation):
     """The kernels or the reference's backward pass, and JAX's derivative of its forward pass."""
     choice = implementation if request.param == "default" else "xla"
-    settings = WITHOUT_GRAPHS if implementation else EXACT_ROUNDING
+    settings = WITHOUT_GRAPHS if implementation else None
 
     def run(arrays, **options):
         program = jax.jit(
@@ -145,6 +147,31 @@ def test_one_huge_key_spoils_no_query_that_cannot_see_it(run):
         {"query_grad": oracle["query_grad"].take(before)},
     )
     assert found["query_grad"] < SHARED_OFFSET_BOUND
+
+
+@pytest.mark.parametrize("size", [30, 1000])
+@pytest.mark.parametrize("how", ["ring", *for_kernels("causal", "segments", "mask", "bias")])
+def test_offset_of_other_keys_spoils_no_query(implementation, how, size):
+    arrays, is_later = inputs(256, batch=(1,)), np.arange(256) >= 75
+    arrays["key"][:, is_later] += (size * arrays["key"][:, :1]).astype(jnp.bfloat16)
+    same = is_later[:, None] == is_later
+    arrays |= {
+        "causal": {},
+        "mask": {"mask": same},
+        "bias": {"bias": np.where(same, 0, -1e9).astype(np.float32)},
+    }.get(how, {"segment_ids": is_later[None].astype(np.int32)})
+    attend = (
+        functools.partial(ring_trial.run_under_vmap, 4) if how == "ring" else attention_trial.run
+    )
+    actual = attend(arrays, is_causal=True, implementation=implementation)["query_grad"]
+    oracle = exact(arrays, is_causal=True)["query_grad"]
+    for rows in (
+        np.s_[:, :64],
+        np.s_[:, 64:75],
+        *([] if how == "causal" else [np.s_[:, 75:]] * (size == 30)),
+    ):
+        error = np.linalg.norm(actual[rows].astype(float) - oracle.value[rows])
+        assert error < SHARED_OFFSET_BOUND * np.linalg.norm(oracle.value[rows])
 
 
 def test_offset_keys_in_a_packed_projection(run):

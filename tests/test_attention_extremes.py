@@ -1,5 +1,7 @@
 """Huge scores, and hidden values that are huge or NaN."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -168,6 +170,32 @@ def test_query_that_sees_no_key_gets_zeros_beside_nan(implementation, options, h
     for name in ("out", "query_grad"):
         assert np.isnan(actual[name][:, :5].astype(float)).all()
         assert not actual[name][:, 5:].any()
+
+
+@pytest.mark.host
+def test_the_reference_averages_huge_values():
+    zeros = jnp.zeros((1, 8, 1, 8), BF16)
+    assert (jk.dot_product_attention(zeros, zeros, zeros + 1e38) == BF16(1e38)).all()
+
+
+@pytest.mark.parametrize("c", [3000, 1e5])
+def test_decoding_equal_huge_scores(implementation, c):
+    arrays = equal_scores(c, BF16, T=1, S=700, D=96)
+    decode = functools.partial(jk.decode_attention, implementation=implementation)
+    out = jax.jit(decode)(arrays["query"], arrays["key"], arrays["value"], 700)
+    mean = arrays["value"].astype(float).mean(1, keepdims=True)
+    np.testing.assert_allclose(out.astype(float), mean, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("score", [1e10, 3.3e12, -1e30])
+def test_attention_softmax_of_equal_huge_scores(implementation, score):
+    def softmax(scores):
+        return jk.attention_softmax(scores, scale=0.3, implementation=implementation)
+
+    scores, cotangent = jnp.full((1, 2, 4), score), jnp.tile(jnp.arange(4.0), (1, 2, 1))
+    weights, grad = jax.jit(lambda x: (softmax(x), *jax.vjp(softmax, x)[1](cotangent)))(scores)
+    np.testing.assert_allclose(weights, 0.25, rtol=1e-6)
+    np.testing.assert_allclose(grad, 0.3 * 0.25 * (cotangent - 1.5), rtol=1e-5)
 
 
 @pytest.mark.host

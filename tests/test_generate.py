@@ -305,7 +305,11 @@ def test_a_bad_prompt_or_option_gets_one_line(tmp_path, arguments, cause):
         (MISTRAL | {"layer_types": [FULL, "chunked_attention"]}, "layer_types is chunked_att"),
         (MISTRAL | {"layer_types": [FULL]}, "num_hidden_layers.*layer_types"),
         (QWEN2 | {"layer_types": [FULL, SLIDING]}, "sliding_window .* integer, got None"),
-        (QWEN2 | {"rope_parameters": {FULL: {"rope_theta": 5.0}}}, "rope_parameters .* each layer"),
+        # Some versions of transformers refuse this themselves.
+        (
+            QWEN2 | {"rope_parameters": {FULL: {"rope_theta": 5.0}}},
+            "(each layer|transformers cannot)",
+        ),
         (
             {"rope_scaling": {"type": "llama3", "factor": 8.0} | BACKWARD_RAMP},
             "low_freq_factor .* exceeds high_freq_factor",

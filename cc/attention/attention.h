@@ -150,11 +150,15 @@ struct PartialSums {
   AxisMap<uint32_t> first_sequence, further_sequences;
 };
 
-// The key by which the query gradient is corrected: see query_grad.cuh. Null for no correction.
-struct TypicalKey {
-  float* data;  // [batch, key head, feature]
-  // By the call for other keys of the same softmax, which has also counted what the sums should be.
-  bool is_given;
+// What the query gradient is corrected by: see query_grad.cuh. Without either key, it is not.
+struct Correction {
+  float* typical_key;  // [batch, key head, feature], which the pass finds.
+
+  // Or else, where other calls take other keys of the same softmax, what all of them agree on.
+  HeadArray given_keys;     // One for each query and key head.
+  const float* given_sums;  // What this call's score gradients count as summing to. Null for zeros.
+
+  JK_HOST_DEVICE explicit operator bool() const { return typical_key || given_keys.data; }
 };
 
 // Results other than those of query, key and value are null if not wanted.
@@ -164,7 +168,7 @@ struct Gradients {
   HeadArray query, key, value;
   float *scale, *sinks;  // Each row's share, shaped like the residual.
   PartialSums bias, alibi_slopes;
-  TypicalKey typical_key;
+  Correction correction;
 };
 
 // All that the size of a workspace depends on. The device is not among it.
@@ -185,7 +189,7 @@ struct Footprint {
             problem.mask,
             bool(problem.query_segments),
             problem.reproducible,
-            gradients && gradients->typical_key.data};
+            gradients && gradients->correction};
   }
 };
 

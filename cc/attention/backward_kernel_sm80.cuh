@@ -156,7 +156,11 @@ __global__ void __launch_bounds__(Shared<kRows, Math, kHeadSize>::kThreads, 1)
     } else {
       QueryGradWriter<T> writer(problem, gradients, params.statistics, params.excess, at.batch,
                                 at.head, row, row_sums[slab].first_column());
-      writer.write(scored_grad[slab]);
+      // In parts, or the loads for all columns at once would spill.
+      repeat<kHeadSize / 32>([&](int part) {
+        auto sums = scored_grad[slab].template part<32>(32 * part);
+        writer.write(sums, 32 * part);
+      });
       writer.finish();
     }
   });

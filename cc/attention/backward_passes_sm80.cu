@@ -148,7 +148,8 @@ __global__ void __launch_bounds__(kWarpsPerPassBlock* kWarpSize)
     }
   }
   if (workspace.excess.data) {
-    const float start = is_unused || gradients.typical_key.is_given ? 0 : -due;
+    if (gradients.correction.given_keys.data) due = read(gradients.correction.given_sums);
+    const float start = is_unused ? 0 : -due;
     SlabExcess& excess = *workspace.excess.at(slab.sequence, slab.first_row);
     excess.of_rounded[own_row] = problem.softcap ? 0 : start;
     excess.before_cap[own_row] = start;

@@ -10,7 +10,7 @@ struct Shape {
   static constexpr int kHeadSize = kHead;  // Narrower heads are padded with zeros.
   static constexpr bool kIsGeneral = kTier != Tier::kPlain;
   static constexpr bool kStagesBias = kTier == Tier::kStagedBias;
-  static constexpr bool kHasCap = kTier == Tier::kCapped;
+  [[maybe_unused]] static constexpr bool kHasCap = kTier == Tier::kCapped;
   static constexpr int kStages = kHead > 192 || (kHead <= 64 && kStagesBias) ? 2 : 3;
 };
 

@@ -39,6 +39,7 @@ class Consumer {
   JK_DEVICE void run() {
     out_.clear();  // Never summed, but nvcc 12.8 serializes products into undefined registers.
     receive_job();
+    if (is_done()) return;  // This block started late, and the others have taken every tile.
     fetch_queries();
     step</*kHasPrevious=*/false>(true);
 

@@ -83,11 +83,20 @@ __global__ void __launch_bounds__(Shared<Math, kHeadSize>::kThreads, 1)
       hide_outside(band, patch, scores, -kInfinity);
       if (block.is_mixed) hide_sparse(problem, params.mask_bits, patch, scores, -kInfinity);
     });
+    // All branches come first, so that the arithmetic after them hides behind the exponentials.
+    RowValues corrections[kSlabs];
+    MultiplyAdd to_powers[kSlabs];
     repeat<kSlabs>([&](int slab) {
-      out[slab].scale_rows(softmax[slab].raise_maximum(weights[slab], exponents));
+      corrections[slab] = softmax[slab].raise_maximum(weights[slab], exponents);
     });
-    repeat<kSlabs>([&](int slab) { softmax[slab].shift(weights[slab], exponents); });
-    repeat<kSlabs>([&](int slab) { softmax[slab].exponentiate(weights[slab]); });
+    repeat<kSlabs>([&](int slab) {
+      to_powers[slab] = softmax[slab].subtract_if_large(weights[slab], exponents);
+    });
+    repeat<kSlabs>([&](int slab) {
+      to_powers[slab](weights[slab]);
+      softmax[slab].exponentiate(weights[slab]);
+      out[slab].scale_rows(corrections[slab]);
+    });
     for_each_slab([&](auto patch, auto& scores) { drop(problem, patch, scores); });
 
     add_weighted_rows(Math(), out, weights, shared.values[stage]);

@@ -26,9 +26,7 @@ void launch_backward(const Problem& problem, const Gradients& gradients, void* m
   prepare_backward(pass, gradients);
   (on_hopper ? backward_sm90 : key_grads_sm80)(pass, gradients);
   if (workspace.query_splits > 1) convert_key_sums(pass, gradients);
-  if (gradients.typical_key.data && !gradients.typical_key.is_given) {
-    find_typical_key(pass, gradients);
-  }
+  if (gradients.correction.typical_key) find_typical_key(pass, gradients);
   if (workspace.query_sums.data) {
     convert_query_sums(pass, gradients);
   } else {

@@ -6,9 +6,8 @@
 // typical key.
 #pragma once
 
-#include "attention/arrays.cuh"
+#include "attention/typical_key.cuh"
 #include "attention/workspace.h"
-#include "common/vector.cuh"
 
 namespace jaxkern::attention {
 
@@ -20,7 +19,12 @@ class QueryGradWriter {
   JK_DEVICE QueryGradWriter(const Problem& problem, const Gradients& gradients,
                             const Statistics& statistics, const Excess& excess, int batch, int head,
                             int first_query, RowValues own_sums = {})
-      : problem_(problem), gradients_(gradients), batch_(batch), head_(head), first_(first_query) {
+      : problem_(problem),
+        gradients_(gradients),
+        batch_(batch),
+        head_(head),
+        first_(first_query),
+        typical_(problem, gradients.correction, batch, head, first_query) {
     const int sequence = problem.sequence(batch, head);
     const auto* log_sums = reinterpret_cast<float*>(statistics.at(sequence, first_query)->log_sum);
     repeat<2>([&](int half) {
@@ -29,15 +33,12 @@ class QueryGradWriter {
     });
     if (!excess.data) return;
 
-    const Sizes& sizes = problem.sizes;
-    typical_key_ = gradients.typical_key.data +
-                   (int64_t{batch} * sizes.key_heads + head / sizes.group_size()) * sizes.head_size;
     __syncwarp();  // Other lanes may have added to the excess.
     const SlabExcess& slab = *excess.at(sequence, first_query);
     repeat<2>([&](int half) {
       const int row = fragment_row(half);
       excess_.of[half] = __ldcg(slab.of_rounded + row) + own_sums.of[half];
-      if (problem.softcap) excess_.of[half] += __ldcg(slab.before_cap + row) * typical_slope(row);
+      if (problem.softcap) excess_.of[half] += __ldcg(slab.before_cap + row) * typical_slope(half);
     });
   }
 
@@ -70,13 +71,15 @@ class QueryGradWriter {
   }
 
   // The soft cap's, at this query's score for the typical key.
-  JK_DEVICE float typical_slope(int row) const {
+  JK_DEVICE float typical_slope(int half) const {
     const auto own_queries = queries();
+    const int row = min(fragment_row(half), own_queries.rows - 1);
     float product = 0;
 #pragma unroll 4
-    for (int feature = lane_in_quad(); feature < own_queries.columns; feature += 4) {
-      const T* query = own_queries.template vector_at<T>(min(row, own_queries.rows - 1), feature);
-      product += float(*query) * __ldg(typical_key_ + feature);
+    for (int feature = fragment_first_column(); feature < own_queries.columns; feature += 8) {
+      const T* query = own_queries.template vector_at<T>(row, feature);
+      const float2 key = typical_.at(half, feature);
+      product += float(query[0]) * key.x + float(query[1]) * key.y;
     }
     const float tanh = any_tanh(quad_sum(product) * problem_.scale[batch_] / problem_.softcap);
     return __saturatef(fmaf(tanh, -tanh, 1));
@@ -87,13 +90,11 @@ class QueryGradWriter {
   JK_DEVICE void correct(Fragment<kColumns>& sums, int first_column) const {
 #pragma unroll
     for (int column = 0; column < kColumns; column += 8) {
-      const int feature = first_column + column + fragment_first_column();
-      const bool exists = typical_key_ && feature < problem_.sizes.head_size;
-      const float2 key =
-          exists ? __ldg(reinterpret_cast<const float2*>(typical_key_ + feature)) : float2{0, 0};
-      repeat<4>([&](int i) {
-        float& sum = sums.values[column / 2 + i];
-        sum = sees_keys_[i / 2] ? fmaf(-excess_.of[i / 2], i % 2 ? key.y : key.x, sum) : 0;
+      repeat<2>([&](int half) {
+        const float2 key = typical_.at(half, first_column + column + fragment_first_column());
+        float* pair = sums.values + column / 2 + 2 * half;
+        pair[0] = sees_keys_[half] ? fmaf(-excess_.of[half], key.x, pair[0]) : 0;
+        pair[1] = sees_keys_[half] ? fmaf(-excess_.of[half], key.y, pair[1]) : 0;
       });
     }
   }
@@ -101,7 +102,7 @@ class QueryGradWriter {
   const Problem& problem_;
   const Gradients& gradients_;
   const int batch_, head_, first_;
-  const float* typical_key_ = nullptr;
+  const TypicalKeys<T> typical_;
   bool sees_keys_[2];
   RowValues excess_ = {}, scale_grads_ = {};
 };

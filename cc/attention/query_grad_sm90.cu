@@ -4,17 +4,18 @@
 #include "attention/key_stream_sm90.cuh"
 #include "attention/query_grad.cuh"
 #include "attention/score_grads.cuh"
-#include "sm80/mma.cuh"
+#include "sm90/ones.cuh"
 
 namespace jaxkern::attention {
 namespace {
 
 using namespace key_stream;
 
-template <class T, int kHead>
+template <class T, int kHead, Cap kCapping>
 struct Shape {
   using Element = T;
   static constexpr int kHeadSize = kHead;
+  static constexpr Cap kCap = kCapping;
   static constexpr int kConsumers = 2;
   static constexpr int kBlockKeys = kHead <= 64 ? 128 : 64;
   static constexpr int kStages = 4;
@@ -34,6 +35,12 @@ template <class Config>
 struct Shared : Buffers<Config> {
   SlabStatistics statistics[Config::kConsumers][kWarpsPerGroup];
   QueryTile<Config> queries[Config::kConsumers], out_grads[Config::kConsumers];
+  OnesAlone<typename Config::Element> ones;
+
+  JK_DEVICE void init() {
+    Buffers<Config>::init();
+    ones.init();
+  }
 };
 
 template <class Config>
@@ -55,6 +62,8 @@ template <class Config>
 JK_DEVICE void consume(const GradParams& params, Shared<Config>& shared, int index) {
   using T = typename Config::Element;
   constexpr int kHeadSize = Config::kHeadSize, kBlockKeys = Config::kBlockKeys;
+  // The widest that does not spill.
+  constexpr int kPart = Config::kCap == Cap::kNeverHasOne && kBlockKeys == 64 ? 64 : 32;
   const Problem& problem = params.problem;
   const int warp = warp_in_group();
   const bool is_shifted = has_shifts(params.statistics);
@@ -85,18 +94,15 @@ JK_DEVICE void consume(const GradParams& params, Shared<Config>& shared, int ind
       PackedFragment<T, kBlockKeys> score_grads;
       const Patch<Rows::kQueries> patch = {fresh(job.batch), job.head, fresh(first_query),
                                            block.index * kBlockKeys};
-      Differentiation<Cap::kSumsExcess>{problem,   params.mask_bits, job.band,
-                                        job.scale, is_shifted,       params.excess}
-          .run_in_parts<T, 32>(
+      Differentiation<Config::kCap>{problem,   params.mask_bits, job.band,
+                                    job.scale, is_shifted,       params.excess}
+          .template run_in_parts<T, kPart>(
               patch, block.is_mixed, shared.statistics[index] + warp, products, grads, GlobalBias(),
               [&](int column, auto, auto&, auto& part) { score_grads.set_part(column, part); });
 
-#pragma unroll
-      for (int key = 0; key < kBlockKeys; key += 16) {
-        sm80::add_row_sums(sm80::Native<T>(), row_sums, score_grads.words(key));
-      }
       start_adding_product<kBlockKeys>(sums, score_grads, keys.columns());
-      finish<0>(sums);
+      start_adding_product<kBlockKeys>(row_sums, score_grads, shared.ones.operand());
+      finish<0>(sums, row_sums);
       shared.key_ring.release(block_at);
       block_at.advance();
     }
@@ -129,7 +135,11 @@ void query_grad_sm90(const Pass& pass, const Gradients& gradients) {
   };
   const int size = pass.problem.sizes.widest_head();
   with_floating_type<2>(pass.problem.type, [&]<class T>() {
-    size <= 64 ? run(Shape<T, 64>()) : run(Shape<T, 128>());
+    const auto run_sized = [&]<Cap kCap>() {
+      size <= 64 ? run(Shape<T, 64, kCap>()) : run(Shape<T, 128, kCap>());
+    };
+    if (pass.problem.softcap) return run_sized.template operator()<Cap::kSumsExcess>();
+    run_sized.template operator()<Cap::kNeverHasOne>();
   });
 }
 

@@ -122,7 +122,8 @@ void find_typical_key(const Pass& pass, const Gradients& gradients) {
   const int keys_per_warp = std::clamp(sizes.keys / 32, 2, kMostKeysPerWarp);
   with_floating_type<4>(pass.problem.type, [&]<class T>() {
     launch(typical_key<T>, {unsigned(sizes.batch * sizes.key_heads), kWarps * kWarpSize},
-           pass.stream, {pass.problem, gradients.value, gradients.typical_key.data, keys_per_warp});
+           pass.stream,
+           {pass.problem, gradients.value, gradients.correction.typical_key, keys_per_warp});
   });
 }
 

@@ -37,12 +37,6 @@ struct PackedFragment {
       pairs[first_column / 4 + i] = pack_pair<T>(part.values[2 * i], part.values[2 * i + 1]);
     }
   }
-
-  // The 16 columns from `first_column` on, as the left operand of mma.sync.
-  JK_DEVICE uint4 words(int first_column) const {
-    const uint32_t* four = pairs + first_column / 4;
-    return {four[0], four[1], four[2], four[3]};
-  }
 };
 
 template <int kColumns>

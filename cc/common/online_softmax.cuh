@@ -27,6 +27,16 @@ struct Denominators {
   RowValues maximum, sum;
 };
 
+struct MultiplyAdd {
+  RowValues factor, term;
+
+  template <int kColumns>
+  JK_DEVICE void operator()(Fragment<kColumns>& scores) const {
+    scores.for_each(
+        [&](float& score, int half, int) { score = fmaf(score, factor.of[half], term.of[half]); });
+  }
+};
+
 class OnlineSoftmax {
  public:
   // A maximum needs a positive scale, so a negative one's sign goes to the scores.
@@ -62,30 +72,35 @@ class OnlineSoftmax {
     return correction;
   }
 
-  // Replaces the same scores by their distance from the maximum, in powers of two.
+  // Subtracts the maximum from the same scores where that must come first. Returns what then makes
+  // them their distance from the maximum, in powers of two.
   template <int kColumns>
-  JK_DEVICE void shift(Fragment<kColumns>& scores, Exponents exponents) const {
-    const float fused_factor = exponents.scale * kLog2E;
-    RowValues factor = {fused_factor, fused_factor};
-    RowValues rest = {maximum_[0] * kLog2E, maximum_[1] * kLog2E};
+  JK_DEVICE MultiplyAdd subtract_if_large(Fragment<kColumns>& scores, Exponents exponents) const {
+    const float factor = exponents.scale * kLog2E;
+    MultiplyAdd rest = {{factor, factor}, {-maximum_[0] * kLog2E, -maximum_[1] * kLog2E}};
+    if (__builtin_expect(!may_be_exact_, true)) return rest;
     if (exponents.exact_above == 0 && exponents.scale == 1) {
       scores.for_each([&](float& score, int half, int) { score -= maximum_[half]; });
-      rest = {0, 0};
-    } else if (__builtin_expect(may_be_exact_, false)) {
-      // Row by row, so that no row's bits depend on its neighbours.
-      RowValues scale = {1, 1}, first = {0, 0};
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        if (!exponents.is_exact(maximum_[half])) continue;
-        scale.of[half] = exponents.scale, first.of[half] = maximum_[half];
-        factor.of[half] = kLog2E, rest.of[half] = 0;
-      }
-      scores.for_each([&](float& score, int half, int) {
-        score = __fmul_rn(score, scale.of[half]) - first.of[half];
-      });
+      return {rest.factor, {0, 0}};
     }
-    scores.for_each(
-        [&](float& score, int half, int) { score = fmaf(score, factor.of[half], -rest.of[half]); });
+    // Row by row, so that no row's bits depend on its neighbours.
+    RowValues scale = {1, 1}, first = {0, 0};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (!exponents.is_exact(maximum_[half])) continue;
+      scale.of[half] = exponents.scale, first.of[half] = maximum_[half];
+      rest.factor.of[half] = kLog2E, rest.term.of[half] = 0;
+    }
+    scores.for_each([&](float& score, int half, int) {
+      score = __fmul_rn(score, scale.of[half]) - first.of[half];
+    });
+    return rest;
+  }
+
+  // Both steps at once.
+  template <int kColumns>
+  JK_DEVICE void shift(Fragment<kColumns>& scores, Exponents exponents) const {
+    subtract_if_large(scores, exponents)(scores);
   }
 
   // Replaces shifted scores by 2^score, and adds those to the denominator.

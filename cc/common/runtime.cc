@@ -107,10 +107,7 @@ int resident_blocks(const void* kernel, LaunchShape shape) {
   return count * shape.cluster_blocks;
 }
 
-int leaving_room(int resident) {
-  const char* spare = std::getenv("JK_SPARE");  // TUNING
-  return resident - resident * (spare ? atoi(spare) : 0) / 132;
-}
+int leaving_room(int resident) { return resident - resident / 16; }
 
 void launch(const void* kernel, LaunchShape shape, cudaStream_t stream, void* params) {
   raise_limits(kernel, shape);

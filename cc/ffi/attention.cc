@@ -99,7 +99,7 @@ class Reader {
             .sinks = floats("sinks_grad", rows()),
             .bias = partial_sums("bias_grad"),
             .alibi_slopes = partial_sums("alibi_slopes_grad"),
-            .typical_key = typical_key()};
+            .correction = correction()};
   }
 
  private:
@@ -210,10 +210,14 @@ class Reader {
     return call_.data_or_null("out_low", DataType::BF16, rows() * sizes_.value_size);
   }
 
-  TypicalKey typical_key() const {
-    const int64_t count = int64_t{sizes_.batch} * sizes_.key_heads * sizes_.head_size;
-    if (float* given = floats("given_typical_key", count)) return {given, true};
-    return {floats("typical_key", count), false};
+  Correction correction() const {
+    if (!call_.find("given_keys")) {
+      return {floats("typical_key", int64_t{sizes_.batch} * sizes_.key_heads * sizes_.head_size),
+              {},
+              nullptr};
+    }
+    return {nullptr, heads({"given_keys"}, sizes_.queries, sizes_.key_heads, sizes_.head_size),
+            floats("given_sums", rows())};
   }
 
   PerBatch<float> scale() const {

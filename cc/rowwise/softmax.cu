@@ -60,7 +60,7 @@ struct LogitRow : RowOperation<F> {
         if constexpr (kIsGeneral && !F::kIsPlain) {
           apply_options(spot, x);
         } else if constexpr (!F::kIsPlain) {
-          repeat<F::kLength>([&](int i) { x[i] *= scale; });
+          repeat<F::kLength>([&](int i) { x[i] = scaled(x[i]); });
         }
         spot.hide(x, -kInfinity);
         visit(spot, x, kIsGeneral);
@@ -68,9 +68,13 @@ struct LogitRow : RowOperation<F> {
     });
   }
 
+  // Never fused with subtracting the maximum, which would leave a huge score's rounding error.
+  JK_DEVICE float scaled(float x) const { return __fmul_rn(x, scale); }
+  JK_DEVICE double scaled(double x) const { return __dmul_rn(x, scale); }
+
   // A score or a bias of -inf hides its element, whatever else applies.
   JK_DEVICE void apply_options(Spot<F> spot, Values& x) const {
-    repeat<F::kLength>([&](int i) { x[i] = x[i] == -kInfinity ? x[i] : x[i] * scale; });
+    repeat<F::kLength>([&](int i) { x[i] = x[i] == -kInfinity ? x[i] : scaled(x[i]); });
     if (p.bias) {
       const Values bias = spot.gather(p.bias, bias_offset);
       repeat<F::kLength>([&](int i) { x[i] = bias[i] == -kInfinity ? bias[i] : x[i] + bias[i]; });

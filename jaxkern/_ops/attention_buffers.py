@@ -21,8 +21,7 @@ _ALIGNMENT = 8
 # They take four runs of broadcast axes and four of others. `vmap` may add one to a gradient.
 _MAX_RUNS = 7
 # The arrays whose last axis is a head's features, as is that of their gradients.
-_FEATURES = ("query", "key", "value", "qkv", "kv", "out", "out_low")
-_TYPICAL_KEYS = ("typical_key", "given_typical_key")
+_FEATURES = ("query", "key", "value", "qkv", "kv", "out", "out_low", "given_keys")
 
 # Queries and keys that a gradient sums over are folded into one such tile.
 _TILE_ROWS, _TILE_COLUMNS = 128, 64
@@ -78,7 +77,7 @@ def _packed(operands: Shaped) -> Any:
 
 
 def _has_features(name: str) -> bool:
-    return name.removesuffix(GRAD) in _FEATURES + _TYPICAL_KEYS
+    return name.removesuffix(GRAD) in _FEATURES
 
 
 def adapt(launch: Launch, operands: Arrays, wanted: Shaped, options: Options) -> Arrays:
@@ -93,7 +92,7 @@ def adapt(launch: Launch, operands: Arrays, wanted: Shaped, options: Options) ->
     residual = {**operands, **wanted}["residual"]
     sizes = _sizes(buffers, residual.shape)
     shapes = {name: _result_buffer(name, x, sizes, residual, dtype) for name, x in wanted.items()}
-    if "out_grad" in buffers and not any(x in buffers or x in shapes for x in _TYPICAL_KEYS):
+    if "out_grad" in buffers and "given_keys" not in buffers:
         # Without this buffer, the query gradient goes uncorrected.
         shape = (sizes.batch, sizes.key_heads, sizes.head_size)
         shapes["typical_key"] = jax.ShapeDtypeStruct(shape, np.float32)
@@ -149,7 +148,7 @@ def _workspace(buffers: Shaped, sizes: _Sizes, dtype: np.dtype, options: Options
         mask_shape=None if mask is None else (math.prod(mask.shape[:-3]), *mask.shape[-3:]),
         has_segments="query_segments" in buffers,
         reproducible=options.reproducible,
-        corrects_query_grad=any(name in buffers for name in _TYPICAL_KEYS),
+        corrects_query_grad="typical_key" in buffers or "given_keys" in buffers,
     )
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxkern._mechanism import pairing, primitive, reverse_only
-from jaxkern._mechanism.declaration import GRAD, Arrays, Call, Implementation, Result
+from jaxkern._mechanism.declaration import Arrays, Call, Implementation
 from jaxkern._ops import arguments, attention_buffers, attention_call
 from jaxkern._ops import attention_arguments as check
 from jaxkern._ops.attention import ATTENTION
@@ -32,7 +32,7 @@ _BLOCK = attention_call.declare(
     inputs={name: ATTENTION.axes[name] for name in _INPUTS},
     out=ATTENTION.axes["out"],
     groups=ATTENTION.groups,
-    further_axes=dict.fromkeys(("typical_key", "given_typical_key"), "key_heads head_size"),
+    further_axes={"given_keys": "queries key_heads head_size", "given_sums": "queries heads"},
 )
 
 
@@ -235,9 +235,10 @@ def _go_round(
     if not ring.legs():
         return own[0] | {"out": own[0]["out"].astype(dtype)}
     results, _ = circulate(ring, piece, own, visit, Reduction(_widen, _merge, _over_no_keys))
+    out, out_low = attention.round_keeping_error(results["out"], dtype)
     if "out_low" in outputs:
-        results["out_low"] = attention.rounding_error(results["out"], dtype).astype(jnp.bfloat16)
-    return results | {"out": results["out"].astype(dtype)}
+        results["out_low"] = out_low.astype(jnp.bfloat16)
+    return results | {"out": out.astype(dtype)}
 
 
 def _named_results(call: Call, results: list[jax.Array]) -> Arrays:
@@ -262,34 +263,21 @@ def _backward(
     ring: Ring, implementation: Implementation, saved: tuple[Arrays, Arrays], cotangents: Arrays
 ) -> tuple[dict[str, jax.Array | None]]:
     operands, results = saved
-    direction = _BLOCK.backward
-    assert direction is not None
-    known = results | {name + GRAD: x for name, x in cotangents.items()}
+    # The blocks' parts of the query gradient add up only if all take it about the same keys.
+    known = results | {"given_keys": reference.typical_keys(operands)}
 
-    def run(piece: Arrays, offset: jax.Array | None, given: Arrays) -> Arrays:
-        forward, arrays = _block(ring, implementation, operands | piece, offset)
-        wanted = pairing.gradients_of(forward, list(arrays.values()))
-        if not given:
-            wanted += (Result("typical_key", results["residual"].dtype),)
-        arrays |= known | given
-        names = _BLOCK.in_order(arrays)
-        call = dataclasses.replace(forward, direction=direction, operands=names, results=wanted)
-        return _named_results(call, primitive.bind(call, *(arrays[name] for name in names)))
+    def visit(piece: Arrays, offset: jax.Array | None) -> tuple[Arrays, Arrays]:
+        call, arrays = _block(ring, implementation, operands | piece, offset)
+        wanted = pairing.gradients_of(call, list(arrays.values()))
+        sums = {"given_sums": cotangents["residual"]} if offset is None else {}
+        found = pairing.run_backward(
+            call, wanted, arrays | known | sums, [cotangents[name] for name in _RESULTS]
+        )
+        grads = {name: x for name, x in call.named(found).items() if x is not None}
+        return {name: x for name, x in grads.items() if name not in piece}, _piece(grads)
 
-    def sort(found: Arrays) -> tuple[Arrays, Arrays]:
-        grads = {name: found[name + GRAD] for name in operands if name + GRAD in found}
-        if "scale" in grads:
-            grads["scale"] = grads["scale"].sum((-2, -1))
-        return {name: x for name, x in grads.items() if name not in _TRAVELLING}, _piece(grads)
-
-    # The blocks' parts of the query gradient add up only if all take it about the same key.
-    own = run(_piece(operands), None, {})
-    given = {"given_typical_key": own["typical_key"]}
-
-    def visit(piece: Arrays, offset: jax.Array) -> tuple[Arrays, Arrays]:
-        return sort(run(piece, offset, given))
-
-    kept, returned = circulate(ring, _piece(operands), sort(own), visit, Reduction())
+    piece = _piece(operands)
+    kept, returned = circulate(ring, piece, visit(piece, None), visit, Reduction())
     grads = {name: x.astype(operands[name].dtype) for name, x in (kept | returned).items()}
     return ({name: grads.get(name) for name in operands},)
 

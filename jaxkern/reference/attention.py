@@ -20,7 +20,7 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 
 from jaxkern.reference import dropout, positions, products
-from jaxkern.reference.rows import Arrays, wide_dtype
+from jaxkern.reference.rows import Arrays, distance, wide_dtype
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,22 +69,27 @@ def forward(operands: Arrays, options: Options) -> Arrays:
     total, weights = stop_gradient(softmax.total), _where_weighted(softmax, softmax.weights)
     terms = stop_gradient(softmax.terms).astype(value.dtype).astype(total.dtype)
     terms += (weights - stop_gradient(weights)) * total[..., None]
-    out = _weighted_values(_drop(terms, operands, options), value, options)
-    out /= (total * (1 - options.dropout_rate)).mT[..., None]
+    # A power of two keeps them exact, and the sum of huge values finite.
+    step = 2 * jax.lax.reduce_precision(total, jnp.finfo(total.dtype).nexp, mantissa_bits=0)
+    out = _weighted_values(_drop(terms / step[..., None], operands, options), value, options)
+    out /= (total / step * (1 - options.dropout_rate)).mT[..., None]
     # A weight of zero stops no NaN, whether in a value or in these rows' cotangent.
     out = jnp.where(softmax.sees_keys.mT[..., None], out, 0)
+    out, out_low = round_keeping_error(out, operands["query"].dtype)
     return {
         "out": out,
-        "out_low": rounding_error(out, operands["query"].dtype),
+        "out_low": out_low,
         "residual": softmax.residual.mT,
         "residual_low": softmax.residual_low.mT,
     }
 
 
-def rounding_error(array: jax.Array, dtype: Any) -> jax.Array:
-    """What rounding to `dtype` loses. XLA may skip a conversion there and back, but not this."""
-    array, exponent_bits = stop_gradient(array), jnp.finfo(array.dtype).nexp
-    return array - jax.lax.reduce_precision(array, exponent_bits, jnp.finfo(dtype).nmant)
+def round_keeping_error(array: jax.Array, dtype: Any) -> tuple[jax.Array, jax.Array]:
+    """The array as `dtype` holds it, and what that lost. XLA may skip a conversion, but not this."""
+    value, exponent_bits = stop_gradient(array), jnp.finfo(array.dtype).nexp
+    lost = value - jax.lax.reduce_precision(value, exponent_bits, jnp.finfo(dtype).nmant)
+    lost = jnp.where(jnp.isfinite(lost), lost, 0)
+    return array - lost, lost
 
 
 def backward(operands: Arrays, options: Options) -> Arrays:
@@ -159,8 +164,8 @@ def _scores(operands: Arrays, options: Options) -> jax.Array:
     if "bias" in operands:
         scores += operands["bias"]
     if "alibi_slopes" in operands:
-        distance = positions.distance(scores, operands.get("query_offset", options.query_offset))
-        scores -= operands["alibi_slopes"][..., None, None] * distance
+        gaps = positions.distance(scores, operands.get("query_offset", options.query_offset))
+        scores -= operands["alibi_slopes"][..., None, None] * gaps
     return jnp.where(visible, scores, -jnp.inf)
 
 
@@ -199,10 +204,7 @@ def _softmax(scores: jax.Array, sinks: jax.Array | None) -> _Softmax:
         peak = jnp.maximum(peak, stop_gradient(sinks)[..., None])
     empty = jnp.isneginf(peak) & ~sees_keys
     peak = jnp.where(empty, 0, peak)
-    # No score is above the peak. This keeps a compiler from fusing the scores' multiplication with
-    # the subtraction, which would leave a huge score's rounding error in the exponent.
-    top = peak[..., None]
-    terms = jnp.exp(jnp.where(scores > top, top, scores) - top)
+    terms = jnp.exp(distance(scores, peak[..., None]))
     sink_terms = 0 if sinks is None else jnp.exp(sinks[..., None] - peak)
     total = jnp.where(empty, 1, terms.sum(-1) + sink_terms)
     residual, residual_low = add_keeping_error(peak, jnp.log(total))

@@ -19,6 +19,14 @@ def mean(x: jax.Array) -> jax.Array:
     return x.sum(-1, keepdims=True) if x.shape[-1] == 0 else x.mean(-1, keepdims=True)
 
 
+def distance(x: jax.Array, maximum: jax.Array) -> jax.Array:
+    """`x - maximum`, in a form that no compiler fuses with a multiplication that gave `x`.
+
+    That would leave a huge number's rounding error in the difference.
+    """
+    return jnp.where(x > maximum, maximum, x) - maximum
+
+
 def log_sum_exp(x: jax.Array, axis: int) -> tuple[jax.Array, jax.Array]:
     """Two terms with `axis` kept: the maximum, and the log of the sum of `exp(x - maximum)`.
 
@@ -26,7 +34,7 @@ def log_sum_exp(x: jax.Array, axis: int) -> tuple[jax.Array, jax.Array]:
     """
     maximum = jax.lax.stop_gradient(x).max(axis, keepdims=True, initial=-jnp.inf)
     maximum = jnp.where(jnp.isneginf(maximum), 0, maximum)
-    total = jnp.exp(x - maximum).sum(axis, keepdims=True)
+    total = jnp.exp(distance(x, maximum)).sum(axis, keepdims=True)
     # The maximum cannot tell which rows are empty: on a CPU, that of a long row may skip NaN.
     empty = total == 0
     return maximum, jnp.where(empty, -jnp.inf, jnp.log(jnp.where(empty, 1, total)))

@@ -43,7 +43,7 @@ def backward(operands: Arrays, options: Options) -> Arrays:
 def probabilities(x: jax.Array, axis: int) -> jax.Array:
     """The softmax of wide logits. An entry of `-inf` gives 0 and ignores its cotangent."""
     maximum, log_sum = rows.log_sum_exp(x, axis)
-    terms = jnp.exp(x - maximum)
+    terms = jnp.exp(rows.distance(x, maximum))
     total = jnp.where(jnp.isneginf(log_sum), 1, terms.sum(axis, keepdims=True))
     return jnp.where(jnp.isneginf(x), 0, terms / total)
 
@@ -65,4 +65,6 @@ def _log_probabilities(x: jax.Array, axis: int, operands: Arrays) -> tuple[jax.A
     """Which entries are neither masked nor in an empty row, and the log-softmax, free of NaN."""
     maximum, log_sum = rows.log_sum_exp(x, axis)
     empty = jnp.isneginf(log_sum)
-    return ~empty & operands.get("mask", True), x - maximum - jnp.where(empty, 0, log_sum)
+    return ~empty & operands.get("mask", True), rows.distance(x, maximum) - jnp.where(
+        empty, 0, log_sum
+    )
