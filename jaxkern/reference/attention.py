@@ -85,7 +85,7 @@ def forward(operands: Arrays, options: Options) -> Arrays:
 
 
 def round_keeping_error(array: jax.Array, dtype: Any) -> tuple[jax.Array, jax.Array]:
-    """The array as `dtype` holds it, and what that lost. XLA may skip a conversion, but not this."""
+    """The array as `dtype` holds it, and what that lost. XLA may skip a cast, but not this."""
     value, exponent_bits = stop_gradient(array), jnp.finfo(array.dtype).nexp
     lost = value - jax.lax.reduce_precision(value, exponent_bits, jnp.finfo(dtype).nmant)
     lost = jnp.where(jnp.isfinite(lost), lost, 0)
