@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxkern.reference import dropout
+from jaxkern._ops.common import dropout
 
 
 def attention(

@@ -8,8 +8,13 @@ Scores and weights are `[..., B*H, T, S]`, with row `b*H + h`. The kernels read 
 write their gradients, in that layout: no transposed copy is made.
 """
 
-from jaxkern._ops.interleaved_attention import cross_attention, self_attention
-from jaxkern._ops.interleaved_products import encdec_qk, encdec_valatt, selfatt_qk, selfatt_valatt
+from jaxkern._ops.interleaved.interleaved_attention import cross_attention, self_attention
+from jaxkern._ops.interleaved.interleaved_products import (
+    encdec_qk,
+    encdec_valatt,
+    selfatt_qk,
+    selfatt_valatt,
+)
 
 __all__ = [
     "cross_attention",

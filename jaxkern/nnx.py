@@ -10,11 +10,13 @@ from flax import nnx
 from flax.nnx.nn import dtypes
 from jax.typing import DTypeLike
 
-from jaxkern import _flax_attention, _flax_decoding, _flax_norms
-from jaxkern._flax_subclassing import extends, with_attention_options
+from jaxkern._flax import attention as _flax_attention
+from jaxkern._flax import decoding as _flax_decoding
+from jaxkern._flax import norms as _flax_norms
+from jaxkern._flax.subclassing import extends, with_attention_options
 from jaxkern._mechanism import default, fallback
 from jaxkern._mechanism.declaration import Implementation
-from jaxkern._ops import arguments
+from jaxkern._ops.common import arguments
 
 __all__ = ["LayerNorm", "MultiHeadAttention", "RMSNorm", "attention_fn"]
 

@@ -4,7 +4,8 @@ import math
 
 import jax.numpy as jnp
 
-from jaxkern.reference import attention, interleaved_attention
+from jaxkern._ops.attention.reference import attention
+from jaxkern._ops.interleaved.reference import interleaved_attention
 
 _FEATURES = ("query", "key", "value", "qkv", "kv", "out")
 _WORDS = {"query_segments", "key_segments", "query_lengths", "key_lengths", "query_offset"}

@@ -7,7 +7,7 @@ import pytest
 
 import jaxkern as jk
 from attention_trial import assert_results, check, exact, inputs, run_on_cpu, with_residual_grad
-from jaxkern.reference import attention as reference
+from jaxkern._ops.attention.reference import attention as reference
 from rounding import assert_same
 
 pytestmark = [pytest.mark.host, pytest.mark.usefixtures("quick_compiles")]

@@ -31,7 +31,7 @@ import rows
 import tables
 import timing
 import train_step
-from jaxkern._ops import arguments as argument_checks
+from jaxkern._ops.common import arguments as argument_checks
 from results import BASELINES, COPY, FORWARD, OURS, PASSES, PEERS, PLAIN, TRAINING
 
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"

@@ -11,7 +11,7 @@ import pytest
 import jaxkern as jk
 from cache_trial import DTYPES, assert_same_bits, check_decode, decode, problem, store
 from jaxkern._mechanism import dispatch
-from jaxkern._ops import prompt
+from jaxkern._ops.kv_cache import prompt
 from rounding import assert_same
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")

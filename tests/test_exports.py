@@ -17,7 +17,7 @@ import jaxkern as jk
 from export_cases import CASES, FOLDER
 from jaxkern import _extension
 from jaxkern._mechanism import primitive
-from jaxkern._ops import attention_buffers
+from jaxkern._ops.attention import attention_buffers
 from lowering import custom_calls, lower, parse
 from rounding import assert_same
 

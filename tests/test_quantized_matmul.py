@@ -13,8 +13,8 @@ from jax.sharding import PartitionSpec as P
 import jaxkern as jk
 import quantized_oracle as oracle
 from jaxkern._mechanism import pairing
-from jaxkern._ops.quantized_matmul import SHARE
-from jaxkern.reference.quantized_matmul import Options
+from jaxkern._ops.gemm.quantized_matmul import SHARE
+from jaxkern._ops.gemm.reference.quantized_matmul import Options
 from lowering import custom_calls, lower, parse
 from quantized_oracle import assert_linear, normal, random_weight
 from rounding import assert_same

@@ -15,8 +15,8 @@ from jax.sharding import PartitionSpec as P
 import jaxkern as jk
 from attention_trial import both_passes, inputs
 from call_sites import call_sites
-from jaxkern._ops.ring import Ring
-from jaxkern.reference.attention import Options
+from jaxkern._ops.attention.reference.attention import Options
+from jaxkern._ops.attention.ring import Ring
 from lowering import lower, parse
 from ring_trial import AXIS, SEQUENCE, mesh_of, over_mesh
 

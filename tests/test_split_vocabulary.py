@@ -13,9 +13,9 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxkern as jk
-from jaxkern._ops.cross_entropy import split_kernels
-from jaxkern.reference import split_cross_entropy
-from jaxkern.reference.cross_entropy import Options
+from jaxkern._ops.loss.cross_entropy import split_kernels
+from jaxkern._ops.loss.reference import split_cross_entropy
+from jaxkern._ops.loss.reference.cross_entropy import Options
 from lowering import custom_calls
 from meshes import (
     AUTO,

@@ -15,7 +15,7 @@ from jax.interpreters import ad
 from jaxkern import _jax_internals
 from jaxkern._mechanism import dispatch, partitioning, primitive, reverse_only
 from jaxkern._mechanism.declaration import GRAD, Arrays, Call, Implementation, Operation, Result
-from jaxkern.reference.rows import wide_dtype
+from jaxkern._numerics import wide_dtype
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2, 3, 4), inline=True)

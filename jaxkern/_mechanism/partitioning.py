@@ -25,7 +25,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jaxkern import _jax_internals
 from jaxkern._mechanism import dispatch, fingerprint
 from jaxkern._mechanism.declaration import Call, MeshAxes, Shape
-from jaxkern.reference.rows import wide_dtype
+from jaxkern._numerics import wide_dtype
 
 # Maps a call and its operands to its results.
 Function = Callable[..., list[jax.Array]]

@@ -21,8 +21,8 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxkern._mechanism import pairing, primitive
 from jaxkern._mechanism.declaration import GRAD, Arrays, Call, Implementation, Operation, Result
-from jaxkern.reference import padding
-from jaxkern.reference.rows import wide_dtype
+from jaxkern._numerics import wide_dtype
+from jaxkern._ops.common import padding
 
 
 @functools.partial(jax.jit, static_argnums=(0, 3, 4, 5), inline=True)

@@ -1,0 +1,1 @@
+"""Dense attention, merging two results of it, and ring attention."""

@@ -1,0 +1,81 @@
+"""`merge_attention`: the public function and the declaration of its primitives."""
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxkern._mechanism import pairing, primitive
+from jaxkern._mechanism.declaration import GRAD, Implementation, Operation, Pass, Shaped
+from jaxkern._numerics import wide_dtype
+from jaxkern._ops.attention.reference import merge as reference
+from jaxkern._ops.common import arguments, pointwise, rows
+
+_OPERANDS = {"out_a": "value_size", "residual_a": "", "out_b": "value_size", "residual_b": ""}
+
+
+def _uncovered(operands: Shaped, options: None) -> str | None:
+    return pointwise.too_wide_a_dtype(operands) or rows.too_long(operands["out_a"].shape[-1])
+
+
+def _results(operands: Shaped, options: None) -> dict[str, np.dtype]:
+    return {"out": operands["out_a"].dtype, "residual": operands["residual_a"].dtype}
+
+
+# Queries and heads count as batch axes.
+_MERGE = primitive.register(
+    Operation(
+        name="merge_attention",
+        forward=Pass("jaxkern_merge_attention_forward", reference.forward),
+        backward=Pass("jaxkern_merge_attention_backward", reference.backward),
+        axes=_OPERANDS | {"out": "value_size", "residual": ""},
+        results=_results,
+        saved=lambda operands, options: _OPERANDS,
+        recomputes=True,
+        required={"out", "residual", "out_grad", *(name + GRAD for name in _OPERANDS)},
+        uncovered=_uncovered,
+        attributes=lambda options: {},
+    )
+)
+
+
+def merge_attention(
+    out_a: ArrayLike,
+    residual_a: ArrayLike,
+    out_b: ArrayLike,
+    residual_b: ArrayLike,
+    *,
+    implementation: Implementation = None,
+) -> tuple[jax.Array, jax.Array]:
+    """Attention over two sets of keys, from what `return_residual=True` gave for each.
+
+    A side whose residual is `-inf` saw no key. It adds nothing, whatever its output holds, and its
+    gradients are 0. Two such sides give 0 and `-inf`.
+
+    Args:
+        out_a: `[..., T, H, E]`.
+        residual_a: `[..., T, H]`, the log of the softmax denominator.
+        out_b: With the shape and dtype of `out_a`.
+        residual_b: With the shape of `residual_a`.
+        implementation: None runs the kernel on an NVIDIA GPU and the reference elsewhere.
+            `"xla"` always runs the reference. `"cuda"` runs the kernel or raises.
+
+    Returns:
+        The output, in the dtype of `out_a`, and the residual, in float32 or wider.
+    """
+    implementation = arguments.implementation(implementation)
+    given = zip(_OPERANDS, (out_a, residual_a, out_b, residual_b), strict=True)
+    operands = {name: arguments.floats(name, x) for name, x in given}
+    first = operands["out_a"]
+    arguments.require_axes("out_a", first, 3, "[..., T, H, E]")
+    fix = "Attend with the same queries, and values of one size, on both sides"
+    arguments.require_shape("out_b", operands["out_b"], first.shape, "that of out_a", fix)
+    arguments.require_dtype("out_b", operands["out_b"], "out_a", first)
+    wide = wide_dtype(*operands.values())
+    for name in ("residual_a", "residual_b"):
+        fix = "Pass the second result of the call with return_residual=True"
+        arguments.require_shape(
+            name, operands[name], first.shape[:-1], "[..., T, H] as in out_a", fix
+        )
+        operands[name] = operands[name].astype(wide)
+    out, residual = pairing.apply(_MERGE, operands, None, implementation, ("out", "residual"))
+    return out, residual

@@ -1,0 +1,287 @@
+"""`ring_attention`: the public function, and both passes as rounds of attention's kernels."""
+
+import dataclasses
+import functools
+from collections.abc import Hashable
+from typing import Any, Literal, overload
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxkern._mechanism import pairing, primitive, reverse_only
+from jaxkern._mechanism.declaration import Arrays, Call, Implementation
+from jaxkern._numerics import wide_dtype
+from jaxkern._ops.attention import attention_buffers, attention_call
+from jaxkern._ops.attention.attention import ATTENTION
+from jaxkern._ops.attention.reference import attention, merge
+from jaxkern._ops.attention.reference import ring_attention as reference
+from jaxkern._ops.attention.ring import Reduction, Ring, circulate, zeros_like
+from jaxkern._ops.common import arguments
+from jaxkern._ops.common import attention_arguments as check
+
+_INPUTS = ("query", "key", "value")
+_TRAVELLING = ("key", "value", "key_segments")
+_RESULTS = ("out", "residual")
+
+# One device's queries against one piece of the keys.
+_BLOCK = attention_call.declare(
+    "ring_attention",
+    attention.forward,
+    reference.backward,
+    attention_buffers.adapt,
+    inputs={name: ATTENTION.axes[name] for name in _INPUTS},
+    out=ATTENTION.axes["out"],
+    groups=ATTENTION.groups,
+    further_axes={"given_keys": "queries key_heads head_size", "given_sums": "queries heads"},
+)
+
+
+@overload
+def ring_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    *,
+    axis_name: Hashable,
+    return_residual: Literal[False] = False,
+    **options: Any,
+) -> jax.Array: ...
+
+
+@overload
+def ring_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    *,
+    axis_name: Hashable,
+    return_residual: Literal[True],
+    **options: Any,
+) -> tuple[jax.Array, jax.Array]: ...
+
+
+def ring_attention(  # type: ignore[misc]  # The overloads abbreviate the options.
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    *,
+    axis_name: Hashable,
+    scale: ArrayLike | None = None,
+    is_causal: bool = False,
+    local_window_size: int | tuple[int, int] | None = None,
+    segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
+    softcap: float | None = None,
+    return_residual: bool = False,
+    precision: jax.lax.PrecisionLike = None,
+    reproducible: bool = False,
+    implementation: Implementation = None,
+) -> jax.Array | tuple[jax.Array, jax.Array]:
+    """Attention over a sequence that `shard_map` splits, with no device holding all of it.
+
+    Device `n` of the axis holds piece `n` of the sequence. The result is its piece of what
+    `dot_product_attention` gives for the whole, and the options mean the same as there.
+
+    Args:
+        query: This device's piece, `[..., T, H, D]`.
+        key: This device's piece, `[..., S, K, D]`, where `K` divides `H`.
+        value: This device's piece, `[..., S, K, E]`.
+        axis_name: The mesh axis that splits the sequence.
+        scale: Multiplies `q.k`; `D ** -0.5` by default. May be traced.
+        is_causal: Hides the keys after a query, by their positions in the whole sequence.
+        local_window_size: `(left, right)`, or one int for both. It may span several pieces.
+        segment_ids: This device's piece, `[..., T]`, or a pair `([..., T], [..., S])`.
+        softcap: Turns a scaled score `s` into `softcap * tanh(s / softcap)`.
+        return_residual: Also return the log of the softmax denominator.
+        precision: For float32 inputs, as in `jnp.dot`: TF32 on a GPU, unless `"highest"`.
+        reproducible: Make the backward pass give the same bits on every run.
+        implementation: None runs the kernels on an NVIDIA GPU and the reference elsewhere.
+            `"xla"` always runs the reference. `"cuda"` runs the kernels or raises.
+
+    Returns:
+        The output, `[..., T, H, E]`, in the dtype of `query`. With `return_residual`, a pair of
+        that and the residual, `[..., T, H]`, in float32 or wider.
+    """
+    implementation = arguments.implementation(implementation)
+    return_residual = arguments.flag("return_residual", return_residual)
+    operands = check.query_key_value(query, key, value)
+    first = operands["query"]
+    batch, queries, keys = first.shape[:-3], first.shape[-3], operands["key"].shape[-3]
+    size = _ring_size(axis_name, operands)
+
+    scale = check.scale(check.default_scale(first) if scale is None else scale, first)
+    if not isinstance(scale, float):
+        operands["scale"] = scale
+    if segment_ids is not None:
+        operands |= check.segments(segment_ids, batch, queries, keys)
+    options = attention.Options(
+        scale=scale if isinstance(scale, float) else None,
+        query_offset=0,
+        is_causal=arguments.flag("is_causal", is_causal),
+        window=check.window(local_window_size),
+        softcap=arguments.softcap(softcap),
+        dropout_rate=0.0,
+        precision=arguments.precision(precision, first.dtype),
+        reproducible=arguments.flag("reproducible", reproducible),
+    )
+    out, residual = _apply(Ring(axis_name, size, queries, keys, options), implementation, operands)
+    return (out, residual) if return_residual else out
+
+
+def _ring_size(axis_name: Hashable, inputs: Arrays) -> int:
+    if axis_name is None or isinstance(axis_name, tuple | list):
+        raise TypeError(
+            f"axis_name must name one mesh axis, but got {axis_name!r}. Split the sequence over "
+            "a single axis, and pass its name."
+        )
+    try:
+        size = jax.lax.axis_size(axis_name)
+    except NameError:
+        raise ValueError(
+            f"axis_name must name an axis of an enclosing jax.shard_map, but got {axis_name!r}. "
+            "Call ring_attention inside one that splits the sequence over that axis."
+        ) from None
+    # This is empty under `check_vma=False`, which keeps no record of what is split.
+    split = jax.typeof(jax.lax.axis_index(axis_name)).manual_axis_type.varying
+    for name, array in inputs.items():
+        if size > 1 and not split <= jax.typeof(array).manual_axis_type.varying:
+            raise ValueError(
+                f"{name} must be split over {axis_name!r}, but every device holds the same array "
+                f"of the shape {array.shape}. Name that axis for the sequence in in_specs."
+            )
+        length = array.shape[-3]
+        if jax.export.is_symbolic_dim(length) or size * length > arguments.INT32_MAX:
+            raise ValueError(
+                f"The whole sequence must have a fixed length below 2**31, but {name} has "
+                f"{size} pieces of {length}. Pass pieces of a fixed, smaller length."
+            )
+    return size
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
+def _apply(ring: Ring, implementation: Implementation, operands: Arrays) -> tuple[jax.Array, ...]:
+    # Placed outside `custom_vjp`, so that JAX sums a shared scale's gradient over the devices.
+    _, operands = _block(ring, implementation, operands, None)
+    if implementation == "xla":
+        results = _attend(ring, implementation, operands)
+    else:
+        results = _paired(ring, implementation, reverse_only.mark(_BLOCK.name, operands))
+    return tuple(results[name] for name in _RESULTS)
+
+
+def _block(
+    ring: Ring,
+    implementation: Implementation,
+    operands: Arrays,
+    offset: jax.Array | None,
+    outputs: tuple[str, ...] = _RESULTS,
+) -> tuple[Call, Arrays]:
+    """The forward call for one block, and its operands in order."""
+    if offset is None and ring.queries != ring.keys:
+        device = jax.lax.axis_index(ring.axis_name)
+        offset = ring.offset(device, device)
+    options, operands = ring.options, {x: y for x, y in operands.items() if x != "query_offset"}
+    if offset is not None and (options.is_causal or options.window):
+        options = dataclasses.replace(options, query_offset=None)
+        operands["query_offset"] = arguments.with_batch_axes(offset, operands["query"].ndim - 3)
+    call = pairing.forward_call(_BLOCK, operands, options, implementation, outputs)
+    return call, call.named(pairing.place(call, operands))
+
+
+def _piece(operands: Arrays) -> Arrays:
+    return {name: x for name, x in operands.items() if name in _TRAVELLING}
+
+
+def _widen(part: Arrays) -> Arrays:
+    out = part["out"].astype(part["residual"].dtype) + part.get("out_low", 0)
+    return {"out": out, "residual": part["residual"], "residual_low": part["residual_low"]}
+
+
+def _merge(total: Arrays, part: Arrays) -> Arrays:
+    """XLA fuses this with widening the block's output, which `merge_attention` would copy."""
+    peak = jax.lax.stop_gradient(jnp.maximum(total["residual"], part["residual"]))
+    peak = jnp.where(jnp.isneginf(peak), 0, peak)
+    sides = {}
+    for name, side in (("a", total), ("b", _widen(part))):
+        sides[f"out_{name}"] = side["out"]
+        sides[f"residual_{name}"] = (side["residual"] - peak) + side["residual_low"]
+    merged = merge.forward(sides, None)
+    residual, low = attention.add_keeping_error(peak, merged["residual"])
+    return merged | {"residual": residual, "residual_low": jnp.where(jnp.isinf(residual), 0, low)}
+
+
+def _over_no_keys(like: Arrays) -> Arrays:
+    zeros = zeros_like(like)
+    return zeros | {"residual": zeros["residual"] - jnp.inf}
+
+
+def _go_round(
+    ring: Ring, implementation: Implementation, operands: Arrays, outputs: tuple[str, ...]
+) -> Arrays:
+    dtype, run = operands["query"].dtype, primitive.bind
+    if implementation == "xla":
+        # JAX differentiates this itself, and sums each gradient in the dtype of its array. A
+        # block's part of the query's is not even rounded, since the parts cancel.
+        operands = operands | {x: operands[x].astype(wide_dtype(operands[x])) for x in _INPUTS}
+        run = jax.checkpoint(primitive.trace_reference, static_argnums=0)
+
+    def visit(piece: Arrays, offset: jax.Array | None) -> tuple[Arrays, Arrays]:
+        arrays = operands | piece
+        arrays |= {name: arrays[name].astype(dtype) for name in ("key", "value")}
+        call, arrays = _block(ring, implementation, arrays, offset, outputs)
+        return _named_results(call, run(call, *arrays.values())), {}
+
+    piece = _piece(operands)
+    own = visit(piece, None)
+    if not ring.legs():
+        return own[0] | {"out": own[0]["out"].astype(dtype)}
+    results, _ = circulate(ring, piece, own, visit, Reduction(_widen, _merge, _over_no_keys))
+    out, out_low = attention.round_keeping_error(results["out"], dtype)
+    if "out_low" in outputs:
+        results["out_low"] = out_low.astype(jnp.bfloat16)
+    return results | {"out": out.astype(dtype)}
+
+
+def _named_results(call: Call, results: list[jax.Array]) -> Arrays:
+    return {result.name: x for result, x in zip(call.results, results, strict=True)}
+
+
+def _attend(ring: Ring, implementation: Implementation, operands: Arrays) -> Arrays:
+    results = _go_round(ring, implementation, operands, (*_RESULTS, "residual_low"))
+    return {name: results[name] for name in _RESULTS}
+
+
+def _forward(
+    ring: Ring, implementation: Implementation, operands: Arrays
+) -> tuple[Arrays, tuple[Arrays, Arrays]]:
+    outputs = tuple(_BLOCK.results(operands, ring.options))
+    results = _go_round(ring, implementation, operands, outputs)
+    results = pairing.with_checkpoint_names(_BLOCK, results)
+    return {name: results[name] for name in _RESULTS}, (operands, results)
+
+
+def _backward(
+    ring: Ring, implementation: Implementation, saved: tuple[Arrays, Arrays], cotangents: Arrays
+) -> tuple[dict[str, jax.Array | None]]:
+    operands, results = saved
+    # The blocks' parts of the query gradient add up only if all take it about the same keys.
+    known = results | {"given_keys": reference.typical_keys(operands)}
+
+    def visit(piece: Arrays, offset: jax.Array | None) -> tuple[Arrays, Arrays]:
+        call, arrays = _block(ring, implementation, operands | piece, offset)
+        wanted = pairing.gradients_of(call, list(arrays.values()))
+        sums = {"given_sums": cotangents["residual"]} if offset is None else {}
+        found = pairing.run_backward(
+            call, wanted, arrays | known | sums, [cotangents[name] for name in _RESULTS]
+        )
+        grads = {name: x for name, x in call.named(found).items() if x is not None}
+        return {name: x for name, x in grads.items() if name not in piece}, _piece(grads)
+
+    piece = _piece(operands)
+    kept, returned = circulate(ring, piece, visit(piece, None), visit, Reduction())
+    grads = {name: x.astype(operands[name].dtype) for name, x in (kept | returned).items()}
+    return ({name: grads.get(name) for name in operands},)
+
+
+_paired = jax.custom_vjp(_attend, nondiff_argnums=(0, 1))
+_paired.defvjp(_forward, _backward)

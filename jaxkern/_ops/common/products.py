@@ -1,0 +1,36 @@
+"""Products of arrays that may have 16 bits, summed and differentiated in float32 or wider."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxkern._numerics import wide_dtype
+
+
+def einsum(spec: str, left: jax.Array, right: jax.Array, precision: Any) -> jax.Array:
+    """Widens first: XLA's CPU back end lacks 16-bit products with a wide result in some layouts.
+
+    That costs no accuracy on a GPU, whose TF32 holds any 16-bit number.
+    """
+    wide = wide_dtype(left, right)
+    return jnp.einsum(spec, left.astype(wide), right.astype(wide), precision=precision)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 3))
+def einsum_with_exact_left_grad(
+    spec: str, left: jax.Array, right: jax.Array, precision: Any
+) -> jax.Array:
+    """For a gradient whose terms cancel, so that its cotangent must not be rounded to TF32."""
+    return einsum(spec, left, right, precision)
+
+
+@einsum_with_exact_left_grad.defjvp
+def _jvp(
+    spec: str, precision: Any, primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]
+) -> tuple[jax.Array, jax.Array]:
+    (left, right), (left_tangent, right_tangent) = primals, tangents
+    tangent = einsum(spec, left_tangent, right, jax.lax.Precision.HIGHEST)
+    tangent += einsum(spec, left, right_tangent, precision)
+    return einsum_with_exact_left_grad(spec, left, right, precision), tangent

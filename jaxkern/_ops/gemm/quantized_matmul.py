@@ -1,0 +1,284 @@
+"""`quantized_matmul`: the public function and the declaration of its primitive."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+from jax.typing import ArrayLike
+
+from jaxkern import _jax_internals
+from jaxkern._mechanism import pairing, primitive
+from jaxkern._mechanism.declaration import (
+    Arrays,
+    Exchange,
+    Implementation,
+    Launch,
+    MeshAxes,
+    Operation,
+    Pass,
+    Shaped,
+)
+from jaxkern._numerics import wide_dtype
+from jaxkern._ops.common import arguments, pointwise, rows
+from jaxkern._ops.gemm.reference import quantized_matmul as reference
+from jaxkern._ops.pointwise import activation
+from jaxkern._ops.pointwise.reference import activation as activation_reference
+from jaxkern._ops.quantization import quantization
+from jaxkern._ops.quantization.quantized_weight import QuantizedWeight, checked_leaves
+from jaxkern._ops.quantization.reference import quantization as quantization_reference
+
+# The kernel converts the weight anew for each tile of tokens. Past this many tokens of two bytes,
+# or half as many of four, one dequantized copy and XLA's product are cheaper.
+MOST_TOKENS = 256
+# What the kernel can use: the sums of eight blocks, and no more than a full GPU's blocks hold.
+_MOST_SPLITS, _MOST_WORKSPACE = 8, 2**24
+
+
+def _uncovered(operands: Shaped, options: reference.Options) -> str | None:
+    if cause := pointwise.too_wide_a_dtype(operands):
+        return cause
+    entries = math.prod(operands["x"].shape[: _entry_axes(operands)])
+    return rows.too_long(entries, *operands["values"].shape[-2:])
+
+
+def _attributes(options: reference.Options) -> dict[str, int]:
+    code = activation.activation_code(options.activation)
+    return quantization.attributes(options) | {"activation": code}
+
+
+def _workspace(buffers: Shaped) -> int:
+    return min(_MOST_SPLITS * 4 * buffers["out"].size, _MOST_WORKSPACE)
+
+
+def _entry_axes(operands: Shaped) -> int:
+    """How many leading axes choose a weight or a bias, as those from `vmap` may."""
+    leading = operands["x"].ndim - 1
+    shapes = [x.shape[:leading] for name, x in operands.items() if name != "x"]
+    return max((i + 1 for shape in shapes for i, size in enumerate(shape) if size != 1), default=0)
+
+
+def _flatten(operands: Arrays) -> Arrays:
+    """`x` as `[entries, tokens, K]`, and the others with one leading axis, of 1 or `entries`."""
+    x, count = operands["x"], _entry_axes(operands)
+    entries = x.shape[:count]
+    flat = {}
+    for name, operand in operands.items():
+        own = operand.shape[x.ndim - 1 :]
+        if name == "x":
+            flat[name] = operand.reshape(math.prod(entries), -1, *own)
+        elif operand.size == math.prod(own):
+            flat[name] = operand.reshape(1, *own)
+        else:
+            flat[name] = jnp.broadcast_to(operand, entries + operand.shape[count:]).reshape(
+                -1, *own
+            )
+    return flat
+
+
+def _through_dequantized(operands: Arrays, options: reference.Options, dtype: Any) -> jax.Array:
+    x, leaves = operands["x"], {name: operands[name] for name in quantization.AXES}
+    entries = max(len(leaf) for leaf in leaves.values())
+    leaves = {k: jnp.broadcast_to(leaf, (entries, *leaf.shape[1:])) for k, leaf in leaves.items()}
+    to_dtype = quantization_reference.Options(options.group_size, x.dtype)
+    weight = pairing.run_kernel(quantization.DEQUANTIZE, leaves, to_dtype, "weight")["weight"]
+
+    finishing = {"x": reference.product(x, weight[:, None], options, dtype)}
+    if "bias" in operands:
+        finishing["bias"] = operands["bias"][:, None]
+    elif options.activation == "identity":
+        return finishing["x"]
+    function = activation_reference.Options(options.activation)
+    return pairing.run_kernel(activation.BIAS, finishing, function, "out")["out"]
+
+
+def _adapter(
+    launch: Launch, operands: Arrays, wanted: Shaped, options: reference.Options
+) -> Arrays:
+    flat, shape, dtype = _flatten(operands), wanted["out"].shape, wanted["out"].dtype
+    x = flat["x"]
+    if x.shape[1] * x.dtype.itemsize > 2 * MOST_TOKENS:
+        out = _through_dequantized(flat, options, dtype)
+    else:
+        out = launch(flat, {"out": jax.ShapeDtypeStruct((*x.shape[:2], shape[-1]), dtype)})["out"]
+    return {"out": out.reshape(shape)}
+
+
+@functools.cache
+def _summed_over(operation: Operation, mesh_axes: MeshAxes) -> Operation:
+    """The product with one device's rows of the weight. Only the first device adds the bias, and
+    the activation follows the sum over the devices."""
+
+    def run(
+        multiply: Callable[[Arrays, Any], Arrays], operands: Arrays, options: reference.Options
+    ) -> Arrays:
+        if "bias" in operands:
+            is_first = jax.lax.axis_index(mesh_axes) == 0
+            operands = operands | {"bias": jnp.where(is_first, operands["bias"], 0)}
+        bare = dataclasses.replace(options, activation="identity")
+        own = quantization_reference.with_equal_groups(operands, bare, mesh_axes)
+        total = jax.lax.psum(multiply(*own)["out"], mesh_axes)
+        return {"out": activation_reference.ACTIVATIONS[options.activation](total)}
+
+    def kernel(operands: Arrays, options: reference.Options) -> Arrays:
+        return pairing.run_kernel(SHARE, operands, options, "out")
+
+    forward = Pass(
+        operation.forward.name,
+        functools.partial(run, reference.forward),
+        composite=functools.partial(run, kernel),
+    )
+    exchange = Exchange(
+        "features", lambda inner: _summed_over(operation, mesh_axes + inner), {"out"}
+    )
+    return dataclasses.replace(operation, forward=forward, exchange=exchange)
+
+
+_PRODUCT: Operation = primitive.register(
+    Operation(
+        name="quantized_matmul",
+        forward=Pass("jaxkern_quantized_matmul", reference.forward, _workspace, adapter=_adapter),
+        axes={"x": "features", **quantization.AXES, "bias": "outputs", "out": "outputs"},
+        independent={"outputs"},
+        exchange=Exchange("features", lambda axes: _summed_over(_PRODUCT, axes), {"out"}),
+        broadcast={"values", "scales", "bias"},
+        results=lambda operands, options: {"out": operands["x"].dtype},
+        uncovered=_uncovered,
+        attributes=_attributes,
+    )
+)
+# One device's share of a sum stays in float32: in float16 it can overflow where the sum does not.
+SHARE = dataclasses.replace(_PRODUCT, results=lambda operands, options: {"out": jnp.float32})
+_EQUAL_GROUPS: Operation = dataclasses.replace(
+    _PRODUCT,
+    groups=quantization.EQUAL_GROUPS,
+    exchange=Exchange("features", lambda axes: _summed_over(_EQUAL_GROUPS, axes), {"out"}),
+)
+
+
+def checked_operands(
+    x: Any, name: str, shape: tuple[int, ...], bias: Any, bias_name: str
+) -> Arrays:
+    """`x` and any bias, once they are known to fit the weight called `name`."""
+    x = arguments.floats("x", x)
+    arguments.require_axes("x", x, 1, "[..., K]")
+    if len(shape) != 2 or shape[0] != x.shape[-1]:
+        fix = "Transpose a weight that is laid out as [N, K]."
+        if len(shape) > 2:
+            fix = "Take one layer of a stack with jax.lax.scan, jax.vmap or jax.tree.map."
+        raise ValueError(
+            f"{name} must be [K, N] for an input of shape [..., K], but got {shape} and "
+            f"{x.shape}. {fix}"
+        )
+    if bias is None:
+        return {"x": x}
+    bias = arguments.reals(bias_name, bias)
+    fix = f"Pass the bias of the same layer as {name}; add one for each row to the result yourself"
+    meaning = f"one number for each column of {name}"
+    arguments.require_shape(bias_name, bias, shape[1:], meaning, fix)
+    return {"x": x, "bias": bias}
+
+
+def _apply(
+    operation: Operation, options: reference.Options, implementation: Implementation, given: Arrays
+) -> jax.Array:
+    x = given["x"]
+    shared = {k: arguments.with_batch_axes(v, x.ndim - 1) for k, v in given.items() if k != "x"}
+    return pairing.apply(operation, {"x": x} | shared, options, implementation, ("out",))[0]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
+def _product(
+    operation: Operation, options: reference.Options, implementation: Implementation, given: Arrays
+) -> jax.Array:
+    """The reference's own derivative would keep the dequantized weight for the backward pass."""
+    settings = operation, options, implementation
+    function = jax.custom_jvp(functools.partial(_apply, *settings))
+    rule = _jax_internals.under_current_vmaps(functools.partial(_jvp, *settings))
+    function.defjvp(rule, symbolic_zeros=True)
+    return function(given)
+
+
+def _jvp(
+    operation: Operation,
+    options: reference.Options,
+    implementation: Implementation,
+    primals: tuple[Arrays],
+    tangents: tuple[Arrays],
+) -> tuple[jax.Array, jax.Array]:
+    (operands,), (tangent_of,) = primals, tangents
+    moving = [name for name, x in tangent_of.items() if not isinstance(x, SymbolicZero)]
+
+    def along(names: list[str], function: Callable[[Arrays], jax.Array]) -> tuple[Any, Any]:
+        point, direction = ({x: arrays[x] for x in names} for arrays in (operands, tangent_of))
+        return jax.jvp(lambda moved: function(operands | moved), (point,), (direction,))
+
+    if options.activation != "identity":
+        # The activation's derivative needs the sums, which the fused kernel does not give.
+        bare = dataclasses.replace(options, activation="identity")
+        sums = functools.partial(_product, _with_wide_result(operation), bare, implementation)
+        activate = jax.checkpoint(activation_reference.ACTIVATIONS[options.activation])
+        return along(moving, lambda arrays: activate(sums(arrays)).astype(arrays["x"].dtype))
+
+    terms = []
+    for is_x in (True, False):
+        if names := [name for name in moving if (name == "x") == is_x]:
+            plain = dataclasses.replace(options, rounds_weight=is_x)
+            function = jax.checkpoint(functools.partial(_apply, operation, plain, "xla"))
+            terms.append(along(names, function)[1])
+    return _product(operation, options, implementation, operands), functools.reduce(jnp.add, terms)
+
+
+@functools.cache
+def _with_wide_result(operation: Operation) -> Operation:
+    return dataclasses.replace(
+        operation, results=lambda operands, options: {"out": wide_dtype(*operands.values())}
+    )
+
+
+def multiply(
+    operands: Arrays,
+    weight: QuantizedWeight,
+    function: str,
+    precision: Any,
+    implementation: Implementation,
+) -> jax.Array:
+    """`function(x @ weight + bias)`, from what `checked_operands` gave."""
+    x = operands["x"]
+    group_size = quantization.unequal_group_size(x.shape[-1], weight.group_size)
+    options = reference.Options(group_size, function, arguments.precision(precision, x.dtype))
+    operation = _EQUAL_GROUPS if group_size is None else _PRODUCT
+    return _product(operation, options, implementation, operands | checked_leaves("w", weight))
+
+
+def quantized_matmul(
+    x: ArrayLike,
+    w: QuantizedWeight,
+    bias: ArrayLike | None = None,
+    *,
+    precision: jax.lax.PrecisionLike = None,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """`x @ dequantize(w) + bias`, summed in float32 or wider.
+
+    Up to 256 rows of `x` (128 in float32), one kernel reads the int8 values and makes no copy of
+    them. With more, the weight is dequantized to the dtype of `x` for XLA's product.
+
+    Args:
+        x: `[..., K]`.
+        w: `[K, N]`.
+        bias: `[N]`, of any floating dtype.
+        precision: For float32, as in `jnp.dot`. The kernel always has full accuracy.
+        implementation: None runs the kernel on an NVIDIA GPU and the reference elsewhere.
+            `"xla"` always runs the reference. `"cuda"` runs the kernel or raises.
+
+    Returns:
+        `[..., N]`, in the dtype of `x`.
+    """
+    implementation = arguments.implementation(implementation)
+    operands = checked_operands(x, "w", checked_leaves("w", w)["values"].shape, bias, "bias")
+    return multiply(operands, w, "identity", precision, implementation)

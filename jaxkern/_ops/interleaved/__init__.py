@@ -1,0 +1,1 @@
+"""MXNet's operators on packed, time-first projections."""

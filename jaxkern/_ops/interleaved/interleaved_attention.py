@@ -1,0 +1,116 @@
+"""Fused attention over MXNet's interleaved projections: the functions and their declarations."""
+
+import functools
+import inspect
+from typing import Any, Literal, overload
+
+import jax
+from jax.typing import ArrayLike
+
+from jaxkern._mechanism.declaration import Arrays, Operation
+from jaxkern._ops.attention import attention_buffers, attention_call
+from jaxkern._ops.interleaved import packed
+from jaxkern._ops.interleaved.reference import interleaved_attention as reference
+
+_QUERY_AXES = "queries sequences heads head_size"
+_OPTIONS = inspect.getfullargspec(attention_call.attend).kwonlyargs
+
+_declare = functools.partial(
+    attention_call.declare,
+    forward=reference.forward,
+    backward=reference.backward,
+    adapter=attention_buffers.adapt_time_first,
+    out=_QUERY_AXES,
+    batch_axis="sequences",
+)
+
+SELF_ATTENTION = _declare(
+    "interleaved.self_attention", inputs={"qkv": "queries sequences heads parts head_size"}
+)
+CROSS_ATTENTION = _declare(
+    "interleaved.cross_attention",
+    inputs={"query": _QUERY_AXES, "kv": "keys sequences heads parts head_size"},
+)
+
+
+@overload
+def self_attention(
+    qkv: ArrayLike, *, heads: int, return_residual: Literal[False] = False, **options: Any
+) -> jax.Array: ...
+
+
+@overload
+def self_attention(
+    qkv: ArrayLike, *, heads: int, return_residual: Literal[True], **options: Any
+) -> tuple[jax.Array, jax.Array]: ...
+
+
+def self_attention(
+    qkv: ArrayLike, *, heads: int, **options: Any
+) -> jax.Array | tuple[jax.Array, jax.Array]:
+    """Fused self-attention that reads one packed projection, and writes its gradient, in place.
+
+    Args:
+        qkv: `[..., S, B, H*3*D]`, with the last axis ordered `(H, 3, D)`.
+        heads: `H`.
+        **options: Those of `jaxkern.dot_product_attention`, `bias` and `mask` included. Their
+            arrays are batch-first as there, with the batch axes `[..., B]`.
+
+    Returns:
+        The output, `[..., S, B, H*D]`. With `return_residual`, a pair of that and the residual,
+        `[..., B, S, H]`.
+    """
+    qkv = packed.split_heads("qkv", qkv, heads, 3)
+    return _attend(SELF_ATTENTION, {"qkv": qkv}, qkv.shape[-5], qkv, options)
+
+
+@overload
+def cross_attention(
+    q: ArrayLike,
+    kv: ArrayLike,
+    *,
+    heads: int,
+    return_residual: Literal[False] = False,
+    **options: Any,
+) -> jax.Array: ...
+
+
+@overload
+def cross_attention(
+    q: ArrayLike, kv: ArrayLike, *, heads: int, return_residual: Literal[True], **options: Any
+) -> tuple[jax.Array, jax.Array]: ...
+
+
+def cross_attention(
+    q: ArrayLike, kv: ArrayLike, *, heads: int, **options: Any
+) -> jax.Array | tuple[jax.Array, jax.Array]:
+    """Fused attention of time-first queries over packed keys and values, with no transposed copy.
+
+    Args:
+        q: `[..., T, B, H*D]`.
+        kv: `[..., S, B, H*2*D]`, with the last axis ordered `(H, 2, D)`.
+        heads: `H`.
+        **options: Those of `jaxkern.dot_product_attention`, `bias` and `mask` included. Their
+            arrays are batch-first as there, with the batch axes `[..., B]`.
+
+    Returns:
+        The output, `[..., T, B, H*D]`. With `return_residual`, a pair of that and the residual,
+        `[..., B, T, H]`.
+    """
+    query, kv = packed.query_and_kv(q, kv, heads)
+    return _attend(CROSS_ATTENTION, {"query": query, "kv": kv}, query.shape[-4], kv, options)
+
+
+def _attend(
+    operation: Operation, inputs: Arrays, queries: int, source: jax.Array, options: dict[str, Any]
+) -> jax.Array | tuple[jax.Array, jax.Array]:
+    """`source` is the input that holds the keys."""
+    if unknown := sorted(options.keys() - _OPTIONS):
+        raise TypeError(
+            f"{operation.name} has no option {unknown[0]!r}. It takes {', '.join(_OPTIONS)}."
+        )
+    *leading, keys, batch, heads, _, head_size = source.shape
+    query = jax.ShapeDtypeStruct((*leading, batch, queries, heads, head_size), source.dtype)
+    out, residual = attention_call.attend(operation, inputs, query, keys, **options)
+    out = out.reshape(*leading, queries, batch, heads * head_size)
+    return out if residual is None else (out, residual)

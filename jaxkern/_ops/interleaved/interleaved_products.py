@@ -1,0 +1,197 @@
+"""MXNet's four interleaved products: the functions and the declaration of their primitives."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+from jax.lax import PrecisionLike
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import ArrayLike
+
+from jaxkern._mechanism import pairing, primitive
+from jaxkern._mechanism.declaration import Arrays, Implementation, Operation, Pass, Shape, Shaped
+from jaxkern._mechanism.partitioning import explicit_axes
+from jaxkern._ops.attention import attention_call
+from jaxkern._ops.common import arguments, rows
+from jaxkern._ops.interleaved import packed
+from jaxkern._ops.interleaved.reference import interleaved_products as reference
+
+_AXES = {
+    "packed": "keys sequences heads parts head_size",
+    "query": "queries sequences heads head_size",
+    "weights": "sequences heads queries keys",
+    "scores": "sequences heads queries keys",
+    "out": "queries sequences heads head_size",
+}
+
+
+class _Product(Operation):
+    def axis_sizes(self, operands: Shaped) -> dict[str, int]:
+        # `selfatt_qk` has no operand with an axis of queries, and no array may name an axis twice.
+        sizes = super().axis_sizes(operands)
+        sizes.setdefault("queries", sizes["keys"])
+        return sizes
+
+
+def _uncovered(operands: Shaped, options: reference.Options) -> str | None:
+    if operands["packed"].dtype == np.float64:
+        return "the kernels take 16 or 32 bits, but the inputs are float64"
+    sizes = _SELFATT_QK.axis_sizes(operands)
+    return rows.too_long(sizes["queries"], sizes["keys"], sizes["head_size"])
+
+
+def _attributes(options: reference.Options) -> dict[str, bool]:
+    return {"highest_precision": attention_call.exceeds_tf32(options.precision)}
+
+
+_SELFATT_QK = _Product(
+    name="interleaved.selfatt_qk",
+    forward=Pass("jaxkern_interleaved_scores_forward", reference.scores_forward),
+    backward=Pass("jaxkern_interleaved_scores_backward", reference.scores_backward),
+    axes=_AXES,
+    independent={"sequences", "heads"},
+    results=lambda operands, options: dict.fromkeys(("scores", "out"), operands["packed"].dtype),
+    saved=lambda operands, options: tuple(operands),
+    recomputes=True,
+    required={"scores_grad", "out_grad"},
+    uncovered=_uncovered,
+    attributes=_attributes,
+)
+_SELFATT_VALATT = dataclasses.replace(
+    _SELFATT_QK,
+    name="interleaved.selfatt_valatt",
+    forward=Pass("jaxkern_interleaved_values_forward", reference.values_forward),
+    backward=Pass("jaxkern_interleaved_values_backward", reference.values_backward),
+)
+_ENCDEC_QK = dataclasses.replace(_SELFATT_QK, name="interleaved.encdec_qk")
+_ENCDEC_VALATT = dataclasses.replace(_SELFATT_VALATT, name="interleaved.encdec_valatt")
+for _operation in (_SELFATT_QK, _SELFATT_VALATT, _ENCDEC_QK, _ENCDEC_VALATT):
+    primitive.register(_operation)
+
+
+def selfatt_qk(
+    qkv: ArrayLike,
+    *,
+    heads: int,
+    precision: PrecisionLike = None,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """The scores `q.k / sqrt(D)` of self-attention, as `[..., B*H, S, S]` with row `b*H + h`.
+
+    Args:
+        qkv: `[..., S, B, H*3*D]`, with the last axis ordered `(H, 3, D)`.
+        heads: `H`.
+        precision: For float32 inputs, as in `jnp.dot`: TF32 on a GPU, unless `"highest"`.
+        implementation: None runs the kernel on an NVIDIA GPU and the reference elsewhere.
+            `"xla"` always runs the reference. `"cuda"` runs the kernel or raises.
+    """
+    operands = {"packed": packed.split_heads("qkv", qkv, heads, 3)}
+    return _join_rows(_apply(_SELFATT_QK, operands, "scores", precision, implementation))
+
+
+def encdec_qk(
+    q: ArrayLike,
+    kv: ArrayLike,
+    *,
+    heads: int,
+    precision: PrecisionLike = None,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """The scores `q.k / sqrt(D)` of cross-attention, as `[..., B*H, T, S]` with row `b*H + h`.
+
+    Args:
+        q: `[..., T, B, H*D]`.
+        kv: `[..., S, B, H*2*D]`, with the last axis ordered `(H, 2, D)`.
+        heads, precision, implementation: As for `selfatt_qk`.
+    """
+    query, kv = packed.query_and_kv(q, kv, heads)
+    operands = {"packed": kv, "query": query}
+    return _join_rows(_apply(_ENCDEC_QK, operands, "scores", precision, implementation))
+
+
+def selfatt_valatt(
+    qkv: ArrayLike,
+    weights: ArrayLike,
+    *,
+    heads: int,
+    precision: PrecisionLike = None,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """`weights @ v` for self-attention, as `[..., S, B, H*D]`.
+
+    Args:
+        qkv: `[..., S, B, H*3*D]`, with the last axis ordered `(H, 3, D)`.
+        weights: `[..., B*H, S, S]` with row `b*H + h`, in the dtype of `qkv`.
+        heads, precision, implementation: As for `selfatt_qk`.
+    """
+    operands = _with_weights("qkv", packed.split_heads("qkv", qkv, heads, 3), weights)
+    return _join_heads(_apply(_SELFATT_VALATT, operands, "out", precision, implementation))
+
+
+def encdec_valatt(
+    kv: ArrayLike,
+    weights: ArrayLike,
+    *,
+    heads: int,
+    precision: PrecisionLike = None,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """`weights @ v` for cross-attention, as `[..., T, B, H*D]`.
+
+    Args:
+        kv: `[..., S, B, H*2*D]`, with the last axis ordered `(H, 2, D)`.
+        weights: `[..., B*H, T, S]` with row `b*H + h`, in the dtype of `kv`.
+        heads, precision, implementation: As for `selfatt_qk`.
+    """
+    operands = _with_weights("kv", packed.split_heads("kv", kv, heads, 2), weights)
+    return _join_heads(_apply(_ENCDEC_VALATT, operands, "out", precision, implementation))
+
+
+def _apply(
+    operation: Operation, operands: Arrays, result: str, precision: Any, implementation: Any
+) -> jax.Array:
+    implementation = arguments.implementation(implementation)
+    options = reference.Options(arguments.precision(precision, operands["packed"].dtype))
+    return pairing.apply(operation, operands, options, implementation, (result,))[0]
+
+
+def _with_weights(name: str, source: jax.Array, weights: Any) -> Arrays:
+    """Checks the weights against the packed values, and splits their rows into `B` and `H`."""
+    *leading, keys, batch, heads, parts, _ = source.shape
+    weights = arguments.floats("weights", weights)
+    arguments.require_dtype("weights", weights, name, source)
+    layout = "[..., B*H, S, S]" if parts == 3 else "[..., B*H, T, S]"
+    arguments.require_axes("weights", weights, 3, layout)
+    queries = keys if parts == 3 else weights.shape[-2]
+    meaning = f"{layout} for heads={heads} and {name} with S={keys} and B={batch}"
+    fix = "Pass the softmax of the scores that the matching _qk function gave"
+    arguments.require_shape(
+        "weights", weights, (*leading, batch * heads, queries, keys), meaning, fix
+    )
+    *leading_axes, _, batch_axes, head_axes, _, _ = explicit_axes(source)
+    spec = PartitionSpec(*leading_axes, batch_axes, head_axes)
+    shape = (*leading, batch, heads, queries, keys)
+    return {"packed": source, "weights": _reshape(weights, shape, spec, source)}
+
+
+def _join_rows(scores: jax.Array) -> jax.Array:
+    """`[..., B, H, T, S]` as `[..., B*H, T, S]`, split over the devices that split either axis."""
+    *leading, batch, heads, queries, keys = scores.shape
+    *leading_axes, batch_axes, head_axes, _, _ = explicit_axes(scores)
+    spec = PartitionSpec(*leading_axes, batch_axes + head_axes)
+    return _reshape(scores, (*leading, batch * heads, queries, keys), spec, scores)
+
+
+def _join_heads(out: jax.Array) -> jax.Array:
+    return out.reshape(*out.shape[:-2], out.shape[-2] * out.shape[-1])
+
+
+def _reshape(array: jax.Array, shape: Shape, spec: PartitionSpec, peer: jax.Array) -> jax.Array:
+    """Over Explicit axes, JAX must be told how to split rows that do not stay on their device."""
+    sharded = [x for x in (peer, array) if any(explicit_axes(x))]
+    if not sharded:
+        return array.reshape(shape)
+    mesh = jax.typeof(sharded[0]).sharding.mesh
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.lax.reshape(array, shape, out_sharding=NamedSharding(mesh, spec))

@@ -1,0 +1,1 @@
+"""Contiguous and paged KV caches: appending, decoding and prefill."""

@@ -1,0 +1,166 @@
+"""`cached_attention`: one primitive that splits, turns and appends, then `decode_attention`."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxkern._mechanism import pairing, partitioning
+from jaxkern._mechanism.declaration import Arrays, Implementation, Launch, Pass, Shaped
+from jaxkern._ops.common import arguments, rows
+from jaxkern._ops.kv_cache import cache_arguments, cache_buffers
+from jaxkern._ops.kv_cache.append_kv import IN_PLACE, declare_writer
+from jaxkern._ops.kv_cache.decode_attention import decode_attention
+from jaxkern._ops.kv_cache.reference import cache
+from jaxkern._ops.kv_cache.reference import cached_attention as reference
+from jaxkern._ops.pointwise import rope, rope_qkv
+from jaxkern._ops.pointwise.reference.rope import DEFAULT_BASE, Options
+
+_RESULTS = (*IN_PLACE, "query")
+
+
+def _uncovered(operands: Shaped, options: Options) -> str | None:
+    shape = operands["qkv"].shape
+    return (
+        cache_buffers.uncovered(operands, options)
+        or cache_buffers.head_too_large(operands)
+        or rows.too_long(math.prod(shape[:-2]), math.prod(shape[-2:]))
+    )
+
+
+def _adapt(launch: Launch, operands: Arrays, wanted: Shaped, options: Options) -> Arrays:
+    flat = cache.with_one_batch_axis(reference.own_heads(operands), operands["past_lengths"].shape)
+    qkv, (key_heads, sharing, head_size) = flat["qkv"], wanted["query"].shape[-3:]
+    if qkv.shape[2] == 1:
+        flat["qkv"] = qkv.squeeze(2)
+    query = jax.ShapeDtypeStruct((*qkv.shape[:2], key_heads * sharing, head_size), qkv.dtype)
+    return cache_buffers.launch_in_place(rope.with_float64(launch), flat, wanted, query=query)
+
+
+_operation_for = declare_writer(
+    {"qkv": "tokens groups features", "starts": "", "query": "tokens key_heads sharing head_size"},
+    {"frequencies": "pairs", "frequencies_low": "pairs", "query_heads": "key_heads sharing"},
+    name="inference.cached_attention",
+    forward=Pass("jaxkern_rope_append_kv", reference.forward, aliases=IN_PLACE, adapter=_adapt),
+    groups={"groups": "key_heads"},
+    results=lambda operands, options: dict.fromkeys(_RESULTS, operands["qkv"].dtype),
+    required=_RESULTS,
+    uncovered=_uncovered,
+    attributes=rows.attributes,
+)
+
+
+def _lengths_after(operands: Arrays, tokens: int) -> jax.Array:
+    """Negative, and so out of range, if the past was. A sum that wraps is negative too."""
+    past = operands["past_lengths"]
+    return jnp.where(past < 0, past, past + operands.get("new_lengths", tokens))
+
+
+def cached_attention(
+    qkv: ArrayLike,
+    key_cache: ArrayLike,
+    value_cache: ArrayLike,
+    past_lengths: ArrayLike,
+    *,
+    heads: int,
+    groups: int = 1,
+    rotary_dim: int = 0,
+    rope_base: float = DEFAULT_BASE,
+    rope_frequencies: ArrayLike | None = None,
+    rope_interleaved: bool = False,
+    new_lengths: ArrayLike | None = None,
+    starts: ArrayLike | None = None,
+    page_table: ArrayLike | None = None,
+    scale: ArrayLike | None = None,
+    local_window_size: int | tuple[int, int] | None = None,
+    softcap: float | None = None,
+    alibi_slopes: ArrayLike | None = None,
+    sinks: ArrayLike | None = None,
+    implementation: Implementation = None,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """A layer's attention for a prompt, a later chunk of one, or a token.
+
+    It splits `qkv`, applies `rope` to the queries and keys, and then does what `append_kv` and
+    `decode_attention` do. A token's rope position is its slot minus `starts`.
+
+    Args:
+        qkv: `[..., T, (H + 2K) * D]`: all query heads, then the keys', then the values'. In the
+            dtype of the caches, which give `K` and `D`.
+        key_cache: `[..., capacity, K, D]`, or `[pages, page_size, K, D]` beside `page_table`.
+        value_cache: With the shape and dtype of `key_cache`.
+        past_lengths: `[...]` or a scalar. The slot of each sequence's first new token.
+        heads: `H`, a multiple of `K`.
+        groups: As in `rope_qkv`: `qkv` has this many pieces, each with its share of all three.
+        rotary_dim: How many of each head's leading features turn. It must be even.
+        rope_base: `rope`'s `base`.
+        rope_frequencies: `rope`'s `frequencies`, `[rotary_dim / 2]`.
+        rope_interleaved: `rope`'s `interleaved`.
+        new_lengths: `[...]` or a scalar. Tokens from this index on are not written, and give 0.
+        starts: `[...]` or a scalar. Slots before this one are left padding.
+        page_table: `[..., max_pages]`.
+        scale: As in `decode_attention`, like the next four.
+        local_window_size: Hides the slots more than `left` before a query's own.
+        softcap: Caps the scores.
+        alibi_slopes: `[H]`.
+        sinks: `[H]`.
+        implementation: None runs the kernels on an NVIDIA GPU and the reference elsewhere.
+            `"xla"` always runs the reference. `"cuda"` runs the kernels or raises.
+
+    Returns:
+        The output, `[..., T, H * D]`, and both caches.
+    """
+    implementation = arguments.implementation(implementation)
+    qkv = arguments.floats("qkv", qkv)
+    arguments.require_axes("qkv", qkv, 2, "[..., T, (H + 2K) * D]")
+    batch, tokens = qkv.shape[:-2], qkv.shape[-2]
+    operands = cache_arguments.caches(key_cache, value_cache, page_table, batch)
+    keys = operands["key_cache"]
+    key_heads, head_size = keys.shape[-2:]
+    arguments.require_dtype("qkv", qkv, "key_cache", keys)
+    heads = arguments.count("heads", heads)
+    cache_arguments.require_groups(heads, keys)
+    shape = (*batch, tokens, (heads + 2 * key_heads) * head_size)
+    meaning = f"[..., T, (H + 2K) * D] for heads={heads} and caches of {keys.shape}"
+    fix = "Pass the projection's number of query heads, and allocate the caches with its K and D"
+    arguments.require_shape("qkv", qkv, shape, meaning, fix)
+    groups = rope_qkv.checked_groups(groups, heads, key_heads)
+    operands["qkv"] = partitioning.unflatten(qkv, -1, (groups, qkv.shape[-1] // groups))
+    operands |= cache_arguments.per_sequence(
+        batch, past_lengths=past_lengths, new_lengths=new_lengths, starts=starts
+    )
+
+    rotary_dim = arguments.integer("rotary_dim", rotary_dim)
+    options, frequencies = rope.checked_rotation(
+        head_size, rotary_dim, rope_interleaved, rope_base, rope_frequencies, prefix="rope_"
+    )
+    if options.rotary_dim == 0 and options != Options(0):
+        raise ValueError(
+            "rope_base and rope_interleaved need features to turn, but got rotary_dim=0. "
+            f"Pass rotary_dim={head_size} to turn whole heads, or leave them out."
+        )
+    shared = {"query_heads": jnp.asarray(np.arange(heads, dtype=np.int32).reshape(key_heads, -1))}
+    shared |= frequencies
+    batch_rank = len(batch) if page_table is None else 0
+    operands |= {name: arguments.with_batch_axes(x, batch_rank) for name, x in shared.items()}
+
+    new_keys, new_values, query = pairing.apply(
+        _operation_for(operands), operands, options, implementation, _RESULTS
+    )
+    out = decode_attention(
+        query.reshape(*batch, tokens, heads, head_size),
+        new_keys,
+        new_values,
+        _lengths_after(operands, tokens),
+        new_lengths=operands.get("new_lengths"),
+        starts=operands.get("starts"),
+        page_table=operands.get("page_table"),
+        scale=scale,
+        local_window_size=local_window_size,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        implementation=implementation,
+    )
+    return out.reshape(*batch, tokens, heads * head_size), new_keys, new_values

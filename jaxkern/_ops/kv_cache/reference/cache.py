@@ -1,0 +1,127 @@
+"""Where a sequence's slots lie in a cache, and which of them count.
+
+With one batch axis, which `with_one_batch_axis` leaves:
+
+    key_cache, value_cache [B, capacity, K, D]
+    or [pages, page_size, K, D] beside page_table [B, max_pages]
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxkern._numerics import Arrays
+
+CACHES = ("key_cache", "value_cache")
+# Operands that all sequences may share, and how many axes they have after the batch axes.
+_SHARED = {"scale": 0, "alibi_slopes": 1, "sinks": 1, "frequencies": 1, "frequencies_low": 1}
+
+
+def capacity(operands: Any) -> int:
+    """The slots of one sequence."""
+    slots = operands["key_cache"].shape[-3]
+    return slots * operands["page_table"].shape[-1] if "page_table" in operands else slots
+
+
+def with_one_batch_axis(operands: Arrays, batch: tuple[int, ...]) -> Arrays:
+    """Joins the batch axes. What all sequences share keeps one entry."""
+
+    def join(array: jax.Array, rank: int) -> jax.Array:
+        leading, own = array.shape[: array.ndim - rank], array.shape[array.ndim - rank :]
+        if math.prod(leading) == 1:
+            return array.reshape(1, *own)
+        padded = array.reshape(*leading, *(1,) * (len(batch) - len(leading)), *own)
+        return jnp.broadcast_to(padded, (*batch, *own)).reshape(math.prod(batch), *own)
+
+    is_paged = "page_table" in operands
+    joined = {
+        name: join(x, _SHARED.get(name, x.ndim - len(batch)))
+        for name, x in operands.items()
+        if not (is_paged and name in CACHES)
+    }
+    if not is_paged:
+        return joined
+
+    # Under `vmap` there may be several pools of pages. They become one, with new page numbers.
+    caches = jnp.broadcast_arrays(*(operands[name] for name in CACHES))
+    *leading, pages = caches[0].shape[:-3]
+    if (pools := math.prod(leading)) != 1:
+        table = joined["page_table"]
+        pool = join(jnp.arange(pools, dtype=jnp.int32).reshape(*leading, 1), 1)
+        joined["page_table"] = jnp.where(_is_page(table, pages), table + pool * pages, -1)
+    pooled = (x.reshape(pools * pages, *x.shape[-3:]) for x in caches)
+    return dict(zip(CACHES, pooled, strict=True)) | joined
+
+
+def _is_page(numbers: jax.Array, pages: int) -> jax.Array:
+    return (numbers >= 0) & (numbers < pages)
+
+
+def write(cache: jax.Array, rows: jax.Array, operands: Arrays) -> jax.Array:
+    """The cache with the real tokens of `rows`, `[B, T, K, D]`, from `past_lengths` on."""
+    if 0 in (*cache.shape, capacity(operands)):
+        return cache
+    tokens = jnp.arange(rows.shape[1], dtype=jnp.int32)[None]
+    # A sum that wraps is negative, and so dropped as it should be.
+    slots = operands["past_lengths"][:, None] + tokens
+    kept = (slots >= 0) & (slots < capacity(operands))
+    if "new_lengths" in operands:
+        kept &= tokens < operands["new_lengths"][:, None]
+    pages, page_size = cache.shape[:2]
+    # Tokens that share a slot race in the kernel too. To order them, JAX's derivative would add a
+    # scatter that fails under a `vmap` over an Explicit axis.
+    how: dict[str, Any] = {"mode": "drop", "unique_indices": True}
+    if "page_table" not in operands:
+        put = jax.vmap(lambda own, at, new: own.at[at].set(new, **how))
+        return put(cache, jnp.where(kept, slots, page_size), rows)
+    page = jnp.take_along_axis(operands["page_table"], slots // page_size, 1, mode="clip")
+    page = jnp.where(kept & _is_page(page, pages), page, pages)
+    return cache.at[page, slots % page_size].set(rows, **how)
+
+
+def read(cache: jax.Array, operands: Arrays) -> jax.Array:
+    """Every slot of every sequence, `[B, capacity, K, D]`. Those of a bad page hold anything."""
+    if "page_table" not in operands:
+        return cache
+    table = operands["page_table"]
+    shape = (table.shape[0], capacity(operands), *cache.shape[2:])
+    if cache.size == 0:
+        return jnp.zeros(shape, cache.dtype)
+    return jnp.take(cache, table, axis=0, mode="clip").reshape(shape)
+
+
+class Live(NamedTuple):
+    """For each sequence, `[B]`. A bad one has no queries and no slots."""
+
+    first: jax.Array
+    end: jax.Array
+    """The slots from `first` up to this are those that some query sees."""
+    position: jax.Array
+    """The slot of the first query."""
+    queries: jax.Array
+    is_bad: jax.Array
+    """Whether a length, or the page number of a live slot, is out of range."""
+
+
+def live(operands: Arrays, tokens: int, window: int | None) -> Live:
+    lengths = operands["lengths"]
+    queries = operands.get("new_lengths", jnp.full_like(lengths, tokens))
+    is_bad = (lengths < 0) | (lengths > capacity(operands)) | (queries < 0) | (queries > tokens)
+    position = jnp.where(is_bad, 0, lengths - queries)
+    end = jnp.where(is_bad | (queries == 0), 0, lengths)
+    first = jnp.maximum(operands.get("starts", jnp.zeros_like(lengths)), 0)
+    if window is not None:
+        first = jnp.maximum(first, jnp.maximum(position, window) - window)
+    first = jnp.minimum(first, end)
+
+    if "page_table" in operands:
+        table, (pages, page_size) = operands["page_table"], operands["key_cache"].shape[:2]
+        origins = page_size * jnp.arange(table.shape[1], dtype=jnp.int32)[None]
+        used = jnp.maximum(origins, first[:, None]) < jnp.minimum(origins + page_size, end[:, None])
+        is_bad |= (used & ~_is_page(table, pages)).any(1)
+    first, end, position, queries = (
+        jnp.where(is_bad, 0, x) for x in (first, end, position, queries)
+    )
+    return Live(first, end, position, queries, is_bad)

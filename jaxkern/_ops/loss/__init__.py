@@ -1,0 +1,1 @@
+"""Cross entropy, of logits or straight from the last layer."""

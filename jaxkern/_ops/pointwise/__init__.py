@@ -1,0 +1,1 @@
+"""Activations, rotary embeddings and residual sums."""

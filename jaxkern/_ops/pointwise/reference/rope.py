@@ -1,0 +1,125 @@
+"""Rotary position embeddings in plain JAX.
+
+    x, out [..., H, D]     positions [...]     frequencies [..., rotary_dim / 2]
+
+`positions` and `frequencies` may have size 1 on any leading axis. Beside either, `positions_low` or
+`frequencies_low` may hold what rounding it to float32 lost.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxkern._numerics import Arrays, wide_dtype
+
+DEFAULT_BASE = 10000.0
+LOW = "_low"
+
+Pair = tuple[jax.Array, jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    rotary_dim: int
+    interleaved: bool = False
+    base: float = DEFAULT_BASE
+    """Unused beside `frequencies`."""
+
+
+def forward(operands: Arrays, options: Options) -> Arrays:
+    cosine, sine = _turn(operands, options)
+    return {"out": _rotate(operands["x"], (cosine, sine), options)}
+
+
+def backward(operands: Arrays, options: Options) -> Arrays:
+    """The gradients. `x` is an operand only where the angles can have one."""
+    cosine, sine = _turn(operands, options)
+    x_grad = _rotate(operands["out_grad"], (cosine, -sine), options)
+    if "x" not in operands:
+        return {"x_grad": x_grad}
+    (first, second), (first_grad, second_grad) = (
+        _pair(x, options) for x in (operands["x"], x_grad)
+    )
+    angle_grad = (first * second_grad - second * first_grad).sum(-2)
+    frequencies = jnp.asarray(_frequencies(operands, options), angle_grad.dtype)
+    return {
+        "x_grad": x_grad,
+        "positions_grad": (angle_grad * frequencies).sum(-1),
+        "frequencies_grad": angle_grad * _positions(operands).astype(angle_grad.dtype),
+    }
+
+
+def _pair(x: jax.Array, options: Options) -> Pair:
+    end = options.rotary_dim
+    if options.interleaved:
+        return x[..., 0:end:2], x[..., 1:end:2]
+    return x[..., : end // 2], x[..., end // 2 : end]
+
+
+def _turned(pair: Pair, turn: Pair) -> Pair:
+    (first, second), (cosine, sine) = pair, turn
+    return first * cosine - second * sine, second * cosine + first * sine
+
+
+def _rotate(x: jax.Array, turn: Pair, options: Options) -> jax.Array:
+    x = x.astype(turn[0].dtype)
+    pair = _turned(_pair(x, options), (turn[0][..., None, :], turn[1][..., None, :]))
+    turned = jnp.stack(pair, -1 if options.interleaved else -2)
+    turned = turned.reshape(*x.shape[:-1], options.rotary_dim)
+    return jnp.concatenate([turned, x[..., options.rotary_dim :]], -1)
+
+
+def _positions(operands: Arrays) -> jax.Array:
+    return operands["positions"][..., None]
+
+
+def _frequencies(operands: Arrays, options: Options) -> jax.Array | np.ndarray:
+    if "frequencies" in operands:
+        return operands["frequencies"]
+    leading = (1,) * operands["positions"].ndim
+    if options.rotary_dim == 0:
+        # An empty NumPy constant inside `shard_map` crashes the compiler of jax 0.11.
+        return jnp.zeros((*leading, 0), np.float32)
+    exponents = np.arange(0, options.rotary_dim, 2) / options.rotary_dim
+    return (options.base**-exponents).reshape(*leading, -1)
+
+
+def _turn(operands: Arrays, options: Options) -> Pair:
+    """The cosine and the sine of `position * frequency`, `[..., rotary_dim / 2]`."""
+    positions, frequencies = _positions(operands), _frequencies(operands, options)
+    if wide_dtype(*operands.values()) == np.float64:
+        angles = [positions.astype(np.float64) * frequencies]
+    else:
+        # One float32 product would be off by up to 0.004 at position 100,000. Products of these
+        # pieces are exact, apart from the last and smallest, and each is a turn of its own.
+        (p0, p1, p2), (f0, f1, f2) = _pieces(positions), _pieces(frequencies)
+        if "positions_low" in operands:
+            p2 += operands["positions_low"][..., None]
+        if "frequencies_low" in operands:
+            f2 += operands["frequencies_low"]
+        angles = [p0 * f0, p0 * f1, p1 * f0, p1 * f1 + (p0 + p1) * f2 + p2 * (f0 + f1 + f2)]
+    if positions.dtype == np.int32:
+        # Wider integers that did not fit have stopped at these two.
+        limits = np.iinfo(np.int32)
+        angles[0] += jnp.where((positions == limits.min) | (positions == limits.max), jnp.nan, 0)
+    turn, *others = ((jnp.cos(angle), jnp.sin(angle)) for angle in angles)
+    for other in others:
+        turn = _turned(turn, other)
+    return turn
+
+
+def _pieces(x: jax.Array | np.ndarray) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Three float32 terms of `x`: two of 12 bits, and the rest, which carries the derivative."""
+    if isinstance(x, np.ndarray):
+        value = jnp.asarray(x, np.float32)
+        rest = jnp.asarray(x - x.astype(np.float32), np.float32)
+    elif x.dtype == np.int32:
+        low = jnp.where(abs(x) < 2**24, 0, x & 127)
+        value, rest = (x - low).astype(np.float32), low.astype(np.float32)
+    else:
+        value = jax.lax.stop_gradient(x.astype(np.float32))
+        rest = x - value
+    head = jax.lax.reduce_precision(value, exponent_bits=8, mantissa_bits=11)
+    return head, value - head, rest

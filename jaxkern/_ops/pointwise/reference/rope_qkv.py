@@ -1,0 +1,47 @@
+"""Unpacking a projection and turning its queries and keys, in plain JAX.
+
+    qkv [..., G, H + 2K, D]     query [..., G, H, D]     key, value [..., G, K, D]
+
+`H` and `K` count the heads of one of the `G` groups. The angles are as in `rope`.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from jaxkern._numerics import Arrays
+from jaxkern._ops.pointwise.reference import rope
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    rotation: rope.Options
+    query_heads: int
+    key_heads: int
+
+
+def forward(operands: Arrays, options: Options) -> Arrays:
+    turning, value = _before_and_from_values(operands["qkv"], options)
+    turned = rope.forward(operands | {"x": ungrouped(turning)}, options.rotation)["out"]
+    query, key = jnp.split(turned.reshape(turning.shape), [options.query_heads], -2)
+    return {"query": query, "key": key, "value": value}
+
+
+def backward(operands: Arrays, options: Options) -> Arrays:
+    """The gradients. `qkv` is an operand only where the angles can have one."""
+    turned_grad = jnp.concatenate([operands["query_grad"], operands["key_grad"]], -2)
+    arrays = operands | {"out_grad": ungrouped(turned_grad)}
+    if "qkv" in operands:
+        arrays["x"] = ungrouped(_before_and_from_values(operands["qkv"], options)[0])
+    grads = rope.backward(arrays, options.rotation)
+    parts = grads.pop("x_grad").reshape(turned_grad.shape), operands["value_grad"]
+    return grads | {"qkv_grad": jnp.concatenate(parts, -2)}
+
+
+def _before_and_from_values(qkv: jax.Array, options: Options) -> list[jax.Array]:
+    return jnp.split(qkv, [options.query_heads + options.key_heads], -2)
+
+
+def ungrouped(x: jax.Array) -> jax.Array:
+    return jax.lax.collapse(x, x.ndim - 3, x.ndim - 1)

@@ -1,0 +1,222 @@
+"""`rope`: the public function and the declaration of its primitives."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxkern._mechanism import pairing, primitive
+from jaxkern._mechanism.declaration import (
+    GRAD,
+    Arrays,
+    Implementation,
+    Launch,
+    Operation,
+    Pass,
+    Shaped,
+)
+from jaxkern._numerics import wide_dtype
+from jaxkern._ops.common import arguments, pointwise, rows
+from jaxkern._ops.pointwise.reference import rope as reference
+
+# The kernel holds up to 8 heads of 16 bits in 64 KiB of shared memory.
+_MAX_HEAD_SIZE = 4096
+AXES = {"positions": "", "positions_low": "", "frequencies": "pairs", "frequencies_low": "pairs"}
+EQUAL_GRADS = {"positions_low_grad": "positions_grad", "frequencies_low_grad": "frequencies_grad"}
+
+
+def uncovered(operands: Shaped, options: reference.Options, head_axes: int = 1) -> str | None:
+    name = next(name for name in operands if name not in AXES)
+    x = operands[name]
+    if x.shape[-1] > _MAX_HEAD_SIZE:
+        return f"the kernels take head sizes up to {_MAX_HEAD_SIZE}, but got {x.shape[-1]}"
+    main_first = {name: x} | {**operands}
+    return pointwise.too_wide_a_dtype({name: x}) or rows.uncovered(main_first, None, head_axes + 1)
+
+
+def saved(operands: Shaped, options: reference.Options) -> list[str]:
+    angles = [name for name in operands if name in AXES]
+    has_angle_grads = any(jnp.issubdtype(operands[name].dtype, jnp.floating) for name in angles)
+    return list(operands) if has_angle_grads else angles
+
+
+def with_float64(launch: Launch) -> Launch:
+    """The kernels take float64 positions and frequencies, even where the program has no others."""
+
+    def launch_joined(operands: Arrays, wanted: Shaped) -> Arrays:
+        joined = {name: x for name, x in operands.items() if not name.endswith(reference.LOW)}
+        if len(joined) == len(operands):
+            return launch(operands, wanted)
+        with jax.enable_x64():
+            for name, high in joined.items():
+                if (low := operands.get(name + reference.LOW)) is not None:
+                    joined[name] = high.astype(np.float64) + low.astype(np.float64)
+            return launch(joined, wanted)
+
+    return launch_joined
+
+
+def forward_pass(name: str, forward: Callable[[Arrays, Any], Arrays]) -> Pass:
+    def adapter(launch: Launch, operands: Arrays, wanted: Shaped, options: Any) -> Arrays:
+        return with_float64(launch)(operands, wanted)
+
+    return Pass(name, forward, adapter=adapter)
+
+
+def backward_pass(name: str, backward: Callable[[Arrays, Any], Arrays]) -> Pass:
+    """The kernel turns the cotangents back. Angles are rarely learned, so their gradients are those
+    of the reference, `backward`."""
+
+    def adapter(launch: Launch, operands: Arrays, wanted: Shaped, options: Any) -> Arrays:
+        buffers = {name: x for name, x in operands.items() if name.endswith(GRAD)}
+        buffers |= {name: operands[name] for name in AXES if name in operands}
+        of_angles = [name for name in wanted if name.removesuffix(GRAD) in AXES]
+        others = {name: x for name, x in wanted.items() if name not in of_angles}
+        grads = with_float64(launch)(buffers, others)
+        if of_angles:
+            with jax.numpy_dtype_promotion("standard"):
+                shares = backward(operands, options)
+            for name in of_angles:
+                summed = tuple(axis for axis, size in enumerate(wanted[name].shape) if size == 1)
+                grads[name] = shares[name].sum(summed, keepdims=True).astype(wanted[name].dtype)
+        return grads
+
+    return Pass(name, backward, adapter=adapter)
+
+
+# Tokens count as a batch axis.
+_ROPE = primitive.register(
+    Operation(
+        name="rope",
+        forward=forward_pass("jaxkern_rope_forward", reference.forward),
+        backward=backward_pass("jaxkern_rope_backward", reference.backward),
+        axes={"x": "heads head_size", "out": "heads head_size", **AXES},
+        independent={"heads"},
+        broadcast=AXES,
+        equal_grads=EQUAL_GRADS,
+        results=pointwise.out_like("x"),
+        saved=saved,
+        recomputes=True,
+        required={"x_grad", "out_grad"},
+        uncovered=uncovered,
+        attributes=rows.attributes,
+    )
+)
+
+
+def _widened(operand: str, name: str, value: Any) -> Arrays:
+    """The argument `name` in float32 or wider and, if that rounds a NumPy array, what it lost."""
+    given = arguments.array(name, value)
+    high = arguments.reals(name, given)
+    arrays = {operand: high.astype(wide_dtype(high))}
+    if isinstance(given, np.ndarray) and given.dtype.itemsize > high.dtype.itemsize:
+        with np.errstate(invalid="ignore"):
+            low = (given - given.astype(np.float32)).astype(np.float32)
+        if low.any():
+            arrays[operand + reference.LOW] = jnp.asarray(low)
+    return arrays
+
+
+def _frequencies(name: str, value: Any, rotary_dim: int, head_size: int) -> Arrays:
+    arrays = _widened("frequencies", name, value)
+    given, pairs = arrays["frequencies"].shape, rotary_dim // 2
+    if given == (pairs,):
+        return arrays if pairs else {}
+    fix = "Pass the frequencies alone, not a table of angles; map over several with jax.vmap"
+    if len(given) != 1:
+        fix = arguments.shape_fix(name, given, (pairs,), fix)
+    elif 2 * given[0] <= head_size:
+        fix = f"To turn the first {2 * given[0]} features, pass rotary_dim={2 * given[0]}"
+    else:
+        fix = "Pass one for each pair that turns, and not one for each feature"
+    raise ValueError(
+        f"{name} must have the shape {(pairs,)}, one for each pair of rotary_dim={rotary_dim} "
+        f"features, but got {given}. {fix}."
+    )
+
+
+def checked_rotation(
+    head_size: int, rotary_dim: Any, interleaved: Any, base: Any, frequencies: Any, prefix: str = ""
+) -> tuple[reference.Options, Arrays]:
+    """The options, and the operands that hold any frequencies. The caller's names for the last
+    three arguments start with `prefix`."""
+    rotary_dim = arguments.integer("rotary_dim", head_size if rotary_dim is None else rotary_dim)
+    if rotary_dim % 2 or not 0 <= rotary_dim <= head_size:
+        raise ValueError(
+            f"rotary_dim must be even and between 0 and the head size, {head_size}, but got "
+            f"{rotary_dim}. Pass the number of leading features to turn, twice that of the pairs."
+        )
+    if arguments.number(f"{prefix}base", base) <= 0:
+        raise ValueError(
+            f"{prefix}base must be positive, but got {base}. Pass the model's rope_theta."
+        )
+    interleaved = arguments.flag(f"{prefix}interleaved", interleaved)
+    options, name = reference.Options(rotary_dim, interleaved, float(base)), f"{prefix}frequencies"
+    if frequencies is None:
+        return options, {}
+    if base != reference.DEFAULT_BASE:
+        raise ValueError(
+            f"{name} replaces {prefix}base, but got both, with {prefix}base={base}. "
+            "Leave one of them out."
+        )
+    return options, _frequencies(name, frequencies, rotary_dim, head_size)
+
+
+def _positions(value: Any, tokens: tuple[int, ...]) -> Arrays:
+    value = arguments.array("positions", value)
+    if jnp.issubdtype(value.dtype, jnp.integer):
+        arrays = {"positions": arguments.saturated_int32("positions", value)}
+    else:
+        arrays = _widened("positions", "positions", value)
+    if value.shape[-1:] != tokens[-1:]:
+        raise ValueError(
+            f"positions must be [B, T] or [T] with T = {tokens[-1]}, but got the shape "
+            f"{value.shape}. Pass one for each token, such as start[:, None] + jnp.arange(T)."
+        )
+    return {k: arguments.broadcastable("positions", x, tokens, "[B, T]") for k, x in arrays.items()}
+
+
+def angles(tokens: tuple[int, ...], positions: Any, frequencies: Arrays) -> Arrays:
+    """The operands that give the angles, with an axis for each of the tokens'."""
+    shared = {name: arguments.with_batch_axes(x, len(tokens)) for name, x in frequencies.items()}
+    return _positions(positions, tokens) | shared
+
+
+def rope(
+    x: ArrayLike,
+    positions: ArrayLike,
+    *,
+    base: float = reference.DEFAULT_BASE,
+    frequencies: ArrayLike | None = None,
+    rotary_dim: int | None = None,
+    interleaved: bool = False,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """Rotary position embeddings: turns pair `i` of each head by `position * frequencies[i]`.
+
+    The angles are not rounded to float32, so they are as accurate at position 1,000,000 as at 1.
+
+    Args:
+        x: `[..., T, H, D]`.
+        positions: `[..., T]` or `[T]`. Integers or floats, of either sign.
+        base: Pair `i` has the frequency `base ** (-2 * i / rotary_dim)`.
+        frequencies: `[rotary_dim / 2]`, in place of `base`. NumPy's float64 keeps its accuracy,
+            here and in `positions`, even where JAX has only float32.
+        rotary_dim: How many of the leading features turn, by default all. It must be even.
+        interleaved: The pairs are `(2i, 2i + 1)`, as in GPT-J, and not `(i, i + rotary_dim / 2)`,
+            as in GPT-NeoX and Hugging Face's Llama.
+        implementation: None runs the kernel on an NVIDIA GPU and the reference elsewhere.
+            `"xla"` always runs the reference. `"cuda"` runs the kernel or raises.
+
+    Returns:
+        An array like `x`.
+    """
+    implementation = arguments.implementation(implementation)
+    x = arguments.floats("x", x)
+    arguments.require_axes("x", x, 3, "[..., T, H, D]")
+    options, rates = checked_rotation(x.shape[-1], rotary_dim, interleaved, base, frequencies)
+    operands = {"x": x} | angles(x.shape[:-2], positions, rates)
+    return pairing.apply(_ROPE, operands, options, implementation, ("out",))[0]

@@ -1,0 +1,117 @@
+"""`rope_qkv`: the public function and the declaration of its primitives."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+from jax.typing import ArrayLike
+
+from jaxkern._mechanism import pairing, partitioning, primitive
+from jaxkern._mechanism.declaration import GRAD, Implementation, Operation
+from jaxkern._ops.common import arguments, rows
+from jaxkern._ops.pointwise import rope
+from jaxkern._ops.pointwise.reference import rope_qkv as reference
+from jaxkern._ops.pointwise.reference.rope import DEFAULT_BASE
+
+_PARTS = ("query", "key", "value")
+
+# Tokens count as a batch axis.
+_ROPE_QKV = primitive.register(
+    Operation(
+        name="rope_qkv",
+        forward=rope.forward_pass("jaxkern_rope_qkv_forward", reference.forward),
+        backward=rope.backward_pass("jaxkern_rope_qkv_backward", reference.backward),
+        axes={
+            "qkv": "groups all_heads head_size",
+            "query": "groups query_heads head_size",
+            "key": "groups key_heads head_size",
+            "value": "groups key_heads head_size",
+            **rope.AXES,
+        },
+        independent={"groups"},
+        broadcast=rope.AXES,
+        equal_grads=rope.EQUAL_GRADS,
+        results=lambda operands, options: dict.fromkeys(_PARTS, operands["qkv"].dtype),
+        saved=rope.saved,
+        recomputes=True,
+        required={*_PARTS, *(name + GRAD for name in ("qkv", *_PARTS))},
+        uncovered=functools.partial(rope.uncovered, head_axes=2),
+        attributes=lambda options: rows.attributes(options.rotation),
+    )
+)
+
+
+@functools.cache
+def _for_group_of(query_heads: int, key_heads: int) -> Operation:
+    sizes = {"query_heads": query_heads, "key_heads": key_heads}
+    return dataclasses.replace(
+        _ROPE_QKV, fixed_sizes=sizes | {"all_heads": query_heads + 2 * key_heads}
+    )
+
+
+def checked_groups(groups: Any, heads: int, key_heads: int) -> int:
+    groups = arguments.count("groups", groups)
+    if heads % groups or key_heads % groups:
+        raise ValueError(
+            f"groups must divide the {heads} query heads and the {key_heads} key heads, but got "
+            f"{groups}. Pass 1 if all query heads come first, or {key_heads} if each key follows "
+            "its queries."
+        )
+    return groups
+
+
+def rope_qkv(
+    qkv: ArrayLike,
+    positions: ArrayLike,
+    *,
+    heads: int,
+    key_heads: int | None = None,
+    groups: int = 1,
+    base: float = DEFAULT_BASE,
+    frequencies: ArrayLike | None = None,
+    rotary_dim: int | None = None,
+    interleaved: bool = False,
+    implementation: Implementation = None,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Splits one projection into queries, keys and values, and applies `rope` to the first two.
+
+    That takes one pass over memory, and so does the gradient. XLA would copy each slice first.
+
+    Args:
+        qkv: `[..., T, (H + 2K) * D]`: all query heads, then the keys', then the values'.
+        positions: As in `rope`.
+        heads: `H`.
+        key_heads: `K`, by default `H`.
+        groups: The last axis has this many equal pieces, each with its share of the query heads,
+            the keys' and the values'. Devices that hold whole groups exchange nothing.
+        base: As in `rope`, like the rest.
+        frequencies: `[rotary_dim / 2]`, in place of `base`.
+        rotary_dim: How many of each head's leading features turn, by default all.
+        interleaved: The pairs are `(2i, 2i + 1)`.
+        implementation: None runs the kernel on an NVIDIA GPU and the reference elsewhere.
+            `"xla"` always runs the reference. `"cuda"` runs the kernel or raises.
+
+    Returns:
+        The query, `[..., T, H, D]`, and the key and the value, `[..., T, K, D]`.
+    """
+    implementation = arguments.implementation(implementation)
+    qkv = arguments.floats("qkv", qkv)
+    arguments.require_axes("qkv", qkv, 2, "[..., T, (H + 2K) * D]")
+    heads = arguments.count("heads", heads)
+    key_heads = heads if key_heads is None else arguments.count("key_heads", key_heads)
+    groups, all_heads = checked_groups(groups, heads, key_heads), heads + 2 * key_heads
+    head_size, rest = divmod(qkv.shape[-1], all_heads)
+    if rest:
+        raise ValueError(
+            f"the last axis of qkv must be (H + 2K) * D, a multiple of {all_heads} for "
+            f"heads={heads} and key_heads={key_heads}, but got the shape {qkv.shape}. Pass the "
+            "numbers of heads that the projection was built for."
+        )
+    rotation, rates = rope.checked_rotation(head_size, rotary_dim, interleaved, base, frequencies)
+    operands = {"qkv": partitioning.unflatten(qkv, -1, (groups, all_heads // groups, head_size))}
+    operands |= rope.angles(qkv.shape[:-1], positions, rates)
+    options = reference.Options(rotation, heads // groups, key_heads // groups)
+    operation = _for_group_of(options.query_heads, options.key_heads)
+    query, key, value = pairing.apply(operation, operands, options, implementation, _PARTS)
+    return reference.ungrouped(query), reference.ungrouped(key), reference.ungrouped(value)

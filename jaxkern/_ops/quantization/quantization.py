@@ -1,0 +1,178 @@
+"""`quantize` and `dequantize`: the public functions and the declaration of their primitives."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxkern._mechanism import pairing, partitioning, primitive
+from jaxkern._mechanism.declaration import (
+    Arrays,
+    Exchange,
+    Implementation,
+    Launch,
+    MeshAxes,
+    Operation,
+    Pass,
+    Shaped,
+)
+from jaxkern._ops.common import arguments, rows
+from jaxkern._ops.quantization.quantized_weight import (
+    QuantizedWeight,
+    checked_group_size,
+    checked_leaves,
+    count_groups,
+)
+from jaxkern._ops.quantization.reference import quantization as reference
+
+AXES = {"values": "features outputs", "scales": "groups outputs"}
+# Devices split the scales of equal groups along with the rows. Otherwise each needs them all.
+EQUAL_GROUPS = {"groups": "features"}
+
+
+def unequal_group_size(features: int, group_size: int) -> int | None:
+    """The group size if the last group is shorter than the others, and else None."""
+    if jax.export.is_symbolic_dim(features):
+        return group_size
+    return group_size if features > group_size and features % group_size else None
+
+
+def _uncovered(operands: Shaped, options: reference.Options) -> str | None:
+    if options.dtype == np.float64:
+        return "the kernels take 16 or 32 bits, but the weight is float64"
+    return rows.too_long(*rows.main(operands).shape[-2:])
+
+
+def attributes(options: Any) -> dict[str, int]:
+    return {} if options.group_size is None else {"group_size": options.group_size}
+
+
+_QUANTIZE = primitive.register(
+    Operation(
+        name="quantize",
+        forward=Pass("jaxkern_quantize", reference.quantize),
+        axes={"weight": "features outputs"} | AXES,
+        independent={"outputs"},
+        results=lambda operands, options: {"values": np.int8, "scales": np.float32},
+        required={"values", "scales"},
+        uncovered=_uncovered,
+        attributes=attributes,
+    )
+)
+
+
+@functools.cache
+def _quantize_into(groups: int) -> Operation:
+    return dataclasses.replace(_QUANTIZE, fixed_sizes={"groups": groups})
+
+
+def _with_groups_joined(launch: Launch, operands: Arrays, wanted: Shaped, options: Any) -> Arrays:
+    weight = jax.lax.collapse(operands["weight"], -3, -1)
+    values = jax.ShapeDtypeStruct(weight.shape, np.int8)
+    results = launch({"weight": weight}, {**wanted, "values": values})
+    return results | {"values": results["values"].reshape(wanted["values"].shape)}
+
+
+def _uncovered_groups(operands: Shaped, options: reference.Options) -> str | None:
+    *_, groups, size, columns = operands["weight"].shape
+    return _uncovered({"weight": jax.ShapeDtypeStruct((groups * size, columns), np.int8)}, options)
+
+
+# With an axis for the groups, devices can split them.
+_QUANTIZE_EQUAL_GROUPS = dataclasses.replace(
+    _QUANTIZE,
+    forward=Pass("jaxkern_quantize", reference.quantize_groups, adapter=_with_groups_joined),
+    axes=dict.fromkeys(("weight", "values"), "groups rows outputs") | {"scales": AXES["scales"]},
+    independent={"groups", "outputs"},
+    uncovered=_uncovered_groups,
+)
+
+
+@functools.cache
+def _dequantize_rows_on(mesh_axes: MeshAxes) -> Operation:
+    """For a short last group, and rows that these mesh axes split."""
+
+    def plain(operands: Arrays, options: reference.Options) -> Arrays:
+        return reference.dequantize(*reference.with_equal_groups(operands, options, mesh_axes))
+
+    def kernel(operands: Arrays, options: reference.Options) -> Arrays:
+        own = reference.with_equal_groups(operands, options, mesh_axes)
+        return pairing.run_kernel(DEQUANTIZE, *own, "weight")
+
+    return dataclasses.replace(
+        DEQUANTIZE,
+        forward=Pass(DEQUANTIZE.forward.name, plain, composite=kernel),
+        exchange=Exchange("features", lambda inner: _dequantize_rows_on(mesh_axes + inner)),
+    )
+
+
+DEQUANTIZE: Operation = primitive.register(
+    Operation(
+        name="dequantize",
+        forward=Pass("jaxkern_dequantize", reference.dequantize),
+        axes=AXES | {"weight": "features outputs"},
+        independent={"outputs"},
+        exchange=Exchange("features", _dequantize_rows_on),
+        results=lambda operands, options: {"weight": options.dtype},
+        uncovered=_uncovered,
+        attributes=attributes,
+    )
+)
+_DEQUANTIZE_EQUAL_GROUPS = dataclasses.replace(
+    DEQUANTIZE, independent={"features", "outputs"}, groups=EQUAL_GROUPS, exchange=None
+)
+
+
+def quantize(
+    weight: ArrayLike, *, group_size: int = 128, implementation: Implementation = None
+) -> QuantizedWeight:
+    """Rounds a weight to int8, with the scale `max|w| / 127` for each group of rows in a column.
+
+    Ties round to even. A group of zeros gets the scale 0. One that holds a NaN or an infinity gets
+    that as its scale, and comes back as NaN.
+
+    Args:
+        weight: `[..., K, N]`, as in `x @ weight`.
+        group_size: How many rows share a scale. It need not divide `K`.
+        implementation: None runs the kernel on an NVIDIA GPU and the reference elsewhere.
+            `"xla"` always runs the reference. `"cuda"` runs the kernel or raises.
+    """
+    implementation = arguments.implementation(implementation)
+    weight, group_size = arguments.floats("weight", weight), checked_group_size(group_size)
+    arguments.require_axes("weight", weight, 2, "[..., K, N]")
+    features = weight.shape[-2]
+    groups = count_groups(features, group_size)
+    are_equal = features > 0 and unequal_group_size(features, group_size) is None
+    options = reference.Options(None if are_equal else group_size, weight.dtype)
+    if are_equal:
+        sizes = groups, min(features, group_size)
+        operation, operand = _QUANTIZE_EQUAL_GROUPS, partitioning.unflatten(weight, -2, sizes)
+    else:
+        operation, operand = _quantize_into(groups), weight
+    operands = {"weight": operand}
+    values, scales = pairing.apply(operation, operands, options, implementation, tuple(AXES))
+    values = values.reshape(weight.shape)
+    return QuantizedWeight(values, scales, group_size=group_size, dtype=weight.dtype)
+
+
+def dequantize(
+    w: QuantizedWeight, dtype: DTypeLike | None = None, *, implementation: Implementation = None
+) -> jax.Array:
+    """Each value times its group's scale, `[..., K, N]`.
+
+    Args:
+        w: The quantized weight.
+        dtype: The result's. By default, the dtype that was quantized.
+        implementation: As in `quantize`.
+    """
+    implementation = arguments.implementation(implementation)
+    operands = checked_leaves("w", w)
+    options = reference.Options(
+        unequal_group_size(operands["values"].shape[-2], w.group_size),
+        arguments.float_dtype("dtype", w.dtype if dtype is None else dtype),
+    )
+    operation = _DEQUANTIZE_EQUAL_GROUPS if options.group_size is None else DEQUANTIZE
+    return pairing.apply(operation, operands, options, implementation, ("weight",))[0]

@@ -1,0 +1,227 @@
+"""The four norms: the public functions and the declaration of their primitives."""
+
+import dataclasses
+import math
+from typing import Any, Literal, overload
+
+import jax
+from jax.typing import ArrayLike
+
+from jaxkern import _extension
+from jaxkern._mechanism import flattening, pairing, primitive
+from jaxkern._mechanism.declaration import Arrays, Implementation, Operation, Pass, Shaped
+from jaxkern._numerics import wide_dtype
+from jaxkern._ops.common import arguments, rows
+from jaxkern._ops.rowwise.reference import norm as reference
+
+
+def _results(operands: Shaped, options: reference.Options) -> dict[str, Any]:
+    results = {"out": operands["x"].dtype}
+    if "residual" in operands:
+        results["total"] = operands["residual"].dtype
+    statistics = ("mean", "variance") if options.centers else ("variance",)
+    return results | dict.fromkeys(statistics, wide_dtype(*operands.values()))
+
+
+def _saved(operands: Shaped, options: reference.Options) -> tuple[str, ...]:
+    return ("total" if "residual" in operands else "x", "scale", "mean", "variance")
+
+
+def _backward_workspace(buffers: Shaped) -> int:
+    *leading, width = buffers["x_grad"].shape
+    weights = ("scale", "scale_grad", "bias_grad", "input_bias_grad")
+    groups = rows.groups(buffers, weights, tuple(leading))
+    rows_per_group = math.prod(leading) // groups
+    itemsize = buffers["variance"].dtype.itemsize
+    return _extension.kernels.norm_backward_workspace(groups, rows_per_group, width, itemsize)
+
+
+def _uncovered(operands: Shaped, options: reference.Options) -> str | None:
+    leading = rows.main(operands).shape[:-1]
+    count = rows.groups(operands, ("scale", "bias", "input_bias"), leading)
+    if count >= _TOO_MANY_GROUPS:
+        return f"the kernels take fewer than 2**29 mapped weights, but got {count}"
+    return rows.uncovered(operands, options)
+
+
+_TOO_MANY_GROUPS = 2**29
+_ROWS = ("x", "residual", "total", "scale", "bias", "input_bias", "out")
+
+LAYER_NORM = primitive.register(
+    Operation(
+        name="layer_norm",
+        forward=Pass("jaxkern_norm_forward", reference.forward, rows.workspace),
+        backward=Pass("jaxkern_norm_backward", reference.backward, _backward_workspace),
+        axes=dict.fromkeys(_ROWS, "width") | {"mean": "", "variance": ""},
+        broadcast={"scale", "bias", "input_bias"},
+        results=_results,
+        saved=_saved,
+        required={"out", "total", "x_grad", "out_grad"},
+        equal_grads={"residual_grad": "x_grad"},
+        uncovered=_uncovered,
+        attributes=rows.attributes,
+    )
+)
+RMS_NORM, ADD_LAYER_NORM, ADD_RMS_NORM = (
+    primitive.register(dataclasses.replace(LAYER_NORM, name=name))
+    for name in ("rms_norm", "add_layer_norm", "add_rms_norm")
+)
+
+
+def _weight(name: str, value: Any, shape: tuple[int, ...], begin: int) -> jax.Array:
+    value, covered = arguments.reals(name, value), shape[begin:]
+    if value.shape not in (covered, (math.prod(covered),)):
+        flat = f", or be flat, {(math.prod(covered),)}" if len(covered) > 1 else ""
+        fix = "Pass one number for each element that is normalized together"
+        raise ValueError(
+            f"{name} must have the shape {covered} of the normalized axes{flat}, but got "
+            f"{value.shape} beside x of shape {shape}. "
+            f"{arguments.shape_fix(name, value.shape, covered, fix)}."
+        )
+    return arguments.with_batch_axes(value.reshape(covered), begin)
+
+
+def _norm(
+    operation: Operation,
+    outputs: tuple[str, ...],
+    x: Any,
+    residual: Any,
+    weights: dict[str, Any],
+    begin_axis: Any,
+    epsilon: Any,
+    implementation: Any,
+) -> tuple[jax.Array, ...]:
+    implementation = arguments.implementation(implementation)
+    x = arguments.floats("x", x)
+    arguments.require_axes("x", x, 1, "[..., W]")
+    begin = arguments.axis("begin_axis", begin_axis, x.shape)
+    operands: Arrays = {"x": x}
+    if "total" in outputs:
+        operands["residual"] = arguments.floats("residual", residual)
+        fix = "Pass the stream that x is added to; a bias goes in input_bias"
+        arguments.require_shape("residual", operands["residual"], x.shape, "that of x", fix)
+    for name, value in weights.items():
+        if value is not None:
+            operands[name] = _weight(name, value, x.shape, begin)
+    centers = operation in (LAYER_NORM, ADD_LAYER_NORM)
+    options = reference.Options(centers, arguments.non_negative("epsilon", epsilon))
+    operation = flattening.spread(operation, width=x.ndim - begin)
+    return pairing.apply(operation, operands, options, implementation, outputs)
+
+
+@overload
+def layer_norm(
+    x: ArrayLike,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    return_stats: Literal[False] = False,
+    **options: Any,
+) -> jax.Array: ...
+
+
+@overload
+def layer_norm(
+    x: ArrayLike,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    return_stats: Literal[True],
+    **options: Any,
+) -> tuple[jax.Array, jax.Array, jax.Array]: ...
+
+
+def layer_norm(  # type: ignore[misc]  # The overloads abbreviate the options.
+    x: ArrayLike,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    begin_axis: int = -1,
+    epsilon: float = 1e-6,
+    return_stats: bool = False,
+    implementation: Implementation = None,
+) -> jax.Array | tuple[jax.Array, ...]:
+    """`(x - mean) / sqrt(variance + epsilon) * scale + bias`, over the axes from `begin_axis` on.
+
+    A row whose sum of squares overflows float32, or float64 if an argument has that, gives NaN.
+
+    Args:
+        x: An array with at least one axis.
+        scale: Has the shape of the normalized axes, or is flat.
+        bias: Like `scale`.
+        begin_axis: The first of the normalized axes.
+        epsilon: Added to the variance.
+        return_stats: Also return the mean and the variance.
+        implementation: None runs the kernel on an NVIDIA GPU and the reference elsewhere.
+            `"xla"` always runs the reference. `"cuda"` runs the kernel or raises.
+
+    Returns:
+        An array like `x`. With `return_stats`, `(y, mean, variance)`: the last two have the shape
+        of the leading axes, in float32 or wider. The variance is biased and lacks `epsilon`.
+    """
+    stats = ("mean", "variance") if arguments.flag("return_stats", return_stats) else ()
+    weights = {"scale": scale, "bias": bias}
+    results = _norm(
+        LAYER_NORM, ("out", *stats), x, None, weights, begin_axis, epsilon, implementation
+    )
+    return results if stats else results[0]
+
+
+def rms_norm(
+    x: ArrayLike,
+    scale: ArrayLike | None = None,
+    *,
+    begin_axis: int = -1,
+    epsilon: float = 1e-6,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """`x / sqrt(mean(x ** 2) + epsilon) * scale`. The arguments are those of `layer_norm`."""
+    weights = {"scale": scale}
+    return _norm(RMS_NORM, ("out",), x, None, weights, begin_axis, epsilon, implementation)[0]
+
+
+def add_layer_norm(
+    x: ArrayLike,
+    residual: ArrayLike,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    input_bias: ArrayLike | None = None,
+    epsilon: float = 1e-6,
+    implementation: Implementation = None,
+) -> tuple[jax.Array, jax.Array]:
+    """`total = x + residual + input_bias` and its layer norm over the last axis, in one pass.
+
+    Args:
+        x: `[..., W]`.
+        residual: Has the shape of `x`, and any floating dtype.
+        scale: `[W]`.
+        bias: `[W]`, added after the norm.
+        input_bias: `[W]`, added before it.
+        epsilon: Added to the variance.
+        implementation: As in `layer_norm`.
+
+    Returns:
+        `(normed, total)`. `total` has the dtype of `residual`. `normed` is the norm of `total` as
+        it is returned, in the dtype of `x`.
+    """
+    weights = {"scale": scale, "bias": bias, "input_bias": input_bias}
+    normed, total = _norm(
+        ADD_LAYER_NORM, ("out", "total"), x, residual, weights, -1, epsilon, implementation
+    )
+    return normed, total
+
+
+def add_rms_norm(
+    x: ArrayLike,
+    residual: ArrayLike,
+    scale: ArrayLike | None = None,
+    *,
+    epsilon: float = 1e-6,
+    implementation: Implementation = None,
+) -> tuple[jax.Array, jax.Array]:
+    """`(rms_norm(total, scale), total)` with `total = x + residual`, as in `add_layer_norm`."""
+    normed, total = _norm(
+        ADD_RMS_NORM, ("out", "total"), x, residual, {"scale": scale}, -1, epsilon, implementation
+    )
+    return normed, total
