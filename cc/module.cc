@@ -4,7 +4,7 @@
 #include <nanobind/stl/optional.h>
 
 #include "attention/attention.h"
-#include "cache/decode.h"
+#include "kv_cache/decode.h"
 #include "common/modules.h"
 #include "ffi/targets.h"
 #include "pointwise/pointwise.h"

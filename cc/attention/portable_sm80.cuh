@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/arrays.cuh"
-#include "attention/schedule.h"
+#include "attention/tile_scheduler.h"
 #include "attention/stages.h"
 #include "sm80/mma.cuh"
 #include "sm80/pipeline.cuh"

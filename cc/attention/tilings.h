@@ -1,7 +1,7 @@
 // The tile shapes on which the size of a workspace depends.
 #pragma once
 
-#include "attention/visibility.h"
+#include "attention/options/visibility.h"
 
 namespace jaxkern::attention {
 

@@ -3,7 +3,7 @@
 
 #include <vector_types.h>
 
-#include "attention/key_split.h"
+#include "attention/forward/split_kv.h"
 #include "attention/tilings.h"
 
 namespace jaxkern::attention {

@@ -1,4 +1,4 @@
-#include "pointwise/activation.cuh"
+#include "common/activation.cuh"
 #include "pointwise/sweep.cuh"
 
 namespace jaxkern::pointwise {

@@ -4,9 +4,9 @@
 #include "common/axis_map.h"
 #include "common/element.h"
 #include "common/runtime.h"
-#include "pointwise/activation.h"
+#include "common/activation.h"
 #include "pointwise/plan.h"
-#include "pointwise/rotation.h"
+#include "common/rotation.h"
 
 namespace jaxkern::pointwise {
 

@@ -7,7 +7,7 @@
 
 #include "common/divisor.h"
 #include "pointwise/pointwise.h"
-#include "pointwise/rotation.cuh"
+#include "common/rotation.cuh"
 #include "sm80/async_copy.cuh"
 
 namespace jaxkern::pointwise {

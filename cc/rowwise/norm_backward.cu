@@ -2,7 +2,7 @@
 // row and sums the weights' gradients over them, and a second kernel adds the blocks' sums.
 #include <bit>
 
-#include "rowwise/engine.cuh"
+#include "common/rows/engine.cuh"
 #include "rowwise/moments.cuh"
 
 namespace jaxkern::rowwise {

@@ -1,5 +1,5 @@
 // Layer norm and RMS norm, with the residual add before them.
-#include "rowwise/engine.cuh"
+#include "common/rows/engine.cuh"
 #include "rowwise/few_norms.h"
 #include "rowwise/moments.cuh"
 

@@ -4,7 +4,7 @@
 #include <cstddef>
 
 #include "common/runtime.h"
-#include "rowwise/broadcast.h"
+#include "common/rows/broadcast.h"
 
 namespace jaxkern::rowwise {
 

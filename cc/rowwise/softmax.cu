@@ -1,6 +1,6 @@
 // Softmax and log softmax over the last axis, with attention's scale, band, bias and mask.
-#include "rowwise/engine.cuh"
-#include "rowwise/exponentials.cuh"
+#include "common/rows/engine.cuh"
+#include "common/rows/exponentials.cuh"
 
 namespace jaxkern::rowwise {
 namespace {

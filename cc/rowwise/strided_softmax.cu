@@ -8,8 +8,8 @@
 #include <climits>
 #include <functional>
 
-#include "rowwise/engine.cuh"
-#include "rowwise/exponentials.cuh"
+#include "common/rows/engine.cuh"
+#include "common/rows/exponentials.cuh"
 
 namespace jaxkern::rowwise {
 namespace {

@@ -2,7 +2,7 @@
 #include <climits>
 #include <vector>
 
-#include "attention/schedule.h"
+#include "attention/tile_scheduler.h"
 #include "attention/workspace.h"
 #include "expect.h"
 

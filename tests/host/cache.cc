@@ -3,7 +3,7 @@
 #include <set>
 #include <vector>
 
-#include "cache/split.h"
+#include "kv_cache/split_kv.h"
 #include "expect.h"
 
 using namespace jaxkern;

@@ -2,7 +2,7 @@
 #include <vector>
 
 #include "expect.h"
-#include "rowwise/plan.h"
+#include "common/rows/plan.h"
 
 using namespace jaxkern;
 using namespace rowwise;

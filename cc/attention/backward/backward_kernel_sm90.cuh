@@ -1,0 +1,578 @@
+// The main kernel of attention's backward pass on Hopper.
+//
+// A block owns one tile of keys after another. It keeps their gradients in registers and steps
+// through the blocks of queries, of all heads in the group, that see them. Scores are transposed,
+// a row for each key, so that weights and score gradients leave one product in the layout that
+// the next one takes:
+//
+//   weights     = exp(scale * keys @ queries.T - log_sum)     value_grad += weights @ out_grads
+//   score_grads = weights * (values @ out_grads.T - delta)    key_grad += score_grads @ queries
+//   query_sums += score_grads.T @ keys
+//
+// The last product sums over both consumers' keys. It runs one step late, so that neither consumer
+// waits for the other and one's arithmetic can hide behind the other's products. With ones beside
+// the keys it also sums each query's score gradients, for the correction in query_grad_epilogue.cuh.
+#pragma once
+
+#include "attention/arrays.cuh"
+#include "attention/tile_scheduler.h"
+#include "attention/backward/score_grads.cuh"
+#include "attention/options/staged_bias_sm90.cuh"
+#include "attention/stages.h"
+#include "attention/tiles_sm90.cuh"
+#include "sm90/ones.cuh"
+#include "sm90/roles.cuh"
+#include "sm90/wgmma.cuh"
+
+namespace jaxkern::attention::backward {
+
+using namespace sm90;
+using Team = Roles<2>;
+
+// The two gradients that a block keeps, and the tiles of scores that are summed into them.
+enum { kOfKeys, kOfValues };
+
+// How two consumers divide a block's products.
+template <class Config>
+struct Division {
+  static constexpr HopperBackwardShape kShape = hopper_backward_shape(Config::kHeadSize);
+  static constexpr int kKeys = kShape.keys;
+  static constexpr int kQueries = kShape.queries;
+
+  // Wide heads leave registers for 64 keys in all. Each consumer then scores half of the queries,
+  // the results meet in shared memory, and one sums the keys' gradient and the other the values'.
+  static constexpr bool kSharesKeys = kKeys == kWarpgroupRows;
+  static constexpr int kScoreColumns = kSharesKeys ? kQueries / 2 : kQueries;
+  static constexpr int kGradsEach = kSharesKeys ? 1 : 2;
+
+  // The query gradient is halved by rows where there are enough, or else by columns.
+  static constexpr bool kHalvesQueryRows = kQueries > kWarpgroupRows;
+  static constexpr int kQueryGradColumns = kHalvesQueryRows ? kShape.columns : kShape.columns / 2;
+
+  static constexpr bool kHasOnesBeside = kQueryGradColumns == kPanelColumns;
+
+  // Products cover whole panels, so the second consumer's may overlap the first's, or the padding.
+  static constexpr int kSecondColumn =
+      round_up(Config::kHeadSize, kPanelColumns) - kQueryGradColumns;
+  static JK_DEVICE bool sends_query_grad(int consumer, int column_of_product) {
+    if (kHalvesQueryRows) return true;
+    constexpr int kMiddle = std::max(Config::kHeadSize / 2, kSecondColumn);
+    const bool first_sends = column_of_product < kMiddle;
+    const bool second_sends =
+        Range{kMiddle, Config::kHeadSize}.contains(kSecondColumn + column_of_product);
+    return first_sends == second_sends || consumer == 0 ? first_sends : second_sends;
+  }
+};
+
+struct Params {
+  CUtensorMap query, key, value, out_grad, bias;
+  Problem problem;
+  Gradients gradients;
+  Workspace workspace;
+  BlockLists lists;
+  Schedule schedule;
+};
+
+// One tile of keys, or a split of its steps. A job without steps ends the kernel.
+struct Job {
+  int batch, key_head, first_key;
+  float scale;
+  Band band;
+  Walk walk;              // The same for each head.
+  int head, step, steps;  // What comes next, and how many steps remain.
+
+  JK_DEVICE void advance() {
+    --steps;
+    if (++step == walk.steps.end) {
+      step = walk.steps.begin;
+      ++head;
+    }
+  }
+};
+
+template <class Config>
+struct Shared : Division<Config> {
+  using T = typename Config::Element;
+  using D = Division<Config>;
+  using KeyTile = sm90::Tile<T, D::kKeys, Config::kHeadSize>;
+  using QueryTile = sm90::Tile<T, D::kQueries, Config::kHeadSize>;
+  using ScoreTile = sm90::Tile<T, D::kKeys, D::kQueries>;
+  using StepStatistics = SlabStatistics[D::kQueries / kSlabRows];
+  using BiasTiles = BiasRing<T, D::kQueries, kWarpgroupRows, 1>;
+
+  KeyTile keys, values;
+  QueryTile queries[Config::kStages], out_grads[Config::kStages];
+  ScoreTile scores[2][D::kSharesKeys ? 2 : 1];  // The gradients, then any weights.
+  std::conditional_t<D::kHasOnesBeside, OnesBeside<T>, OnesAlone<T>> ones;
+  // One for each consumer's keys, so that the two need not run in step.
+  std::conditional_t<Config::kStagesBias, BiasTiles, NoBiasRing> bias_rings[2];
+  StepStatistics statistics[Config::kStages];
+  Ring<1> key_ring;
+  Ring<Config::kStages, ReadBy::kLanes> query_ring;  // Guards the statistics too.
+  Ring<2> score_ring;
+  Mailbox<Job> jobs;
+  Trimmer trimmer;
+
+  JK_DEVICE void init() {
+    ones.init();
+    key_ring.init(1, Team::kConsumerWarps);
+    query_ring.init(1, Team::kConsumerWarps);
+    score_ring.init(Team::kConsumerWarps, Team::kConsumerWarps);
+    for (auto& ring : bias_rings) ring.init(kWarpsPerGroup);
+    jobs.init(Team::kConsumerWarps);
+  }
+};
+
+template <class Config>
+JK_DEVICE Job make_job(const Params& params, int ticket) {
+  constexpr Tiling tiling = Division<Config>::kShape.tiling();
+  const Problem& problem = params.problem;
+  const int splits = params.workspace.query_splits;
+  const auto [sequence, rank] = params.schedule[ticket];
+  const auto [batch, key_head, tile] = locate({sequence, rank / splits}, tiling, problem.sizes,
+                                              Config::kIsGeneral && takes_batch_first(problem));
+  const Band band = Band::of(problem, batch, Rows::kKeys);
+  const Walk walk =
+      tiling.walk(band, Config::kIsGeneral ? params.lists : BlockLists{}, batch, key_head, tile);
+
+  const int all_steps = problem.sizes.group_size() * walk.steps.size();
+  const int share = ceil_div(all_steps, splits);
+  const int first = rank % splits * share;
+  return {.batch = batch,
+          .key_head = key_head,
+          .first_key = tile * tiling.tile_rows,
+          .scale = problem.scale[batch],
+          .band = band,
+          .walk = walk,
+          .head = key_head * problem.sizes.group_size() + first / walk.steps.size(),
+          .step = walk.steps.begin + first % walk.steps.size(),
+          .steps = min(share, all_steps - first)};
+}
+
+template <class Config>
+JK_DEVICE void produce(const Params& params, Shared<Config>& shared) {
+  using S = Shared<Config>;
+  const Workspace& workspace = params.workspace;
+  Mailbox<Job>::Position job_at;
+  Cursor<1> key_at, bias_at;
+  Cursor<Config::kStages> query_at;
+
+  const auto load_step = [&](Job& job) {
+    const int first_query = job.walk[job.step].index * S::kQueries;
+    const auto [origin, kept_rows] = TileSource::of(params.problem.query_lengths, job.band.columns,
+                                                    job.batch, job.head, first_query);
+    auto &queries = shared.queries[query_at.stage], &out_grads = shared.out_grads[query_at.stage];
+    Barrier& arrival = shared.trimmer.expect(shared.query_ring.acquire(query_at),
+                                             2 * sizeof queries + sizeof shared.statistics[0],
+                                             kept_rows, queries, out_grads);
+    load_tile(queries, params.query, origin, arrival);
+    load_tile(out_grads, params.out_grad, origin, arrival);
+    const int sequence = params.problem.sequence(job.batch, job.head);
+    load_bytes(shared.statistics[query_at.stage], workspace.statistics.at(sequence, first_query),
+               arrival);
+    query_at.advance();
+    if constexpr (Config::kStagesBias) {
+      const int matrix = params.problem.bias_matrix(job.batch, job.head);
+      for (int consumer = 0; consumer < 2; ++consumer) {
+        shared.bias_rings[consumer].load(bias_at, params.bias, matrix, first_query,
+                                         job.first_key + consumer * kWarpgroupRows);
+      }
+      bias_at.advance();
+    }
+    job.advance();
+  };
+
+  const Tickets tickets = {workspace.ticket_counter};
+  for (int ticket = tickets.first(); ticket < params.schedule.size();
+       ticket = tickets.next(ticket)) {
+    Job job = make_job<Config>(params, ticket);
+    if (job.steps <= 0) continue;  // A short tile has fewer steps than splits.
+    shared.jobs.send(job_at, job);
+
+    // The previous keys stay in use until their job's very end.
+    const auto [origin, kept_rows] = TileSource::of(params.problem.key_lengths, job.band.rows,
+                                                    job.batch, job.key_head, job.first_key);
+    prefetch_tile<typename S::KeyTile>(params.key, origin);
+    prefetch_tile<typename S::KeyTile>(params.value, origin);
+#pragma unroll 1
+    for (bool is_first = true; job.steps > 0; is_first = false) {
+      load_step(job);
+      if (!is_first) continue;
+      Barrier& arrival =
+          shared.trimmer.expect(shared.key_ring.acquire(key_at), 2 * sizeof shared.keys, kept_rows,
+                                shared.keys, shared.values);
+      load_tile(shared.keys, params.key, origin, arrival);
+      load_tile(shared.values, params.value, origin, arrival);
+      key_at.advance();
+    }
+  }
+  shared.jobs.send(job_at, Job{});
+}
+
+template <class Config>
+class Consumer {
+ public:
+  JK_DEVICE Consumer(const Params& params, Shared<Config>& shared, int index)
+      : params_(params), shared_(shared), index_(index) {}
+
+  JK_DEVICE void run() {
+    Mailbox<Job>::Position job_at;
+    Cursor<1> key_at;
+    while ((job_ = shared_.jobs.receive(job_at)).steps > 0) {
+      for_each_grad([](auto& grad, int) { grad.clear(); });
+      shared_.key_ring.wait(key_at);
+      if constexpr (Config::kIsGeneral) {
+        // One copy of the options' code is enough.
+        excess_slab_ = -1;
+#pragma unroll 1
+        do {
+          const Block block = job_.walk[job_.step];
+          Step step = is_plain(block) ? score_plainly(block.index) : score_with_options(block);
+          excess_slab_ >= 0 ? add_up<Whole>(step) : add_up<Nothing>(step);
+        } while (job_.steps > 0);
+      } else {
+        add_up<Nothing>(score_plainly(job_.step));
+#pragma unroll 1
+        while (job_.steps > 0) add_up<Late>(score_plainly<Early>(job_.step));
+      }
+
+      Whole query_grad;
+      start_query_grad(query_grad);
+      if constexpr (kDefersSum) send_sum();
+      finish_query_grad<0>(query_grad);
+      shared_.key_ring.release(key_at);
+      key_at.advance();
+      send_query_grad(query_grad);
+      write_key_grads();
+    }
+    if constexpr (kDefersSum) send_sum();
+  }
+
+ private:
+  using T = typename Config::Element;
+  using D = Division<Config>;
+  using Scores = Fragment<D::kScoreColumns>;
+  using PackedScores = PackedFragment<T, D::kScoreColumns>;
+
+  // Some columns of this consumer's part of the previous step's query gradient. With the first come
+  // the sums of the score gradients.
+  template <int kFirstColumn, int kColumnCount>
+  struct QueryGrad {
+    static constexpr int kFirst = kFirstColumn, kColumns = kColumnCount;
+    static constexpr int kProducts = kFirst == 0 && !D::kHasOnesBeside ? 2 : 1;
+    Fragment<kColumns + 8 * D::kHasOnesBeside> product;
+    Fragment<8> sums;
+  };
+
+  // One more atomic behind those of the query gradient would stall the warp. Where registers allow,
+  // it is put off until the warp waits for the next scores.
+  static constexpr bool kDefersSum = !Config::kIsGeneral && !D::kSharesKeys;
+
+  struct Nothing {
+    static constexpr int kProducts = 0;
+  };
+
+  // Consumers that share keys run in step, and leave the tensor cores idle while they exponentiate.
+  // As much of the query gradient as the registers hold fills that gap.
+  using Whole = QueryGrad<0, D::kQueryGradColumns>;
+  using Early = std::conditional_t<D::kSharesKeys, QueryGrad<0, kPanelColumns>, Nothing>;
+  using Late = std::conditional_t<D::kSharesKeys, QueryGrad<kPanelColumns, kPanelColumns>, Whole>;
+
+  // Where this consumer's parts start within the block's tiles.
+  JK_DEVICE int key_row() const { return D::kSharesKeys ? 0 : index_ * kWarpgroupRows; }
+  JK_DEVICE int score_column() const { return D::kSharesKeys ? index_ * D::kScoreColumns : 0; }
+  JK_DEVICE int query_row() const { return D::kHalvesQueryRows ? index_ * kWarpgroupRows : 0; }
+  JK_DEVICE int query_column() const { return index_ * D::kSecondColumn; }
+
+  template <class Visit>
+  JK_DEVICE void for_each_grad(Visit visit) {
+    visit(grads_[0], D::kSharesKeys ? index_ : kOfKeys);
+    if constexpr (!D::kSharesKeys) visit(grads_[kOfValues], kOfValues);
+  }
+
+  // What the first half of a step hands to the second.
+  struct Step {
+    int first_query;
+    PackedScores weights, score_grads;
+  };
+
+  JK_DEVICE Patch<Rows::kKeys> patch_at(int first_query) const {
+    return {job_.batch, job_.head, job_.first_key + key_row() + warp_row_,
+            first_query + score_column()};
+  }
+
+  template <class Previous>
+  JK_DEVICE void add_up(Step step) {
+    const auto& queries = shared_.queries[query_at_.stage];
+    const auto& out_grads = shared_.out_grads[query_at_.stage];
+    share(step.score_grads, step.weights);
+
+    Previous query_grad;
+    if constexpr (Previous::kProducts) start_query_grad(query_grad);
+    if constexpr (D::kSharesKeys) {
+      shared_.score_ring.wait(write_at_);
+      start_adding_product<D::kQueries>(grads_[0], shared_.scores[write_at_.stage][index_].rows(),
+                                        (index_ == kOfKeys ? queries : out_grads).columns());
+    } else {
+      start_adding_product<D::kQueries>(grads_[kOfValues], step.weights, out_grads.columns());
+      start_adding_product<D::kQueries>(grads_[kOfKeys], step.score_grads, queries.columns());
+    }
+    write_at_.advance();
+
+    if constexpr (Previous::kProducts) {
+      finish_query_grad<D::kGradsEach>(query_grad);
+      send_query_grad(query_grad);
+    }
+    const int sequence = params_.problem.sequence(job_.batch, job_.head);
+    const int row = step.first_query + query_row() + warp_row_;
+    query_sums_ = params_.workspace.query_sums.at(sequence, row, query_column());
+    excess_slab_ = params_.workspace.excess.index(sequence, row);
+    job_.advance();
+    finish<0>();
+    for_each_grad([](auto& grad, int) { pin(grad); });
+    shared_.query_ring.release(query_at_);
+    query_at_.advance();
+  }
+
+  JK_DEVICE const SlabStatistics* statistics() const {
+    return shared_.statistics[query_at_.stage] + score_column() / kSlabRows;
+  }
+
+  JK_DEVICE void start_scores(Scores& products, Scores& grads, bool adds_to_grads) {
+    start_product<Config::kHeadSize>(products, shared_.keys.rows(key_row()),
+                                     shared_.queries[query_at_.stage].rows(score_column()));
+    start_adding_product<Config::kHeadSize>(grads, shared_.values.rows(key_row()),
+                                            shared_.out_grads[query_at_.stage].rows(score_column()),
+                                            adds_to_grads);
+  }
+
+  // With 128 columns of scores, the registers do not suffice for both kinds of step.
+  JK_DEVICE bool is_plain(Block block) const {
+    return !Config::kStagesBias && !Config::kHasCap && D::kScoreColumns <= 64 && !block.is_mixed &&
+           !params_.problem.changes_scores();
+  }
+
+  JK_DEVICE Step score_with_options(Block block) {
+    const Problem& problem = params_.problem;
+    Step step;
+    step.first_query = block.index * D::kQueries;
+    Scores products, grads;
+    shared_.query_ring.wait(query_at_);
+    start_scores(products, grads, /*adds_to_grads=*/false);
+    Patch<Rows::kKeys> patch = patch_at(step.first_query);
+    patch.batch = fresh(patch.batch), patch.first_row = fresh(patch.first_row);
+    // The widest that does not spill.
+    constexpr int kPart = Config::kHasCap || D::kScoreColumns > 64 ? 32 : 64;
+    const auto differentiate = [&](auto bias) {
+      finish<0>(products, grads);
+      Differentiation<Config::kHasCap ? Cap::kSumsExcess : Cap::kNeverHasOne>{
+          problem,     params_.workspace.mask_bits, job_.band, job_.scale,
+          is_shifted_, params_.workspace.excess}
+          .template run_in_parts<T, kPart>(
+              patch, block.is_mixed, statistics(), products, grads, bias,
+              [&](int column, auto part, auto& weights, auto& score_grads) {
+                step.score_grads.set_part(column, score_grads);
+                drop(problem, part, weights);
+                step.weights.set_part(column, weights);
+              });
+    };
+    if constexpr (Config::kStagesBias) {
+      differentiate(shared_.bias_rings[index_].wait(bias_at_));
+      shared_.bias_rings[index_].release(bias_at_);
+      bias_at_.advance();
+    } else {
+      GlobalBias::prefetch<T, D::kScoreColumns>(problem, patch);
+      differentiate(GlobalBias());
+    }
+    return step;
+  }
+
+  // The same without options, which lets the exponentials overlap the second product.
+  template <class Previous = Nothing>
+  JK_DEVICE Step score_plainly(int block) {
+    shared_.query_ring.wait(query_at_);
+    const auto each_query = [&](Statistic which) {
+      return spread<Rows::kKeys, D::kScoreColumns>(statistics(), which);
+    };
+    // Loads from shared memory queue up behind running products. Where registers allow, the
+    // statistics come first, and the product then starts from -delta.
+    constexpr bool kPreloads = D::kScoreColumns <= 64;
+    Scores weights, score_grads, log_sums;
+    if constexpr (kPreloads) {
+      log_sums = each_query(&SlabStatistics::log_sum);
+      score_grads = each_query(&SlabStatistics::minus_delta);
+    }
+    start_scores(weights, score_grads, /*adds_to_grads=*/kPreloads);
+
+    Previous query_grad;
+    if constexpr (Previous::kProducts) start_query_grad(query_grad);
+    if constexpr (kDefersSum) send_sum();
+
+    finish<1 + Previous::kProducts>(weights);
+    if (is_shifted_) subtract_shifts<Rows::kKeys>(statistics(), job_.scale, weights);
+    if constexpr (!kPreloads) log_sums = each_query(&SlabStatistics::log_sum);
+    const float factor = (is_shifted_ ? 1 : job_.scale) * kLog2E;
+    weights.combine(log_sums, [=](float score, float log_sum) {
+      return fast_exp2(fmaf(score, factor, -log_sum));
+    });
+    Step step;
+    step.first_query = block * D::kQueries;
+    const Patch<Rows::kKeys> patch = patch_at(step.first_query);
+    hide_outside(job_.band, patch, weights, 0);
+
+    finish<Previous::kProducts>(score_grads);
+    if (is_on_edge<D::kScoreColumns>(job_.band, patch)) clear_hidden(score_grads, weights);
+    if constexpr (!kPreloads) {
+      score_grads.combine(each_query(&SlabStatistics::minus_delta), std::plus());
+    }
+    score_grads.combine(weights, std::multiplies());
+    step.weights = weights.template pack<T>();
+    step.score_grads = score_grads.template pack<T>();
+    if constexpr (Previous::kProducts) {
+      finish_query_grad<0>(query_grad);
+      send_query_grad(query_grad);
+    }
+    return step;
+  }
+
+  JK_DEVICE void share(const PackedScores& score_grads, const PackedScores& weights) {
+    Barrier& filled = shared_.score_ring.acquire(write_at_);
+    auto& tiles = shared_.scores[write_at_.stage];
+    tiles[kOfKeys].store(score_grads, key_row() + warp_row_, score_column());
+    if constexpr (D::kSharesKeys) tiles[kOfValues].store(weights, warp_row_, score_column());
+    publish_to_async_units();
+    __syncwarp();
+    filled.arrive_for_warp();
+  }
+
+  template <class Part>
+  JK_DEVICE void start_query_grad(Part& part) {
+    // Consumers that share keys have waited for these already, to sum the keys' gradients.
+    if constexpr (!D::kSharesKeys) shared_.score_ring.wait(read_at_);
+    const auto& score_grads = shared_.scores[read_at_.stage][kOfKeys];
+    if constexpr (D::kHasOnesBeside) {
+      start_product<D::kKeys>(part.product, score_grads.columns(query_row()),
+                              shared_.ones.after(shared_.keys, query_column()));
+    } else {
+      start_product<D::kKeys>(part.product, score_grads.columns(),
+                              shared_.keys.columns(query_column() + Part::kFirst));
+    }
+    if constexpr (Part::kProducts == 2) {
+      constexpr int kOwnKeys = D::kKeys / 2;
+      start_product<kOwnKeys>(part.sums, score_grads.columns(0, index_ * kOwnKeys),
+                              shared_.ones.operand());
+    }
+  }
+
+  template <int kStillRunning, class Part>
+  JK_DEVICE void finish_query_grad(Part& part) {
+    finish<kStillRunning>(part.product);
+    if constexpr (Part::kProducts == 2) pin(part.sums);
+    if constexpr (D::kHasOnesBeside) part.sums = part.product.template part<8>(Part::kColumns);
+  }
+
+  template <class Part>
+  JK_DEVICE void send_query_grad(const Part& part) {
+    if constexpr (Part::kFirst + Part::kColumns == D::kQueryGradColumns) {
+      shared_.score_ring.release(read_at_);
+      read_at_.advance();
+    }
+    if constexpr (Part::kFirst == 0) {
+      unsent_sum_ = part.sums.first_column().select(lane_in_quad());
+      unsent_slab_ = excess_slab_;
+      if constexpr (!kDefersSum) send_sum();
+    }
+    add_atomically<Part::kFirst>(query_sums_, part.product.template part<Part::kColumns>(0),
+                                 [&](int column) { return D::sends_query_grad(index_, column); });
+  }
+
+  JK_DEVICE void send_sum() {
+    // Where the consumers have the same sums, each sends one half of the rows.
+    const int half = lane_in_quad();
+    const bool is_own = D::kHasOnesBeside && !D::kHalvesQueryRows ? half == index_ : half < 2;
+    SlabExcess* slabs = params_.workspace.excess.data;
+    add_atomically_if(is_own && slabs && unsent_slab_ >= 0,
+                      slabs[unsent_slab_].of_rounded + fragment_row(half), unsent_sum_);
+    __syncwarp();
+    unsent_slab_ = -1;
+  }
+
+  template <int kFirstColumn = 0, int kColumns, class IsWanted>
+  static JK_DEVICE void add_atomically(float4* sums, const Fragment<kColumns>& fragment,
+                                       IsWanted is_wanted) {
+    if (!sums) return;
+#pragma unroll
+    for (int i = kFirstColumn / 8; i < (kFirstColumn + kColumns) / 8; ++i) {
+      if (!is_wanted(8 * i)) continue;
+      const float4 v = fragment.vector(i - kFirstColumn / 8);
+      asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums + i * kWarpSize +
+                                                                         lane_index()),
+                   "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w));
+    }
+  }
+
+  JK_DEVICE void write_key_grads() {
+    const Sizes& sizes = params_.problem.sizes;
+    const Workspace& workspace = params_.workspace;
+    const int first_key = job_.first_key + key_row() + warp_row_;
+    for_each_grad([&](const auto& grad, int kind) {
+      const bool is_keys = kind == kOfKeys;
+      if (workspace.query_splits > 1) {
+        const Sums& sums = is_keys ? workspace.key_sums : workspace.value_sums;
+        add_atomically(sums.at(job_.batch * sizes.key_heads + job_.key_head, first_key), grad,
+                       [](int) { return true; });
+        return;
+      }
+      const float gain = Config::kIsGeneral ? params_.problem.dropout.gain : 1;
+      const float factor = is_keys ? job_.scale : gain;
+      const HeadArray& target = is_keys ? params_.gradients.key : params_.gradients.value;
+      store(grad, {factor, factor}, view<T>(target, job_.batch, job_.key_head, first_key));
+    });
+  }
+
+  const Params& params_;
+  Shared<Config>& shared_;
+  const int index_;
+  const bool is_shifted_ = has_shifts(params_.workspace.statistics);
+  const int warp_row_ = warp_in_group() * kFragmentRows;
+
+  Cursor<Config::kStages> query_at_;
+  Cursor<1> bias_at_;
+  Cursor<2> write_at_, read_at_;  // In the ring of scores.
+
+  Job job_;
+  // Where this warp's part of the previous step's query gradient goes.
+  float4* query_sums_;
+  int excess_slab_;
+  // This lane's sum of score gradients, until it is sent. No slab if it has none.
+  float unsent_sum_;
+  int unsent_slab_ = -1;
+  Fragment<Config::kHeadSize> grads_[D::kGradsEach];
+};
+
+template <class Config>
+__global__ void __launch_bounds__(Team::kThreads, 1) kernel(const __grid_constant__ Params params) {
+  Team::run<Shared<Config>>(
+      params.problem.has_lengths(), [&](auto& shared) { produce(params, shared); },
+      [&](auto& shared, int index) { Consumer<Config>(params, shared, index).run(); });
+}
+
+template <class Config>
+void launch_kernel(const Pass& pass, const Gradients& gradients) {
+  using D = Division<Config>;
+  const Problem& problem = pass.problem;
+  Workspace workspace = pass.workspace;
+  // Queries, output gradients and float32 sums.
+  const Schedule schedule =
+      make_schedule(problem, D::kShape.tiling(), 8 * D::kShape.columns, workspace.query_splits);
+  const unsigned blocks = std::min(schedule.size(), multiprocessor_count());
+  if (schedule.size() == blocks) workspace.ticket_counter = nullptr;
+  if (!workspace.query_sums.data) workspace.excess = {};  // Another kernel sums that gradient.
+  launch(kernel<Config>, {blocks, Team::kThreads, sizeof(Shared<Config>)}, pass.stream,
+         Params{tensor_map(problem.query, D::kQueries), tensor_map(problem.key, D::kKeys),
+                tensor_map(problem.value, D::kKeys), tensor_map(gradients.out, D::kQueries),
+                Config::kStagesBias ? tensor_map(problem.bias, D::kQueries) : CUtensorMap{},
+                problem, gradients, workspace, list_blocks(pass, D::kShape.tiling()), schedule});
+}
+
+}  // namespace jaxkern::attention::backward

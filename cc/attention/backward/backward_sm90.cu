@@ -1,0 +1,48 @@
+// Picks the backward kernel for the head size.
+#include "attention/backward/backward_kernel_sm90.cuh"
+
+namespace jaxkern::attention {
+namespace {
+
+template <class T, int kHead, Tier kTier = Tier::kPlain>
+struct Shape {
+  using Element = T;
+  static constexpr int kHeadSize = kHead;  // Narrower heads are padded with zeros.
+  static constexpr bool kIsGeneral = kTier != Tier::kPlain;
+  static constexpr bool kStagesBias = kTier == Tier::kStagedBias;
+  [[maybe_unused]] static constexpr bool kHasCap = kTier == Tier::kCapped;
+  static constexpr int kStages = kHead > 192 || (kHead <= 64 && kStagesBias) ? 2 : 3;
+};
+
+template <class T>
+void launch_for(const Pass& pass, const Gradients& gradients) {
+  const auto run = [&]<class Config>(Config) { backward::launch_kernel<Config>(pass, gradients); };
+  const int size = pass.problem.sizes.widest_head();
+  if (pass.problem.softcap) {
+    if (size <= 64) return run(Shape<T, 64, Tier::kCapped>());
+    if (size <= 128) return run(Shape<T, 128, Tier::kCapped>());
+    return run(Shape<T, 256, Tier::kCapped>());
+  }
+  if (can_stage_bias(pass.problem)) {
+    if (size <= 64) return run(Shape<T, 64, Tier::kStagedBias>());
+    return run(Shape<T, 128, Tier::kStagedBias>());
+  }
+  if (!pass.problem.is_plain()) {
+    if (size <= 64) return run(Shape<T, 64, Tier::kGeneral>());
+    if (size <= 128) return run(Shape<T, 128, Tier::kGeneral>());
+    return run(Shape<T, 256, Tier::kGeneral>());
+  }
+  if (size <= 64) return run(Shape<T, 64>());
+  if (size <= 96) return run(Shape<T, 96>());
+  if (size <= 128) return run(Shape<T, 128>());
+  if (size <= 192) return run(Shape<T, 192>());
+  return run(Shape<T, 256>());
+}
+
+}  // namespace
+
+void backward_sm90(const Pass& pass, const Gradients& gradients) {
+  with_floating_type<2>(pass.problem.type, [&]<class T>() { launch_for<T>(pass, gradients); });
+}
+
+}  // namespace jaxkern::attention

@@ -1,0 +1,10 @@
+// One half of the portable backward pass, in a file of its own so that both compile at once.
+#include "attention/backward/backward_kernel_sm80.cuh"
+
+namespace jaxkern::attention {
+
+void key_grads_sm80(const Pass& pass, const Gradients& gradients) {
+  portable_backward::launch_kernel<Rows::kKeys>(pass, gradients);
+}
+
+}  // namespace jaxkern::attention

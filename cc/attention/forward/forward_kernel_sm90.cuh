@@ -1,0 +1,227 @@
+// Attention's forward pass on Hopper.
+//
+// A consumer's step starts two products, this block's scores and the
+// previous block's weighted values, and runs the softmax while the second is under way. Steps run
+// on across tiles, so a tile's start and end leave the tensor cores no gap.
+#pragma once
+
+#include "attention/options/dropout.cuh"
+#include "attention/options/mask.cuh"
+#include "attention/kv_producer_sm90.cuh"
+#include "attention/forward/split_kv_partials.cuh"
+#include "attention/options/score_mod.cuh"
+
+namespace jaxkern::attention::forward {
+
+using namespace key_stream;
+
+template <class Config>
+struct Shared : Buffers<Config> {
+  QueryTile<Config> queries[Config::kConsumers];
+};
+
+template <class Config>
+JK_DEVICE void produce(const Params& params, Shared<Config>& shared) {
+  // Queries past the length may hold anything: all their scores are hidden.
+  key_stream::produce(params, shared, [&](const Job& job, int consumer, Barrier& filled) {
+    filled.arrive_expecting(sizeof shared.queries[0]);
+    load_tile(shared.queries[consumer], params.query, job.source(params.problem, consumer).origin,
+              filled);
+  });
+}
+
+template <class Config>
+class Consumer {
+ public:
+  JK_DEVICE Consumer(const Params& params, Shared<Config>& shared, int index)
+      : params_(params), problem_(params.problem), shared_(shared), index_(index), turns_(index) {}
+
+  JK_DEVICE void run() {
+    out_.clear();  // Never summed, but nvcc 12.8 serializes products into undefined registers.
+    receive_job();
+    if (is_done()) return;  // This block started late, and the others have taken every tile.
+    fetch_queries();
+    step</*kHasPrevious=*/false>(true);
+
+    // One loop for all tiles: with a nested one, ptxas keeps two copies of `out_` and spills.
+    while (true) {
+      const bool starts_tile = is_done();
+      if (starts_tile) {
+        previous_rows_ = rows();
+        receive_job();
+        if (is_done()) break;
+        fetch_queries();
+      }
+      step(starts_tile);
+    }
+    start_values();
+    finish_values();
+    write_results(softmax_.denominators());
+  }
+
+ private:
+  using T = typename Config::Element;
+  static constexpr int kHeadSize = Config::kHeadSize;
+  static constexpr int kBlockKeys = Config::kBlockKeys;
+  using Scores = Fragment<kBlockKeys>;
+
+  // The 16 queries of this warp.
+  struct Queries {
+    int batch, head, first, split;
+  };
+
+  JK_DEVICE Queries rows() const {
+    return {job_.batch, job_.head, job_.first_query_of(index_) + warp_row_, job_.split};
+  }
+
+  JK_DEVICE void receive_job() {
+    job_ = shared_.jobs.receive(job_at_);
+    if constexpr (!Config::kIsGeneral) job_.walk.list = nullptr;
+    // Nobody reads the rows past the array's end, so they need not slow a tile down with hiding.
+    if (job_.band.rows == problem_.sizes.queries) job_.band.rows = 2 * kMaxLength;
+  }
+
+  JK_DEVICE bool is_done() const { return job_.walk.steps.size() == 0; }
+
+  JK_DEVICE Exponents signed_exponents() const {
+    return Config::kIsGeneral ? exponents_of<T>(problem_, job_.scale) : Exponents{job_.scale};
+  }
+
+  JK_DEVICE void fetch_queries() {
+    shared_.query_rings[index_].wait(query_at_);
+    query_at_.advance();
+    if constexpr (Config::kQueriesInRegisters) queries_ = shared_.queries[index_].load(warp_row_);
+  }
+
+  // If this block starts a tile, the previous block's values end the previous tile.
+  template <bool kHasPrevious = true>
+  JK_DEVICE void step(bool starts_tile) {
+    const Block block = job_.walk[job_.walk.steps.begin++];
+    Scores scores;
+    shared_.key_ring.wait(key_at_);
+    turns_.wait();
+    start_scores(scores);
+    if constexpr (kHasPrevious) start_values();
+    turns_.pass();
+
+    const Patch<Rows::kQueries> patch = {job_.batch, job_.head, rows().first,
+                                         block.index * kBlockKeys};
+    if constexpr (Config::kIsGeneral && !Config::kStagesBias) {
+      GlobalBias::prefetch<T, kBlockKeys>(problem_, patch);
+    }
+    Denominators previous;
+    if (starts_tile) {
+      previous = softmax_.denominators();
+      softmax_ = {};
+      ready_blocks_ =
+          job_.band.full_blocks({patch.first_row, patch.first_row + kSlabRows}, kBlockKeys);
+      if (signed_exponents().scale < 0) ready_blocks_.end = 0;
+    }
+
+    finish<kHasPrevious>(scores);
+    shared_.key_ring.release(key_at_);
+    const auto block_at = key_at_;
+    key_at_.advance();
+    if (Config::kQueriesInRegisters ? starts_tile : is_done()) {
+      shared_.query_rings[index_].release(query_at_);
+    }
+
+    if constexpr (Config::kStagesBias) {
+      make_scores<T>(problem_, job_.scale, patch, scores, shared_.bias_ring.wait(block_at));
+      shared_.bias_ring.release(block_at);
+    } else if constexpr (Config::kIsGeneral) {
+      make_scores<T>(problem_, job_.scale, patch, scores);
+    }
+    if (!ready_blocks_.contains(block.index) || block.is_mixed) adjust(patch, block, scores);
+    const Exponents exponents = OnlineSoftmax::positive(signed_exponents());
+    correction_ = softmax_.raise_maximum(scores, exponents);
+
+    // The branch in here keeps ptxas from hoisting the wait for the values above the maximum.
+    softmax_.shift(scores, exponents);
+    if constexpr (kHasPrevious) finish_values();
+    softmax_.exponentiate(scores);
+    if constexpr (Config::kIsGeneral) drop(problem_, patch, scores);
+    weights_ = scores.template pack<T>();
+    if (starts_tile) correction_.of[0] = -1;
+
+    if (kHasPrevious && starts_tile) write_results(previous);
+  }
+
+  JK_DEVICE void start_scores(Scores& scores) {
+    const auto keys = shared_.keys[key_at_.stage].rows();
+    if constexpr (Config::kQueriesInRegisters) {
+      start_product<kHeadSize>(scores, queries_, keys);
+    } else {
+      start_product<kHeadSize>(scores, shared_.queries[index_].rows(), keys);
+    }
+  }
+
+  JK_DEVICE void adjust(Patch<Rows::kQueries> patch, Block block, Scores& scores) const {
+    OnlineSoftmax::take_sign(signed_exponents(), scores);
+    hide_outside(job_.band, patch, scores, -kInfinity);
+    if (block.is_mixed) hide_sparse(problem_, params_.mask_bits, patch, scores, -kInfinity);
+  }
+
+  JK_DEVICE void start_values() {
+    out_.scale_rows(correction_);
+    pin(out_);
+    shared_.value_ring.wait(value_at_);
+    start_adding_product<kBlockKeys>(out_, weights_, shared_.values[value_at_.stage].columns(),
+                                     /*adds=*/!signbit(correction_.of[0]));
+  }
+
+  JK_DEVICE void finish_values() {
+    finish<0>(out_);
+    shared_.value_ring.release(value_at_);
+    value_at_.advance();
+  }
+
+  JK_DEVICE void write_results(const Denominators& denominators) {
+    const auto [batch, head, first, split] = previous_rows_;
+    if (Config::kSplitsKeys && params_.split.count > 1) {
+      write_partial(params_.split, split, problem_.sequence(batch, head), first, out_,
+                    denominators);
+    } else {
+      write_rows<T>(problem_, out_, denominators, batch, head, first);
+    }
+  }
+
+  const Params& params_;
+  const Problem& problem_;
+  Shared<Config>& shared_;
+  const int index_;
+  const int warp_row_ = warp_in_group() * kFragmentRows;
+  const Turns<Config::kConsumers, Config::kTakesTurns> turns_;
+
+  Mailbox<Job>::Position job_at_;
+  Cursor<1> query_at_;
+  Cursor<Config::kStages> key_at_, value_at_;
+
+  Job job_;             // Its steps are those that remain.
+  Range ready_blocks_;  // These need no adjust(), unless they are mixed.
+  Queries previous_rows_;
+  PackedFragment<T, kHeadSize> queries_;
+  OnlineSoftmax softmax_;
+  Fragment<kHeadSize> out_;
+
+  // Of the block whose values come next.
+  PackedFragment<T, kBlockKeys> weights_;
+  RowValues correction_;  // Negative if they start a tile, for want of a register.
+};
+
+template <class Config>
+__global__ void __launch_bounds__(Roles<Config::kConsumers>::kThreads, 1)
+    kernel(const __grid_constant__ Params params) {
+  Roles<Config::kConsumers>::template run<Shared<Config>>(
+      params.problem.has_lengths(), [&](auto& shared) { produce(params, shared); },
+      [&](auto& shared, int index) { Consumer<Config>(params, shared, index).run(); });
+}
+
+template <class Config>
+void launch_kernel(const Pass& pass) {
+  const Params params = make_params<Config>(pass);
+  launch(kernel<Config>, launch_shape<Config>(params, sizeof(Shared<Config>)), pass.stream, params);
+  if (params.split.count > 1) join_splits_sm90(pass, params.split);
+}
+
+}  // namespace jaxkern::attention::forward

@@ -1,0 +1,30 @@
+// The dropout pattern that jaxkern/reference/dropout.py defines.
+#pragma once
+
+#include "attention/options/patch.cuh"
+
+namespace jaxkern::attention {
+
+JK_DEVICE uint32_t dropout_word(uint32_t seed, uint32_t index) {
+  uint32_t word = seed + index * 0x9e3779b9u;
+  word = (word ^ word >> 16) * 0x85ebca6bu;
+  word = (word ^ word >> 13) * 0xc2b2ae35u;
+  return word ^ word >> 16 | 1;
+}
+
+// Clears the dropped elements. The gain on the others is left to the caller.
+template <Rows kRows, int kColumns>
+JK_DEVICE void drop(const Problem& problem, Patch<kRows> patch, Fragment<kColumns>& weights) {
+  const Dropout& dropout = problem.dropout;
+  if (!dropout.seeds) return;
+  const uint2 seeds = __ldg(reinterpret_cast<const uint2*>(dropout.seeds) +
+                            problem.sequence(patch.batch, patch.head));
+  patch.for_each_with_words(
+      weights, [=](int query) { return dropout_word(seeds.x, query); },
+      [=](int key) { return dropout_word(seeds.y, key); },
+      [&](float& weight, uint32_t a, uint32_t b) {
+        if (a * b < dropout.threshold) weight = 0;
+      });
+}
+
+}  // namespace jaxkern::attention

@@ -1,0 +1,52 @@
+// A warp's piece of one head's scores, which is what every option works on.
+#pragma once
+
+#include "attention/options/visibility.h"
+#include "common/fragment.cuh"
+
+namespace jaxkern::attention {
+
+static_assert(kSlabRows == kFragmentRows);
+
+// Where a Fragment of scores lies. Both coordinates are multiples of 16.
+template <Rows kRows>
+struct Patch {
+  static constexpr bool kIsTransposed = kRows == Rows::kKeys;
+
+  int batch, head;
+  int first_row, first_column;
+
+  JK_DEVICE int first_query() const { return kIsTransposed ? first_column : first_row; }
+  JK_DEVICE int first_key() const { return kIsTransposed ? first_row : first_column; }
+
+  // This lane's coordinates, for what Fragment::for_each passes.
+  JK_DEVICE int row(int half) const { return first_row + fragment_row(half); }
+  JK_DEVICE int column(int offset = 0) const {
+    return first_column + fragment_first_column() + offset;
+  }
+
+  // Calls visit(score, word of its query, word of its key), or with the words swapped. Each lane
+  // works out only a 32nd of the columns' words.
+  template <int kColumns, class OfQuery, class OfKey, class Visit>
+  JK_DEVICE void for_each_with_words(Fragment<kColumns>& scores, OfQuery of_query, OfKey of_key,
+                                     Visit visit) const {
+    const auto of_row = [&](int i) { return kIsTransposed ? of_key(i) : of_query(i); };
+    const auto of_column = [&](int i) { return kIsTransposed ? of_query(i) : of_key(i); };
+    const uint32_t row_words[2] = {of_row(row(0)), of_row(row(1))};
+    uint32_t held[ceil_div(kColumns, kWarpSize)];
+#pragma unroll
+    for (int column = 0; column < kColumns; column += kWarpSize) {
+      held[column / kWarpSize] = of_column(first_column + column + lane_index());
+    }
+#pragma unroll
+    for (int i = 0; i < kColumns / 4; ++i) {
+      const int column = i / 2 * 8 + i % 2;
+      const uint32_t word = __shfl_sync(kAllLanes, held[column / kWarpSize],
+                                        column % kWarpSize + fragment_first_column());
+      visit(scores.values[i / 2 * 4 + i % 2], row_words[0], word);
+      visit(scores.values[i / 2 * 4 + i % 2 + 2], row_words[1], word);
+    }
+  }
+};
+
+}  // namespace jaxkern::attention

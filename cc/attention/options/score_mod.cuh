@@ -1,0 +1,77 @@
+// How the products of queries and keys become scores: scale, soft cap, bias and ALiBi. Both passes
+// run this same code, so the backward pass finds the forward pass's scores to the last bit.
+#pragma once
+
+#include <cfloat>
+
+#include "attention/options/bias.cuh"
+#include "common/online_softmax.cuh"
+
+namespace jaxkern::attention {
+
+// For what make_scores() leaves. A bias may move a whole row far from its scores' own rounding
+// errors, and float32 has no rounding of the weights to hide the multiply-add's.
+template <class T>
+JK_DEVICE Exponents exponents_of(const Problem& problem, float scale) {
+  if (problem.adds_to_scores()) return {.scale = 1, .exact_above = 0};
+  return {problem.softcap ? problem.softcap : scale, sizeof(T) == 4 ? 0 : Exponents::kLargeShift};
+}
+
+// Calls visit(value, |position of its query - key|).
+template <Rows kRows, int kColumns, class Visit>
+JK_DEVICE void for_each_with_distance(const Problem& problem, Patch<kRows> patch,
+                                      Fragment<kColumns>& values, Visit visit) {
+  const float offset = problem.query_offset[patch.batch];
+  const float ahead = patch.row(0) - patch.column();
+  values.for_each([&](float& value, int half, int column) {
+    const float rows_ahead = ahead + (8 * half - column);
+    visit(value, fabsf((patch.kIsTransposed ? -rows_ahead : rows_ahead) + offset));
+  });
+}
+
+// Replaces products by tanh(scale * product / softcap).
+template <int kColumns>
+JK_DEVICE void saturate(const Problem& problem, float scale, Fragment<kColumns>& scores) {
+  const float factor = rough_quotient(scale, problem.softcap);
+  RowValues largest = {0, 0};
+  scores.for_each([&](float& score, int half, int) {
+    score *= factor;
+    largest.of[half] = fmaxf(largest.of[half], fabsf(score));
+  });
+  // As a rule, scores stay well below their cap.
+  if (__all_sync(kAllLanes, fmaxf(largest.of[0], largest.of[1]) <= kSmallTanh)) {
+    scores.for_each([](float& score, int, int) { score = small_tanh(score); });
+  } else {
+    scores.for_each([](float& score, int, int) { score = any_tanh(score); });
+  }
+}
+
+// Takes products, or what saturate() made of them.
+template <class T, Rows kRows, int kColumns, class Bias>
+JK_DEVICE void add_biases(const Problem& problem, float scale, Patch<kRows> patch,
+                          Fragment<kColumns>& scores, Bias biases) {
+  float factor = problem.softcap ? problem.softcap : scale;
+  if (Bias::is_given(problem)) {
+    biases.template for_each<T>(problem, patch, scores, [=](float& score, float bias) {
+      // -inf hides even a product that is not finite.
+      score = bias == -kInfinity ? bias : fmaf(score, factor, bias);
+    });
+    factor = 1;
+  }
+  if (problem.alibi_slopes) {
+    const float slope = __ldg(problem.alibi_slopes + problem.sequence(patch.batch, patch.head));
+    for_each_with_distance(problem, patch, scores, [=](float& score, float distance) {
+      score = fmaf(distance, -slope, score * factor);
+    });
+  }
+}
+
+// Leaves scores that lack only the scale of exponents_of().
+template <class T, Rows kRows, int kColumns, class Bias = GlobalBias>
+JK_DEVICE void make_scores(const Problem& problem, float scale, Patch<kRows> patch,
+                           Fragment<kColumns>& products, Bias bias = {}) {
+  if (problem.softcap) saturate(problem, scale, products);
+  add_biases<T>(problem, scale, patch, products, bias);
+}
+
+}  // namespace jaxkern::attention

@@ -1,0 +1,60 @@
+// A warp's part of the product: all of the block's tokens, by some slabs of its columns.
+#pragma once
+
+#include "gemm/weight_only/operands.cuh"
+
+namespace jaxkern::matmul {
+
+inline constexpr int kWarpSlabs = kBlockColumns / kSlabColumns / (kThreads / kWarpSize);
+
+JK_DEVICE int warp_column() { return threadIdx.x / kWarpSize * kWarpSlabs * kSlabColumns; }
+
+// The first of this thread's two in a slab.
+JK_DEVICE int thread_column(int slab) {
+  return warp_column() + slab * kSlabColumns + 2 * quad_index();
+}
+
+template <class T, int kRows>
+JK_DEVICE PackedFragment<T, kRows> load_slab(const ValueTile& tile, int row, int slab) {
+  const uint32_t first = tile.address(row, warp_column(), lane_index(), 0);
+  return load_values<T, kRows>(first ^ slab * kSlabColumns);
+}
+
+JK_DEVICE float2 load_scales(const float* scale_row, int slab) {
+  return *reinterpret_cast<const float2*>(scale_row + thread_column(slab));
+}
+
+template <int kTokens>
+class Totals {
+ public:
+  JK_DEVICE Totals() {
+    repeat<kWarpSlabs>([&](int slab) { slabs_[slab].clear(); });
+  }
+
+  // The tensor cores sum terms that share their scales, and those sums are scaled in float32.
+  template <int kWidth>
+  JK_DEVICE void add(int slab, int first_token, const Fragment<kWidth>& sums, float2 scales) {
+    repeat<Fragment<kWidth>::kSize>([&](int i) {
+      slabs_[slab].values[first_token / 2 + i] +=
+          (i % 4 < 2 ? scales.x : scales.y) * sums.values[i];
+    });
+  }
+
+  // Calls visit(token, column, sums) for this thread's pairs of columns, and tokens below `tokens`.
+  template <class Visit>
+  JK_DEVICE void for_each_pair(int tokens, Visit visit) const {
+    repeat<kTokens / kTokensAtOnce * 2>([&](int i) {
+      const int token = i / 2 * kTokensAtOnce + fragment_first_column() + i % 2;
+      if (token >= tokens) return;
+      repeat<kWarpSlabs>([&](int slab) {
+        const float* sums = slabs_[slab].values + i / 2 * 4 + i % 2;
+        visit(token, thread_column(slab), float2{sums[0], sums[2]});
+      });
+    });
+  }
+
+ private:
+  Fragment<kTokens> slabs_[kWarpSlabs];
+};
+
+}  // namespace jaxkern::matmul

@@ -1,0 +1,87 @@
+// Chooses the kernel for a product, and how many blocks split each sum.
+#include <climits>
+#include <stdexcept>
+
+#include "gemm/weight_only/mma_sm80.cuh"
+#include "gemm/weight_only/gemm_kernel.cuh"
+
+namespace jaxkern::matmul {
+namespace {
+
+constexpr int kMaxSplits = 8;  // The largest cluster that every GPU with clusters has.
+constexpr int kFewestSteps = 2;
+// These fill the memory's queues. More would only add sums to exchange.
+constexpr double kEnoughBlocksPerMultiprocessor = 1.4;
+
+// A thread finishes one element from the workspace.
+__global__ void __launch_bounds__(kThreads) add_partial_sums(Params params) {
+  const Product& product = params.product;
+  const int columns = product.shape.columns, outputs = product.entries * product.tokens * columns;
+  const int index = blockIdx.x * kThreads + threadIdx.x;
+  if (index >= outputs) return;
+  float parts[kMaxSplits];
+  repeat<kMaxSplits>([&](int split) {
+    parts[split] = split < params.splits ? __ldg(params.partial_sums + split * outputs + index) : 0;
+  });
+  const float bias = load_bias<1>(product, index / columns / product.tokens, index % columns)[0];
+  float sum = 0;
+  repeat<kMaxSplits>([&](int split) { sum += parts[split]; });
+  const float result = pointwise::activated(product.activation, sum + bias);
+  with_floating_type<4>(product.out.type,
+                        [&]<class T>() { static_cast<T*>(product.out.data)[index] = T(result); });
+}
+
+template <class T, bool kIsRegular>
+Kernel warp_kernel(int tokens) {
+  return tokens <= 16 ? kernel_for<WarpMultiplier<T, 16, kIsRegular>>()
+                      : kernel_for<WarpMultiplier<T, 32, kIsRegular>>();
+}
+
+Kernel choose_kernel(const Product& product) {
+  const ElementType type = product.x.type;
+  Kernel kernel;
+  if (size_of(type) == 2 && is_regular(product.shape)) {
+    if (product.tokens > 32 && is_hopper()) return warpgroup_kernel(type);
+    with_floating_type<2>(type, [&]<class T>() { kernel = warp_kernel<T, true>(product.tokens); });
+  } else {
+    with_floating_type<4>(type, [&]<class T>() { kernel = warp_kernel<T, false>(product.tokens); });
+  }
+  return kernel;
+}
+
+}  // namespace
+
+void launch_product(const Product& product, void* workspace, size_t workspace_bytes,
+                    cudaStream_t stream) {
+  const Kernel kernel = choose_kernel(product);
+  Params params = {product, ceil_div(product.tokens, kernel.tile_tokens),
+                   ceil_div(product.shape.columns, kBlockColumns), /*splits=*/1};
+  const int64_t tiles = int64_t{product.entries} * params.token_tiles * params.strips;
+  if (tiles > INT_MAX) throw std::invalid_argument("the product needs more than 2^31 blocks");
+  const int64_t outputs = int64_t{product.entries} * product.tokens * product.shape.columns;
+
+  const bool in_clusters = has_clusters();
+  const auto shape_for = [&](int splits) {
+    return LaunchShape{unsigned(tiles * splits), kThreads, kernel.shared_bytes,
+                       unsigned(in_clusters ? splits : 1)};
+  };
+  // All blocks must run at once, since a second wave would start on an idle memory.
+  const auto fits = [&](int splits) {
+    return splits * kFewestSteps <= ceil_div(product.shape.rows, kStepRows) &&
+           (in_clusters || splits * outputs * sizeof(float) <= workspace_bytes) &&
+           tiles * splits <=
+               resident_blocks(reinterpret_cast<const void*>(kernel.function), shape_for(splits));
+  };
+  const double enough = kEnoughBlocksPerMultiprocessor * multiprocessor_count();
+  while (params.splits < kMaxSplits && tiles * params.splits < enough && fits(2 * params.splits)) {
+    params.splits *= 2;
+  }
+
+  if (params.splits > 1 && !in_clusters) params.partial_sums = static_cast<float*>(workspace);
+  launch(kernel.function, shape_for(params.splits), stream, params);
+  if (params.partial_sums) {
+    launch(add_partial_sums, {unsigned(ceil_div(outputs, kThreads)), kThreads}, stream, params);
+  }
+}
+
+}  // namespace jaxkern::matmul

@@ -1,0 +1,221 @@
+// A block streams a strip of the weight through a ring of stages, for one tile of tokens.
+//
+// Where strips are too few to fill the GPU, several blocks split the rows of one. Their sums meet
+// in a cluster's shared memory, or else in the workspace, and are added in the order of the rows.
+#pragma once
+
+#include <algorithm>
+
+#include "gemm/weight_only/gemm.h"
+#include "gemm/weight_only/accumulators.cuh"
+#include "common/activation.cuh"
+#include "sm80/pipeline.cuh"
+#include "sm90/pipeline.cuh"
+
+namespace jaxkern::matmul {
+
+struct Params {
+  Product product;
+  int token_tiles, strips, splits;
+  float* partial_sums;  // [splits, entries, tokens, columns], or null if a cluster adds them.
+};
+
+inline constexpr int kResidentBlocks = 3;
+// With more loads in flight than this, the memory delivers less.
+inline constexpr int kStages = 4;
+
+template <class T, int kTokens>
+struct Shared {
+  union {
+    Stage<T, kTokens> ring[kStages];
+    float sums[kTokens][kBlockColumns + 4];  // Padded against bank conflicts.
+  };
+  sm90::Barrier sums_arrived;
+};
+
+// Blocks that read the same values are neighbours, so that all but one find them in the cache.
+struct Place {
+  int split, first_token, first_column, entry;
+  int tokens, columns;
+
+  JK_DEVICE Place(const Params& params, int tile_tokens) {
+    unsigned block = blockIdx.x;
+    split = block % params.splits, block /= params.splits;
+    first_token = block % params.token_tiles * tile_tokens, block /= params.token_tiles;
+    first_column = block % params.strips * kBlockColumns;
+    entry = block / params.strips;
+    tokens = min(params.product.tokens - first_token, tile_tokens);
+    columns = min(params.product.shape.columns - first_column, kBlockColumns);
+  }
+
+  // Among the tokens of all entries.
+  JK_DEVICE int64_t first_row(const Product& product) const {
+    return int64_t{entry} * product.tokens + first_token;
+  }
+};
+
+template <class T>
+JK_DEVICE Sources<T> sources_of(const Product& product, const Place& place) {
+  return {static_cast<const T*>(product.x.data) + place.first_row(product) * product.shape.rows,
+          product.values + place.entry * product.values_stride + place.first_column,
+          product.scales + place.entry * product.scales_stride + place.first_column, place.tokens,
+          place.columns};
+}
+
+// From `column` on. Columns past the edge repeat the last.
+template <int kLength>
+JK_DEVICE Vector<float, kLength> load_bias(const Product& product, int entry, int column) {
+  auto bias = Vector<float, kLength>::all(0);
+  if (!product.bias) return bias;
+  with_floating_type<4>(product.bias.type, [&]<class Bias>() {
+    const Bias* row = static_cast<const Bias*>(product.bias.data) + entry * product.bias_stride;
+    repeat<kLength>([&](int i) { bias[i] = row[min(column + i, product.shape.columns - 1)]; });
+  });
+  return bias;
+}
+
+// Writes the first `count` of four numbers to a row of `columns`.
+template <class T>
+JK_DEVICE void store_four(const Vector<float, 4>& numbers, T* target, int count, int columns) {
+  const auto stored = Stored<T, 4>::from(numbers.values);
+  if (columns % 4 == 0) return stored.store_global(target);
+  stored.store_part(target, {0, count});
+}
+
+// The blocks of one cluster, or a block alone. Each finishes a run of the tile's tokens.
+struct Team {
+  int size, rank;
+  int log2_run;
+
+  static JK_DEVICE Team of(int size, int rank, int tile_tokens) {
+    return {size, rank, __ffs(tile_tokens) - __ffs(size)};
+  }
+
+  JK_DEVICE int run() const { return 1 << log2_run; }
+  JK_DEVICE int own_tokens(int tokens) const { return std::clamp(tokens - rank * run(), 0, run()); }
+};
+
+// Afterwards a block has every member's sums of its own run, one member after another.
+template <class T, int kTokens>
+JK_DEVICE void exchange_sums(const Team& team, int tokens, const Totals<kTokens>& totals,
+                             Shared<T, kTokens>& shared) {
+  const auto slot = [&](int token, int column) -> float2& {
+    const int row = team.rank * team.run() + (token & team.run() - 1);
+    return reinterpret_cast<float2&>(shared.sums[row][column]);
+  };
+  __syncthreads();  // The sums take the ring's place.
+#if __CUDA_ARCH__ >= 900
+  // Messages spare the fences of a cluster's full barriers.
+  if (team.size > 1) {
+    if (threadIdx.x == 0) {
+      shared.sums_arrived.init(1);
+      shared.sums_arrived.arrive_expecting(team.size * team.own_tokens(tokens) * kBlockColumns *
+                                           sizeof(float));
+    }
+    sm90::release_shared_to_cluster();
+    sm90::publish_barriers_to_cluster();
+    sm90::wait_for_cluster();
+    totals.for_each_pair(tokens, [&](int token, int column, float2 pair) {
+      sm90::send_to_block(token >> team.log2_run, pair, slot(token, column), shared.sums_arrived);
+    });
+    __syncwarp();
+    return shared.sums_arrived.wait_for_other_blocks(0);
+  }
+#endif
+  totals.for_each_pair(tokens,
+                       [&](int token, int column, float2 pair) { slot(token, column) = pair; });
+  __syncthreads();
+}
+
+template <class T, int kTokens>
+JK_DEVICE void finish(const Params& params, const Place& place, const Totals<kTokens>& totals,
+                      Shared<T, kTokens>& shared) {
+  constexpr int kThreadsPerToken = kBlockColumns / 4;
+  const Product& product = params.product;
+  const Team team =
+      params.partial_sums ? Team::of(1, 0, kTokens) : Team::of(params.splits, place.split, kTokens);
+  const int run = team.run();
+  const int column = threadIdx.x % kThreadsPerToken * 4;
+  const auto bias = load_bias<4>(product, place.entry, place.first_column + column);
+  exchange_sums(team, place.tokens, totals, shared);
+
+  if (column >= place.columns) return;
+  const int columns = product.shape.columns, count = place.columns - column;
+  const int own_tokens = team.own_tokens(place.tokens);
+  JK_NO_UNROLL
+  for (int token = threadIdx.x / kThreadsPerToken; token < own_tokens;
+       token += kThreads / kThreadsPerToken) {
+    auto sums = Vector<float, 4>::all(0);
+    JK_NO_UNROLL
+    for (int rank = 0; rank < team.size; ++rank) {
+      const auto part = Stored<float, 4>::load_shared(&shared.sums[rank * run + token][column]);
+      repeat<4>([&](int i) { sums[i] += part.words[i]; });
+    }
+    const int64_t row = place.first_row(product) + team.rank * run + token;
+    const int64_t index = row * columns + place.first_column + column;
+    if (params.partial_sums) {
+      const int64_t outputs = int64_t{product.entries} * product.tokens * columns;
+      store_four(sums, params.partial_sums + place.split * outputs + index, count, columns);
+    } else {
+      repeat<4>([&](int i) { sums[i] += bias[i]; });
+      pointwise::activate(product.activation, sums.values);
+      if (product.out.type == ElementType::kFloat32) {
+        store_four(sums, static_cast<float*>(product.out.data) + index, count, columns);
+      } else {
+        store_four(sums, static_cast<T*>(product.out.data) + index, count, columns);
+      }
+    }
+  }
+}
+
+template <class Multiplier>
+__global__ void __launch_bounds__(kThreads, kResidentBlocks) quantized_product(Params params) {
+  using T = typename Multiplier::Element;
+  constexpr int kTokens = Multiplier::kTokens;
+  auto& shared = sm80::dynamic_shared<Shared<T, kTokens>>();
+  constexpr int kAhead = kStages - 1;
+  const WeightShape& shape = params.product.shape;
+  const Place place(params, kTokens);
+  const Sources<T> sources = sources_of<T>(params.product, place);
+  const int all_steps = ceil_div(shape.rows, kStepRows);
+  const Range steps = {all_steps * place.split / params.splits,
+                       all_steps * (place.split + 1) / params.splits};
+  StageReader<T, kTokens, Multiplier::kIsRegular> reader(sources, shape, steps.begin * kStepRows);
+  Multiplier multiplier(sources, shape, steps.begin * kStepRows);
+  Totals<kTokens> totals;
+
+  // The first turns only fill the ring. Each later one refills the stage that the last one read.
+  int free_stage = 0;
+  JK_NO_UNROLL
+  for (int step = steps.begin - kAhead; step < steps.end; ++step) {
+    sm80::wait_for_groups<kAhead - 1>();
+    Multiplier::publish_copies();
+    __syncthreads();
+    if (step + kAhead < steps.end) {
+      reader.copy_step(shared.ring[free_stage], shape, (step + kAhead) * kStepRows);
+    }
+    sm80::commit_copies();
+    free_stage = free_stage + 1 < kStages ? free_stage + 1 : 0;
+    if (step >= steps.begin) {
+      multiplier.add_step(totals, shared.ring[free_stage], shape, step * kStepRows);
+    }
+  }
+  finish(params, place, totals, shared);
+}
+
+struct Kernel {
+  void (*function)(Params);
+  int tile_tokens;
+  unsigned shared_bytes;
+};
+
+template <class Multiplier>
+Kernel kernel_for() {
+  return {quantized_product<Multiplier>, Multiplier::kTokens,
+          sizeof(Shared<typename Multiplier::Element, Multiplier::kTokens>)};
+}
+
+// For Hopper, 16-bit tokens, and a regular weight.
+Kernel warpgroup_kernel(ElementType type);
+
+}  // namespace jaxkern::matmul

@@ -1,0 +1,45 @@
+// Attention of a few new tokens over the caches: what a handler knows of it.
+#pragma once
+
+#include <cstddef>
+
+#include "kv_cache/caches.h"
+#include "common/runtime.h"
+
+namespace jaxkern::cache {
+
+struct DecodeSizes {
+  int batch, tokens, heads, key_heads, head_size;
+
+  JK_HOST_DEVICE int group_size() const { return heads / key_heads; }
+  // The queries of one key head: for each token, the heads of the group.
+  JK_HOST_DEVICE int group_rows() const { return tokens * group_size(); }
+};
+
+// Throws std::invalid_argument for sizes that the kernels do not cover.
+DecodeSizes checked_decode_sizes(int64_t batch, int64_t tokens, int64_t heads, int64_t key_heads,
+                                 int64_t head_size);
+
+// Options that are absent are null or zero.
+struct Decode {
+  DecodeSizes sizes;
+  Caches caches;
+  const void* query;  // [batch, token, head, feature]
+  void* out;          // Likewise.
+  float* residual;    // [batch, token, head]
+
+  const int *lengths, *new_lengths, *starts;  // [batch]
+  int window_left;                            // kTooMany if there is no window.
+
+  float scale;
+  PerSequence traced_scale;
+  float softcap;
+  PerSequence alibi_slopes, sinks;
+};
+
+// The device has no part in this. A workspace needs no initial contents.
+size_t decode_workspace_bytes(const DecodeSizes& sizes);
+
+void launch_decode(const Decode& decode, void* workspace, cudaStream_t stream);
+
+}  // namespace jaxkern::cache

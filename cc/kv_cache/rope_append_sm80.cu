@@ -1,0 +1,161 @@
+// A block takes some heads of one token. It starts its loads, works out the token's angles while
+// they travel, and then sends each head to the queries or to its slot of a cache.
+#include "kv_cache/append.h"
+#include "common/rotation.cuh"
+
+namespace jaxkern::cache {
+namespace {
+
+using pointwise::Rotation;
+using pointwise::Turn;
+
+constexpr int kThreads = kMaxHeadSize / 2;  // Enough for every pair of a head.
+constexpr int kHeadsPerThread = 4;
+
+struct Params {
+  RopeAppend problem;
+  int threads_per_head, blocks_per_token;
+};
+
+// A thread's two vectors of each head. If they turn, they hold both halves of all their pairs.
+template <int kLength>
+struct Couple {
+  int first, second;  // Where they start. The second may lie past the head.
+  bool turns;
+
+  JK_DEVICE Couple(const Rotation& rotation, int index, int threads_per_head)
+      : first(index * kLength), turns(first < rotation.pairs) {
+    if (!turns) {
+      second = first + threads_per_head * kLength;
+      first += rotation.pairs;
+    } else if (kLength == 1) {
+      first = rotation.first_feature(index), second = rotation.second_feature(index);
+    } else {
+      second = first + rotation.pairs;
+    }
+  }
+
+  JK_DEVICE void turn(float (&x)[2 * kLength], const Turn* angles, bool interleaved) const {
+    const auto turn_pair = [&](int a, int b, int pair) {
+      const float2 turned = angles[pair](x[a], x[b]);
+      x[a] = turned.x, x[b] = turned.y;
+    };
+    if (interleaved) {
+      repeat<kLength>([&](int i) {
+        turn_pair(2 * i, 2 * i + 1, ((2 * i < kLength ? first : second - kLength) + 2 * i) / 2);
+      });
+    } else {
+      repeat<kLength>([&](int i) { turn_pair(i, kLength + i, first + i); });
+    }
+  }
+};
+
+JK_DEVICE Turn angle_of(const RopeAppend& problem, int sequence, int64_t slot, int pair) {
+  Rotation rotation = problem.rotation;
+  if (Array& frequencies = rotation.frequencies) {
+    const int64_t skipped = int64_t{sequence} * problem.frequency_stride;
+    frequencies.data = static_cast<char*>(frequencies.data) + skipped * size_of(frequencies.type);
+  }
+  const int64_t position = slot - (problem.starts ? problem.starts[sequence] : 0);
+  return Turn::by(position, frequency_of(rotation, pair));
+}
+
+// Heads count through all queries, then keys, then values. This is where one lies in `qkv`.
+JK_DEVICE int packed_head(const RopeAppend& problem, int head) {
+  if (problem.groups == 1) return head;
+  const int queries = problem.heads / problem.groups;
+  const int keys = problem.caches.key_heads / problem.groups;
+  if (head < problem.heads) return head + head / queries * 2 * keys;
+  const bool is_value = head >= problem.heads + problem.caches.key_heads;
+  const int key_head = head - problem.heads - is_value * problem.caches.key_heads;
+  return queries + is_value * keys + key_head + key_head / keys * (queries + keys);
+}
+
+// Null for a key or value that is dropped.
+template <class T>
+JK_DEVICE T* target_of(const RopeAppend& problem, int64_t token, int row, int head) {
+  const Caches& caches = problem.caches;
+  if (head < problem.heads) {
+    return static_cast<T*>(problem.query) + (token * problem.heads + head) * caches.head_size;
+  }
+  if (row == Caches::kNoRow) return nullptr;
+  const bool is_value = head >= problem.heads + caches.key_heads;
+  const int key_head = head - problem.heads - is_value * caches.key_heads;
+  return static_cast<T*>(is_value ? caches.values : caches.keys) +
+         int64_t{row} * caches.row_size() + key_head * caches.head_size;
+}
+
+template <class T, int kLength>
+__global__ void __launch_bounds__(kThreads, 4) rope_append(const __grid_constant__ Params params) {
+  using Piece = Stored<T, kLength>;
+  const RopeAppend& problem = params.problem;
+  const int head_size = problem.caches.head_size, key_heads = problem.caches.key_heads;
+  const int all_heads = problem.heads + 2 * key_heads;
+  const int token = blockIdx.x / params.blocks_per_token;
+  const int sequence = token / problem.placement.tokens, index = token % problem.placement.tokens;
+
+  const Couple<kLength> couple(problem.rotation, threadIdx.x % params.threads_per_head,
+                               params.threads_per_head);
+  const int heads_at_once = kThreads / params.threads_per_head;
+  const int own = threadIdx.x / params.threads_per_head;
+  const auto for_each_head = [&](auto visit) {
+    repeat<kHeadsPerThread>([&](int i) {
+      const int round = blockIdx.x % params.blocks_per_token * kHeadsPerThread + i;
+      const int head = round * heads_at_once + own;
+      if (own < heads_at_once && head < all_heads) visit(i, head);
+    });
+  };
+
+  Piece first[kHeadsPerThread] = {}, second[kHeadsPerThread] = {};
+  for_each_head([&](int i, int head) {
+    const T* source = static_cast<const T*>(problem.qkv) +
+                      (int64_t{token} * all_heads + packed_head(problem, head)) * head_size;
+    first[i] = Piece::load_global(source + couple.first);
+    if (couple.second < head_size) second[i] = Piece::load_global(source + couple.second);
+  });
+
+  const int64_t slot = int64_t{problem.placement.past_lengths[sequence]} + index;
+  const bool is_real = index < problem.placement.real_tokens(sequence);
+  const int row = is_real ? problem.caches.row_of(sequence, slot) : Caches::kNoRow;
+  __shared__ Turn angles[kThreads];
+  if (threadIdx.x < problem.rotation.pairs) {
+    angles[threadIdx.x] = angle_of(problem, sequence, slot, threadIdx.x);
+  }
+  __syncthreads();
+
+  for_each_head([&](int i, int head) {
+    if (couple.turns && head < problem.heads + key_heads) {
+      float x[2 * kLength];
+      first[i].to(x), second[i].to(x + kLength);
+      couple.turn(x, angles, problem.rotation.interleaved);
+      first[i] = Piece::from(x), second[i] = Piece::from(x + kLength);
+    }
+    if (T* target = target_of<T>(problem, token, row, head)) {
+      first[i].store_global(target + couple.first);
+      if (couple.second < head_size) second[i].store_global(target + couple.second);
+    }
+  });
+}
+
+template <class T, int kLength>
+void launch_with(const RopeAppend& problem, cudaStream_t stream) {
+  const int threads_per_head = ceil_div(problem.caches.head_size / kLength, 2);
+  const int blocks_per_token = ceil_div(problem.heads + 2 * problem.caches.key_heads,
+                                        kThreads / threads_per_head * kHeadsPerThread);
+  const int64_t tokens = int64_t{problem.placement.batch} * problem.placement.tokens;
+  launch(rope_append<T, kLength>, {unsigned(tokens * blocks_per_token), kThreads}, stream,
+         {problem, threads_per_head, blocks_per_token});
+}
+
+}  // namespace
+
+void launch_rope_append(const RopeAppend& problem, cudaStream_t stream) {
+  with_floating_type<4>(problem.caches.type, [&]<class T>() {
+    constexpr int kWidest = 16 / sizeof(T);
+    const bool is_aligned =
+        problem.caches.head_size % kWidest == 0 && problem.rotation.pairs % kWidest == 0;
+    (is_aligned ? launch_with<T, kWidest> : launch_with<T, 1>)(problem, stream);
+  });
+}
+
+}  // namespace jaxkern::cache

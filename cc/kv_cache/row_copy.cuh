@@ -1,0 +1,74 @@
+// One warp fills a tile with rows that lie anywhere in an array.
+#pragma once
+
+#include "kv_cache/caches.h"
+#include "common/tile.cuh"
+#include "common/vector.cuh"
+#include "sm80/async_copy.cuh"
+
+namespace jaxkern::cache {
+
+// Lane i names the row that goes to row i of the tile. For Caches::kNoRow, and past the columns,
+// nothing is read and the tile gets zeros.
+template <class T>
+struct ScatteredRows {
+  struct Row {
+    const T* start;
+    int columns;
+  };
+
+  const T* origin;
+  int stride, columns;
+  int lanes_row;
+
+  JK_DEVICE Row operator[](int tile_row) const {
+    const int row = __shfl_sync(kAllLanes, lanes_row, tile_row);
+    return {origin + int64_t{row} * stride, row == Caches::kNoRow ? 0 : columns};
+  }
+};
+
+// Warps that want the same rows run side by side, so those need no long stay in the cache either.
+template <class T, int kRows, int kColumns>
+JK_DEVICE void copy_pieces(Tile<T, kRows, kColumns>& tile, ScatteredRows<T> source) {
+  constexpr int kPiecesPerRow = kPanelRowBytes / kPieceBytes;
+  const int own_row = lane_index() / kPiecesPerRow;
+  const int own_column = lane_index() % kPiecesPerRow * (kPieceBytes / sizeof(T));
+#pragma unroll
+  for (int row = 0; row < kRows; row += kWarpSize / kPiecesPerRow) {
+    const auto [start, columns] = source[row + own_row];
+#pragma unroll
+    for (int column = 0; column < kColumns; column += tile.kPanelColumns) {
+      sm80::stream_or_clear_async(tile.address(row / 8 * 8, column, row % 8 + own_row, own_column),
+                                  start + own_column + column, column < columns - own_column);
+    }
+  }
+}
+
+template <class T, int kRows, int kColumns>
+JK_DEVICE void copy_elements(Tile<T, kRows, kColumns>& tile, ScatteredRows<T> source) {
+  constexpr int kRowsAtOnce = 8;
+  T* target = reinterpret_cast<T*>(&tile);
+#pragma unroll 1
+  for (int round = 0; round < kRows / kRowsAtOnce * (kColumns / kWarpSize); ++round) {
+    const int row = round % (kRows / kRowsAtOnce) * kRowsAtOnce;
+    const int column = round / (kRows / kRowsAtOnce) * kWarpSize;
+    T elements[kRowsAtOnce];
+    repeat<kRowsAtOnce>([&](int i) {
+      const auto [start, columns] = source[row + i];
+      elements[i] = column + lane_index() < columns ? start[column + lane_index()] : T{};
+    });
+    repeat<kRowsAtOnce>([&](int i) {
+      const uint32_t offset = tile.address(row, column, i, lane_index()) - shared_address(&tile);
+      target[offset / sizeof(T)] = elements[i];
+    });
+  }
+}
+
+// A cache cannot be padded without a copy, so rows that are not whole pieces go through registers.
+template <class T, int kRows, int kColumns>
+JK_DEVICE void copy_rows(Tile<T, kRows, kColumns>& tile, ScatteredRows<T> source) {
+  if (source.columns % (kPieceBytes / sizeof(T)) == 0) return copy_pieces(tile, source);
+  copy_elements(tile, source);
+}
+
+}  // namespace jaxkern::cache
