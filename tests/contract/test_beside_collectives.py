@@ -55,7 +55,7 @@ with Spinner().spinning(seconds=20) as still_spins:
 @pytest.mark.gpu
 @pytest.mark.parametrize("stage", ["lowering", "initialize"])
 def test_first_launch_ends_while_another_kernel_waits(stage):
-    path = [str(Path(__file__).parents[1] / "benchmarks"), os.environ.get("PYTHONPATH", "")]
+    path = [str(Path(__file__).parents[2] / "benchmarks"), os.environ.get("PYTHONPATH", "")]
     environment = os.environ | {
         "CUDA_MODULE_LOADING": "LAZY",
         "PYTHONPATH": os.pathsep.join(filter(None, path)),

@@ -23,7 +23,7 @@ from rounding import assert_same
 
 every_case = pytest.mark.parametrize("name", CASES)
 ADVICE = "this breaks exported programs; see docs/architecture.md#exported-programs"
-HANDLERS = sorted((Path(__file__).parents[1] / "cc" / "ffi").glob("*.cc"))
+HANDLERS = sorted((Path(__file__).parents[2] / "cc").glob("*/*handlers.cc"))
 DTYPES = {
     "i1": jnp.bool_,
     "i8": jnp.int8,

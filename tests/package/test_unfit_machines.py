@@ -20,7 +20,7 @@ from jaxkern import _extension, _jax_internals, _jax_version, _plugins
 from jaxkern.__main__ import report
 from lowering import custom_calls, lower
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 OLDEST = _jax_version.OLDEST
 
 pytestmark = pytest.mark.host

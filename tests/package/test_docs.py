@@ -12,7 +12,7 @@ import pytest
 import jaxkern as jk
 import report
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 # Its snippets are signatures.
 REFERENCE = ROOT / "docs/api.md"
 

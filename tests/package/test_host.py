@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-TESTS = Path(__file__).parent
+TESTS = Path(__file__).parents[1]
 CC = TESTS.parent / "cc"
 
 pytestmark = [
@@ -18,9 +18,12 @@ pytestmark = [
 @pytest.mark.parametrize(
     ("name", "sources"),
     [
-        ("attention", [CC / "attention" / name for name in ("workspace.cc", "key_split.cc")]),
-        ("cache", [CC / "cache" / "workspace.cc"]),
-        ("rowwise", [CC / "rowwise" / "plan.cc"]),
+        (
+            "attention",
+            [CC / "attention" / name for name in ("workspace.cc", "forward/split_kv.cc")],
+        ),
+        ("cache", [CC / "kv_cache" / "workspace.cc"]),
+        ("rowwise", [CC / "common" / "rows" / "plan.cc"]),
     ],
 )
 def test_arithmetic_matches_brute_force(name, sources, tmp_path):

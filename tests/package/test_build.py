@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-LAUNCHER = Path(__file__).parents[1] / "cmake" / "kernels" / "refuse_slow_code.sh"
+LAUNCHER = Path(__file__).parents[2] / "cmake" / "kernels" / "refuse_slow_code.sh"
 
 SPILLS = """
 __global__ void __launch_bounds__(1024, 2) reverse(volatile float* x) {

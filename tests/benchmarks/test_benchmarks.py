@@ -34,7 +34,7 @@ import train_step
 from jaxkern._ops.common import arguments as argument_checks
 from results import BASELINES, COPY, FORWARD, OURS, PASSES, PEERS, PLAIN, TRAINING
 
-PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
+PAGE = Path(__file__).parents[2] / "docs" / "performance.md"
 
 ours = functools.partial(jk.dot_product_attention, is_causal=True, implementation="xla")
 plain = functools.partial(jax.nn.dot_product_attention, is_causal=True)

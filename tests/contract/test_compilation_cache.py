@@ -9,7 +9,7 @@ from pathlib import Path
 
 def test_second_run_hits(implementation, tmp_path):
     def run(hash_seed):
-        script = Path(__file__).with_name("cached_steps.py")
+        script = Path(__file__).parents[1] / "support" / "cached_steps.py"
         command = [sys.executable, script, tmp_path, "gpu" if implementation else "cpu"]
         # The order of a set must not reach the program.
         environment = os.environ | {"PYTHONHASHSEED": hash_seed}

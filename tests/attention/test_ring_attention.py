@@ -167,7 +167,7 @@ def test_eager_with_no_batch_axis_and_strict_promotion():
 
 
 def test_snippet_in_the_docs_runs():
-    text = (Path(__file__).parents[1] / "docs/ring-attention.md").read_text(encoding="utf-8")
+    text = (Path(__file__).parents[2] / "docs/ring-attention.md").read_text(encoding="utf-8")
     (snippet,) = re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
     exec(snippet, {})
 

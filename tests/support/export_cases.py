@@ -15,7 +15,7 @@ import numpy as np
 
 import jaxkern as jk
 
-FOLDER = Path(__file__).parent / "exports"
+FOLDER = Path(__file__).parents[1] / "exports"
 
 
 @dataclasses.dataclass(frozen=True)
