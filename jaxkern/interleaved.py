@@ -9,7 +9,7 @@ write their gradients, in that layout: no transposed copy is made.
 """
 
 from jaxkern._ops.interleaved.interleaved_attention import cross_attention, self_attention
-from jaxkern._ops.interleaved.interleaved_products import (
+from jaxkern._ops.interleaved.interleaved_matmul import (
     encdec_qk,
     encdec_valatt,
     selfatt_qk,

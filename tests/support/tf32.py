@@ -7,7 +7,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 
-from jaxkern._ops.common import products as reference
+from jaxkern._ops.common import matmul as reference
 
 
 def _round(x):

@@ -13,7 +13,7 @@ from jaxkern._mechanism.declaration import Arrays, Implementation, Launch, Opera
 from jaxkern._numerics import wide_dtype
 from jaxkern._ops.common import arguments, rows
 from jaxkern._ops.common import attention_arguments as check
-from jaxkern._ops.kv_cache import cache_arguments, cache_buffers, prompt
+from jaxkern._ops.kv_cache import cache_arguments, cache_buffers, prefill
 from jaxkern._ops.kv_cache.reference import cache
 from jaxkern._ops.kv_cache.reference import decode_attention as reference
 
@@ -43,8 +43,8 @@ def _workspace(buffers: Shaped) -> int:
 def _adapt(launch: Launch, operands: Arrays, wanted: Shaped, options: reference.Options) -> Arrays:
     flat = cache.with_one_batch_axis(operands, operands["lengths"].shape)
     query = flat["query"]
-    if prompt.is_prompt(query):
-        results = prompt.attend(flat, options)
+    if prefill.is_prefill(query):
+        results = prefill.attend(flat, options)
     else:
         shapes = {"out": query, "residual": jax.ShapeDtypeStruct(query.shape[:-1], np.float32)}
         results = launch(flat, {name: shapes[name] for name in wanted})

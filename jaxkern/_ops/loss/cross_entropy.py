@@ -25,7 +25,7 @@ from jaxkern._mechanism.declaration import (
 from jaxkern._numerics import wide_dtype
 from jaxkern._ops.common import arguments, rows
 from jaxkern._ops.loss.reference import cross_entropy as reference
-from jaxkern._ops.loss.reference import split_cross_entropy
+from jaxkern._ops.loss.reference import vocab_parallel
 
 _STATISTICS = ("maximum", "log_sum", "class_count")
 _PER_ROW = ("loss", *_STATISTICS)
@@ -59,8 +59,8 @@ def run_kernel(
     return {x.name: y for x, y in zip(results, dispatch.run_kernel(call, *arrays), strict=True)}
 
 
-def split_kernels(mesh_axes: MeshAxes) -> split_cross_entropy.Passes:
-    return split_cross_entropy.Passes(
+def split_kernels(mesh_axes: MeshAxes) -> vocab_parallel.Passes:
+    return vocab_parallel.Passes(
         mesh_axes,
         functools.partial(run_kernel, outputs=_PER_ROW),
         functools.partial(run_kernel, outputs=("logits_grad",), backward=True),
@@ -69,7 +69,7 @@ def split_kernels(mesh_axes: MeshAxes) -> split_cross_entropy.Passes:
 
 @functools.cache
 def _split_over(mesh_axes: MeshAxes) -> Operation:
-    plain, kernels = split_cross_entropy.Passes(mesh_axes), split_kernels(mesh_axes)
+    plain, kernels = vocab_parallel.Passes(mesh_axes), split_kernels(mesh_axes)
     forward, backward = CROSS_ENTROPY.passes
     return dataclasses.replace(
         CROSS_ENTROPY,

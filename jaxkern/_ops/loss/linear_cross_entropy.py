@@ -22,7 +22,7 @@ from jaxkern._numerics import wide_dtype
 from jaxkern._ops.common import arguments
 from jaxkern._ops.loss import cross_entropy
 from jaxkern._ops.loss.reference import linear_cross_entropy as reference
-from jaxkern._ops.loss.reference import split_cross_entropy
+from jaxkern._ops.loss.reference import vocab_parallel
 from jaxkern._ops.loss.reference.cross_entropy import LossPass
 
 Reduction = Literal["none", "sum", "mean"]
@@ -42,7 +42,7 @@ def _passes(plain: LossPass, kernel: LossPass) -> dict[str, Any]:
 
 @functools.cache
 def _split_over(mesh_axes: MeshAxes) -> Operation:
-    plain, kernels = split_cross_entropy.Passes(mesh_axes), cross_entropy.split_kernels(mesh_axes)
+    plain, kernels = vocab_parallel.Passes(mesh_axes), cross_entropy.split_kernels(mesh_axes)
     return dataclasses.replace(
         LINEAR_CROSS_ENTROPY,
         **_passes(plain.forward, kernels.forward),

@@ -20,7 +20,7 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 
 from jaxkern._numerics import Arrays, distance, wide_dtype
-from jaxkern._ops.common import dropout, positions, products
+from jaxkern._ops.common import dropout, matmul, positions
 
 
 @dataclasses.dataclass(frozen=True)
@@ -144,7 +144,7 @@ def score_grads(operands: Arrays, options: Options) -> ScoreGrads:
         softmax,
         row_grad,
         softmax.weights * (weights_grad + row_grad[..., None]),
-        products.einsum("...kgts,...tkge->...ske", *grouped, options.precision) * gain,
+        matmul.einsum("...kgts,...tkge->...ske", *grouped, options.precision) * gain,
         to_inputs,
     )
 
@@ -273,14 +273,14 @@ def _zero_past(rows: jax.Array, lengths: jax.Array | None) -> jax.Array:
 def _products(query: jax.Array, key: jax.Array, options: Options) -> jax.Array:
     """`[..., T, H, D]` by `[..., S, K, D]` to `[..., H, T, S]`."""
     # An offset that the keys share cancels in the query's gradient.
-    multiply = products.einsum_with_exact_left_grad if key.dtype.itemsize == 2 else products.einsum
+    multiply = matmul.einsum_with_exact_left_grad if key.dtype.itemsize == 2 else matmul.einsum
     scores = multiply("...tkgd,...skd->...kgts", _group(query, -2, key), key, options.precision)
     return scores.reshape(*query.shape[:-3], query.shape[-2], *scores.shape[-2:])
 
 
 def _weighted_values(weights: jax.Array, value: jax.Array, options: Options) -> jax.Array:
     """`[..., H, T, S]` by `[..., S, K, E]` to `[..., T, H, E]`."""
-    out = products.einsum(
+    out = matmul.einsum(
         "...kgts,...ske->...tkge", _group(weights, -3, value), value, options.precision
     )
     return out.reshape(*out.shape[:-3], weights.shape[-3], value.shape[-1])

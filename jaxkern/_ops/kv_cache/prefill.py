@@ -43,7 +43,7 @@ def _declare_gather(is_paged: bool) -> Operation:
 _GATHER = {is_paged: _declare_gather(is_paged) for is_paged in (False, True)}
 
 
-def is_prompt(query: Any) -> bool:
+def is_prefill(query: Any) -> bool:
     """For queries `[B, T, H, D]`."""
     rows = math.prod(query.shape[:-1])
     return query.shape[1] > _MOST_DECODED_TOKENS and rows > _MOST_DECODED_ROWS

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxkern as jk
 from jaxkern._ops.loss.cross_entropy import split_kernels
-from jaxkern._ops.loss.reference import split_cross_entropy
+from jaxkern._ops.loss.reference import vocab_parallel
 from jaxkern._ops.loss.reference.cross_entropy import Options
 from lowering import custom_calls
 from meshes import (
@@ -322,7 +322,7 @@ def test_pieces_on_one_device(implementation, dtype, options):
     """`vmap` plays four devices, so that one GPU can run the exchange around its kernels."""
     case = awkward(dtype, 4 * 1001, **options)
     settings = Options(-100, **{"label_smoothing": 0.0, "z_loss": 0.0, "softcap": None} | options)
-    passes = (split_kernels if implementation else split_cross_entropy.Passes)(("pieces",))
+    passes = (split_kernels if implementation else vocab_parallel.Passes)(("pieces",))
 
     def in_turn(piece_pass):
         return lambda operands, own: sequential_vmap(lambda x: piece_pass(x, own))(operands)

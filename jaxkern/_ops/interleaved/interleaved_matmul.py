@@ -15,7 +15,7 @@ from jaxkern._mechanism.partitioning import explicit_axes
 from jaxkern._ops.attention import attention_call
 from jaxkern._ops.common import arguments, rows
 from jaxkern._ops.interleaved import packed
-from jaxkern._ops.interleaved.reference import interleaved_products as reference
+from jaxkern._ops.interleaved.reference import interleaved_matmul as reference
 
 _AXES = {
     "packed": "keys sequences heads parts head_size",

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxkern._numerics import Arrays, wide_dtype
-from jaxkern._ops.common import products
+from jaxkern._ops.common import matmul
 
 _QUERIES, _KEYS, _VALUES = -3, -2, -1
 
@@ -68,7 +68,7 @@ def _scale(key: jax.Array) -> jax.Array:
 
 
 def _product(spec: str, left: jax.Array, right: jax.Array, options: Options) -> jax.Array:
-    return products.einsum(spec, left, right, options.precision)
+    return matmul.einsum(spec, left, right, options.precision)
 
 
 def _pack(parts: dict[int, jax.Array], like: jax.Array) -> jax.Array:
