@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxkern._mechanism import fallback
 from jaxkern._mechanism.declaration import Implementation
-from jaxkern._ops.attention.attention import dot_product_attention
+from jaxkern._ops.attention import dot_product_attention
 from jaxkern._ops.common import arguments
 
 

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from jaxkern._mechanism.declaration import Implementation
 from jaxkern._ops.common import arguments
-from jaxkern._ops.rowwise.norm import layer_norm, rms_norm
+from jaxkern._ops.rowwise import layer_norm, rms_norm
 
 
 def _from_front(axes: int | Iterable[int], rank: int) -> list[int]:

@@ -1,1 +1,28 @@
-"""Dense attention, merging two results of it, and ring attention."""
+"""Dense attention, combining partial results by their LSE, and ring attention."""
+
+from jaxkern._ops.attention.attention import ATTENTION, dot_product_attention
+from jaxkern._ops.attention.attention_buffers import adapt_time_first
+from jaxkern._ops.attention.attention_call import attend, exceeds_tf32
+from jaxkern._ops.attention.attention_call import declare as declare_attention
+from jaxkern._ops.attention.attention_checkpoint import ATTENTION_CHECKPOINT_NAMES, save_attention
+from jaxkern._ops.attention.merge import merge_attention
+from jaxkern._ops.attention.reference.attention import Options as AttentionOptions
+from jaxkern._ops.attention.reference.attention import backward as reference_backward
+from jaxkern._ops.attention.reference.attention import forward as reference_forward
+from jaxkern._ops.attention.ring_attention import ring_attention
+
+__all__ = [
+    "ATTENTION",
+    "ATTENTION_CHECKPOINT_NAMES",
+    "AttentionOptions",
+    "adapt_time_first",
+    "attend",
+    "declare_attention",
+    "dot_product_attention",
+    "exceeds_tf32",
+    "merge_attention",
+    "reference_backward",
+    "reference_forward",
+    "ring_attention",
+    "save_attention",
+]

@@ -8,18 +8,18 @@ import jax
 from jax.typing import ArrayLike
 
 from jaxkern._mechanism.declaration import Arrays, Operation
-from jaxkern._ops.attention import attention_buffers, attention_call
+from jaxkern._ops.attention import adapt_time_first, attend, declare_attention
 from jaxkern._ops.interleaved import packed
 from jaxkern._ops.interleaved.reference import interleaved_attention as reference
 
 _QUERY_AXES = "queries sequences heads head_size"
-_OPTIONS = inspect.getfullargspec(attention_call.attend).kwonlyargs
+_OPTIONS = inspect.getfullargspec(attend).kwonlyargs
 
 _declare = functools.partial(
-    attention_call.declare,
+    declare_attention,
     forward=reference.forward,
     backward=reference.backward,
-    adapter=attention_buffers.adapt_time_first,
+    adapter=adapt_time_first,
     out=_QUERY_AXES,
     batch_axis="sequences",
 )
@@ -111,6 +111,6 @@ def _attend(
         )
     *leading, keys, batch, heads, _, head_size = source.shape
     query = jax.ShapeDtypeStruct((*leading, batch, queries, heads, head_size), source.dtype)
-    out, residual = attention_call.attend(operation, inputs, query, keys, **options)
+    out, residual = attend(operation, inputs, query, keys, **options)
     out = out.reshape(*leading, queries, batch, heads * head_size)
     return out if residual is None else (out, residual)

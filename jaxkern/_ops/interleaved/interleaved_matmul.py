@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jaxkern._mechanism import pairing, primitive
 from jaxkern._mechanism.declaration import Arrays, Implementation, Operation, Pass, Shape, Shaped
 from jaxkern._mechanism.partitioning import explicit_axes
-from jaxkern._ops.attention import attention_call
+from jaxkern._ops.attention import exceeds_tf32
 from jaxkern._ops.common import arguments, rows
 from jaxkern._ops.interleaved import packed
 from jaxkern._ops.interleaved.reference import interleaved_matmul as reference
@@ -42,7 +42,7 @@ def _uncovered(operands: Shaped, options: reference.Options) -> str | None:
 
 
 def _attributes(options: reference.Options) -> dict[str, bool]:
-    return {"highest_precision": attention_call.exceeds_tf32(options.precision)}
+    return {"highest_precision": exceeds_tf32(options.precision)}
 
 
 _SELFATT_QK = _Product(

@@ -15,13 +15,18 @@ from jaxkern._ops.kv_cache.append_kv import IN_PLACE, declare_writer
 from jaxkern._ops.kv_cache.decode_attention import decode_attention
 from jaxkern._ops.kv_cache.reference import cache
 from jaxkern._ops.kv_cache.reference import cached_attention as reference
-from jaxkern._ops.pointwise import rope, rope_qkv
-from jaxkern._ops.pointwise.reference.rope import DEFAULT_BASE, Options
+from jaxkern._ops.pointwise import (
+    DEFAULT_ROPE_BASE,
+    RopeOptions,
+    checked_groups,
+    checked_rotation,
+    with_float64,
+)
 
 _RESULTS = (*IN_PLACE, "query")
 
 
-def _uncovered(operands: Shaped, options: Options) -> str | None:
+def _uncovered(operands: Shaped, options: RopeOptions) -> str | None:
     shape = operands["qkv"].shape
     return (
         cache_buffers.uncovered(operands, options)
@@ -30,13 +35,13 @@ def _uncovered(operands: Shaped, options: Options) -> str | None:
     )
 
 
-def _adapt(launch: Launch, operands: Arrays, wanted: Shaped, options: Options) -> Arrays:
+def _adapt(launch: Launch, operands: Arrays, wanted: Shaped, options: RopeOptions) -> Arrays:
     flat = cache.with_one_batch_axis(reference.own_heads(operands), operands["past_lengths"].shape)
     qkv, (key_heads, sharing, head_size) = flat["qkv"], wanted["query"].shape[-3:]
     if qkv.shape[2] == 1:
         flat["qkv"] = qkv.squeeze(2)
     query = jax.ShapeDtypeStruct((*qkv.shape[:2], key_heads * sharing, head_size), qkv.dtype)
-    return cache_buffers.launch_in_place(rope.with_float64(launch), flat, wanted, query=query)
+    return cache_buffers.launch_in_place(with_float64(launch), flat, wanted, query=query)
 
 
 _operation_for = declare_writer(
@@ -67,7 +72,7 @@ def cached_attention(
     heads: int,
     groups: int = 1,
     rotary_dim: int = 0,
-    rope_base: float = DEFAULT_BASE,
+    rope_base: float = DEFAULT_ROPE_BASE,
     rope_frequencies: ArrayLike | None = None,
     rope_interleaved: bool = False,
     new_lengths: ArrayLike | None = None,
@@ -125,17 +130,17 @@ def cached_attention(
     meaning = f"[..., T, (H + 2K) * D] for heads={heads} and caches of {keys.shape}"
     fix = "Pass the projection's number of query heads, and allocate the caches with its K and D"
     arguments.require_shape("qkv", qkv, shape, meaning, fix)
-    groups = rope_qkv.checked_groups(groups, heads, key_heads)
+    groups = checked_groups(groups, heads, key_heads)
     operands["qkv"] = partitioning.unflatten(qkv, -1, (groups, qkv.shape[-1] // groups))
     operands |= cache_arguments.per_sequence(
         batch, past_lengths=past_lengths, new_lengths=new_lengths, starts=starts
     )
 
     rotary_dim = arguments.integer("rotary_dim", rotary_dim)
-    options, frequencies = rope.checked_rotation(
+    options, frequencies = checked_rotation(
         head_size, rotary_dim, rope_interleaved, rope_base, rope_frequencies, prefix="rope_"
     )
-    if options.rotary_dim == 0 and options != Options(0):
+    if options.rotary_dim == 0 and options != RopeOptions(0):
         raise ValueError(
             "rope_base and rope_interleaved need features to turn, but got rotary_dim=0. "
             f"Pass rotary_dim={head_size} to turn whole heads, or leave them out."

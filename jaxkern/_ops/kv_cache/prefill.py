@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from jaxkern._mechanism import pairing, primitive
 from jaxkern._mechanism.declaration import Arrays, Operation, Pass
-from jaxkern._ops.attention.attention import ATTENTION
+from jaxkern._ops.attention import ATTENTION
 from jaxkern._ops.kv_cache import cache_buffers
 from jaxkern._ops.kv_cache.reference import cache
 from jaxkern._ops.kv_cache.reference import decode_attention as reference

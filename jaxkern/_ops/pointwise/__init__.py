@@ -1,1 +1,39 @@
-"""Activations, rotary embeddings and residual sums."""
+"""Activations, rotary position embeddings (RoPE) and residual sums."""
+
+from jaxkern._ops.pointwise.activation import BIAS as BIAS_ACTIVATION
+from jaxkern._ops.pointwise.activation import (
+    activation_code,
+    bias_activation,
+    checked_activation,
+    gated_activation,
+)
+from jaxkern._ops.pointwise.reference.activation import ACTIVATIONS
+from jaxkern._ops.pointwise.reference.activation import Options as ActivationOptions
+from jaxkern._ops.pointwise.reference.rope import DEFAULT_BASE as DEFAULT_ROPE_BASE
+from jaxkern._ops.pointwise.reference.rope import Options as RopeOptions
+from jaxkern._ops.pointwise.reference.rope import forward as reference_rope
+from jaxkern._ops.pointwise.reference.rope_qkv import ungrouped
+from jaxkern._ops.pointwise.residual import moe_residual_mix, residual_add_bias
+from jaxkern._ops.pointwise.rope import checked_rotation, rope, with_float64
+from jaxkern._ops.pointwise.rope_qkv import checked_groups, rope_qkv
+
+__all__ = [
+    "ACTIVATIONS",
+    "BIAS_ACTIVATION",
+    "DEFAULT_ROPE_BASE",
+    "ActivationOptions",
+    "RopeOptions",
+    "activation_code",
+    "bias_activation",
+    "checked_activation",
+    "checked_groups",
+    "checked_rotation",
+    "gated_activation",
+    "moe_residual_mix",
+    "reference_rope",
+    "residual_add_bias",
+    "rope",
+    "rope_qkv",
+    "ungrouped",
+    "with_float64",
+]

@@ -10,9 +10,18 @@ from jax.typing import ArrayLike
 from jaxkern._mechanism import pairing, partitioning, primitive
 from jaxkern._mechanism.declaration import GRAD, Implementation, Operation
 from jaxkern._ops.common import arguments, rows
-from jaxkern._ops.pointwise import rope
 from jaxkern._ops.pointwise.reference import rope_qkv as reference
 from jaxkern._ops.pointwise.reference.rope import DEFAULT_BASE
+from jaxkern._ops.pointwise.rope import (
+    AXES,
+    EQUAL_GRADS,
+    angles,
+    backward_pass,
+    checked_rotation,
+    forward_pass,
+    saved,
+    uncovered,
+)
 
 _PARTS = ("query", "key", "value")
 
@@ -20,23 +29,23 @@ _PARTS = ("query", "key", "value")
 _ROPE_QKV = primitive.register(
     Operation(
         name="rope_qkv",
-        forward=rope.forward_pass("jaxkern_rope_qkv_forward", reference.forward),
-        backward=rope.backward_pass("jaxkern_rope_qkv_backward", reference.backward),
+        forward=forward_pass("jaxkern_rope_qkv_forward", reference.forward),
+        backward=backward_pass("jaxkern_rope_qkv_backward", reference.backward),
         axes={
             "qkv": "groups all_heads head_size",
             "query": "groups query_heads head_size",
             "key": "groups key_heads head_size",
             "value": "groups key_heads head_size",
-            **rope.AXES,
+            **AXES,
         },
         independent={"groups"},
-        broadcast=rope.AXES,
-        equal_grads=rope.EQUAL_GRADS,
+        broadcast=AXES,
+        equal_grads=EQUAL_GRADS,
         results=lambda operands, options: dict.fromkeys(_PARTS, operands["qkv"].dtype),
-        saved=rope.saved,
+        saved=saved,
         recomputes=True,
         required={*_PARTS, *(name + GRAD for name in ("qkv", *_PARTS))},
-        uncovered=functools.partial(rope.uncovered, head_axes=2),
+        uncovered=functools.partial(uncovered, head_axes=2),
         attributes=lambda options: rows.attributes(options.rotation),
     )
 )
@@ -108,9 +117,9 @@ def rope_qkv(
             f"heads={heads} and key_heads={key_heads}, but got the shape {qkv.shape}. Pass the "
             "numbers of heads that the projection was built for."
         )
-    rotation, rates = rope.checked_rotation(head_size, rotary_dim, interleaved, base, frequencies)
+    rotation, rates = checked_rotation(head_size, rotary_dim, interleaved, base, frequencies)
     operands = {"qkv": partitioning.unflatten(qkv, -1, (groups, all_heads // groups, head_size))}
-    operands |= rope.angles(qkv.shape[:-1], positions, rates)
+    operands |= angles(qkv.shape[:-1], positions, rates)
     options = reference.Options(rotation, heads // groups, key_heads // groups)
     operation = _for_group_of(options.query_heads, options.key_heads)
     query, key, value = pairing.apply(operation, operands, options, implementation, _PARTS)

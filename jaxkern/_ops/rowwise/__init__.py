@@ -1,1 +1,15 @@
 """Norms and softmaxes."""
+
+from jaxkern._ops.rowwise.attention_softmax import attention_softmax
+from jaxkern._ops.rowwise.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from jaxkern._ops.rowwise.softmax import log_softmax, softmax
+
+__all__ = [
+    "add_layer_norm",
+    "add_rms_norm",
+    "attention_softmax",
+    "layer_norm",
+    "log_softmax",
+    "rms_norm",
+    "softmax",
+]

@@ -10,18 +10,18 @@ import jax
 import jax.numpy as jnp
 
 from jaxkern._numerics import Arrays
-from jaxkern._ops.attention.reference import attention
+from jaxkern._ops.attention import AttentionOptions, reference_backward, reference_forward
 
 _PARTS = {"qkv": ("query", "key", "value"), "kv": ("key", "value")}
 
 
-def forward(operands: Arrays, options: attention.Options) -> Arrays:
-    results = attention.forward(_unpack(operands), options)
+def forward(operands: Arrays, options: AttentionOptions) -> Arrays:
+    results = reference_forward(_unpack(operands), options)
     return results | {x: _swap_time_and_batch(results[x]) for x in ("out", "out_low")}
 
 
-def backward(operands: Arrays, options: attention.Options) -> Arrays:
-    grads = attention.backward(_unpack(operands), options)
+def backward(operands: Arrays, options: AttentionOptions) -> Arrays:
+    grads = reference_backward(_unpack(operands), options)
     for name in ("query_grad", "key_grad", "value_grad"):
         grads[name] = _swap_time_and_batch(grads[name])
     for name in _PARTS.keys() & operands.keys():

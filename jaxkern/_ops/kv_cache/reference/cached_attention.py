@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxkern._numerics import Arrays
 from jaxkern._ops.kv_cache.reference import append_kv, cache
-from jaxkern._ops.pointwise.reference import rope, rope_qkv
+from jaxkern._ops.pointwise import RopeOptions, reference_rope, ungrouped
 
 
 def own_heads(operands: Arrays) -> Arrays:
@@ -32,14 +32,14 @@ def own_heads(operands: Arrays) -> Arrays:
     return others | {"qkv": taken.reshape(*leading, groups, own_width)}
 
 
-def forward(operands: Arrays, options: rope.Options) -> Arrays:
+def forward(operands: Arrays, options: RopeOptions) -> Arrays:
     key_heads, sharing = operands["query_heads"].shape[-2:]
     operands = own_heads(operands)
     qkv, head_size = operands.pop("qkv"), operands["key_cache"].shape[-1]
     tokens, groups, heads = qkv.shape[:-2], qkv.shape[-2], key_heads * sharing
     qkv = qkv.reshape(*tokens, groups, (heads + 2 * key_heads) // groups, head_size)
     parts = jnp.split(qkv, [heads // groups, (heads + key_heads) // groups], -2)
-    query, key, value = map(rope_qkv.ungrouped, parts)
+    query, key, value = map(ungrouped, parts)
     turned = jnp.concatenate([query, key], -2)
 
     if options.rotary_dim:
@@ -50,7 +50,7 @@ def forward(operands: Arrays, options: rope.Options) -> Arrays:
                 *leading, pairs = operands[name].shape
                 ones = (1,) * (len(tokens) - len(leading))
                 arrays[name] = operands[name].reshape(*leading, *ones, pairs)
-        turned = rope.forward(arrays, options)["out"].astype(qkv.dtype)
+        turned = reference_rope(arrays, options)["out"].astype(qkv.dtype)
 
     kept = (*cache.CACHES, "past_lengths", "new_lengths", "page_table")
     appended = {name: operands[name] for name in kept if name in operands}

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.lax import Precision
 
 from jaxkern._numerics import Arrays
-from jaxkern._ops.attention.reference import attention
+from jaxkern._ops.attention import AttentionOptions, reference_forward
 from jaxkern._ops.kv_cache.reference import cache
 
 
@@ -23,10 +23,10 @@ class Options:
     window_left: int | None
     softcap: float | None
 
-    def for_attention(self, query: jax.Array) -> attention.Options:
+    def for_attention(self, query: jax.Array) -> AttentionOptions:
         """float32 keeps its accuracy, so that a prompt and its tokens one by one agree."""
         precision = Precision.DEFAULT if query.dtype.itemsize == 2 else Precision.HIGHEST
-        return attention.Options(
+        return AttentionOptions(
             scale=self.scale,
             query_offset=None,
             is_causal=True,
@@ -51,7 +51,7 @@ def forward(operands: Arrays, options: Options) -> Arrays:
     dense: Arrays = {x: flat[x] for x in ("query", "scale", "alibi_slopes", "sinks") if x in flat}
     dense |= {"key": key, "value": value, "mask": is_live[:, None, None]}
     dense |= {"query_offset": live.position, "query_lengths": live.queries}
-    results = attention.forward(dense, options.for_attention(dense["query"]))
+    results = reference_forward(dense, options.for_attention(dense["query"]))
 
     is_bad, shape = live.is_bad[:, None, None], operands["query"].shape
     return {
