@@ -8,28 +8,24 @@ from collections.abc import Sequence
 
 import jax
 
-import attention
-import attention_variants
-import decode
-import harness
-import rows
-import timing
-from results import FORWARD, OURS
+from harness import timing, trial
+from harness.results import FORWARD, OURS
 from spinner import Spinner
+from suites import attention, attention_options, kv_cache, rowwise
 
 K = 1024
 _CALLS = 20
 
 
-def cases() -> list[harness.Case]:
+def cases() -> list[trial.Case]:
     return [
         attention.case("attention", "16k", (1, 16 * K, 16, 128), causal=False),
         attention.case("attention", "16k", (1, 16 * K, 16, 128), causal=True),
         attention.case("attention", "8 waves", (3, 44 * 128, 8, 128), causal=False),
-        attention_variants.learned_bias("attention", (8, 2 * K, 16, 64), shared=True),
-        decode.decode("batch 64, 4k", [4 * K] * 64, 4 * K),
-        rows.layer_norm((64 * K, 4 * K)),
-        rows.cross_entropy((4 * K, 128 * K)),
+        attention_options.learned_bias("attention", (8, 2 * K, 16, 64), shared=True),
+        kv_cache.decode("batch 64, 4k", [4 * K] * 64, 4 * K),
+        rowwise.layer_norm((64 * K, 4 * K)),
+        rowwise.cross_entropy((4 * K, 128 * K)),
     ]
 
 
@@ -42,14 +38,14 @@ def _milliseconds(program: jax.stages.Compiled, arguments: Sequence[jax.Array]) 
     return (time.perf_counter() - start) * 1000 / _CALLS
 
 
-def measure(case: harness.Case, pass_name: str, spinner: Spinner) -> tuple[float, float]:
+def measure(case: trial.Case, pass_name: str, spinner: Spinner) -> tuple[float, float]:
     """The median times alone and beside the spinner."""
-    function, arguments = case.contenders[OURS], harness.draw_arguments(case)
+    function, arguments = case.contenders[OURS], trial.draw_arguments(case)
     if pass_name == FORWARD:
         arguments = arguments[: len(case.inputs)]
     else:
-        function = harness.with_gradients(function, case)
-    program = harness.compile_program(function, arguments)
+        function = trial.with_gradients(function, case)
+    program = trial.compile_program(function, arguments)
     _milliseconds(program, arguments)
     alone, beside = [], []
     for _ in range(timing.REPEATS):

@@ -21,15 +21,13 @@ import numpy as np
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "examples"))
 
-import harness
 import jaxkern as jk
 import measure
-import plain_llama
-import tables
-import timing
-from llama_loss import random_normal
-from plain_llama import KeysAndValues
-from results import FORWARD, OURS, Outcome, Row, outcome, title
+from harness import tables, timing, trial
+from harness.results import FORWARD, OURS, Outcome, Row, outcome, title
+from models import plain_llama
+from models.llama_loss import random_normal
+from models.plain_llama import KeysAndValues
 from serving.cache import Cache
 from serving.model import Config, Layer, Linear, Model, Norm, forward, logits
 
@@ -130,21 +128,21 @@ class _Batch:
             lengths=jnp.full(size, shape.context - 1, jnp.int32),
         )
 
-    def run(self, step: harness.Function, model: Model, steps: int = 1) -> jax.Array:
+    def run(self, step: trial.Function, model: Model, steps: int = 1) -> jax.Array:
         for _ in range(steps):
             scores, self.caches = step(model, self.caches, self.tokens, self.lengths)
         return scores.block_until_ready()
 
 
-def _check(batch: _Batch, program: harness.Program, model: Model, expected: np.ndarray) -> Outcome:
+def _check(batch: _Batch, program: trial.Program, model: Model, expected: np.ndarray) -> Outcome:
     try:
         actual = np.float32(batch.run(program.result(), model))
     except Exception as error:  # Each library refuses a shape with a type of its own.
-        return harness.refusal(error)
+        return trial.refusal(error)
     memory: Outcome = {"temporary_bytes": program.result().memory_analysis().temp_size_in_bytes}
     error = float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
     # The layers' roundings add up like a random walk.
-    epsilons = harness.WRONG_ABOVE_EPSILONS * math.sqrt(len(model.layers))
+    epsilons = trial.WRONG_ABOVE_EPSILONS * math.sqrt(len(model.layers))
     if not error <= epsilons * float(jnp.finfo(jnp.bfloat16).eps):
         return memory | {"failure": "wrong", "reason": f"relative error of {error:.1e} in logits"}
     return memory | {"errors": {"logits": error}}
@@ -152,17 +150,17 @@ def _check(batch: _Batch, program: harness.Program, model: Model, expected: np.n
 
 def _start_compiling(
     pool: ThreadPoolExecutor, batch: _Batch, models: dict[str, Model]
-) -> dict[str, harness.Program]:
-    def start(step: harness.Function, model: Model, **options: Any) -> harness.Program:
+) -> dict[str, trial.Program]:
+    def start(step: trial.Function, model: Model, **options: Any) -> trial.Program:
         arguments = (model, batch.caches, batch.tokens, batch.lengths)
-        return pool.submit(harness.compile_program, step, arguments, donated=(1,), **options)
+        return pool.submit(trial.compile_program, step, arguments, donated=(1,), **options)
 
     programs = {name: start(PEERS.get(name, our_step), model) for name, model in models.items()}
     return programs | {ORACLE: start(oracle_step, models["bfloat16"], xla_gpu_autotune_level=0)}
 
 
 def _measure_batch(
-    batch: _Batch, models: dict[str, Model], programs: dict[str, harness.Program]
+    batch: _Batch, models: dict[str, Model], programs: dict[str, trial.Program]
 ) -> list[Row]:
     """One row for each of our models."""
     peers = [name for name in models if name in PEERS]

@@ -10,18 +10,30 @@ from pathlib import Path
 
 import jax
 
-import attention
-import attention_variants
-import decode
-import harness
-import interleaved
-import pointwise
-import quantized
-import rows
-import tables
-from results import BASELINES, COPY, OURS, PASSES, PEERS, Row, Run, contenders, outcome, title
+from harness import tables, trial
+from harness.results import (
+    BASELINES,
+    COPY,
+    OURS,
+    PASSES,
+    PEERS,
+    Row,
+    Run,
+    contenders,
+    outcome,
+    title,
+)
+from suites import (
+    attention,
+    attention_options,
+    interleaved,
+    kv_cache,
+    pointwise,
+    quantization,
+    rowwise,
+)
 
-_FAMILIES = (attention, attention_variants, interleaved, rows, pointwise, decode, quantized)
+_FAMILIES = (attention, attention_options, interleaved, rowwise, pointwise, kv_cache, quantization)
 SUITES = {name: cases for family in _FAMILIES for name, cases in family.SUITES.items()}
 # The tables printed at the end, where `summary` does not say most about a suite.
 OVERVIEWS = {
@@ -36,7 +48,8 @@ OVERVIEWS = {
     "rows-widths": [tables.ceiling],
     "pointwise": [tables.fastest, tables.bandwidth],
     **{
-        name: [tables.fastest] for name in ("pointwise-variants", *decode.SUITES, *quantized.SUITES)
+        name: [tables.fastest]
+        for name in ("pointwise-variants", *kv_cache.SUITES, *quantization.SUITES)
     },
 }
 
@@ -102,7 +115,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         options.output.parent.mkdir(parents=True, exist_ok=True)
 
     print(f"{tables.machine(run)}\nCompiling {len(selected)} shapes...", flush=True)
-    measurements = harness.measure(
+    measurements = trial.measure(
         [case for _, case in selected],
         [OURS, *options.peers, *BASELINES, COPY],
         with_oracle=not options.no_oracle,

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from results import Run
+from harness.results import Run
 
 _MEASURED = Path(__file__).resolve().parent / "measured" / "h100.json"
 

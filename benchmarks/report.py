@@ -12,9 +12,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-import chart
-import tables
-from results import Run
+from harness import chart, tables
+from harness.results import Run
 
 _HERE = Path(__file__).resolve().parent
 _BLOCK = re.compile(r"(<!-- (\w+) ([\w-]+) -->\n)(.*?)(<!-- end -->)", re.DOTALL)

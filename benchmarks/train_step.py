@@ -18,14 +18,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-import harness
 import jaxkern as jk
-import llama_loss
 import measure
-import tables
-import timing
-from llama_loss import Ops, Shape, Weights
-from results import OURS, TRAINING, Outcome, Row, outcome, title
+from harness import tables, timing, trial
+from harness.results import OURS, TRAINING, Outcome, Row, outcome, title
+from models import llama_loss
+from models.llama_loss import Ops, Shape, Weights
 
 SUITE = "train-step"
 CONTENDERS = {OURS: llama_loss.OUR_OPS, "cuDNN": llama_loss.plain_ops("cudnn")}
@@ -38,7 +36,7 @@ Step = tuple[jax.Array, Weights]
 Programs = dict[str, jax.stages.Compiled]
 
 
-def step(ops: Ops, shape: Shape, recomputed: str) -> harness.Function:
+def step(ops: Ops, shape: Shape, recomputed: str) -> trial.Function:
     loss = functools.partial(llama_loss.loss, ops=ops, shape=shape, recomputed=recomputed)
     return jax.value_and_grad(loss)
 
@@ -82,7 +80,7 @@ def _compare(actual: Step, expected: Step) -> Outcome:
     epsilon = float(jnp.finfo(jnp.bfloat16).eps)
     # The roundings of both passes through the layers add up like a random walk. In the loss they
     # average out over the tokens.
-    walk = harness.WRONG_ABOVE_EPSILONS * math.sqrt(2 * len(actual[1].layers))
+    walk = trial.WRONG_ABOVE_EPSILONS * math.sqrt(2 * len(actual[1].layers))
     limits = dict.fromkeys(errors, walk * epsilon) | {"loss": epsilon / 8}
     if wrong := [f"{x:.1e} in {name}" for name, x in errors.items() if not x <= limits[name]]:
         return {"failure": "wrong", "reason": f"relative error of {', '.join(wrong)}"}
@@ -90,15 +88,15 @@ def _compare(actual: Step, expected: Step) -> Outcome:
 
 
 def _compile(
-    function: harness.Function, weights: Weights, tokens: jax.Array
+    function: trial.Function, weights: Weights, tokens: jax.Array
 ) -> tuple[jax.stages.Compiled, float]:
     """The program, and the seconds that tracing, lowering and compiling it took."""
     with warnings.catch_warnings(action="error", category=jk.FallbackWarning):
         # XLA tunes a product once in a process, which would count against the first contender
         # alone. One layer has every product.
-        harness.compile_program(function, (weights._replace(layers=weights.layers[:1]), tokens))
+        trial.compile_program(function, (weights._replace(layers=weights.layers[:1]), tokens))
         start = time.perf_counter()
-        program = harness.compile_program(function, (weights, tokens))
+        program = trial.compile_program(function, (weights, tokens))
     return program, time.perf_counter() - start
 
 
@@ -112,7 +110,7 @@ def _measure(
             program, seconds = _compile(step(ops, shape, recomputed), weights, tokens)
             outcomes[name] = _compare(program(weights, tokens), expected)
         except Exception as error:  # Each library refuses a shape with a type of its own.
-            outcomes[name] = harness.refusal(error)
+            outcomes[name] = trial.refusal(error)
             continue
         memory: Any = program.memory_analysis()
         outcomes[name]["temporary_bytes"] = memory.temp_size_in_bytes
@@ -188,7 +186,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     # cuBLAS is fast without tuning, and XLA's own products are not.
     untuned: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
     oracle = functools.partial(oracle_step, shape=shape)
-    expected = harness.compile_program(oracle, (weights, tokens), **untuned)(weights, tokens)
+    expected = trial.compile_program(oracle, (weights, tokens), **untuned)(weights, tokens)
     # XLA's autotuner uses the GPU, so it must have it alone.
     jax.block_until_ready(expected)
 

@@ -14,25 +14,24 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import attention
-import attention_variants
-import decode
-import harness
-import interleaved
 import jaxkern as jk
 import lowering
 import measure
 import merge
-import pointwise
-import quantized
 import report
-import results
-import rows
-import tables
-import timing
 import train_step
+from harness import results, tables, timing, trial
+from harness.results import BASELINES, COPY, FORWARD, OURS, PASSES, PEERS, PLAIN, TRAINING
 from jaxkern._ops.common import arguments as argument_checks
-from results import BASELINES, COPY, FORWARD, OURS, PASSES, PEERS, PLAIN, TRAINING
+from suites import (
+    attention,
+    attention_options,
+    interleaved,
+    kv_cache,
+    pointwise,
+    quantization,
+    rowwise,
+)
 
 PAGE = Path(__file__).parents[2] / "docs" / "performance.md"
 
@@ -57,7 +56,7 @@ def timed_row(label, ours, peer, family="f"):
 
 
 def outcomes_of(contenders, **options):
-    (row,) = harness.measure([small_case(contenders, **options)], list(contenders))
+    (row,) = trial.measure([small_case(contenders, **options)], list(contenders))
     return row["outcomes"]
 
 
@@ -101,17 +100,17 @@ def test_an_operation_without_a_derivative_is_checked_and_timed_forward(fake_clo
         return jax.pure_callback(np.negative, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
 
     contenders = {OURS: negate, "XLA": jnp.abs}
-    case = dataclasses.replace(rows.copy((2, 8)), group="g", contenders=contenders)
-    (row,) = harness.measure([dataclasses.replace(case, passes=(FORWARD,), unit="ms")], contenders)
+    case = dataclasses.replace(rowwise.copy((2, 8)), group="g", contenders=contenders)
+    (row,) = trial.measure([dataclasses.replace(case, passes=(FORWARD,), unit="ms")], contenders)
     assert list(row["outcomes"]) == [FORWARD]
     assert "| 1.250 | XLA | 1.250† | 1.00x |" in tables.times([row])
     assert "| output | 0.00e+00 | wrong |" in tables.accuracy([row])
 
 
 def test_a_broken_oracle_costs_only_its_own_shape(fake_clock):
-    good = rows.copy((2, 8))
+    good = rowwise.copy((2, 8))
     broken = dataclasses.replace(good, oracle=lambda x: 1 / 0)
-    first, second = harness.measure([broken, good], [COPY])
+    first, second = trial.measure([broken, good], [COPY])
     assert "ZeroDivisionError" in first["outcomes"][FORWARD][COPY]["reason"]
     assert second["outcomes"][FORWARD][COPY]["ms"] == 1.25
 
@@ -119,19 +118,19 @@ def test_a_broken_oracle_costs_only_its_own_shape(fake_clock):
 @pytest.mark.parametrize(
     ("case", "arrays"),
     [
-        (rows.layer_norm((8, 33)), "output x scale bias"),
-        (rows.rms_norm((8, 33)), "output x scale"),
-        (rows.add_rms_norm((8, 33)), "output total x scale"),
-        (rows.softmax((8, 33)), "output x"),
-        (rows.inner_softmax((2, 9, 5)), "output x"),
-        (rows.causal_softmax((2, 2, 9, 9)), "output scores"),
-        (rows.cross_entropy((8, 33)), "loss logits"),
-        (rows.linear_cross_entropy(16, 8, 33), "loss x weight"),
+        (rowwise.layer_norm((8, 33)), "output x scale bias"),
+        (rowwise.rms_norm((8, 33)), "output x scale"),
+        (rowwise.add_rms_norm((8, 33)), "output total x scale"),
+        (rowwise.softmax((8, 33)), "output x"),
+        (rowwise.inner_softmax((2, 9, 5)), "output x"),
+        (rowwise.causal_softmax((2, 2, 9, 9)), "output scores"),
+        (rowwise.cross_entropy((8, 33)), "loss logits"),
+        (rowwise.linear_cross_entropy(16, 8, 33), "loss x weight"),
     ],
     ids=lambda value: getattr(value, "group", ""),
 )
 def test_both_sides_of_a_row_case_agree_with_its_oracle(fake_clock, quick_compiles, case, arrays):
-    (row,) = harness.measure([on_the_reference(case)], [OURS, "XLA"])
+    (row,) = trial.measure([on_the_reference(case)], [OURS, "XLA"])
     for name in (OURS, "XLA"):
         assert [row["outcomes"][p][name].get("reason") for p in PASSES] == [None, None]
         assert list(row["outcomes"][TRAINING][name]["errors"]) == arrays.split()
@@ -168,18 +167,18 @@ def assert_forward_agrees(case):
 
 SMALL = (2, 16, 2, 8)
 CASES_WITH_OPTIONS = {
-    "highest": lambda: attention_variants.float32(SMALL, "highest"),
-    "lengths": lambda: attention_variants.lengths(SMALL),
-    "padding mask": lambda: attention_variants.padding_mask(SMALL),
-    "shared bias": lambda: attention_variants.learned_bias("", SMALL, shared=True),
-    "full bias": lambda: attention_variants.learned_bias("", SMALL, shared=False),
-    "window": lambda: attention_variants.window(SMALL, key_heads=1, visible_keys=4),
-    "causal mask": lambda: attention_variants.causal_mask(16, 2, 8),
-    "packed mask": lambda: attention_variants.packed_mask((5, 11), 2, 8),
-    "segments": lambda: attention_variants.segments((5, 11), 2, 8),
-    "softcap": lambda: attention_variants.single_options(SMALL)[0],
-    "ALiBi": lambda: attention_variants.single_options(SMALL)[1],
-    "dropout": lambda: attention_variants.single_options(SMALL)[3],
+    "highest": lambda: attention_options.float32(SMALL, "highest"),
+    "lengths": lambda: attention_options.lengths(SMALL),
+    "padding mask": lambda: attention_options.padding_mask(SMALL),
+    "shared bias": lambda: attention_options.learned_bias("", SMALL, shared=True),
+    "full bias": lambda: attention_options.learned_bias("", SMALL, shared=False),
+    "window": lambda: attention_options.window(SMALL, key_heads=1, visible_keys=4),
+    "causal mask": lambda: attention_options.causal_mask(16, 2, 8),
+    "packed mask": lambda: attention_options.packed_mask((5, 11), 2, 8),
+    "segments": lambda: attention_options.segments((5, 11), 2, 8),
+    "softcap": lambda: attention_options.single_options(SMALL)[0],
+    "ALiBi": lambda: attention_options.single_options(SMALL)[1],
+    "dropout": lambda: attention_options.single_options(SMALL)[3],
     "selfatt_qk": lambda: on_the_reference(interleaved.selfatt_qk(SMALL)),
     "selfatt_valatt": lambda: on_the_reference(interleaved.selfatt_valatt(SMALL)),
     "self_attention": lambda: on_the_reference(interleaved.self_attention(SMALL)),
@@ -197,8 +196,8 @@ def test_every_side_of_an_attention_case_computes_the_same(stand_ins, quick_comp
 def test_only_learned_options_get_gradients_and_the_plain_kernel_is_only_timed(
     stand_ins, fake_clock, quick_compiles, index, arrays
 ):
-    case = attention_variants.single_options(SMALL)[index]
-    (row,) = harness.measure([case], [OURS, *PEERS, *BASELINES])
+    case = attention_options.single_options(SMALL)[index]
+    (row,) = trial.measure([case], [OURS, *PEERS, *BASELINES])
     training = row["outcomes"][TRAINING]
     assert list(training[OURS]["errors"]) == ["output", "query", "key", "value", *arrays.split()]
     assert training[PLAIN].keys() == {"temporary_bytes", "ms", "kernels"}
@@ -208,10 +207,10 @@ def test_only_learned_options_get_gradients_and_the_plain_kernel_is_only_timed(
 def inference_stand_ins(stand_ins, monkeypatch):
     """Lets the reference run where a case asks for the kernels."""
     monkeypatch.setattr(argument_checks, "implementation", lambda asked: None)
-    monkeypatch.setattr(decode, "flash_attention_3", lambda head_size: None)
+    monkeypatch.setattr(kv_cache, "flash_attention_3", lambda head_size: None)
 
 
-FEW_HEADS = decode.Heads(4, 2, 16)
+FEW_HEADS = kv_cache.Heads(4, 2, 16)
 INFERENCE_CASES = {
     "bias_activation": lambda: pointwise.bias_activation((8, 33)),
     "float32 GELU": lambda: pointwise.bias_activation((8, 33), "gelu", "float32"),
@@ -222,14 +221,14 @@ INFERENCE_CASES = {
     "rope_qkv": lambda: pointwise.rope_qkv((2, 5), 4, 2, 8),
     "residual_add_bias": lambda: pointwise.residual_add_bias((8, 33)),
     "moe_residual_mix": lambda: pointwise.moe_residual_mix((8, 33)),
-    "decode": lambda: decode.decode("", [32, 5], 32, FEW_HEADS),
-    "3 tokens": lambda: decode.decode("", [32, 5], 32, decode.Heads(4, 2, 16, "float32"), 3),
-    "paged decode": lambda: decode.paged(decode.decode("", [32, 5], 32, FEW_HEADS)),
-    "prompt": lambda: decode.prompt(16, FEW_HEADS),
-    "paged prompt": lambda: decode.prompt(16, FEW_HEADS, page_size=4),
-    "quantized_matmul": lambda: quantized.product(3, (256, 33)),
-    "quantize": lambda: quantized.quantize((256, 33)),
-    "dequantize": lambda: quantized.dequantize((256, 33)),
+    "decode": lambda: kv_cache.decode("", [32, 5], 32, FEW_HEADS),
+    "3 tokens": lambda: kv_cache.decode("", [32, 5], 32, kv_cache.Heads(4, 2, 16, "float32"), 3),
+    "paged decode": lambda: kv_cache.paged(kv_cache.decode("", [32, 5], 32, FEW_HEADS)),
+    "prompt": lambda: kv_cache.prompt(16, FEW_HEADS),
+    "paged prompt": lambda: kv_cache.prompt(16, FEW_HEADS, page_size=4),
+    "quantized_matmul": lambda: quantization.product(3, (256, 33)),
+    "quantize": lambda: quantization.quantize((256, 33)),
+    "dequantize": lambda: quantization.dequantize((256, 33)),
 }
 
 
@@ -239,7 +238,7 @@ def test_every_side_of_an_inference_case_agrees_with_its_oracle(
     inference_stand_ins, fake_clock, quick_compiles, name
 ):
     case = INFERENCE_CASES[name]()
-    (row,) = harness.measure([case], [OURS, *PEERS, *BASELINES])
+    (row,) = trial.measure([case], [OURS, *PEERS, *BASELINES])
     for pass_name in case.passes:
         reasons = {side: each.get("reason") for side, each in row["outcomes"][pass_name].items()}
         assert reasons == dict.fromkeys(case.contenders)
@@ -247,7 +246,7 @@ def test_every_side_of_an_inference_case_agrees_with_its_oracle(
 
 
 @pytest.mark.host
-@pytest.mark.parametrize("suite", [*pointwise.SUITES, *decode.SUITES, *quantized.SUITES])
+@pytest.mark.parametrize("suite", [*pointwise.SUITES, *kv_cache.SUITES, *quantization.SUITES])
 def test_every_full_size_inference_case_reaches_a_kernel(extension, suite):
     for case in measure.SUITES[suite]():
         if case.group != COPY:
@@ -256,7 +255,7 @@ def test_every_full_size_inference_case_reaches_a_kernel(extension, suite):
 
 
 def test_decoding_counts_the_live_bytes_of_both_caches():
-    gibibytes = [case.work[FORWARD] / 2**30 for case in decode.llama_shapes()]
+    gibibytes = [case.work[FORWARD] / 2**30 for case in kv_cache.llama_shapes()]
     assert gibibytes == [1 / 8, 1 / 4, 1, 1 / 4]
 
 
@@ -293,16 +292,16 @@ def test_a_case_has_its_own_environment_and_executables(monkeypatch, quick_compi
         return [timing.Kernel("main", 1.0)]
 
     monkeypatch.setattr(timing, "trace_kernels", trace_kernels)
-    usual = dataclasses.replace(rows.copy((2, 8)), contenders={OURS: negate, "cuDNN": negate})
-    list(harness.measure([attention.forced_portable(usual), usual], [OURS]))
+    usual = dataclasses.replace(rowwise.copy((2, 8)), contenders={OURS: negate, "cuDNN": negate})
+    list(trial.measure([attention.forced_portable(usual), usual], [OURS]))
     assert traced == ["1", "1", None, None]
     assert list(ran.values()) == [{"1"}, {"1"}, {None}, {None}]
 
 
 def test_without_the_oracle_finite_values_are_timed(fake_clock, quick_compiles):
     contenders = {"other values": jnp.square, "nan": lambda x: x * jnp.nan}
-    case = dataclasses.replace(rows.copy((2, 8)), contenders=contenders, oracle=lambda x: 1 / 0)
-    (row,) = harness.measure([case], list(contenders), with_oracle=False)
+    case = dataclasses.replace(rowwise.copy((2, 8)), contenders=contenders, oracle=lambda x: 1 / 0)
+    (row,) = trial.measure([case], list(contenders), with_oracle=False)
     assert row["outcomes"][TRAINING]["other values"].keys() == {"temporary_bytes", "ms", "kernels"}
     assert row["outcomes"][TRAINING]["nan"]["failure"] == "wrong"
 
@@ -359,9 +358,9 @@ def test_the_report_leaves_an_empty_block_until_its_suite_is_measured(tmp_path, 
 
 
 def test_row_arrays_outgrow_the_cache_and_bytes_are_the_fewest():
-    cases = {f"{case.group}, {case.label}": case for case in rows.model_shapes()}
+    cases = {f"{case.group}, {case.label}": case for case in rowwise.model_shapes()}
     assert len(cases) == 25
-    for case in (*cases.values(), *rows.widths()):
+    for case in (*cases.values(), *rowwise.widths()):
         assert 2 * next(iter(case.inputs.values())).size >= 128 * 2**20
     assert cases["softmax, 512"].work == {FORWARD: 2 * 2**28, TRAINING: 5 * 2**28}
     assert cases["cross_entropy, 32,000"].work[FORWARD] == 2 * 8192 * 32000
@@ -429,16 +428,14 @@ def test_measurements_fill_every_block_of_the_page(
     run = {"gpu": "Test card", "versions": {"jax": "1"}, "suites": {}}
     monkeypatch.setattr(measure, "describe_machine", lambda: run)
     suites = dict.fromkeys([*measure.SUITES, train_step.SUITE], lambda: [case])
-    sweep = [rows.copy((16, 32)), *(on_the_reference(rows.softmax((8, w))) for w in (32, 64))]
+    sweep = [rowwise.copy((16, 32)), *(on_the_reference(rowwise.softmax((8, w))) for w in (32, 64))]
     monkeypatch.setattr(measure, "SUITES", suites | {"rows-widths": lambda: sweep})
     # Compiling is slow, so the one case that stands in for most suites is measured once.
     distinct = [case, *sweep]
     measured = dict(
-        zip(map(id, distinct), harness.measure(distinct, [OURS, "XLA", COPY]), strict=True)
+        zip(map(id, distinct), trial.measure(distinct, [OURS, "XLA", COPY]), strict=True)
     )
-    monkeypatch.setattr(
-        harness, "measure", lambda cases, *_, **__: [measured[id(c)] for c in cases]
-    )
+    monkeypatch.setattr(trial, "measure", lambda cases, *_, **__: [measured[id(c)] for c in cases])
     measure.main(["--output", str(tmp_path / "run.json")])
 
     page = Path(shutil.copy(PAGE, tmp_path))

@@ -7,7 +7,7 @@ import pytest
 
 import decode_step
 import measure
-from results import FORWARD, OURS
+from harness.results import FORWARD, OURS
 
 SMALL = decode_step.Shape(
     layers=2, heads=4, key_heads=2, head_size=32, inner=192, vocabulary=100, context=48

@@ -8,16 +8,15 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-import llama_loss
 import lowering
 import measure
 import merge
 import report
-import tables
-import timing
 import train_step
-from llama_loss import OUR_OPS, Shape
-from results import OURS, TRAINING
+from harness import tables, timing
+from harness.results import OURS, TRAINING
+from models import llama_loss
+from models.llama_loss import OUR_OPS, Shape
 
 SMALL = Shape(
     layers=2, heads=4, key_heads=2, head_size=32, inner=192, vocabulary=100, batch=2, length=64

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxkern as jk
-import rows
-from harness import Case, Function
-from results import FORWARD, OURS, TRAINING
+from harness.results import FORWARD, OURS, TRAINING
+from harness.trial import Case, Function
+from suites import rowwise
 
 Shape = tuple[int, ...]
 Arrays = dict[str, jax.ShapeDtypeStruct]
@@ -186,7 +186,7 @@ def moe_residual_mix(shape: Shape) -> Case:
 
 def model_shapes() -> list[Case]:
     return [
-        rows.copy((16384, 8192)),
+        rowwise.copy((16384, 8192)),
         bias_activation((16384, 8192)),
         gated_activation((8192, 14336)),
         rope((4, 4096, 32, 128), 128),

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxkern as jk
-import plain_attention as plain
-from attention import OUR_CALL, PEER_CALLS, K, flash_attention_3
-from harness import Case, Function
-from results import CONTIGUOUS, FORWARD, OURS, PLAIN
+from harness.results import CONTIGUOUS, FORWARD, OURS, PLAIN
+from harness.trial import Case, Function
+from peers import attention as plain
+from suites.attention import OUR_CALL, PEER_CALLS, K, flash_attention_3
 
 OUR_DECODE = functools.partial(jk.decode_attention, implementation="cuda")
 

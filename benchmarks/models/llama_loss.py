@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 import jaxkern as jk
-import plain_rows
+from peers import rowwise
 
 ROPE_BASE = 5e5
 # What the backward pass computes again, in place of keeping it.
@@ -60,7 +60,7 @@ def _plain_add_rms_norm(
 ) -> tuple[jax.Array, ...]:
     # Not `plain_rows`' own, whose forced rounding would only hinder XLA here.
     total = x + residual
-    return plain_rows.rms_norm(total, scale), total
+    return rowwise.rms_norm(total, scale), total
 
 
 def _plain_rope(x: jax.Array, positions: jax.Array) -> jax.Array:
@@ -83,12 +83,12 @@ def plain_ops(attention: str) -> Ops:
     """`attention` is `jax.nn`'s implementation."""
     return Ops(
         functools.partial(jax.nn.dot_product_attention, is_causal=True, implementation=attention),
-        plain_rows.rms_norm,
+        rowwise.rms_norm,
         _plain_add_rms_norm,
         _plain_rope,
         _plain_rope_qkv,
         lambda gate, up: jax.nn.silu(gate) * up,
-        plain_rows.linear_cross_entropy,
+        rowwise.linear_cross_entropy,
     )
 
 

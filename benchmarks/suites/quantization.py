@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 
 import jaxkern as jk
-from harness import Case, Function
-from results import DENSE_WEIGHTS, FORWARD, OURS
+from harness.results import DENSE_WEIGHTS, FORWARD, OURS
+from harness.trial import Case, Function
 
 # Every weight is several times the L2 cache, which would otherwise serve the repeated runs.
 SHAPE = (8192, 28672)

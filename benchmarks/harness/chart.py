@@ -9,8 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-import results
-from results import COPY, FORWARD, OURS, PASSES, PEERS, TRAINING, Row, contenders, rate
+from harness import results
+from harness.results import COPY, FORWARD, OURS, PASSES, PEERS, TRAINING, Row, contenders, rate
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 _COLORS = dict(zip((OURS, *PEERS), ("#d55e00", "#0072b2", "#56b4e9", "#b0b0b0"), strict=True))

@@ -9,9 +9,9 @@ import jax
 import numpy as np
 
 import jaxkern as jk
-import plain_attention as plain
-from harness import Case, Function
-from results import FORWARD, OURS, TRAINING
+from harness.results import FORWARD, OURS, TRAINING
+from harness.trial import Case, Function
+from peers import attention as plain
 
 Shape = tuple[int, int, int, int]
 

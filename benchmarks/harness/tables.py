@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-import results
-from results import (
+from harness import results
+from harness.results import (
     COPY,
     FORWARD,
     OURS,

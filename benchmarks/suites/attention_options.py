@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-import attention
-import plain_attention as plain
-from attention import PEER_CALLS, K, Shape
-from harness import Case, Function
-from results import CAUSAL_FLAG, OURS, PLAIN
+from harness.results import CAUSAL_FLAG, OURS, PLAIN
+from harness.trial import Case, Function
+from peers import attention as plain
+from suites import attention
+from suites.attention import PEER_CALLS, K, Shape
 
 DOCUMENTS = (700, 1200, 300, 1900, 600, 1200, 1700, 592)
 # Two epsilons of TF32, and a bound that float32's long sums meet but TF32 misses tenfold.

@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-import timing
-from results import FORWARD, OURS, PASSES, PLAIN, TRAINING, Outcome, Row
+from harness import timing
+from harness.results import FORWARD, OURS, PASSES, PLAIN, TRAINING, Outcome, Row
 
 Function = Callable[..., Any]
 Program = Future[jax.stages.Compiled]

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 
 import jaxkern as jk
-import plain_rows as plain
-from harness import Case, Function
-from results import COPY, FORWARD, OURS, TRAINING
+from harness.results import COPY, FORWARD, OURS, TRAINING
+from harness.trial import Case, Function
+from peers import rowwise as plain
 
 Shape = tuple[int, ...]
 

@@ -5,11 +5,11 @@ import functools
 import jax
 
 import jaxkern as jk
-import plain_attention as plain
-import rows
-from attention import PEER_CALLS, K, Shape
-from harness import Case, Function
-from results import FORWARD, OURS, TRAINING
+from harness.results import FORWARD, OURS, TRAINING
+from harness.trial import Case, Function
+from peers import attention as plain
+from suites import rowwise
+from suites.attention import PEER_CALLS, K, Shape
 
 SHAPES = ((256, 128, 16, 64), (64, 512, 16, 64))
 ODD_SHAPE = (256, 197, 12, 64)
@@ -114,7 +114,7 @@ def merge_attention(shape: Shape) -> Case:
 
 def operators() -> list[Case]:
     return [
-        rows.copy((rows.ELEMENTS // 4096, 4096)),
+        rowwise.copy((rowwise.ELEMENTS // 4096, 4096)),
         *(case(shape) for case in (selfatt_qk, selfatt_valatt) for shape in (*SHAPES, ODD_SHAPE)),
         *(self_attention(shape) for shape in SHAPES),
         merge_attention((4, 4 * K, 16, 128)),

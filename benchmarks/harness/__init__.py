@@ -1,0 +1,1 @@
+"""Checks, times and reports any family of kernels."""

@@ -1,0 +1,1 @@
+"""Whole models, for the benchmarks of a training step and a decode step."""
