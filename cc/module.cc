@@ -4,9 +4,9 @@
 #include <nanobind/stl/optional.h>
 
 #include "attention/attention.h"
-#include "kv_cache/decode.h"
 #include "common/modules.h"
 #include "ffi/targets.h"
+#include "kv_cache/decode.h"
 #include "pointwise/pointwise.h"
 #include "rowwise/rowwise.h"
 
@@ -40,11 +40,13 @@ NB_MODULE(_kernels, module) {
     };
     add(ffi::initialize<"attention">, ffi::attention_targets());
     add(ffi::initialize<"attention">, ffi::merge_targets());
-    add(ffi::initialize<"cache">, ffi::cache_targets());
+    add(ffi::initialize<"gemm">, ffi::gemm_targets());
     add(ffi::initialize<"interleaved">, ffi::interleaved_targets());
-    add(ffi::initialize<"matmul">, ffi::quantized_targets());
+    add(ffi::initialize<"kv_cache">, ffi::kv_cache_targets());
+    add(ffi::initialize<"loss">, ffi::loss_targets());
     add(ffi::initialize<"pointwise">, ffi::pointwise_targets());
     add(ffi::initialize<"pointwise">, ffi::rope_targets());
+    add(ffi::initialize<"quantization">, ffi::quantization_targets());
     add(ffi::initialize<"rowwise">, ffi::rowwise_targets());
     return handlers;
   });
@@ -73,8 +75,8 @@ NB_MODULE(_kernels, module) {
   module.def(
       "decode_workspace",
       [](int64_t batch, int64_t tokens, int64_t heads, int64_t key_heads, int64_t head_size) {
-        return cache::decode_workspace_bytes(
-            cache::checked_decode_sizes(batch, tokens, heads, key_heads, head_size));
+        return kv_cache::decode_workspace_bytes(
+            kv_cache::checked_decode_sizes(batch, tokens, heads, key_heads, head_size));
       },
       "batch"_a, "tokens"_a, "heads"_a, "key_heads"_a, "head_size"_a);
 

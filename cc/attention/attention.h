@@ -150,7 +150,8 @@ struct PartialSums {
   AxisMap<uint32_t> first_sequence, further_sequences;
 };
 
-// What the query gradient is corrected by: see query_grad_epilogue.cuh. Without either key, it is not.
+// What the query gradient is corrected by: see query_grad_epilogue.cuh. Without either key, it is
+// not.
 struct Correction {
   float* typical_key;  // [batch, key head, feature], which the pass finds.
 

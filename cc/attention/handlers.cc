@@ -1,9 +1,8 @@
-#include "attention/attention.h"
-
 #include <algorithm>
 #include <climits>
 #include <vector>
 
+#include "attention/attention.h"
 #include "ffi/targets.h"
 
 namespace jaxkern::ffi {

@@ -2,9 +2,9 @@
 // another, 64 rows to each consumer, and streams blocks of keys and values past it.
 #pragma once
 
-#include "attention/tile_scheduler.h"
 #include "attention/options/staged_bias_sm90.cuh"
 #include "attention/stages.h"
+#include "attention/tile_scheduler.h"
 #include "attention/tiles_sm90.cuh"
 #include "sm90/roles.cuh"
 #include "sm90/wgmma.cuh"

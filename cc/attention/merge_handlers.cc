@@ -1,5 +1,4 @@
 #include "attention/merge.h"
-
 #include "ffi/targets.h"
 
 namespace jaxkern::ffi {

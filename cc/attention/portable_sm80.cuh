@@ -2,8 +2,8 @@
 #pragma once
 
 #include "attention/arrays.cuh"
-#include "attention/tile_scheduler.h"
 #include "attention/stages.h"
+#include "attention/tile_scheduler.h"
 #include "sm80/mma.cuh"
 #include "sm80/pipeline.cuh"
 #include "sm80/tile_copy.cuh"

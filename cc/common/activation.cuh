@@ -2,10 +2,10 @@
 // tail, takes its limit at the infinities, and passes a NaN on.
 #pragma once
 
-#include "common/vector.cuh"
 #include "common/activation.h"
+#include "common/vector.cuh"
 
-namespace jaxkern::pointwise {
+namespace jaxkern {
 
 // Beyond this, every smooth activation equals ReLU.
 inline constexpr float kSaturated = 1024;
@@ -100,4 +100,4 @@ JK_DEVICE float activated(Activation activation, float x) {
   return x;
 }
 
-}  // namespace jaxkern::pointwise
+}  // namespace jaxkern

@@ -5,7 +5,7 @@
 #include <stdexcept>
 #include <string>
 
-namespace jaxkern::pointwise {
+namespace jaxkern {
 
 // Exported programs hold these numbers, as the attribute `activation`, so none may change.
 enum class Activation { kIdentity = 0, kRelu = 1, kGelu = 2, kGeluTanh = 3, kSilu = 4 };
@@ -17,4 +17,4 @@ inline Activation activation_from(int64_t code) {
   return Activation(code);
 }
 
-}  // namespace jaxkern::pointwise
+}  // namespace jaxkern

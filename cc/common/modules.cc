@@ -56,7 +56,7 @@ void load_kernels(int device, std::string_view family) {
   const int capability = compute_capability(device);
   const auto is_due = [=](const Module& module) {
     return !(module.loaded_on & bit) && (capability == 90 || !module.needs_hopper) &&
-           (has_machine_code(capability) || module.family == family);
+           (has_machine_code(capability) || module.family == family || module.family == "common");
   };
   if (std::ranges::none_of(modules(), is_due)) return;
 

@@ -12,7 +12,7 @@ namespace jaxkern {
 bool register_module(const void* anchor, std::string_view family, bool needs_hopper);
 
 // Loads every kernel if the wheel has machine code for the device. Elsewhere the driver compiles
-// what it loads, which for all would take minutes, so only `family` is loaded. Cheap to repeat.
+// what it loads, which for all would take minutes, so only `family` and common/ are loaded.
 void load_kernels(int device, std::string_view family = {});
 
 }  // namespace jaxkern

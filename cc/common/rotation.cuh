@@ -2,10 +2,10 @@
 // stays in float64 until its whole revolutions are gone. Compute one once for all heads.
 #pragma once
 
-#include "common/vector.cuh"
 #include "common/rotation.h"
+#include "common/vector.cuh"
 
-namespace jaxkern::pointwise {
+namespace jaxkern {
 
 // In radians for each position.
 JK_DEVICE double frequency_of(const Rotation& rotation, int pair) {
@@ -33,4 +33,4 @@ struct Turn {
   }
 };
 
-}  // namespace jaxkern::pointwise
+}  // namespace jaxkern

@@ -7,7 +7,7 @@
 
 #include "common/element.h"
 
-namespace jaxkern::pointwise {
+namespace jaxkern {
 
 struct Rotation {
   int pairs = 0;  // Half of `rotary_dim`.
@@ -33,4 +33,4 @@ inline Rotation checked_rotation(int64_t rotary_dim, int64_t head_size, bool int
   return {int(rotary_dim / 2), interleaved, ratio, frequencies};
 }
 
-}  // namespace jaxkern::pointwise
+}  // namespace jaxkern

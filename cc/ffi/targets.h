@@ -8,11 +8,13 @@
 namespace jaxkern::ffi {
 
 std::vector<Target> attention_targets();
-std::vector<Target> cache_targets();
+std::vector<Target> gemm_targets();
 std::vector<Target> interleaved_targets();
+std::vector<Target> kv_cache_targets();
+std::vector<Target> loss_targets();
 std::vector<Target> merge_targets();
 std::vector<Target> pointwise_targets();
-std::vector<Target> quantized_targets();
+std::vector<Target> quantization_targets();
 std::vector<Target> rope_targets();
 std::vector<Target> rowwise_targets();
 

@@ -1,45 +1,11 @@
 #include "ffi/targets.h"
 #include "gemm/weight_only/gemm.h"
+#include "quantization/buffers.h"
 
 namespace jaxkern::ffi {
 namespace {
 
-using namespace matmul;
-
-int checked_size(int64_t size) {
-  if (size < 1 || size >= kTooLong) {
-    throw std::invalid_argument("an axis must have 1 to 2^30 - 1 entries, not " +
-                                std::to_string(size));
-  }
-  return size;
-}
-
-// The size of an axis, counted from the end.
-int size_along(const Call& call, const char* name, size_t axis) {
-  const auto sizes = call.get(name).dimensions();
-  if (sizes.size() < axis) throw std::invalid_argument(std::string(name) + " has too few axes");
-  return checked_size(sizes[sizes.size() - axis]);
-}
-
-// Without the attribute, the groups are equal.
-WeightShape weight_shape(const Call& call) {
-  if (call.has_float64()) throw std::invalid_argument("no buffer may be float64");
-  const int rows = size_along(call, "values", 2), groups = size_along(call, "scales", 2);
-  const int64_t group_size = call.attribute_or<int64_t>("group_size", rows / groups);
-  return {rows, size_along(call, "values", 1), checked_size(std::min<int64_t>(group_size, rows))};
-}
-
-Conversion conversion(const Call& call) {
-  const WeightShape shape = weight_shape(call);
-  const int64_t count = call.get("values").element_count(), matrices = count / shape.value_count();
-  return {matrices, shape, call.floats("weight", count),
-          static_cast<int8_t*>(call.data("values", DataType::S8, count)),
-          static_cast<float*>(call.data("scales", DataType::F32, matrices * shape.scale_count()))};
-}
-
-void quantize(const Call& call) { launch_quantize(conversion(call), call.stream()); }
-
-void dequantize(const Call& call) { launch_dequantize(conversion(call), call.stream()); }
+using namespace gemm;
 
 void quantized_matmul(const Call& call) {
   Product product = {};
@@ -51,7 +17,7 @@ void quantized_matmul(const Call& call) {
   product.out = call.floats("out", all_tokens * shape.columns);
   require(product.out.type == product.x.type || product.out.type == ElementType::kFloat32, "out",
           "have the dtype of x, or float32");
-  product.activation = pointwise::activation_from(call.attribute<int64_t>("activation"));
+  product.activation = activation_from(call.attribute<int64_t>("activation"));
 
   // Sets the stride of an array that holds one entry or all, and gives the size that it must have.
   const auto measure = [&](const char* name, int64_t one_entry, int64_t& stride) {
@@ -71,9 +37,8 @@ void quantized_matmul(const Call& call) {
 
 }  // namespace
 
-std::vector<Target> quantized_targets() {
-  return {target<"jaxkern_quantize", quantize>(), target<"jaxkern_dequantize", dequantize>(),
-          target<"jaxkern_quantized_matmul", quantized_matmul>()};
+std::vector<Target> gemm_targets() {
+  return {target<"jaxkern_quantized_matmul", quantized_matmul>()};
 }
 
 }  // namespace jaxkern::ffi

@@ -1,11 +1,11 @@
 // Moving keys and values between dense arrays and the caches: what a handler knows of it.
 #pragma once
 
-#include "kv_cache/caches.h"
-#include "common/runtime.h"
 #include "common/rotation.h"
+#include "common/runtime.h"
+#include "kv_cache/caches.h"
 
-namespace jaxkern::cache {
+namespace jaxkern::kv_cache {
 
 // Where each sequence's new tokens go.
 struct Placement {
@@ -40,10 +40,10 @@ struct RopeAppend {
   const void* qkv;    // [batch, token, group, its queries, keys and values, feature]
   void* query;        // [batch, token, heads, feature]
   const int* starts;  // [batch], or null. The slot of position 0.
-  pointwise::Rotation rotation;
+  Rotation rotation;
   int frequency_stride;  // From one sequence's frequencies to the next one's: 0 if they share them.
 };
 
 void launch_rope_append(const RopeAppend& problem, cudaStream_t stream);
 
-}  // namespace jaxkern::cache
+}  // namespace jaxkern::kv_cache

@@ -5,7 +5,7 @@
 
 #include "common/element.h"
 
-namespace jaxkern::cache {
+namespace jaxkern::kv_cache {
 
 // Slots, tokens and the elements of a slot stay below this, so an int holds the sum of two.
 inline constexpr int kTooMany = 1 << 30;
@@ -50,4 +50,4 @@ struct PerSequence {
   }
 };
 
-}  // namespace jaxkern::cache
+}  // namespace jaxkern::kv_cache

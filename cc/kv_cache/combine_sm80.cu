@@ -3,11 +3,11 @@
 #include <bit>
 #include <cfloat>
 
-#include "kv_cache/split_kv.h"
 #include "common/divisor.h"
 #include "common/vector.cuh"
+#include "kv_cache/split_kv.h"
 
-namespace jaxkern::cache {
+namespace jaxkern::kv_cache {
 namespace {
 
 constexpr int kThreads = 256;
@@ -138,4 +138,4 @@ void launch_combine(const Decode& decode, const Split& split, const Partials& pa
   });
 }
 
-}  // namespace jaxkern::cache
+}  // namespace jaxkern::kv_cache

@@ -3,10 +3,10 @@
 
 #include <cstddef>
 
-#include "kv_cache/caches.h"
 #include "common/runtime.h"
+#include "kv_cache/caches.h"
 
-namespace jaxkern::cache {
+namespace jaxkern::kv_cache {
 
 struct DecodeSizes {
   int batch, tokens, heads, key_heads, head_size;
@@ -42,4 +42,4 @@ size_t decode_workspace_bytes(const DecodeSizes& sizes);
 
 void launch_decode(const Decode& decode, void* workspace, cudaStream_t stream);
 
-}  // namespace jaxkern::cache
+}  // namespace jaxkern::kv_cache

@@ -1,12 +1,12 @@
 // Decoding's main kernel. Each warp works alone, with tiles and copies of its own and no barrier:
 // it holds up to 16 queries of one key head, and streams its part of the live slots past them.
+#include "common/online_softmax.cuh"
 #include "kv_cache/row_copy.cuh"
 #include "kv_cache/split_kv.h"
-#include "common/online_softmax.cuh"
 #include "sm80/mma.cuh"
 #include "sm80/pipeline.cuh"
 
-namespace jaxkern::cache {
+namespace jaxkern::kv_cache {
 namespace {
 
 using namespace sm80;
@@ -309,4 +309,4 @@ void launch_decode(const Decode& decode, void* workspace, cudaStream_t stream) {
   });
 }
 
-}  // namespace jaxkern::cache
+}  // namespace jaxkern::kv_cache

@@ -1,11 +1,11 @@
+#include "ffi/targets.h"
 #include "kv_cache/append.h"
 #include "kv_cache/split_kv.h"
-#include "ffi/targets.h"
 
 namespace jaxkern::ffi {
 namespace {
 
-using namespace cache;
+using namespace kv_cache;
 
 template <size_t kRank>
 std::array<int, kRank> shape_of(const Call& call, const std::string& name) {
@@ -121,7 +121,7 @@ void rope_append_kv(const Call& call) {
 
   const int64_t rotary_dim = call.attribute<int64_t>("rotary_dim");
   const int stride = reader.stride_of("frequencies", rotary_dim / 2);
-  const auto rotation = pointwise::checked_rotation(
+  const auto rotation = checked_rotation(
       rotary_dim, head_size, call.attribute<bool>("interleaved"), call.attribute<double>("base"),
       call.floats_or_none("frequencies", reader.elements(stride, rotary_dim / 2)));
   launch_rope_append(
@@ -164,7 +164,7 @@ void decode_attention(const Call& call) {
 
 }  // namespace
 
-std::vector<Target> cache_targets() {
+std::vector<Target> kv_cache_targets() {
   return {target<"jaxkern_append_kv", append_kv>(), target<"jaxkern_gather_kv", gather_kv>(),
           target<"jaxkern_rope_append_kv", rope_append_kv>(),
           target<"jaxkern_decode_attention", decode_attention>()};

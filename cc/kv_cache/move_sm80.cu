@@ -4,7 +4,7 @@
 
 #include "kv_cache/append.h"
 
-namespace jaxkern::cache {
+namespace jaxkern::kv_cache {
 namespace {
 
 constexpr int kThreads = 256;
@@ -74,4 +74,4 @@ void launch_gather(const Caches& caches, int batch, const int* starts, const int
   launch_move({caches, {batch, caches.capacity(), starts, nullptr}, lengths, target}, stream);
 }
 
-}  // namespace jaxkern::cache
+}  // namespace jaxkern::kv_cache

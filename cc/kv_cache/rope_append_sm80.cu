@@ -1,13 +1,10 @@
 // A block takes some heads of one token. It starts its loads, works out the token's angles while
 // they travel, and then sends each head to the queries or to its slot of a cache.
-#include "kv_cache/append.h"
 #include "common/rotation.cuh"
+#include "kv_cache/append.h"
 
-namespace jaxkern::cache {
+namespace jaxkern::kv_cache {
 namespace {
-
-using pointwise::Rotation;
-using pointwise::Turn;
 
 constexpr int kThreads = kMaxHeadSize / 2;  // Enough for every pair of a head.
 constexpr int kHeadsPerThread = 4;
@@ -158,4 +155,4 @@ void launch_rope_append(const RopeAppend& problem, cudaStream_t stream) {
   });
 }
 
-}  // namespace jaxkern::cache
+}  // namespace jaxkern::kv_cache

@@ -1,12 +1,12 @@
 // One warp fills a tile with rows that lie anywhere in an array.
 #pragma once
 
-#include "kv_cache/caches.h"
 #include "common/tile.cuh"
 #include "common/vector.cuh"
+#include "kv_cache/caches.h"
 #include "sm80/async_copy.cuh"
 
-namespace jaxkern::cache {
+namespace jaxkern::kv_cache {
 
 // Lane i names the row that goes to row i of the tile. For Caches::kNoRow, and past the columns,
 // nothing is read and the tile gets zeros.
@@ -71,4 +71,4 @@ JK_DEVICE void copy_rows(Tile<T, kRows, kColumns>& tile, ScatteredRows<T> source
   copy_elements(tile, source);
 }
 
-}  // namespace jaxkern::cache
+}  // namespace jaxkern::kv_cache

@@ -11,7 +11,7 @@
 
 #include "kv_cache/decode.h"
 
-namespace jaxkern::cache {
+namespace jaxkern::kv_cache {
 
 inline constexpr int kTileRows = 16;
 inline constexpr int kFewestStepSlots = 16;
@@ -96,4 +96,4 @@ struct Partials {
 void launch_combine(const Decode& decode, const Split& split, const Partials& partials,
                     cudaStream_t stream);
 
-}  // namespace jaxkern::cache
+}  // namespace jaxkern::kv_cache

@@ -2,7 +2,7 @@
 
 #include "kv_cache/split_kv.h"
 
-namespace jaxkern::cache {
+namespace jaxkern::kv_cache {
 
 DecodeSizes checked_decode_sizes(int64_t batch, int64_t tokens, int64_t heads, int64_t key_heads,
                                  int64_t head_size) {
@@ -36,4 +36,4 @@ size_t decode_workspace_bytes(const DecodeSizes& sizes) {
   return Partials::in(nullptr, sizes).bytes;
 }
 
-}  // namespace jaxkern::cache
+}  // namespace jaxkern::kv_cache

@@ -2,8 +2,12 @@
 // A class at -inf does not exist.
 #include "common/rows/engine.cuh"
 #include "common/rows/exponentials.cuh"
+#include "loss/cross_entropy.h"
 
-namespace jaxkern::rowwise {
+namespace jaxkern::loss {
+
+using namespace rowwise;
+
 namespace {
 
 inline constexpr float kNaN = cuda::std::numeric_limits<float>::quiet_NaN();
@@ -207,4 +211,4 @@ void launch_backward(const CrossEntropy& p, Shape shape, Context context) {
                     [&]<class F>(F) { launch_rows<LossGrad<F>>(p, shape, context); });
 }
 
-}  // namespace jaxkern::rowwise
+}  // namespace jaxkern::loss

@@ -1,6 +1,5 @@
-#include "pointwise/pointwise.h"
-
 #include "ffi/targets.h"
+#include "pointwise/pointwise.h"
 
 namespace jaxkern::ffi {
 namespace {

@@ -1,12 +1,12 @@
 // The launchers of the pointwise kernels. Every array has 16 or 32 bits, and types may be mixed.
 #pragma once
 
+#include "common/activation.h"
 #include "common/axis_map.h"
 #include "common/element.h"
-#include "common/runtime.h"
-#include "common/activation.h"
-#include "pointwise/plan.h"
 #include "common/rotation.h"
+#include "common/runtime.h"
+#include "pointwise/plan.h"
 
 namespace jaxkern::pointwise {
 

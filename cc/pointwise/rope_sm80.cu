@@ -6,8 +6,8 @@
 #include <numeric>
 
 #include "common/divisor.h"
-#include "pointwise/pointwise.h"
 #include "common/rotation.cuh"
+#include "pointwise/pointwise.h"
 #include "sm80/async_copy.cuh"
 
 namespace jaxkern::pointwise {

@@ -6,7 +6,7 @@
 #include "common/element.h"
 #include "common/runtime.h"
 
-namespace jaxkern::matmul {
+namespace jaxkern::quantization {
 
 // Rows and columns are counted in 32 bits.
 inline constexpr int64_t kTooLong = 1 << 30;
@@ -33,4 +33,4 @@ struct Conversion {
 void launch_quantize(const Conversion& conversion, cudaStream_t stream);
 void launch_dequantize(const Conversion& conversion, cudaStream_t stream);
 
-}  // namespace jaxkern::matmul
+}  // namespace jaxkern::quantization

@@ -7,7 +7,7 @@
 #include "common/warp.cuh"
 #include "quantization/quantization.h"
 
-namespace jaxkern::matmul {
+namespace jaxkern::quantization {
 namespace {
 
 constexpr int kThreads = 256;
@@ -166,4 +166,4 @@ void launch_dequantize(const Conversion& conversion, cudaStream_t stream) {
   });
 }
 
-}  // namespace jaxkern::matmul
+}  // namespace jaxkern::quantization

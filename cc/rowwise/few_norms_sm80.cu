@@ -2,10 +2,10 @@
 //
 // So few bytes take no time. What does is each wait for memory, and that includes the code, which a
 // model's weights have pushed out of the cache. So all loads start at once, in a short program.
-#include "rowwise/few_norms.h"
 #include "common/rows/format.cuh"
-#include "rowwise/moments.cuh"
 #include "common/rows/team.cuh"
+#include "rowwise/few_norms.h"
+#include "rowwise/moments.cuh"
 
 namespace jaxkern::rowwise {
 namespace {

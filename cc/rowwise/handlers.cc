@@ -1,9 +1,8 @@
-#include "rowwise/rowwise.h"
-
 #include <algorithm>
 #include <climits>
 
 #include "ffi/targets.h"
+#include "rowwise/rowwise.h"
 
 namespace jaxkern::ffi {
 namespace {
@@ -200,32 +199,6 @@ void softmax_backward(const Call& call) {
                                         reader.elements_or_none("logit_grad")});
 }
 
-template <bool kIsBackward>
-void cross_entropy(const Call& call) {
-  const Reader reader(call, "logits");
-  const bool has_gradient = kIsBackward || call.find("logits_grad");
-  const auto floats = [&](const char* name, bool is_wanted) {
-    return static_cast<float*>(is_wanted ? call.data(name, DataType::F32, reader.rows()) : nullptr);
-  };
-  const CrossEntropy params = {
-      .logits = reader.elements("logits"),
-      .labels = static_cast<const int*>(call.data("labels", DataType::S32, reader.rows())),
-      .ignore_index = call.attribute<int64_t>("ignore_index"),
-      .label_smoothing = float(call.attribute<double>("label_smoothing")),
-      .z_loss = float(call.attribute<double>("z_loss")),
-      .softcap = float(call.attribute_or("softcap", 0.0)),
-      .loss = floats("loss", !kIsBackward),
-      .maximum = floats("maximum", kIsBackward || call.find("maximum")),
-      .log_sum = floats("log_sum", kIsBackward || call.find("log_sum")),
-      .class_count = floats("class_count", call.find("class_count").has_value()),
-      .loss_grad = floats("loss_grad", has_gradient),
-      .logits_grad = has_gradient ? reader.elements("logits_grad") : Array{}};
-  if (size_of(params.logits.type) > 4 || size_of(params.logits_grad.type) > 4) {
-    throw std::invalid_argument("logits must have 16 or 32 bits");
-  }
-  (kIsBackward ? launch_backward : launch_forward)(params, reader.shape(), reader.context());
-}
-
 }  // namespace
 
 std::vector<Target> rowwise_targets() {
@@ -236,9 +209,7 @@ std::vector<Target> rowwise_targets() {
           target<"jaxkern_strided_softmax_forward", softmax_forward<Kind::kStrided>>(),
           target<"jaxkern_strided_softmax_backward", softmax_backward<Kind::kStrided>>(),
           target<"jaxkern_attention_softmax_forward", softmax_forward<Kind::kAttention>>(),
-          target<"jaxkern_attention_softmax_backward", softmax_backward<Kind::kAttention>>(),
-          target<"jaxkern_cross_entropy_forward", cross_entropy<false>>(),
-          target<"jaxkern_cross_entropy_backward", cross_entropy<true>>()};
+          target<"jaxkern_attention_softmax_backward", softmax_backward<Kind::kAttention>>()};
 }
 
 }  // namespace jaxkern::ffi

@@ -4,6 +4,7 @@
 
 #include "common/rows/engine.cuh"
 #include "rowwise/moments.cuh"
+#include "rowwise/rowwise.h"
 
 namespace jaxkern::rowwise {
 namespace {

@@ -2,6 +2,7 @@
 #include "common/rows/engine.cuh"
 #include "rowwise/few_norms.h"
 #include "rowwise/moments.cuh"
+#include "rowwise/rowwise.h"
 
 namespace jaxkern::rowwise {
 namespace {

@@ -1,36 +1,10 @@
-// What a handler knows of the operations on rows: parameter structs, and launchers that take them.
+// The norms and softmaxes: parameter structs, and launchers that take them.
 #pragma once
 
-#include <cstddef>
-
-#include "common/runtime.h"
-#include "common/rows/broadcast.h"
+#include "common/rows/rows.h"
 
 namespace jaxkern::rowwise {
 
-inline constexpr int kMaxWidth = 1 << 30;
-
-// A row-major array. The rows of one group share their weights.
-struct Shape {
-  int64_t groups;
-  int64_t rows_per_group;
-  int width;
-
-  JK_HOST_DEVICE int64_t rows() const { return groups * rows_per_group; }
-  bool is_aligned() const { return width % 8 == 0; }  // To 16 bytes, if elements have two.
-};
-
-// Throws std::invalid_argument for sizes that the kernels do not cover.
-Shape checked_shape(int64_t groups, int64_t rows_per_group, int64_t width);
-
-// Where a launch runs, and its scratch memory, which needs no initial contents.
-struct Context {
-  cudaStream_t stream;
-  void* workspace;
-};
-
-size_t workspace_bytes(Shape shape);
-size_t norm_backward_workspace_bytes(Shape shape, int wide_bytes);
 size_t strided_workspace_bytes(Shape shape, int64_t inner);
 
 struct NormOptions {
@@ -90,26 +64,11 @@ struct Strided {
   int64_t mask_stride;  // Along the width.
 };
 
-struct CrossEntropy {
-  Array logits;
-  const int* labels;
-  int64_t ignore_index;
-  float label_smoothing, z_loss;
-  float softcap;  // 0 for none.
-  float *loss, *maximum, *log_sum;
-  // The classes above -inf, which share the smoothing. If the backward pass lacks it, all do.
-  float* class_count;
-  const float* loss_grad;  // With these two the forward pass gives the gradient as well,
-  Array logits_grad;       // which may overwrite the logits.
-};
-
 void launch(const NormForward& params, Shape shape, Context context);
 void launch(const NormBackward& params, Shape shape, Context context);
 void launch(const SoftmaxForward& params, Shape shape, Context context);
 void launch(const SoftmaxBackward& params, Shape shape, Context context);
 void launch(const SoftmaxForward& params, Shape shape, Strided strided, Context context);
 void launch(const SoftmaxBackward& params, Shape shape, Strided strided, Context context);
-void launch_forward(const CrossEntropy& params, Shape shape, Context context);
-void launch_backward(const CrossEntropy& params, Shape shape, Context context);
 
 }  // namespace jaxkern::rowwise

@@ -1,6 +1,7 @@
 // Softmax and log softmax over the last axis, with attention's scale, band, bias and mask.
 #include "common/rows/engine.cuh"
 #include "common/rows/exponentials.cuh"
+#include "rowwise/rowwise.h"
 
 namespace jaxkern::rowwise {
 namespace {

@@ -10,6 +10,7 @@
 
 #include "common/rows/engine.cuh"
 #include "common/rows/exponentials.cuh"
+#include "rowwise/rowwise.h"
 
 namespace jaxkern::rowwise {
 namespace {

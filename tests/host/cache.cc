@@ -3,11 +3,11 @@
 #include <set>
 #include <vector>
 
-#include "kv_cache/split_kv.h"
 #include "expect.h"
+#include "kv_cache/split_kv.h"
 
 using namespace jaxkern;
-using namespace jaxkern::cache;
+using namespace jaxkern::kv_cache;
 
 namespace {
 

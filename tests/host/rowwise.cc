@@ -1,8 +1,8 @@
 // Plans for GPUs that the other tests never meet, and broadcast offsets against brute force.
 #include <vector>
 
-#include "expect.h"
 #include "common/rows/plan.h"
+#include "expect.h"
 
 using namespace jaxkern;
 using namespace rowwise;

@@ -8,9 +8,9 @@
 //   sums             score_grads @ keys             score_grads @ queries, weights @ out_grads
 #pragma once
 
-#include "attention/portable_sm80.cuh"
 #include "attention/backward/query_grad_epilogue.cuh"
 #include "attention/backward/score_grads.cuh"
+#include "attention/portable_sm80.cuh"
 
 namespace jaxkern::attention::portable_backward {
 

@@ -11,14 +11,15 @@
 //
 // The last product sums over both consumers' keys. It runs one step late, so that neither consumer
 // waits for the other and one's arithmetic can hide behind the other's products. With ones beside
-// the keys it also sums each query's score gradients, for the correction in query_grad_epilogue.cuh.
+// the keys it also sums each query's score gradients, for the correction in
+// query_grad_epilogue.cuh.
 #pragma once
 
 #include "attention/arrays.cuh"
-#include "attention/tile_scheduler.h"
 #include "attention/backward/score_grads.cuh"
 #include "attention/options/staged_bias_sm90.cuh"
 #include "attention/stages.h"
+#include "attention/tile_scheduler.h"
 #include "attention/tiles_sm90.cuh"
 #include "sm90/ones.cuh"
 #include "sm90/roles.cuh"

@@ -3,8 +3,8 @@
 // A block owns one tile of the gradient and steps through all the scores that add to it. So nothing
 // is expanded and nothing added atomically, and the main kernels know nothing of these gradients.
 #include "attention/backward/bias_share.cuh"
-#include "attention/portable_sm80.cuh"
 #include "attention/backward/score_grads.cuh"
+#include "attention/portable_sm80.cuh"
 
 namespace jaxkern::attention {
 namespace {

@@ -1,10 +1,10 @@
 // The gradient of a staged bias on Hopper. A block keeps one tile of the bias in shared memory and
 // its gradient in registers, and finds the scores of every sequence that shares it again.
 #include "attention/backward/bias_share.cuh"
-#include "attention/tile_scheduler.h"
 #include "attention/backward/score_grads.cuh"
 #include "attention/options/staged_bias_sm90.cuh"
 #include "attention/stages.h"
+#include "attention/tile_scheduler.h"
 #include "attention/tiles_sm90.cuh"
 #include "sm90/roles.cuh"
 #include "sm90/wgmma.cuh"

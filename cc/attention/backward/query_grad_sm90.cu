@@ -1,9 +1,9 @@
 // The query gradient on Hopper in a fixed order, for `reproducible`. It finds the scores again:
 //
 //   query_grad += score_grads(queries @ keys.T, out_grads @ values.T) @ keys
-#include "attention/kv_producer_sm90.cuh"
 #include "attention/backward/query_grad_epilogue.cuh"
 #include "attention/backward/score_grads.cuh"
+#include "attention/kv_producer_sm90.cuh"
 #include "sm90/ones.cuh"
 
 namespace jaxkern::attention {

@@ -5,10 +5,10 @@
 // on across tiles, so a tile's start and end leave the tensor cores no gap.
 #pragma once
 
+#include "attention/forward/split_kv_partials.cuh"
+#include "attention/kv_producer_sm90.cuh"
 #include "attention/options/dropout.cuh"
 #include "attention/options/mask.cuh"
-#include "attention/kv_producer_sm90.cuh"
-#include "attention/forward/split_kv_partials.cuh"
 #include "attention/options/score_mod.cuh"
 
 namespace jaxkern::attention::forward {

@@ -1,11 +1,11 @@
 // Attention's forward pass with mma.sync. A block takes one tile of queries and streams keys and
 // values past it. Two blocks share a multiprocessor, so one's softmax hides behind the other's
 // products.
+#include "attention/forward/epilogue.cuh"
 #include "attention/options/dropout.cuh"
 #include "attention/options/mask.cuh"
-#include "attention/forward/epilogue.cuh"
-#include "attention/portable_sm80.cuh"
 #include "attention/options/score_mod.cuh"
+#include "attention/portable_sm80.cuh"
 
 namespace jaxkern::attention {
 namespace {

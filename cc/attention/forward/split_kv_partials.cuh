@@ -1,8 +1,8 @@
 // What some of the keys contribute to a warp's 16 queries, on its way through a KeySplit's memory.
 #pragma once
 
-#include "attention/forward/split_kv.h"
 #include "attention/forward/epilogue.cuh"
+#include "attention/forward/split_kv.h"
 #include "common/vector.cuh"
 
 namespace jaxkern::attention {

@@ -5,9 +5,9 @@
 // rows of a batch start at the same place within a vector, so they also share their weights.
 #pragma once
 
-#include "common/warp.cuh"
 #include "common/rows/broadcast.h"
 #include "common/rows/format.cuh"
+#include "common/warp.cuh"
 #include "sm80/async_copy.cuh"
 
 namespace jaxkern::rowwise {

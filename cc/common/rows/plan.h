@@ -7,7 +7,7 @@
 
 #include <functional>
 
-#include "rowwise/rowwise.h"
+#include "common/rows/rows.h"
 
 namespace jaxkern::rowwise {
 

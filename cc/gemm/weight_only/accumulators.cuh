@@ -3,7 +3,7 @@
 
 #include "gemm/weight_only/operands.cuh"
 
-namespace jaxkern::matmul {
+namespace jaxkern::gemm {
 
 inline constexpr int kWarpSlabs = kBlockColumns / kSlabColumns / (kThreads / kWarpSize);
 
@@ -57,4 +57,4 @@ class Totals {
   Fragment<kTokens> slabs_[kWarpSlabs];
 };
 
-}  // namespace jaxkern::matmul
+}  // namespace jaxkern::gemm

@@ -2,10 +2,10 @@
 #include <climits>
 #include <stdexcept>
 
-#include "gemm/weight_only/mma_sm80.cuh"
 #include "gemm/weight_only/gemm_kernel.cuh"
+#include "gemm/weight_only/mma_sm80.cuh"
 
-namespace jaxkern::matmul {
+namespace jaxkern::gemm {
 namespace {
 
 constexpr int kMaxSplits = 8;  // The largest cluster that every GPU with clusters has.
@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(kThreads) add_partial_sums(Params params) {
   const float bias = load_bias<1>(product, index / columns / product.tokens, index % columns)[0];
   float sum = 0;
   repeat<kMaxSplits>([&](int split) { sum += parts[split]; });
-  const float result = pointwise::activated(product.activation, sum + bias);
+  const float result = activated(product.activation, sum + bias);
   with_floating_type<4>(product.out.type,
                         [&]<class T>() { static_cast<T*>(product.out.data)[index] = T(result); });
 }
@@ -84,4 +84,4 @@ void launch_product(const Product& product, void* workspace, size_t workspace_by
   }
 }
 
-}  // namespace jaxkern::matmul
+}  // namespace jaxkern::gemm

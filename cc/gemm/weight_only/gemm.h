@@ -3,10 +3,12 @@
 
 #include <cstddef>
 
-#include "quantization/quantization.h"
 #include "common/activation.h"
+#include "quantization/quantization.h"
 
-namespace jaxkern::matmul {
+namespace jaxkern::gemm {
+
+using quantization::WeightShape;
 
 // Each entry is a product of its own. All arrays are dense, and of at most 32 bits.
 struct Product {
@@ -20,7 +22,7 @@ struct Product {
   Array out;             // [entries, tokens, columns], of x's type or float32.
   // Elements from one entry to the next: 0 where all share the array.
   int64_t values_stride, scales_stride, bias_stride;
-  pointwise::Activation activation;
+  Activation activation;
 };
 
 // Any workspace will do. On a GPU without clusters, it limits how many blocks share a sum: each
@@ -28,4 +30,4 @@ struct Product {
 void launch_product(const Product& product, void* workspace, size_t workspace_bytes,
                     cudaStream_t stream);
 
-}  // namespace jaxkern::matmul
+}  // namespace jaxkern::gemm

@@ -6,13 +6,13 @@
 
 #include <algorithm>
 
-#include "gemm/weight_only/gemm.h"
-#include "gemm/weight_only/accumulators.cuh"
 #include "common/activation.cuh"
+#include "gemm/weight_only/accumulators.cuh"
+#include "gemm/weight_only/gemm.h"
 #include "sm80/pipeline.cuh"
 #include "sm90/pipeline.cuh"
 
-namespace jaxkern::matmul {
+namespace jaxkern::gemm {
 
 struct Params {
   Product product;
@@ -158,7 +158,7 @@ JK_DEVICE void finish(const Params& params, const Place& place, const Totals<kTo
       store_four(sums, params.partial_sums + place.split * outputs + index, count, columns);
     } else {
       repeat<4>([&](int i) { sums[i] += bias[i]; });
-      pointwise::activate(product.activation, sums.values);
+      activate(product.activation, sums.values);
       if (product.out.type == ElementType::kFloat32) {
         store_four(sums, static_cast<float*>(product.out.data) + index, count, columns);
       } else {
@@ -218,4 +218,4 @@ Kernel kernel_for() {
 // For Hopper, 16-bit tokens, and a regular weight.
 Kernel warpgroup_kernel(ElementType type);
 
-}  // namespace jaxkern::matmul
+}  // namespace jaxkern::gemm

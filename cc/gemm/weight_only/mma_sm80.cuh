@@ -6,7 +6,7 @@
 #include "gemm/weight_only/accumulators.cuh"
 #include "sm80/mma.cuh"
 
-namespace jaxkern::matmul {
+namespace jaxkern::gemm {
 
 template <class T, int kTileTokens, bool kRegular>
 class WarpMultiplier {
@@ -107,4 +107,4 @@ class WarpMultiplier {
   ScaleReader group_;
 };
 
-}  // namespace jaxkern::matmul
+}  // namespace jaxkern::gemm

@@ -6,7 +6,7 @@
 
 #include "gemm/weight_only/stage.cuh"
 
-namespace jaxkern::matmul {
+namespace jaxkern::gemm {
 
 inline constexpr int kSlabColumns = 16;
 inline constexpr int kTokensAtOnce = 8;
@@ -112,4 +112,4 @@ struct Terms {
   }
 };
 
-}  // namespace jaxkern::matmul
+}  // namespace jaxkern::gemm

@@ -6,7 +6,9 @@
 #include "quantization/quantization.h"
 #include "sm80/async_copy.cuh"
 
-namespace jaxkern::matmul {
+namespace jaxkern::gemm {
+
+using quantization::WeightShape;
 
 inline constexpr int kThreads = 128;
 inline constexpr int kStepRows = 64;
@@ -201,4 +203,4 @@ class StageReader {
   int tokens_, columns_;
 };
 
-}  // namespace jaxkern::matmul
+}  // namespace jaxkern::gemm

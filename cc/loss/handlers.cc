@@ -1,0 +1,46 @@
+#include "ffi/targets.h"
+#include "loss/cross_entropy.h"
+
+namespace jaxkern::ffi {
+namespace {
+
+using namespace loss;
+
+template <bool kIsBackward>
+void cross_entropy(const Call& call) {
+  const Axes axes = axes_of(call.get("logits"));
+  require(!axes.empty(), "logits lacks an axis");
+  const rowwise::Shape shape =
+      rowwise::checked_shape(1, product(axes.first(axes.size() - 1)), axes.back());
+  const bool has_gradient = kIsBackward || call.find("logits_grad");
+  const auto floats = [&](const char* name, bool is_wanted) {
+    return static_cast<float*>(is_wanted ? call.data(name, DataType::F32, shape.rows()) : nullptr);
+  };
+  const CrossEntropy params = {
+      .logits = call.floats("logits", product(axes)),
+      .labels = static_cast<const int*>(call.data("labels", DataType::S32, shape.rows())),
+      .ignore_index = call.attribute<int64_t>("ignore_index"),
+      .label_smoothing = float(call.attribute<double>("label_smoothing")),
+      .z_loss = float(call.attribute<double>("z_loss")),
+      .softcap = float(call.attribute_or("softcap", 0.0)),
+      .loss = floats("loss", !kIsBackward),
+      .maximum = floats("maximum", kIsBackward || call.find("maximum")),
+      .log_sum = floats("log_sum", kIsBackward || call.find("log_sum")),
+      .class_count = floats("class_count", call.find("class_count").has_value()),
+      .loss_grad = floats("loss_grad", has_gradient),
+      .logits_grad = has_gradient ? call.floats("logits_grad", product(axes)) : Array{}};
+  if (size_of(params.logits.type) > 4 || size_of(params.logits_grad.type) > 4) {
+    throw std::invalid_argument("logits must have 16 or 32 bits");
+  }
+  (kIsBackward ? launch_backward : launch_forward)(
+      params, shape, {call.stream(), call.workspace(workspace_bytes(shape))});
+}
+
+}  // namespace
+
+std::vector<Target> loss_targets() {
+  return {target<"jaxkern_cross_entropy_forward", cross_entropy<false>>(),
+          target<"jaxkern_cross_entropy_backward", cross_entropy<true>>()};
+}
+
+}  // namespace jaxkern::ffi
