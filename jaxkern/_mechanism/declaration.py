@@ -1,6 +1,7 @@
 """What an operation declares, and the shapes that follow from it."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -13,6 +14,8 @@ Shape = tuple[int, ...]
 MeshAxes = tuple[str, ...]
 # Anything with a shape and a dtype, by name.
 Shaped = Mapping[str, Any]
+# Gives a pass's results, from its operands and the options.
+Body = Callable[[Arrays, Any], Arrays]
 # Makes a pass's custom call, from its operands and the shapes of its results.
 Launch = Callable[[Arrays, Shaped], Arrays]
 # Gives a pass's results, from its launch, its operands, the shapes wanted and the options.
@@ -27,14 +30,14 @@ class Pass:
 
     name: str
     """The name of both."""
-    reference: Callable[[Arrays, Any], Arrays]
+    reference: Body
     """The pass in plain JAX, from operands and options. It may return more results than were
     asked for, in a wider dtype, and it leaves a broadcast operand's gradient unsummed."""
     workspace: Callable[[Shaped], int] | None = None
     """Bytes of scratch memory that the kernel needs for one device's operands and results."""
     aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """Results that the kernel may write over an operand."""
-    composite: Callable[[Arrays, Any], Arrays] | None = None
+    composite: Body | None = None
     """For a pass with no custom call of its own: the reference, built on others' kernels."""
     adapter: Adapter | None = None
     """For a custom call whose buffers are not the pass's arrays: converts both ways, on each
@@ -53,14 +56,16 @@ class Derived:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Exchange:
-    """An axis that devices may split although it is not independent, since the passes can talk."""
+    """An axis that devices may split although it is not independent, with collectives."""
 
     axis: str
-    over: Callable[[MeshAxes], "Operation"]
-    """The operation on one piece of the axis, whose passes hold collectives over these mesh axes.
-    A result that lacks the axis is the device's share of a sum."""
+    bodies: Callable[[MeshAxes], Sequence[tuple[Body, Body]]]
+    """Each pass's reference and composite on one shard of the axis, with collectives over these
+    mesh axes. A result that lacks the axis is the device's partial sum."""
     complete: Collection[str] = ()
     """The exceptions: results that every device has in full."""
+    mesh_axes: MeshAxes = ()
+    """Those that split the axis already. Only `Operation.on_shard` sets them."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -118,6 +123,10 @@ class Operation:
     def passes(self) -> tuple[Pass, ...]:
         return (self.forward,) if self.backward is None else (self.forward, self.backward)
 
+    def on_shard(self, mesh_axes: MeshAxes) -> "Operation":
+        """The operation on one shard of its exchanged axis, which can be split further."""
+        return _on_shard(self, mesh_axes)
+
     def named_axes(self, name: str) -> tuple[str, ...]:
         return tuple(self.axes[name if name in self.axes else name.removesuffix(GRAD)].split())
 
@@ -146,6 +155,21 @@ class Operation:
         return tuple(
             sorted(names, key=lambda x: (x.endswith(GRAD), order.index(x.removesuffix(GRAD))))
         )
+
+
+# Cached because operations compare by identity, and are keys of JAX's tracing cache.
+@functools.cache
+def _on_shard(operation: Operation, mesh_axes: MeshAxes) -> Operation:
+    assert operation.exchange is not None
+    mesh_axes = operation.exchange.mesh_axes + mesh_axes
+    pairs = zip(operation.passes, operation.exchange.bodies(mesh_axes), strict=True)
+    forward, *backward = (Pass(x.name, plain, composite=kernel) for x, (plain, kernel) in pairs)
+    return dataclasses.replace(
+        operation,
+        forward=forward,
+        backward=backward[0] if backward else None,
+        exchange=dataclasses.replace(operation.exchange, mesh_axes=mesh_axes),
+    )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -59,7 +59,7 @@ class Split:
                 if axis in self.mesh_axes or not operation.can_split(axis):
                     continue
                 if operation.exchanges(axis):
-                    # Fully sharded, a weight is split by the tokens' mesh axes as well.
+                    # Under FSDP, a weight is split by the tokens' mesh axes as well.
                     mesh_axes = tuple(x for x in mesh_axes if x not in self.used)
                     if self.count(mesh_axes) == 1 or sizes[axis] == 0:
                         continue
@@ -111,7 +111,7 @@ class Split:
             return jax.sharding.reshard(operand, sharding)
 
     def run_shard(self, function: Function, *operands: jax.Array) -> list[jax.Array]:
-        """One device's part of the call, with the sums over devices that its results need."""
+        """One device's part of the call, with the all-reduces that its results need."""
         shards = []
         for name, operand in self.call.named(operands).items():
             for dim, _, indices in self._shared_groups(name):
@@ -119,7 +119,7 @@ class Split:
             shards.append(operand)
         results = function(self._shard_call(), *_jax_internals.match_varying_axes(shards))
         return [
-            self._sum_over_devices(result.name, value)
+            self._all_reduce(result.name, value)
             for result, value in zip(self.call.results, results, strict=True)
         ]
 
@@ -128,13 +128,13 @@ class Split:
         call, exchange = self.call, self.call.operation.exchange
         if exchange is None or exchange.axis not in self.mesh_axes:
             return call
-        operation = exchange.over(self.mesh_axes[exchange.axis])
+        operation = call.operation.on_shard(self.mesh_axes[exchange.axis])
         direction = operation.passes[call.operation.passes.index(call.direction)]
         return dataclasses.replace(call, operation=operation, direction=direction)
 
     def _shared_groups(self, name: str) -> list[tuple[int, int, jax.Array]]:
-        """For each group axis split less finely than its members (key heads fewer than devices):
-        its position, the entries that a device holds, and the indices of those that it needs."""
+        """For each group axis split less finely than its members, as in GQA with fewer KV heads
+        than devices: its position, the entries that a device holds, and the indices it needs."""
         shared = []
         for dim, (axis, size) in enumerate(self.dimensions[name]):
             if axis is None or axis not in self.call.operation.groups:
@@ -150,7 +150,7 @@ class Split:
                 shared.append((dim, held, indices // (pieces // held)))
         return shared
 
-    def _sum_over_devices(self, name: str, value: jax.Array) -> jax.Array:
+    def _all_reduce(self, name: str, value: jax.Array) -> jax.Array:
         kept = {x for axis, _ in self.dimensions[name] for x in self.mesh_axes.get(axis, ())}
         if (exchange := self.call.operation.exchange) and name in exchange.complete:
             kept.update(self.mesh_axes.get(exchange.axis, ()))

@@ -15,6 +15,7 @@ from jaxkern import _jax_internals
 from jaxkern._mechanism import pairing, primitive
 from jaxkern._mechanism.declaration import (
     Arrays,
+    Body,
     Exchange,
     Implementation,
     Launch,
@@ -108,43 +109,32 @@ def _adapter(
     return {"out": out.reshape(shape)}
 
 
-@functools.cache
-def _summed_over(operation: Operation, mesh_axes: MeshAxes) -> Operation:
-    """The product with one device's rows of the weight. Only the first device adds the bias, and
-    the activation follows the sum over the devices."""
+def _row_parallel(mesh_axes: MeshAxes) -> list[tuple[Body, Body]]:
+    """The GEMM on one device's shard of the K dimension. Only the first device adds the bias, and
+    the activation follows the all-reduce."""
 
-    def run(
-        multiply: Callable[[Arrays, Any], Arrays], operands: Arrays, options: reference.Options
-    ) -> Arrays:
+    def run(gemm: Body, operands: Arrays, options: reference.Options) -> Arrays:
         if "bias" in operands:
             is_first = jax.lax.axis_index(mesh_axes) == 0
             operands = operands | {"bias": jnp.where(is_first, operands["bias"], 0)}
         bare = dataclasses.replace(options, activation="identity")
         own = quantization_reference.with_equal_groups(operands, bare, mesh_axes)
-        total = jax.lax.psum(multiply(*own)["out"], mesh_axes)
+        total = jax.lax.psum(gemm(*own)["out"], mesh_axes)
         return {"out": activation_reference.ACTIVATIONS[options.activation](total)}
 
     def kernel(operands: Arrays, options: reference.Options) -> Arrays:
         return pairing.run_kernel(SHARE, operands, options, "out")
 
-    forward = Pass(
-        operation.forward.name,
-        functools.partial(run, reference.forward),
-        composite=functools.partial(run, kernel),
-    )
-    exchange = Exchange(
-        "features", lambda inner: _summed_over(operation, mesh_axes + inner), {"out"}
-    )
-    return dataclasses.replace(operation, forward=forward, exchange=exchange)
+    return [(functools.partial(run, reference.forward), functools.partial(run, kernel))]
 
 
-_PRODUCT: Operation = primitive.register(
+_PRODUCT = primitive.register(
     Operation(
         name="quantized_matmul",
         forward=Pass("jaxkern_quantized_matmul", reference.forward, _workspace, adapter=_adapter),
         axes={"x": "features", **quantization.AXES, "bias": "outputs", "out": "outputs"},
         independent={"outputs"},
-        exchange=Exchange("features", lambda axes: _summed_over(_PRODUCT, axes), {"out"}),
+        exchange=Exchange("features", _row_parallel, {"out"}),
         broadcast={"values", "scales", "bias"},
         results=lambda operands, options: {"out": operands["x"].dtype},
         uncovered=_uncovered,
@@ -153,11 +143,7 @@ _PRODUCT: Operation = primitive.register(
 )
 # One device's share of a sum stays in float32: in float16 it can overflow where the sum does not.
 SHARE = dataclasses.replace(_PRODUCT, results=lambda operands, options: {"out": jnp.float32})
-_EQUAL_GROUPS: Operation = dataclasses.replace(
-    _PRODUCT,
-    groups=quantization.EQUAL_GROUPS,
-    exchange=Exchange("features", lambda axes: _summed_over(_EQUAL_GROUPS, axes), {"out"}),
-)
+_EQUAL_GROUPS = dataclasses.replace(_PRODUCT, groups=quantization.EQUAL_GROUPS)
 
 
 def checked_operands(

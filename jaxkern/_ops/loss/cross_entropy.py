@@ -13,6 +13,7 @@ from jaxkern import _jax_internals
 from jaxkern._mechanism import dispatch, pairing, primitive
 from jaxkern._mechanism.declaration import (
     Arrays,
+    Body,
     Call,
     Exchange,
     Implementation,
@@ -67,16 +68,9 @@ def split_kernels(mesh_axes: MeshAxes) -> vocab_parallel.Passes:
     )
 
 
-@functools.cache
-def _split_over(mesh_axes: MeshAxes) -> Operation:
+def _vocab_parallel(mesh_axes: MeshAxes) -> list[tuple[Body, Body]]:
     plain, kernels = vocab_parallel.Passes(mesh_axes), split_kernels(mesh_axes)
-    forward, backward = CROSS_ENTROPY.passes
-    return dataclasses.replace(
-        CROSS_ENTROPY,
-        forward=Pass(forward.name, plain.forward, composite=kernels.forward),
-        backward=Pass(backward.name, plain.backward, composite=kernels.backward),
-        exchange=Exchange("classes", lambda inner: _split_over(mesh_axes + inner), _STATISTICS),
-    )
+    return [(plain.forward, kernels.forward), (plain.backward, kernels.backward)]
 
 
 CROSS_ENTROPY: Operation = primitive.register(
@@ -90,7 +84,7 @@ CROSS_ENTROPY: Operation = primitive.register(
         ),
         backward=Pass("jaxkern_cross_entropy_backward", reference.backward, rows.workspace),
         axes={"logits": "classes", "labels": ""} | dict.fromkeys(_PER_ROW, ""),
-        exchange=Exchange("classes", _split_over, _STATISTICS),
+        exchange=Exchange("classes", _vocab_parallel, _STATISTICS),
         results=_results,
         saved=lambda operands, options: ("logits", "labels", *_STATISTICS),
         required={"loss", "logits_grad", "loss_grad"},
@@ -104,9 +98,8 @@ CROSS_ENTROPY: Operation = primitive.register(
 
 def for_piece(operation: Operation, mesh_axes: MeshAxes, classes: int) -> Operation:
     """Either loss's operation on the caller's piece of the classes, if it is not all of them."""
-    assert operation.exchange is not None
     is_whole = not mesh_axes or jax.lax.axis_size(mesh_axes) == 1 or classes == 0
-    return operation if is_whole else operation.exchange.over(mesh_axes)
+    return operation if is_whole else operation.on_shard(mesh_axes)
 
 
 def sum_shares(loss: jax.Array, mesh_axes: MeshAxes) -> jax.Array:

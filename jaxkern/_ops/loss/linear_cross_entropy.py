@@ -1,6 +1,5 @@
 """`linear_cross_entropy`: the public function and the declaration of its primitives."""
 
-import dataclasses
 import functools
 from typing import Any, Literal
 
@@ -11,6 +10,7 @@ from jax.typing import ArrayLike
 from jaxkern._mechanism import primitive, weighted_sum
 from jaxkern._mechanism.declaration import (
     Arrays,
+    Body,
     Exchange,
     Implementation,
     MeshAxes,
@@ -28,26 +28,17 @@ from jaxkern._ops.loss.reference.cross_entropy import LossPass
 Reduction = Literal["none", "sum", "mean"]
 
 
-def _passes(plain: LossPass, kernel: LossPass) -> dict[str, Any]:
+def _bodies(plain: LossPass, kernel: LossPass) -> list[tuple[Body, Body]]:
     """Both passes, around cross entropy's forward pass in plain JAX and in its kernels."""
-    return {
-        name: Pass(
-            f"jaxkern_linear_cross_entropy_{name}",
-            functools.partial(function, loss_pass=plain),
-            composite=functools.partial(function, loss_pass=kernel),
-        )
-        for name, function in (("forward", reference.forward), ("backward", reference.backward))
-    }
+    return [
+        (functools.partial(body, loss_pass=plain), functools.partial(body, loss_pass=kernel))
+        for body in (reference.forward, reference.backward)
+    ]
 
 
-@functools.cache
-def _split_over(mesh_axes: MeshAxes) -> Operation:
+def _vocab_parallel(mesh_axes: MeshAxes) -> list[tuple[Body, Body]]:
     plain, kernels = vocab_parallel.Passes(mesh_axes), cross_entropy.split_kernels(mesh_axes)
-    return dataclasses.replace(
-        LINEAR_CROSS_ENTROPY,
-        **_passes(plain.forward, kernels.forward),
-        exchange=Exchange("classes", lambda inner: _split_over(mesh_axes + inner)),
-    )
+    return _bodies(plain.forward, kernels.forward)
 
 
 def _logits_dtype(operands: Shaped) -> Any:
@@ -61,13 +52,17 @@ def _uncovered(operands: Shaped, options: reference.Options) -> str | None:
 
 _OPERANDS = {"x": "features", "weight": "classes features", "bias": "classes", "labels": ""}
 _LOSS_KERNEL = functools.partial(cross_entropy.run_kernel, outputs=("loss", "logits_grad"))
+_FORWARD, _BACKWARD = _bodies(cross_entropy.CROSS_ENTROPY.forward.reference, _LOSS_KERNEL)
 
-LINEAR_CROSS_ENTROPY: Operation = primitive.register(
+LINEAR_CROSS_ENTROPY = primitive.register(
     Operation(
         name="linear_cross_entropy",
-        **_passes(cross_entropy.CROSS_ENTROPY.forward.reference, _LOSS_KERNEL),
+        forward=Pass("jaxkern_linear_cross_entropy_forward", _FORWARD[0], composite=_FORWARD[1]),
+        backward=Pass(
+            "jaxkern_linear_cross_entropy_backward", _BACKWARD[0], composite=_BACKWARD[1]
+        ),
         axes=_OPERANDS | {"loss": ""},
-        exchange=Exchange("classes", _split_over),
+        exchange=Exchange("classes", _vocab_parallel),
         broadcast={"weight", "bias"},
         results=lambda operands, _: {"loss": wide_dtype(operands["x"], operands["weight"])},
         saved=lambda operands, options: _OPERANDS,

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxkern._mechanism import pairing, partitioning, primitive
 from jaxkern._mechanism.declaration import (
     Arrays,
+    Body,
     Exchange,
     Implementation,
     Launch,
@@ -91,8 +92,7 @@ _QUANTIZE_EQUAL_GROUPS = dataclasses.replace(
 )
 
 
-@functools.cache
-def _dequantize_rows_on(mesh_axes: MeshAxes) -> Operation:
+def _dequantize_shard(mesh_axes: MeshAxes) -> list[tuple[Body, Body]]:
     """For a short last group, and rows that these mesh axes split."""
 
     def plain(operands: Arrays, options: reference.Options) -> Arrays:
@@ -102,11 +102,7 @@ def _dequantize_rows_on(mesh_axes: MeshAxes) -> Operation:
         own = reference.with_equal_groups(operands, options, mesh_axes)
         return pairing.run_kernel(DEQUANTIZE, *own, "weight")
 
-    return dataclasses.replace(
-        DEQUANTIZE,
-        forward=Pass(DEQUANTIZE.forward.name, plain, composite=kernel),
-        exchange=Exchange("features", lambda inner: _dequantize_rows_on(mesh_axes + inner)),
-    )
+    return [(plain, kernel)]
 
 
 DEQUANTIZE: Operation = primitive.register(
@@ -115,7 +111,7 @@ DEQUANTIZE: Operation = primitive.register(
         forward=Pass("jaxkern_dequantize", reference.dequantize),
         axes=AXES | {"weight": "features outputs"},
         independent={"outputs"},
-        exchange=Exchange("features", _dequantize_rows_on),
+        exchange=Exchange("features", _dequantize_shard),
         results=lambda operands, options: {"weight": options.dtype},
         uncovered=_uncovered,
         attributes=attributes,
