@@ -38,7 +38,7 @@ class Reader {
         layout_(Layout::of(call)),
         type_(call.get(layout_.query.buffer).element_type()) {
     require(type_ == DataType::BF16 || type_ == DataType::F16 || type_ == DataType::F32,
-            layout_.query.buffer + " must be bfloat16, float16 or float32");
+            layout_.query.buffer, " must be bfloat16, float16 or float32");
     const Extents query = extents(layout_.query), key = extents(layout_.key);
     sizes_ = checked_sizes(query.batch, query.tokens, key.tokens, query.heads, key.heads,
                            query.features, extents(layout_.value).features);
@@ -109,8 +109,8 @@ class Reader {
   Shape shape(const std::string& name, size_t least_rank) const {
     const Buffer buffer = call_.get(name);
     const auto axes = buffer.dimensions();
-    require(axes.size() >= least_rank && buffer.element_count() > 0,
-            name + " needs " + std::to_string(least_rank) + " axes or more, none of them empty");
+    require(axes.size() >= least_rank && buffer.element_count() > 0, name, " needs ", least_rank,
+            " axes or more, none of them empty");
     return Shape(axes.begin(), axes.end());
   }
 
@@ -171,7 +171,7 @@ class Reader {
     const int64_t rows = axes[own.size()], columns = axes.back();
     require(own.size() == sequence_axes_.size() && (rows == 1 || rows == sizes_.queries) &&
                 (columns == step || columns == round_up(sizes_.keys, step)),
-            std::string(name) + " does not broadcast to the scores");
+            name, " does not broadcast to the scores");
     return {call_.data(name, type, product(axes)),
             int(product(own)),
             int(rows),
@@ -191,7 +191,7 @@ class Reader {
     require(own.size() == sequence_axes_.size() &&
                 fits(rows, sizes_.queries, PartialSums::kTileRows) &&
                 fits(columns, round_up(sizes_.keys, 8), PartialSums::kTileColumns),
-            std::string(name) + " does not have the shape of partial sums of the scores");
+            name, " does not have the shape of partial sums of the scores");
     Shape summed(own.size());
     std::ranges::transform(sequence_axes_, own, summed.begin(), std::divides());
     return {call_.data(name, own_type(name), product(axes)),
@@ -233,7 +233,7 @@ class Reader {
   Window window() const {
     const auto side = [&](const char* name) {
       const int64_t keys = call_.attribute_or(name, Window::kUnbounded);
-      require(keys >= 0, std::string(name) + " must not be negative");
+      require(keys >= 0, name, " must not be negative");
       return std::min(keys, Window::kUnbounded);
     };
     return {side("window_left"), call_.attribute<bool>("is_causal") ? 0 : side("window_right")};

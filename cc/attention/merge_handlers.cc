@@ -10,10 +10,9 @@ using namespace attention;
 class Reader {
  public:
   explicit Reader(const Call& call) : call_(call), first_(call.get("out_a")) {
-    if (first_.dimensions().size() == 0 || first_.element_count() == 0 || call.has_float64() ||
-        first_.dimensions().back() >= kTooWideToMerge) {
-      throw std::invalid_argument("out_a must have rows of 1 to 2^30 - 1 numbers of 16 or 32 bits");
-    }
+    require(first_.dimensions().size() != 0 && first_.element_count() != 0 && !call.has_float64() &&
+                first_.dimensions().back() < kTooWideToMerge,
+            "out_a must have rows of 1 to 2^30 - 1 numbers of 16 or 32 bits");
     width_ = first_.dimensions().back();
     rows_ = first_.element_count() / width_;
   }

@@ -2,8 +2,8 @@
 #pragma once
 
 #include <cstdint>
-#include <stdexcept>
-#include <string>
+
+#include "common/require.h"
 
 namespace jaxkern {
 
@@ -11,9 +11,7 @@ namespace jaxkern {
 enum class Activation { kIdentity = 0, kRelu = 1, kGelu = 2, kGeluTanh = 3, kSilu = 4 };
 
 inline Activation activation_from(int64_t code) {
-  if (code < 0 || code > int64_t(Activation::kSilu)) {
-    throw std::invalid_argument("no activation has the code " + std::to_string(code));
-  }
+  require(code >= 0 && code <= int64_t(Activation::kSilu), "no activation has the code ", code);
   return Activation(code);
 }
 

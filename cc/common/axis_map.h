@@ -3,10 +3,10 @@
 
 #include <cstdint>
 #include <span>
-#include <stdexcept>
 #include <utility>
 
 #include "common/arithmetic.h"
+#include "common/require.h"
 
 namespace jaxkern {
 
@@ -21,11 +21,9 @@ class AxisMap {
     Index below = 1;
     for (size_t axis = full.size(); axis-- > 0; below *= full[axis]) {
       if (axis >= own.size() || own[axis] == 1) continue;
-      if (own[axis] != full[axis]) throw std::invalid_argument("an operand does not broadcast");
+      require(own[axis] == full[axis], "an operand does not broadcast");
       if (count_ == 0 || runs_[count_ - 1].below * runs_[count_ - 1].size != below) {
-        if (count_ == kMaxRuns) {
-          throw std::invalid_argument("an operand may have at most 4 runs of unbroadcast axes");
-        }
+        require(count_ != kMaxRuns, "an operand may have at most 4 runs of unbroadcast axes");
         runs_[count_++] = {below, 1, Index(stride)};
       }
       runs_[count_ - 1].size *= own[axis];

@@ -3,9 +3,9 @@
 
 #include <cmath>
 #include <cstdint>
-#include <stdexcept>
 
 #include "common/element.h"
+#include "common/require.h"
 
 namespace jaxkern {
 
@@ -23,12 +23,9 @@ struct Rotation {
 
 inline Rotation checked_rotation(int64_t rotary_dim, int64_t head_size, bool interleaved,
                                  double base, Array frequencies = {}) {
-  if (rotary_dim < 0 || rotary_dim % 2 != 0 || rotary_dim > head_size) {
-    throw std::invalid_argument("rotary_dim must be even and at most the head size");
-  }
-  if (frequencies && size_of(frequencies.type) < 4) {
-    throw std::invalid_argument("frequencies must be float32 or float64");
-  }
+  require(rotary_dim >= 0 && rotary_dim % 2 == 0 && rotary_dim <= head_size,
+          "rotary_dim must be even and at most the head size");
+  require(!frequencies || size_of(frequencies.type) >= 4, "frequencies must be float32 or float64");
   const double ratio = rotary_dim > 0 ? std::pow(base, -2.0 / rotary_dim) : 1;
   return {int(rotary_dim / 2), interleaved, ratio, frequencies};
 }

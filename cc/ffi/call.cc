@@ -1,7 +1,5 @@
 #include "ffi/call.h"
 
-#include <sstream>
-
 #include "common/modules.h"
 
 namespace jaxkern::ffi {
@@ -16,22 +14,15 @@ std::optional<size_t> position_in(std::string_view list, std::string_view name) 
   }
 }
 
-template <class... Parts>
-[[noreturn]] void refuse(const Parts&... parts) {
-  std::ostringstream message;
-  (message << ... << parts);
-  throw std::invalid_argument(message.str());
-}
-
 }  // namespace
 
 std::optional<Buffer> Call::find(std::string_view name) const {
   if (const auto position = position_in(attribute<std::string_view>("operands"), name)) {
-    if (*position >= operands_.size()) refuse("the operand ", name, " is listed but not passed");
+    require(*position < operands_.size(), "the operand ", name, " is listed but not passed");
     return *operands_.get<Buffer>(*position);
   }
   if (const auto position = position_in(attribute<std::string_view>("results"), name)) {
-    if (*position >= results_.size()) refuse("the result ", name, " is listed but not passed");
+    require(*position < results_.size(), "the result ", name, " is listed but not passed");
     return **results_.get<Buffer>(*position);
   }
   return std::nullopt;
@@ -39,19 +30,17 @@ std::optional<Buffer> Call::find(std::string_view name) const {
 
 Buffer Call::get(std::string_view name) const {
   const std::optional<Buffer> buffer = find(name);
-  if (!buffer) refuse("the buffer ", name, " is missing");
+  require(buffer.has_value(), "the buffer ", name, " is missing");
   return *buffer;
 }
 
 void* Call::data(std::string_view name, DataType type, int64_t elements) const {
   const Buffer buffer = get(name);
-  if (buffer.element_type() != type || buffer.element_count() != size_t(elements)) {
-    refuse(name, " must be ", elements, " elements of type ", type, ", not ",
-           buffer.element_count(), " of type ", buffer.element_type());
-  }
-  if (reinterpret_cast<uintptr_t>(buffer.untyped_data()) % 16 != 0) {
-    refuse(name, " must start at a multiple of 16 bytes; pass a copy of it");
-  }
+  require(buffer.element_type() == type && buffer.element_count() == size_t(elements), name,
+          " must be ", elements, " elements of type ", type, ", not ", buffer.element_count(),
+          " of type ", buffer.element_type());
+  require(reinterpret_cast<uintptr_t>(buffer.untyped_data()) % 16 == 0, name,
+          " must start at a multiple of 16 bytes; pass a copy of it");
   return buffer.untyped_data();
 }
 
@@ -66,10 +55,10 @@ Array Call::floats(std::string_view name, int64_t elements) const {
       {DataType::F32, ElementType::kFloat32},
       {DataType::F64, ElementType::kFloat64}};
   const DataType actual = get(name).element_type();
-  for (const auto& [xla_type, type] : kTypes) {
-    if (actual == xla_type) return {data(name, actual, elements), type};
-  }
-  refuse(name, " must be of a floating type of 16 bits or more, not ", actual);
+  const auto* found = std::ranges::find(kTypes, actual, &std::pair<DataType, ElementType>::first);
+  require(found != std::end(kTypes), name, " must be of a floating type of 16 bits or more, not ",
+          actual);
+  return {data(name, actual, elements), found->second};
 }
 
 Array Call::floats_or_none(std::string_view name, int64_t elements) const {
@@ -89,9 +78,8 @@ bool Call::has_float64() const {
 
 void* Call::workspace(size_t bytes) const {
   const Buffer buffer = get("workspace");
-  if (buffer.size_bytes() < bytes) {
-    refuse("the workspace must have ", bytes, " bytes, not ", buffer.size_bytes());
-  }
+  require(buffer.size_bytes() >= bytes, "the workspace must have ", bytes, " bytes, not ",
+          buffer.size_bytes());
   return buffer.untyped_data();
 }
 

@@ -12,11 +12,11 @@
 #include <numeric>
 #include <optional>
 #include <span>
-#include <stdexcept>
 #include <string>
 #include <string_view>
 
 #include "common/element.h"
+#include "common/require.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jaxkern::ffi {
@@ -31,14 +31,6 @@ inline Axes axes_of(const Buffer& buffer) {
 
 inline int64_t product(Axes axes) {
   return std::accumulate(axes.begin(), axes.end(), int64_t{1}, std::multiplies());
-}
-
-inline void require(bool holds, const std::string& rule) {
-  if (!holds) throw std::invalid_argument(rule);
-}
-
-inline void require(bool holds, std::string_view name, const char* rule) {
-  if (!holds) throw std::invalid_argument(std::string(name) + " must " + rule);
 }
 
 // Looks buffers and attributes up by name. What is missing or of the wrong kind is an exception.
@@ -70,10 +62,7 @@ class Call {
   template <class Value>
   Value attribute(std::string_view name) const {
     const auto value = attributes_.get<Value>(name);
-    if (!value.has_value()) {
-      throw std::invalid_argument("attribute " + std::string(name) + ": " +
-                                  value.error().message());
-    }
+    require(value.has_value(), "the attribute ", name, " is missing or of another type");
     return *value;
   }
 

@@ -15,8 +15,8 @@ void quantized_matmul(const Call& call) {
   const int64_t all_tokens = int64_t{product.entries} * product.tokens;
   product.x = call.floats("x", all_tokens * shape.rows);
   product.out = call.floats("out", all_tokens * shape.columns);
-  require(product.out.type == product.x.type || product.out.type == ElementType::kFloat32, "out",
-          "have the dtype of x, or float32");
+  require(product.out.type == product.x.type || product.out.type == ElementType::kFloat32,
+          "out must have the dtype of x, or float32");
   product.activation = activation_from(call.attribute<int64_t>("activation"));
 
   // Sets the stride of an array that holds one entry or all, and gives the size that it must have.

@@ -12,16 +12,13 @@ using namespace interleaved;
 
 int64_t extent(const Buffer& buffer, size_t from_end) {
   const auto dimensions = buffer.dimensions();
-  if (dimensions.size() < from_end || buffer.element_count() == 0) {
-    throw std::invalid_argument("an array is empty or has too few axes");
-  }
+  require(dimensions.size() >= from_end && buffer.element_count() != 0,
+          "an array is empty or has too few axes");
   return dimensions[dimensions.size() - from_end];
 }
 
 int length(const Buffer& buffer, size_t from_end) {
-  if (extent(buffer, from_end) >= kTooLong) {
-    throw std::invalid_argument("lengths and head sizes must be below 2^30");
-  }
+  require(extent(buffer, from_end) < kTooLong, "lengths and head sizes must be below 2^30");
   return extent(buffer, from_end);
 }
 
@@ -34,9 +31,8 @@ class Heads {
     size_ = length(packed_, 1);
     if (const auto query = call.find("query")) queries_ = length(*query, 4);
     if (const auto weights = call.find("weights")) queries_ = length(*weights, 2);
-    if (call.has_float64() || parts_ < 2 || parts_ > 3) {
-      throw std::invalid_argument("packed must have 2 or 3 parts, of 16 or 32 bits");
-    }
+    require(!call.has_float64() && parts_ >= 2 && parts_ <= 3,
+            "packed must have 2 or 3 parts, of 16 or 32 bits");
     const int64_t inner = extent(packed_, 4) * extent(packed_, 3);
     const int64_t elements = packed_.element_count();
     batch_ = {.outer = elements / (inner * keys_ * parts_ * size_),

@@ -12,8 +12,8 @@ std::array<int, kRank> shape_of(const Call& call, const std::string& name) {
   const Buffer buffer = call.get(name);
   const auto sizes = buffer.dimensions();
   const auto fits = [](int64_t size) { return 0 < size && size < kTooMany; };
-  require(sizes.size() == kRank && std::all_of(sizes.begin(), sizes.end(), fits),
-          name + " must have " + std::to_string(kRank) + " axes of 1 to 2^30 - 1 entries");
+  require(sizes.size() == kRank && std::all_of(sizes.begin(), sizes.end(), fits), name,
+          " must have ", kRank, " axes of 1 to 2^30 - 1 entries");
   std::array<int, kRank> shape;
   std::copy(sizes.begin(), sizes.end(), shape.begin());
   return shape;
@@ -38,7 +38,7 @@ class Reader {
 
     const auto data = [&](const std::string& name) {
       void* buffer = like_caches(prefix + name, rows * row_size);
-      require(buffer == call_.get(name).untyped_data(), prefix + name + " must alias " + name);
+      require(buffer == call_.get(name).untyped_data(), prefix, name, " must alias ", name);
       return buffer;
     };
     return {type,      data("key_cache"), data("value_cache"), pages,

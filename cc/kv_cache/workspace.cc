@@ -1,5 +1,5 @@
-#include <stdexcept>
 
+#include "common/require.h"
 #include "kv_cache/split_kv.h"
 
 namespace jaxkern::kv_cache {
@@ -7,13 +7,11 @@ namespace jaxkern::kv_cache {
 DecodeSizes checked_decode_sizes(int64_t batch, int64_t tokens, int64_t heads, int64_t key_heads,
                                  int64_t head_size) {
   const auto [least, most] = std::minmax({batch, tokens, heads, key_heads, head_size});
-  if (least < 1 || most >= kTooMany || tokens * heads >= kTooMany ||
-      batch * tokens * heads >= kTooMany) {
-    throw std::invalid_argument("decoding takes 1 to 2^30 - 1 queries");
-  }
-  if (heads % key_heads != 0 || head_size > kMaxHeadSize) {
-    throw std::invalid_argument("the key heads must divide the heads, whose size is at most 256");
-  }
+  require(least >= 1 && most < kTooMany && tokens * heads < kTooMany &&
+              batch * tokens * heads < kTooMany,
+          "decoding takes 1 to 2^30 - 1 queries");
+  require(heads % key_heads == 0 && head_size <= kMaxHeadSize,
+          "the key heads must divide the heads, whose size is at most 256");
   return {int(batch), int(tokens), int(heads), int(key_heads), int(head_size)};
 }
 

@@ -29,9 +29,8 @@ void cross_entropy(const Call& call) {
       .class_count = floats("class_count", call.find("class_count").has_value()),
       .loss_grad = floats("loss_grad", has_gradient),
       .logits_grad = has_gradient ? call.floats("logits_grad", product(axes)) : Array{}};
-  if (size_of(params.logits.type) > 4 || size_of(params.logits_grad.type) > 4) {
-    throw std::invalid_argument("logits must have 16 or 32 bits");
-  }
+  require(size_of(params.logits.type) <= 4 && size_of(params.logits_grad.type) <= 4,
+          "logits must have 16 or 32 bits");
   (kIsBackward ? launch_backward : launch_forward)(
       params, shape, {call.stream(), call.workspace(workspace_bytes(shape))});
 }

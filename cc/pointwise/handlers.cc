@@ -14,19 +14,20 @@ class Reader {
   // Rows that share these buffers form a group. Where nothing tells columns apart, all is flat.
   Reader(const Call& call, const char* main, Names per_feature, bool has_columns = false)
       : call_(call), halves_(call.find("packed") ? 2 : 1) {
-    require(!call.has_float64(), "every buffer", "have 16 or 32 bits");
+    require(!call.has_float64(), "every buffer must have 16 or 32 bits");
     const Axes axes = axes_of(call.get(main));
     for (const char* name : per_feature) has_columns |= call.find(name).has_value();
     if (!has_columns && halves_ == 1) {
       shape_ = checked_shape(1, product(axes), 1);
       return;
     }
-    require(!axes.empty(), main, "have an axis");
+    require(!axes.empty(), main, " must have an axis");
     leading_ = axes.first(axes.size() - 1);
     for (const char* name : per_feature) {
       if (!call.find(name)) continue;
       const Axes own = axes_of(call.get(name));
-      require(own.size() == leading_.size() + halves_, name, "have as many axes as its array");
+      require(own.size() == leading_.size() + halves_, name,
+              " must have as many axes as its array");
       for (size_t axis = group_axes_.size(); axis < leading_.size(); ++axis) {
         if (own[axis] > 1) group_axes_ = leading_.first(axis + 1);
       }
@@ -98,8 +99,8 @@ void bias_activation(const Call& call) {
 
 template <bool kIsBackward>
 void gated_activation(const Call& call) {
-  require(call.find("packed") || !(call.find("bias") || call.find("bias_grad")), "a bias",
-          "come with a packed array");
+  require(call.find("packed") || !(call.find("bias") || call.find("bias_grad")),
+          "a bias must come with a packed array");
   const Reader reader(call, kIsBackward ? "out_grad" : "out", {"bias", "bias_grad"});
   const GatedActivation operands = {reader.shape(), activation(call),
                                     reader.gate_and_up("packed", "gate", "up"),

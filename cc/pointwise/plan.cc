@@ -3,7 +3,8 @@
 #include <algorithm>
 #include <climits>
 #include <numeric>
-#include <stdexcept>
+
+#include "common/require.h"
 
 namespace jaxkern::pointwise {
 namespace {
@@ -17,9 +18,8 @@ constexpr int64_t kEnoughBlocks = 1024;
 }  // namespace
 
 Shape checked_shape(int64_t groups, int64_t rows_per_group, int64_t width) {
-  if (groups < 1 || rows_per_group < 1 || width < 1 || width >= kTooWideToSweep) {
-    throw std::invalid_argument("there must be at least one row, of 1 to 2^26 - 1 elements");
-  }
+  require(groups >= 1 && rows_per_group >= 1 && width >= 1 && width < kTooWideToSweep,
+          "there must be at least one row, of 1 to 2^26 - 1 elements");
   return {groups, rows_per_group, int(width)};
 }
 
@@ -40,7 +40,7 @@ Lines::Lines(Shape shape, int max_steps) {
 Plan::Plan(Shape shape, int strip_length, int max_steps) : shape(shape), lines(shape, max_steps) {
   const int strips_in_line = ceil_div(lines.longest(), strip_length);
   const int64_t teams = shape.groups * lines.bands * strips_in_line;
-  if (teams > INT_MAX - kSweepWarps) throw std::invalid_argument("there are too many rows");
+  require(teams <= INT_MAX - kSweepWarps, "there are too many rows");
   width = Divisor(shape.width), strips = Divisor(strips_in_line), bands = Divisor(lines.bands);
   blocks = ceil_div(teams, kSweepWarps >> lines.log2_depth);
 }

@@ -12,12 +12,12 @@ Rope read_rope(const Call& call, const char* name, size_t head_axes, bool turns_
   const Axes axes = axes_of(x);
   const int64_t size = x.element_count();
   require(axes.size() > head_axes && size > 0 && size_of(call.floats(name, size).type) <= 4, name,
-          "be [..., heads, head_size], of 16 or 32 bits, and not empty");
+          " must be [..., heads, head_size], of 16 or 32 bits, and not empty");
   const Axes tokens = axes.first(axes.size() - head_axes - 1);
   const int64_t heads = product(axes.subspan(tokens.size(), head_axes)), head_size = axes.back();
   require(heads < 1 << 30 && head_size <= kMaxRopeHeadSize, name,
-          "have fewer than 2^30 heads, of size 4096 at most");
-  require(axes_of(positions).size() == tokens.size(), "positions", "have the tokens' axes");
+          " must have fewer than 2^30 heads, of size 4096 at most");
+  require(axes_of(positions).size() == tokens.size(), "positions must have the tokens' axes");
 
   Rope rope = {};
   rope.tokens = product(tokens), rope.heads = heads, rope.head_size = head_size;
@@ -27,13 +27,13 @@ Rope read_rope(const Call& call, const char* name, size_t head_axes, bool turns_
   rope.positions = positions.element_type() == DataType::S32
                        ? Array{call.data("positions", DataType::S32, count), ElementType::kInt32}
                        : call.floats("positions", count);
-  require(size_of(rope.positions.type) >= 4, "positions", "be int32, float32 or float64");
+  require(size_of(rope.positions.type) >= 4, "positions must be int32, float32 or float64");
   rope.position_of_token = {axes_of(positions), tokens};
 
   const int64_t rotary_dim = call.attribute<int64_t>("rotary_dim");
   Array frequencies;
   if (const std::optional<Buffer> buffer = call.find("frequencies")) {
-    require(axes_of(*buffer).size() == tokens.size() + 1, "frequencies", "be [..., pairs]");
+    require(axes_of(*buffer).size() == tokens.size() + 1, "frequencies must be [..., pairs]");
     const Axes own = axes_of(*buffer).first(tokens.size());
     frequencies = call.floats("frequencies", product(own) * (rotary_dim / 2));
     rope.frequencies_of_token = {own, tokens, rotary_dim / 2};
@@ -64,7 +64,7 @@ void rope_qkv(const Call& call) {
   const int64_t head_elements = size / group_heads;
   const int64_t key_heads = call.get(named("key")).element_count() / head_elements;
   const int64_t query_heads = group_heads - 2 * key_heads;
-  require(key_heads > 0 && query_heads > 0, name, "hold queries, keys and values");
+  require(key_heads > 0 && query_heads > 0, name, " must hold queries, keys and values");
 
   const auto part = [&](const char* name, int64_t heads) {
     return call.data(named(name), packed.element_type(), heads * head_elements);

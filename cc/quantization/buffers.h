@@ -7,23 +7,21 @@
 namespace jaxkern::ffi {
 
 inline int checked_size(int64_t size) {
-  if (size < 1 || size >= quantization::kTooLong) {
-    throw std::invalid_argument("an axis must have 1 to 2^30 - 1 entries, not " +
-                                std::to_string(size));
-  }
+  require(size >= 1 && size < quantization::kTooLong,
+          "an axis must have 1 to 2^30 - 1 entries, not ", size);
   return size;
 }
 
 // The size of an axis, counted from the end.
 inline int size_along(const Call& call, const char* name, size_t axis) {
   const auto sizes = call.get(name).dimensions();
-  if (sizes.size() < axis) throw std::invalid_argument(std::string(name) + " has too few axes");
+  require(sizes.size() >= axis, name, " has too few axes");
   return checked_size(sizes[sizes.size() - axis]);
 }
 
 // Without the attribute, the groups are equal.
 inline quantization::WeightShape weight_shape(const Call& call) {
-  if (call.has_float64()) throw std::invalid_argument("no buffer may be float64");
+  require(!call.has_float64(), "no buffer may be float64");
   const int rows = size_along(call, "values", 2), groups = size_along(call, "scales", 2);
   const int64_t group_size = call.attribute_or<int64_t>("group_size", rows / groups);
   return {rows, size_along(call, "values", 1), checked_size(std::min<int64_t>(group_size, rows))};

@@ -16,7 +16,7 @@ class Reader {
   Reader(const Call& call, std::string_view main, bool is_strided = false) : call_(call) {
     const Axes axes = axes_of(call.get(main));
     const size_t trailing = is_strided ? 2 : 1;
-    if (axes.size() < trailing) throw std::invalid_argument(std::string(main) + " lacks an axis");
+    require(axes.size() >= trailing, main, " lacks an axis");
     leading_ = axes.first(axes.size() - trailing);
     shape_ = checked_shape(1, product(leading_), axes[leading_.size()]);
     inner_ = is_strided ? axes.back() : 1;
@@ -62,9 +62,7 @@ class Reader {
   Broadcast weight(const char* name) const {
     if (!call_.find(name)) return {};
     const Axes axes = checked_axes(name);
-    if (axes.back() != shape_.width) {
-      throw std::invalid_argument(std::string(name) + " must be as wide as a row");
-    }
+    require(axes.back() == shape_.width, name, " must be as wide as a row");
     return {call_.floats(name, product(axes)), axes, group_axes_, shape_.width, true};
   }
 
@@ -84,7 +82,7 @@ class Reader {
   }
 
   Band band() const {
-    if (leading_.empty()) throw std::invalid_argument("scores need an axis of queries");
+    require(!leading_.empty(), "scores need an axis of queries");
     const auto bounded = [&](const char* name, int64_t absent) {
       return std::clamp(call_.attribute_or(name, absent), -Band::kUnbounded, Band::kUnbounded);
     };
@@ -115,9 +113,7 @@ class Reader {
 
   Array wide(const char* name, int64_t size) const {
     const Array array = call_.floats(name, size);
-    if (size_of(array.type) < 4) {
-      throw std::invalid_argument(std::string(name) + " must be float32 or float64");
-    }
+    require(size_of(array.type) >= 4, name, " must be float32 or float64");
     return array;
   }
 
@@ -126,9 +122,7 @@ class Reader {
     const Axes axes = axes_of(call_.get(name));
     const Axes full = {leading_.data(), leading_.size() + 1 + is_strided_};
     const auto fits = [](int64_t own, int64_t size) { return own == 1 || own == size; };
-    if (!std::ranges::equal(axes, full, fits)) {
-      throw std::invalid_argument(std::string(name) + " does not broadcast to the main array");
-    }
+    require(std::ranges::equal(axes, full, fits), name, " does not broadcast to the main array");
     return axes;
   }
 
@@ -147,9 +141,8 @@ void norm_forward(const Call& call) {
   Reader reader(call, "x");
   reader.group_by({"scale", "bias", "input_bias"});
   const Array residual = reader.elements_or_none("residual");
-  if (residual && reader.elements("total").type != residual.type) {
-    throw std::invalid_argument("total must have the type of residual");
-  }
+  require(!residual || reader.elements("total").type == residual.type,
+          "total must have the type of residual");
   launch(NormForward{norm_options(call), reader.elements("x"), residual, reader.weight("scale"),
                      reader.weight("bias"), reader.weight("input_bias"), reader.elements("out"),
                      residual ? reader.elements("total") : Array{}, reader.numbers("mean"),
@@ -162,9 +155,8 @@ void norm_backward(const Call& call) {
   reader.group_by({"scale", "scale_grad", "bias_grad", "input_bias_grad"});
   const NormOptions options = norm_options(call);
   const Array variance = reader.numbers("variance", /*is_required=*/true);
-  if (size_of(variance.type) < 8 && call.has_float64()) {
-    throw std::invalid_argument("variance must be float64 if any other buffer is");
-  }
+  require(size_of(variance.type) >= 8 || !call.has_float64(),
+          "variance must be float64 if any other buffer is");
   launch(NormBackward{options, reader.elements(call.find("total") ? "total" : "x"),
                       reader.weight("scale"), reader.numbers("mean", options.centers), variance,
                       reader.elements("out_grad"), reader.elements_or_none("total_grad"),

@@ -8,6 +8,7 @@
 #include <climits>
 #include <functional>
 
+#include "common/require.h"
 #include "common/rows/engine.cuh"
 #include "common/rows/exponentials.cuh"
 #include "rowwise/rowwise.h"
@@ -335,7 +336,7 @@ void launch_strips(const typename Pass<F>::Params& params, Shape shape, Strided 
   const int exchanging = threads / std::max(plan.lanes, kWarpSize) * plan.lanes;
   const unsigned shared_bytes = plan.exchange + exchanging * sizeof(typename Strip<F>::Values);
   const int64_t blocks = ceil_div(plan.vectors, plan.lanes) * plan.pieces;
-  if (blocks > INT_MAX) throw std::invalid_argument("the array is too large for one launch");
+  require(blocks <= INT_MAX, "the array is too large for one launch");
 
   using Statistic = typename Pass<F>::Statistic;
   const Pieces<Statistic> pieces = {static_cast<Statistic*>(context.workspace), plan.pieces};

@@ -4,7 +4,8 @@
 #include <bit>
 #include <climits>
 #include <numeric>
-#include <string>
+
+#include "common/require.h"
 
 namespace jaxkern::rowwise {
 namespace {
@@ -128,9 +129,8 @@ class Planner {
         blocks = std::min(blocks, std::max<int64_t>(wave / step, 1) * step);
       }
     }
-    if (blocks > INT_MAX / in_all_groups) {
-      throw std::invalid_argument("the array needs more than 2^31 thread blocks; split its rows");
-    }
+    require(blocks <= INT_MAX / in_all_groups,
+            "the array needs more than 2^31 thread blocks; split its rows");
     return blocks;
   }
 
@@ -145,12 +145,9 @@ class Planner {
 }  // namespace
 
 Shape checked_shape(int64_t groups, int64_t rows_per_group, int64_t width) {
-  if (groups < 1 || rows_per_group < 1) throw std::invalid_argument("there must be a row");
-  if (groups >= 1 << 29)
-    throw std::invalid_argument("there must be fewer than 2^29 mapped weights");
-  if (width < 1 || width > kMaxWidth) {
-    throw std::invalid_argument("a row must have 1 to 2^30 elements, not " + std::to_string(width));
-  }
+  require(groups >= 1 && rows_per_group >= 1, "there must be a row");
+  require(groups < 1 << 29, "there must be fewer than 2^29 mapped weights");
+  require(width >= 1 && width <= kMaxWidth, "a row must have 1 to 2^30 elements, not ", width);
   return {groups, rows_per_group, int(width)};
 }
 

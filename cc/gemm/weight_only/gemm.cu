@@ -1,7 +1,7 @@
 // Chooses the kernel for a product, and how many blocks split each sum.
 #include <climits>
-#include <stdexcept>
 
+#include "common/require.h"
 #include "gemm/weight_only/gemm_kernel.cuh"
 #include "gemm/weight_only/mma_sm80.cuh"
 
@@ -57,7 +57,7 @@ void launch_product(const Product& product, void* workspace, size_t workspace_by
   Params params = {product, ceil_div(product.tokens, kernel.tile_tokens),
                    ceil_div(product.shape.columns, kBlockColumns), /*splits=*/1};
   const int64_t tiles = int64_t{product.entries} * params.token_tiles * params.strips;
-  if (tiles > INT_MAX) throw std::invalid_argument("the product needs more than 2^31 blocks");
+  require(tiles <= INT_MAX, "the product needs more than 2^31 blocks");
   const int64_t outputs = int64_t{product.entries} * product.tokens * product.shape.columns;
 
   const bool in_clusters = has_clusters();
