@@ -3,6 +3,7 @@
 
 #include "common/activation.h"
 #include "common/axis_map.h"
+#include "common/column_sums.h"
 #include "common/element.h"
 #include "common/rotation.h"
 #include "common/runtime.h"
@@ -30,7 +31,16 @@ struct Sums {
   float* workspace = nullptr;  // `column_sums_workspace_bytes` for each result.
 };
 
-size_t column_sums_workspace_bytes(Shape shape);
+// Each band of each group leaves one line: this many rows for a group and result.
+inline int64_t partial_rows(Shape shape) {
+  const Lines lines(shape, kSummingSteps);
+  return lines.bands * (lines.longest() / shape.width);
+}
+
+inline size_t column_sums_workspace_bytes(Shape shape) {
+  return shape.groups * ColumnSums::rows_with_scratch(partial_rows(shape)) * shape.width *
+         sizeof(float);
+}
 
 struct BiasActivation {
   Shape shape;

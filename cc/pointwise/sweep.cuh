@@ -9,9 +9,10 @@
 #include <array>
 #include <utility>
 
+#include "common/column_sums.h"
 #include "common/warp.cuh"
 #include "pointwise/access.cuh"
-#include "pointwise/column_sums.h"
+#include "pointwise/pointwise.h"
 
 namespace jaxkern::pointwise {
 
@@ -240,8 +241,13 @@ void launch_with(Sweep<Operation> sweep, Shape shape, cudaStream_t stream) {
   jaxkern::launch(sweep_lines<Operation, Access>, {sweep.plan.blocks, kSweepThreads}, stream,
                   sweep);
   if (sweep.sums.totals) {
-    launch_column_sums(sweep.sums, shape.groups * kSignature.results, partial_rows(shape),
-                       shape.width, stream);
+    launch_column_sums({{sweep.sums.workspace, ElementType::kFloat32},
+                        /*weights=*/1,
+                        shape.groups * kSignature.results,
+                        partial_rows(shape),
+                        shape.width,
+                        {sweep.sums.totals}},
+                       stream);
   }
 }
 

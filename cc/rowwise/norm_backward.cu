@@ -1,7 +1,6 @@
 // The norms' backward pass. It reads each input once: a thread keeps the same columns from row to
 // row and sums the weights' gradients over them, and a second kernel adds the blocks' sums.
-#include <bit>
-
+#include "common/column_sums.h"
 #include "common/rows/engine.cuh"
 #include "rowwise/moments.cuh"
 #include "rowwise/rowwise.h"
@@ -230,50 +229,6 @@ struct NormGrad : RowOperation<F, kRows> {
   }
 };
 
-constexpr int kSumThreads = 512;
-constexpr int kAtOnce = 16;  // Partial sums that a thread has in flight.
-
-struct SumParams {
-  NormGradParams params;
-  Plan plan;
-  int columns_per_block;  // The block's other threads divide the partial sums among them.
-};
-
-// The grid's blocks are [weight, group, columns]. Double keeps this long sum from adding error.
-template <class Real>
-__global__ void __launch_bounds__(kSumThreads) sum_blocks(const __grid_constant__ SumParams sum) {
-  __shared__ double of_threads[kSumThreads];
-  const auto& [params, plan, columns] = sum;
-  const int weight = blockIdx.x / (gridDim.x / kWeights),
-            block = blockIdx.x % (gridDim.x / kWeights);
-  const Array grad = params.weight_grad(weight);
-  if (!grad) return;
-  const int width = plan.shape.width, blocks_per_row = ceil_div(width, columns);
-  const int64_t group = block / blocks_per_row;
-  const int column = block % blocks_per_row * columns + threadIdx.x % columns;
-  const Real* partial = params.partial_row<Real>(plan, weight, group, 0) + min(column, width - 1);
-
-  double total = 0;
-  const int parts = kSumThreads / columns;
-  for (int first = threadIdx.x / columns; first < plan.blocks_per_group; first += kAtOnce * parts) {
-    Real loaded[kAtOnce];
-    repeat<kAtOnce>([&](int i) {
-      const int row = first + i * parts;
-      loaded[i] = row < plan.blocks_per_group ? partial[int64_t{row} * width] : 0;
-    });
-    repeat<kAtOnce>([&](int i) { total += loaded[i]; });
-  }
-  for (int half = kSumThreads / 2; half >= columns; half /= 2) {
-    if (threadIdx.x >= half && threadIdx.x < 2 * half) of_threads[threadIdx.x] = total;
-    __syncthreads();
-    if (threadIdx.x < half) total += of_threads[threadIdx.x + half];
-  }
-  if (threadIdx.x >= columns || column >= width) return;
-  with_floating_type<sizeof(Real)>(grad.type, [&]<class T>() {
-    static_cast<T*>(grad.data)[group * width + column] = T(Real(total));
-  });
-}
-
 }  // namespace
 
 void launch(const NormBackward& p, Shape shape, Context context) {
@@ -283,13 +238,14 @@ void launch(const NormBackward& p, Shape shape, Context context) {
       [&]<class F>(F) { return launch_rows<NormGrad<F>>(params, shape, context); });
   if (params.wanted_before(kWeights) == 0) return;
 
-  const int parts =
-      std::min(std::bit_ceil<unsigned>(ceil_div(plan.blocks_per_group, kAtOnce)), 64u);
-  const int columns = kSumThreads / parts;
-  const unsigned blocks = kWeights * shape.groups * ceil_div(shape.width, columns);
-  const auto kernel =
-      p.variance.type == ElementType::kFloat64 ? sum_blocks<double> : sum_blocks<float>;
-  jaxkern::launch(kernel, {blocks, kSumThreads}, context.stream, {params, plan, columns});
+  // The workspace has no scratch for a second pass: max_summing_blocks_per_group() sees to that.
+  launch_column_sums({{params.partial_sums, p.variance.type},
+                      kWeights,
+                      shape.groups,
+                      plan.blocks_per_group,
+                      shape.width,
+                      {p.scale_grad, p.bias_grad, p.input_bias_grad}},
+                     context.stream);
 }
 
 }  // namespace jaxkern::rowwise

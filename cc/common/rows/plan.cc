@@ -5,6 +5,7 @@
 #include <climits>
 #include <numeric>
 
+#include "common/column_sums.h"
 #include "common/require.h"
 
 namespace jaxkern::rowwise {
@@ -160,7 +161,8 @@ int max_split_pieces(int width) {
 }
 
 int max_summing_blocks_per_group(Shape shape) {
-  constexpr int64_t kMostSums = 1 << 21, kMostBlocks = 1024;  // Enough to fill any GPU.
+  constexpr int64_t kMostSums = 1 << 21;
+  constexpr int64_t kMostBlocks = ColumnSums::kRowsPerPass;  // Enough to fill any GPU.
   const int64_t blocks = std::min(kMostSums / shape.width, kMostBlocks) / shape.groups;
   return std::min(std::max<int64_t>(blocks, period_of(shape.width, kLongestVector)),
                   shape.rows_per_group);
