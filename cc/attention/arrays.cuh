@@ -23,7 +23,7 @@ JK_DEVICE MatrixView<T> view_up_to(int length, const HeadArray& array, int batch
   return matrix;
 }
 
-// Writes one number for each of a warp's queries to an array that is shaped like the residual.
+// Writes one number for each of a warp's queries to an array that is shaped like the LSE.
 JK_DEVICE void store_per_query(const Problem& problem, RowValues numbers, float* target, int batch,
                                int head, int first_query) {
   store(numbers, target + problem.row_index(batch, first_query, head), problem.sizes.heads,

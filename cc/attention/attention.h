@@ -20,7 +20,8 @@ struct Sizes {
   int head_size;   // Of queries and keys: a multiple of 8 up to kMaxHeadSize.
   int value_size;  // Of values and the output: likewise.
 
-  JK_HOST_DEVICE int group_size() const { return heads / key_heads; }
+  // The query heads that share one KV head.
+  JK_HOST_DEVICE int gqa_group_size() const { return heads / key_heads; }
   JK_HOST_DEVICE int widest_head() const { return std::max(head_size, value_size); }
 };
 
@@ -53,7 +54,7 @@ struct PerBatch {
   JK_HOST_DEVICE Number operator[](int batch) const { return array ? array[batch] : constant; }
 };
 
-// How many of an array's tokens count in each batch entry. The others reach no result.
+// Varlen: how many of an array's tokens count in each batch entry. The others reach no result.
 struct Lengths {
   int capacity;
   const int* array;
@@ -64,7 +65,7 @@ struct Lengths {
 };
 
 // The keys that a query sees on each side of its own position. Causality is right = 0.
-struct Window {
+struct SlidingWindow {
   static constexpr int64_t kUnbounded = int64_t{1} << 33;
   int64_t left = kUnbounded, right = kUnbounded;
 };
@@ -86,18 +87,18 @@ struct Dropout {
   float gain = 1;                   // On the weights that remain.
 };
 
-// What both passes are given. `out` and the residuals are the forward pass's results. Options that
+// What both passes are given. `out` and the LSE are the forward pass's results. Options that
 // are absent are null or zero.
 struct Problem {
   ElementType type;
   Sizes sizes;
   HeadArray query, key, value, out;
-  void* out_low;        // What rounding `out` to 16 bits lost, in bfloat16.
-  float* residual;      // [batch, query, head]
-  float* residual_low;  // What its rounding lost, which beside huge scores is the whole sum.
+  void* out_low;   // What rounding `out` to 16 bits lost, in bfloat16.
+  float* lse;      // The log-sum-exp of each row's scores: [batch, query, head].
+  float* lse_low;  // What its rounding lost, which beside huge scores is the whole sum.
 
   PerBatch<int> query_offset;
-  Window window;
+  SlidingWindow window;
   Lengths query_lengths, key_lengths;
   const int *query_segments, *key_segments;  // [batch, token]
   Matrices mask;
@@ -118,7 +119,7 @@ struct Problem {
     return bias.of_sequence(sequence(batch, head));
   }
 
-  // The index into any array that is shaped like `residual`.
+  // The index into any array that is shaped like `lse`.
   JK_HOST_DEVICE int64_t row_index(int batch, int query, int head) const {
     return (int64_t{batch} * sizes.queries + query) * sizes.heads + head;
   }
@@ -134,7 +135,8 @@ struct Problem {
   bool is_plain() const { return !is_sparse() && !changes_scores(); }
 
   bool has_uneven_tiles() const {
-    return is_sparse() || has_lengths() || std::min(window.left, window.right) < Window::kUnbounded;
+    return is_sparse() || has_lengths() ||
+           std::min(window.left, window.right) < SlidingWindow::kUnbounded;
   }
 };
 
@@ -164,10 +166,10 @@ struct Correction {
 
 // Results other than those of query, key and value are null if not wanted.
 struct Gradients {
-  HeadArray out;          // Given.
-  const float* residual;  // Given, or null for zeros.
+  HeadArray out;     // Given.
+  const float* lse;  // Given, or null for zeros.
   HeadArray query, key, value;
-  float *scale, *sinks;  // Each row's share, shaped like the residual.
+  float *scale, *sinks;  // Each row's share, shaped like the LSE.
   PartialSums bias, alibi_slopes;
   Correction correction;
 };

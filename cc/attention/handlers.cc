@@ -64,8 +64,8 @@ class Reader {
         .value = like_value(layout_.value),
         .out = like_out({"out"}),
         .out_low = out_low(),
-        .residual = static_cast<float*>(call_.data("residual", DataType::F32, rows())),
-        .residual_low = floats("residual_low", rows()),
+        .lse = static_cast<float*>(call_.data("residual", DataType::F32, rows())),
+        .lse_low = floats("residual_low", rows()),
         .query_offset = query_offset(),
         .window = window(),
         .query_lengths = {sizes_.queries, ints("query_lengths", batch)},
@@ -82,7 +82,7 @@ class Reader {
         .dropout = dropout(),
         .highest_precision = call_.attribute_or("highest_precision", false),
         .reproducible = call_.attribute_or("reproducible", false)};
-    require(!is_backward || !problem.adds_to_scores() || problem.residual_low,
+    require(!is_backward || !problem.adds_to_scores() || problem.lse_low,
             "with a bias or ALiBi, the backward pass needs residual_low");
     return problem;
   }
@@ -90,7 +90,7 @@ class Reader {
   Gradients gradients() const {
     require(call_.find("sinks") || !call_.find("sinks_grad"), "sinks_grad needs sinks");
     return {.out = like_out({"out_grad"}),
-            .residual = floats("residual_grad", rows()),
+            .lse = floats("residual_grad", rows()),
             .query = like_query(layout_.query.grad()),
             .key = like_key(layout_.key.grad()),
             .value = like_value(layout_.value.grad()),
@@ -230,11 +230,11 @@ class Reader {
             nullptr};
   }
 
-  Window window() const {
+  SlidingWindow window() const {
     const auto side = [&](const char* name) {
-      const int64_t keys = call_.attribute_or(name, Window::kUnbounded);
+      const int64_t keys = call_.attribute_or(name, SlidingWindow::kUnbounded);
       require(keys >= 0, name, " must not be negative");
-      return std::min(keys, Window::kUnbounded);
+      return std::min(keys, SlidingWindow::kUnbounded);
     };
     return {side("window_left"), call_.attribute<bool>("is_causal") ? 0 : side("window_right")};
   }

@@ -9,7 +9,7 @@
 #include "sm90/roles.cuh"
 #include "sm90/wgmma.cuh"
 
-namespace jaxkern::attention::key_stream {
+namespace jaxkern::attention::kv_producer {
 
 using namespace sm90;
 
@@ -18,13 +18,13 @@ struct Params {
   Problem problem;
   MaskBits mask_bits;
   BlockLists lists;
-  Schedule schedule;
-  KeySplit split;
-  Tickets tickets;
+  TileScheduler scheduler;
+  SplitKv split;
+  WorkQueue queue;
 };
 
-// One tile of queries, or a split of its steps. A job without steps ends the kernel.
-struct Job {
+// One tile of queries, or a split of its steps. A work tile without steps ends the kernel.
+struct WorkTile {
   int batch, head, first_query;
   float scale;
   Band band;
@@ -59,7 +59,7 @@ struct Buffers {
   std::conditional_t<Config::kStagesBias, BiasTiles, NoBiasRing> bias_ring;
   Ring<1, ReadBy::kLanes> query_rings[Config::kConsumers];
   Ring<Config::kStages> key_ring, value_ring;
-  Mailbox<Job> jobs;
+  Mailbox<WorkTile> work_tiles;
   Trimmer trimmer;
 
   JK_DEVICE void init() {
@@ -68,16 +68,16 @@ struct Buffers {
     key_ring.init(1, kReaders);
     value_ring.init(1, kReaders);
     bias_ring.init(kReaders);
-    jobs.init(kReaders);
+    work_tiles.init(kReaders);
   }
 };
 
 template <class Config>
-JK_DEVICE Job make_job(const Params& params, int ticket) {
+JK_DEVICE WorkTile make_work_tile(const Params& params, int work_index) {
   constexpr Tiling tiling = kTiling<Config>;
   const Problem& problem = params.problem;
-  const int splits = Config::kSplitsKeys ? params.split.count : 1;
-  const auto [sequence, rank] = params.schedule[ticket];
+  const int splits = Config::kSplitsKv ? params.split.count : 1;
+  const auto [sequence, rank] = params.scheduler[work_index];
   const auto [batch, head, tile] = locate({sequence, rank / splits}, tiling, problem.sizes,
                                           Config::kIsGeneral && takes_batch_first(problem));
   Band band = Band::of(problem, batch);
@@ -91,64 +91,64 @@ JK_DEVICE Job make_job(const Params& params, int ticket) {
   return {batch, head, tile * tiling.tile_rows, problem.scale[batch], band, walk, rank % splits};
 }
 
-// load_queries(job, consumer, barrier) starts the copies of what a consumer keeps for a tile.
+// load_queries(work, consumer, barrier) starts the copies of what a consumer keeps for a tile.
 template <class Config, class LoadQueries>
 JK_DEVICE void produce(const Params& params, Buffers<Config>& shared, LoadQueries load_queries) {
-  Mailbox<Job>::Position job_at;
+  Mailbox<WorkTile>::Position work_at;
   Cursor<1> query_at;
   Cursor<Config::kStages> block_at;
 
-  for (int ticket = params.tickets.first(); ticket < params.schedule.size();
-       ticket = params.tickets.next(ticket)) {
-    const Job job = make_job<Config>(params, ticket);
-    const int key_head = job.head / params.problem.sizes.group_size();
+  for (int work_index = params.queue.first(); work_index < params.scheduler.size();
+       work_index = params.queue.next(work_index)) {
+    const WorkTile work = make_work_tile<Config>(params, work_index);
+    const int key_head = work.head / params.problem.sizes.gqa_group_size();
     const int bias_matrix =
-        Config::kStagesBias ? params.problem.bias_matrix(job.batch, job.head) : 0;
+        Config::kStagesBias ? params.problem.bias_matrix(work.batch, work.head) : 0;
     const auto load_block = [&](auto& tiles, auto& ring, const CUtensorMap& map, int block) {
-      const TileSource source = TileSource::of(params.problem.key_lengths, job.band.columns,
-                                               job.batch, key_head, block * Config::kBlockKeys);
+      const TileSource source = TileSource::of(params.problem.key_lengths, work.band.columns,
+                                               work.batch, key_head, block * Config::kBlockKeys);
       auto& tile = tiles[block_at.stage];
       load_tile(
           tile, map, source.origin,
           shared.trimmer.expect(ring.acquire(block_at), sizeof tile, source.kept_rows, tile, tile));
     };
 
-    shared.jobs.send(job_at, job);
+    shared.work_tiles.send(work_at, work);
     for (int consumer = 0; consumer < Config::kConsumers; ++consumer) {
-      prefetch_tile<QueryTile<Config>>(params.query, job.source(params.problem, consumer).origin);
+      prefetch_tile<QueryTile<Config>>(params.query, work.source(params.problem, consumer).origin);
     }
 #pragma unroll 1
-    for (int step = job.walk.steps.begin; step < job.walk.steps.end; ++step) {
-      const int block = job.walk[step].index;
+    for (int step = work.walk.steps.begin; step < work.walk.steps.end; ++step) {
+      const int block = work.walk[step].index;
       load_block(shared.keys, shared.key_ring, params.key, block);
       // After the first keys, since the previous queries may be in use for longer.
-      if (step == job.walk.steps.begin) {
+      if (step == work.walk.steps.begin) {
         for (int consumer = 0; consumer < Config::kConsumers; ++consumer) {
-          load_queries(job, consumer, shared.query_rings[consumer].acquire(query_at));
+          load_queries(work, consumer, shared.query_rings[consumer].acquire(query_at));
         }
         query_at.advance();
       }
       if constexpr (Config::kStagesBias) {
-        shared.bias_ring.load(block_at, params.bias, bias_matrix, job.first_query,
+        shared.bias_ring.load(block_at, params.bias, bias_matrix, work.first_query,
                               block * Config::kBlockKeys);
       }
       load_block(shared.values, shared.value_ring, params.value, block);
       block_at.advance();
     }
   }
-  shared.jobs.send(job_at, Job{});
+  shared.work_tiles.send(work_at, WorkTile{});
 }
 
 // Also starts whatever has to run before the kernel.
 template <class Config>
 Params make_params(const Pass& pass) {
   const auto& [problem, workspace, stream] = pass;
-  const KeySplit split = Config::kSplitsKeys ? workspace.key_split.fitted_to(
-                                                   problem, kTiling<Config>, multiprocessor_count())
-                                             : KeySplit{};
-  const Schedule schedule =
-      make_schedule(problem, kTiling<Config>,
-                    2 * (problem.sizes.head_size + problem.sizes.value_size), split.count);
+  const SplitKv split = Config::kSplitsKv ? workspace.split_kv.fitted_to(problem, kTiling<Config>,
+                                                                         multiprocessor_count())
+                                          : SplitKv{};
+  const TileScheduler scheduler =
+      make_scheduler(problem, kTiling<Config>,
+                     2 * (problem.sizes.head_size + problem.sizes.value_size), split.count);
 
   return {tensor_map(problem.query, kWarpgroupRows),
           tensor_map(problem.key, Config::kBlockKeys),
@@ -157,16 +157,16 @@ Params make_params(const Pass& pass) {
           problem,
           workspace.mask_bits,
           list_blocks(pass, kTiling<Config>),
-          schedule,
+          scheduler,
           split,
-          Tickets::start(schedule.size(), problem.has_uneven_tiles(), workspace.ticket_counter,
-                         stream)};
+          WorkQueue::start(scheduler.size(), problem.has_uneven_tiles(), workspace.tile_counter,
+                           stream)};
 }
 
 template <class Config>
 LaunchShape launch_shape(const Params& params, unsigned shared_bytes) {
-  const unsigned blocks = std::min(params.schedule.size(), multiprocessor_count());
+  const unsigned blocks = std::min(params.scheduler.size(), multiprocessor_count());
   return {blocks, Roles<Config::kConsumers>::kThreads, shared_bytes};
 }
 
-}  // namespace jaxkern::attention::key_stream
+}  // namespace jaxkern::attention::kv_producer

@@ -1,4 +1,4 @@
-// Joins the results of attention over two sets of keys into the result over both.
+// Merges the results of attention over two sets of keys into the result over both.
 #pragma once
 
 #include <cstdint>
@@ -13,8 +13,8 @@ inline constexpr int64_t kTooWideToMerge = 1 << 30;
 
 // A result of attention, or the gradient of one. Both arrays are dense.
 struct Attended {
-  void* out;        // [rows, width]
-  float* residual;  // [rows]
+  void* out;   // [rows, width]
+  float* lse;  // [rows]
 };
 
 struct Merge {
@@ -26,7 +26,7 @@ struct Merge {
 
 void launch_merge_forward(const Merge& merge, Attended merged, cudaStream_t stream);
 
-// `merged_grad` may lack a residual, which then counts as zero.
+// `merged_grad` may lack an LSE, which then counts as zero.
 void launch_merge_backward(const Merge& merge, Attended merged_grad, Attended a_grad,
                            Attended b_grad, cudaStream_t stream);
 

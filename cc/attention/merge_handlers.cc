@@ -22,8 +22,8 @@ class Reader {
             attended("out_a", "residual_a"), attended("out_b", "residual_b")};
   }
 
-  Attended attended(const char* out_name, const char* residual_name) const {
-    return {out(out_name), static_cast<float*>(call_.data(residual_name, DataType::F32, rows_))};
+  Attended attended(const char* out_name, const char* lse_name) const {
+    return {out(out_name), static_cast<float*>(call_.data(lse_name, DataType::F32, rows_))};
   }
 
   Attended cotangents() const {

@@ -46,7 +46,7 @@ struct Share {
   }
 };
 
-// Reads a thread's vectors one ahead, so that the first does not wait for the residuals.
+// Reads a thread's vectors one ahead, so that the first does not wait for the LSE.
 template <class T, int kLength>
 class Reader {
  public:
@@ -76,17 +76,17 @@ class Reader {
 // Each side's part of a row's softmax denominator, and the log of the whole.
 struct Weights {
   float a = 0, b = 0;
-  float residual = -kInfinity;
+  float lse = -kInfinity;
   bool a_is_empty, b_is_empty;
 
-  JK_DEVICE Weights(float residual_a, float residual_b)
-      : a_is_empty(residual_a == -kInfinity), b_is_empty(residual_b == -kInfinity) {
+  JK_DEVICE Weights(float lse_a, float lse_b)
+      : a_is_empty(lse_a == -kInfinity), b_is_empty(lse_b == -kInfinity) {
     if (a_is_empty && b_is_empty) return;
-    const float peak = fmaxf(residual_a, residual_b);
-    const float term_a = expf(residual_a - peak), term_b = expf(residual_b - peak);
+    const float peak = fmaxf(lse_a, lse_b);
+    const float term_a = expf(lse_a - peak), term_b = expf(lse_b - peak);
     const float total = term_a + term_b, inverse = __frcp_rn(total);
     a = term_a * inverse, b = term_b * inverse;
-    residual = peak + logf(total);
+    lse = peak + logf(total);
   }
 };
 
@@ -95,7 +95,7 @@ __global__ void __launch_bounds__(kThreads) merge_forward(Params params) {
   const Merge& merge = params.merge;
   const Share<T, kLength> share(params);
   Reader out_a(share, merge.a.out), out_b(share, merge.b.out);
-  const Weights weights(share.read(merge.a.residual), share.read(merge.b.residual));
+  const Weights weights(share.read(merge.a.lse), share.read(merge.b.lse));
 #pragma unroll 1
   for (int column = share.first; column < share.end; column += share.step) {
     const auto a = out_a.take(column, weights.a_is_empty);
@@ -103,7 +103,7 @@ __global__ void __launch_bounds__(kThreads) merge_forward(Params params) {
     share.write(params.merged.out, column,
                 [&](int i) { return weights.a * a[i] + weights.b * b[i]; });
   }
-  if (share.leads_row()) params.merged.residual[share.row] = weights.residual;
+  if (share.leads_row()) params.merged.lse[share.row] = weights.lse;
 }
 
 template <class T, int kLength>
@@ -111,8 +111,8 @@ __global__ void __launch_bounds__(kThreads) merge_backward(Params params) {
   const Merge& merge = params.merge;
   const Share<T, kLength> share(params);
   Reader out_a(share, merge.a.out), out_b(share, merge.b.out), out_grad(share, params.merged.out);
-  const float residual_grad = params.merged.residual ? share.read(params.merged.residual) : 0;
-  const Weights weights(share.read(merge.a.residual), share.read(merge.b.residual));
+  const float lse_grad = params.merged.lse ? share.read(params.merged.lse) : 0;
+  const Weights weights(share.read(merge.a.lse), share.read(merge.b.lse));
 
   // The gradient of moving weight from b to a.
   float shift_grad = 0;
@@ -131,10 +131,10 @@ __global__ void __launch_bounds__(kThreads) merge_backward(Params params) {
     shift_grad += __shfl_xor_sync(kAllLanes, shift_grad, distance);
   }
   if (share.leads_row()) {
-    params.a_grad.residual[share.row] =
-        weights.a_is_empty ? 0 : weights.a * (residual_grad + weights.b * shift_grad);
-    params.b_grad.residual[share.row] =
-        weights.b_is_empty ? 0 : weights.b * (residual_grad - weights.a * shift_grad);
+    params.a_grad.lse[share.row] =
+        weights.a_is_empty ? 0 : weights.a * (lse_grad + weights.b * shift_grad);
+    params.b_grad.lse[share.row] =
+        weights.b_is_empty ? 0 : weights.b * (lse_grad - weights.a * shift_grad);
   }
 }
 

@@ -23,12 +23,12 @@ void launch_backward(const Problem& problem, const Gradients& gradients, void* m
   const Workspace workspace(Footprint::of(problem, &gradients), on_hopper, memory);
   const Pass pass = {problem, workspace, stream};
   if (problem.mask) pack_mask(pass);
-  prepare_backward(pass, gradients);
+  preprocess_backward(pass, gradients);
   (on_hopper ? backward_sm90 : key_grads_sm80)(pass, gradients);
-  if (workspace.query_splits > 1) convert_key_sums(pass, gradients);
+  if (workspace.query_splits > 1) postprocess_key_sums(pass, gradients);
   if (gradients.correction.typical_key) find_typical_key(pass, gradients);
   if (workspace.query_sums.data) {
-    convert_query_sums(pass, gradients);
+    postprocess_query_sums(pass, gradients);
   } else {
     // Wider heads leave no room for whole blocks of keys beside the queries and out_grads.
     const bool is_narrow = problem.sizes.widest_head() <= 128;

@@ -21,7 +21,7 @@ void with_math_and_head_size(const Problem& problem, Run run) {
   });
 }
 
-// Split products need the registers for their operands.
+// 3xTF32 GEMMs need the registers for their operands.
 template <class Math>
 constexpr PortableShape fit_to(PortableShape shape) {
   return std::is_same_v<Math, sm80::SplitTf32> ? shape.spread_out() : shape;
@@ -42,31 +42,31 @@ JK_DEVICE void clear(Fragment<kColumns> (&fragments)[kSlabs]) {
   repeat<kSlabs>([&](int slab) { fragments[slab].clear(); });
 }
 
-// Adds each row's sum, as a product rounds its terms, to the first column of `d`.
-template <class Math, int kTerms>
-JK_DEVICE void add_row_sums(Math math, Fragment<8>& d, Fragment<kTerms> a) {
+// Adds each row's sum, as a GEMM rounds its terms, to the first column of `d`.
+template <class Math, int kK>
+JK_DEVICE void add_row_sums(Math math, Fragment<8>& d, Fragment<kK> a) {
   using T = typename Math::Element;
   if constexpr (std::is_same_v<Math, sm80::SplitTf32>) {
     RowValues sums = {};
-    a.for_each([&](float term, int half, int) { sums.of[half] += term; });
+    a.for_each([&](float k, int half, int) { sums.of[half] += k; });
     repeat<2>([&](int half) { d.values[2 * half] += quad_sum(sums.of[half]); });
   } else {
 #pragma unroll
-    for (int term = 0; term < kTerms; term += sm80::kTermsAtOnce<T>) {
-      sm80::add_row_sums(math, d, sm80::left_words<T>(a, term));
+    for (int k = 0; k < kK; k += sm80::kMmaK<T>) {
+      sm80::add_row_sums(math, d, sm80::left_words<T>(a, k));
     }
   }
 }
 
 // d += a @ b[:, first_column:]
-template <class Math, int kSlabs, int kColumns, int kTerms, class B>
+template <class Math, int kSlabs, int kColumns, int kK, class B>
 JK_DEVICE void add_weighted_rows(Math math, Fragment<kColumns> (&d)[kSlabs],
-                                 const Fragment<kTerms> (&a)[kSlabs], const B& b,
+                                 const Fragment<kK> (&a)[kSlabs], const B& b,
                                  int first_column = 0) {
-  const auto left_of = [&](int slab, int term) {
-    return sm80::left_words<typename Math::Element>(a[slab], term);
+  const auto left_of = [&](int slab, int k) {
+    return sm80::left_words<typename Math::Element>(a[slab], k);
   };
-  sm80::add_product_with_columns(math, d, left_of, b, first_column);
+  sm80::gemm_nn(math, d, left_of, b, first_column);
 }
 
 }  // namespace jaxkern::attention

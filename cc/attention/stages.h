@@ -27,16 +27,16 @@ BlockLists list_blocks(const Pass& pass, Tiling tiling);
 BlockMap map_blocks(const Pass& pass, Tiling tiling);
 
 void forward_sm90(const Pass& pass);
-void join_splits_sm90(const Pass& pass, const KeySplit& split);
+void combine_sm90(const Pass& pass, const SplitKv& split);
 void forward_sm80(const Pass& pass);
 
-// Writes the statistics and the sinks' gradient, and starts the sums and the ticket counter.
-void prepare_backward(const Pass& pass, const Gradients& gradients);
+// Writes the statistics and the sinks' gradient, and starts the sums and the tile counter.
+void preprocess_backward(const Pass& pass, const Gradients& gradients);
 
 // The gradients of keys and values, and the query sums if the workspace has them.
 void backward_sm90(const Pass& pass, const Gradients& gradients);
-void convert_key_sums(const Pass& pass, const Gradients& gradients);
-void convert_query_sums(const Pass& pass, const Gradients& gradients);
+void postprocess_key_sums(const Pass& pass, const Gradients& gradients);
+void postprocess_query_sums(const Pass& pass, const Gradients& gradients);
 
 // Reads the values' gradient, and comes before the queries'.
 void find_typical_key(const Pass& pass, const Gradients& gradients);

@@ -1,4 +1,4 @@
-// The order in which a grid works through tiles.
+// The tile scheduler: the order of work tiles, and static or dynamic scheduling.
 #pragma once
 
 #include <algorithm>
@@ -11,14 +11,14 @@ namespace jaxkern::attention {
 // The tiles of one sequence (a head of a batch entry) read the same data. Sequences are taken a
 // section at a time, so that this data stays in the L2 cache, and within a section the longest
 // tiles go first, so that the grid ends on short ones.
-class Schedule {
+class TileScheduler {
  public:
   struct Item {
     int sequence;
     int rank;  // 0 for a sequence's longest tile.
   };
 
-  Schedule(int sequences, int tiles_per_sequence, int64_t wanted_section)
+  TileScheduler(int sequences, int tiles_per_sequence, int64_t wanted_section)
       : sequences_(sequences),
         tiles_(tiles_per_sequence),
         section_(std::clamp<int64_t>(wanted_section, 1, sequences)),
@@ -33,10 +33,10 @@ class Schedule {
   JK_HOST_DEVICE int size() const { return sequences_ * tiles_; }
 
   // The section that falls short is the first: the last one has to even out the whole grid.
-  JK_HOST_DEVICE Item operator[](int ticket) const {
-    const int end = ((ticket / tiles_ + shortfall_) / section_ + 1) * section_ - shortfall_;
+  JK_HOST_DEVICE Item operator[](int work_index) const {
+    const int end = ((work_index / tiles_ + shortfall_) / section_ + 1) * section_ - shortfall_;
     const int begin = std::max(end - section_, 0);
-    const int within = ticket - begin * tiles_;
+    const int within = work_index - begin * tiles_;
     return {begin + within % (end - begin), within / (end - begin)};
   }
 
@@ -44,7 +44,7 @@ class Schedule {
   int sequences_, tiles_, section_, shortfall_;
 };
 
-// What a ticket stands for. `head` is one of the rows' heads.
+// What a work index stands for. `head` is one of the rows' heads.
 struct TileIndex {
   int batch, head, tile;
 };
@@ -56,7 +56,7 @@ JK_HOST_DEVICE bool takes_batch_first(const Problem& problem) {
 }
 
 // Under causality the last queries and the first keys make the longest tiles.
-JK_HOST_DEVICE TileIndex locate(Schedule::Item item, const Tiling& tiling, const Sizes& sizes,
+JK_HOST_DEVICE TileIndex locate(TileScheduler::Item item, const Tiling& tiling, const Sizes& sizes,
                                 bool batch_first) {
   const int heads = tiling.heads(sizes), inner = batch_first ? sizes.batch : heads;
   const int slow = item.sequence / inner, fast = item.sequence % inner;
@@ -65,35 +65,35 @@ JK_HOST_DEVICE TileIndex locate(Schedule::Item item, const Tiling& tiling, const
 }
 
 // `bytes_per_column` are what a step reads, or adds to, for each column of its block.
-inline Schedule make_schedule(const Problem& problem, const Tiling& tiling, int bytes_per_column,
-                              int splits = 1) {
+inline TileScheduler make_scheduler(const Problem& problem, const Tiling& tiling,
+                                    int bytes_per_column, int splits = 1) {
   const Sizes& sizes = problem.sizes;
   const bool is_transposed = tiling.rows == Rows::kKeys;
   const int64_t bytes = int64_t{bytes_per_column} * (is_transposed ? sizes.queries : sizes.keys);
-  const int64_t key_heads = problem.has_uneven_tiles() ? Schedule::section_for(bytes) : 1;
+  const int64_t key_heads = problem.has_uneven_tiles() ? TileScheduler::section_for(bytes) : 1;
   return {sizes.batch * tiling.heads(sizes), splits * tiling.tiles(sizes),
-          key_heads * (is_transposed ? 1 : sizes.group_size())};
+          key_heads * (is_transposed ? 1 : sizes.gqa_group_size())};
 }
 
-// How the blocks of a persistent kernel share its tiles. With a counter, which starts at zero, each
-// goes to whichever block is free. Without one, they are dealt round the grid.
+// How the blocks of a persistent kernel share its tiles. With a counter, which starts at zero,
+// scheduling is dynamic: each goes to whichever block is free. Without one, it is static.
 //
 // Not even a block's first tile is its own: beside another kernel, such as a collective, some
 // blocks find no multiprocessor until the others have ended.
-struct Tickets {
+struct WorkQueue {
   int* counter;
 
   // Clears the counter, unless the tiles are too few to repay that.
-  static Tickets start(int tiles, bool are_uneven, int* counter, cudaStream_t stream) {
-    const int most_dealt_waves = are_uneven ? 1 : 4;
-    if (tiles <= most_dealt_waves * multiprocessor_count()) return {nullptr};
-    check(cudaMemsetAsync(counter, 0, sizeof(int), stream), "clear the ticket counter");
+  static WorkQueue start(int tiles, bool are_uneven, int* counter, cudaStream_t stream) {
+    const int most_static_waves = are_uneven ? 1 : 4;
+    if (tiles <= most_static_waves * multiprocessor_count()) return {nullptr};
+    check(cudaMemsetAsync(counter, 0, sizeof(int), stream), "clear the tile counter");
     return {counter};
   }
 
 #ifdef __CUDACC__
   JK_DEVICE int first() const { return counter ? atomicAdd(counter, 1) : blockIdx.x; }
-  JK_DEVICE int next(int ticket) const { return counter ? first() : ticket + gridDim.x; }
+  JK_DEVICE int next(int work_index) const { return counter ? first() : work_index + gridDim.x; }
 #endif
 };
 

@@ -1,4 +1,4 @@
-// A HeadArray as the copy engine sees it.
+// A HeadArray as TMA sees it.
 #pragma once
 
 #include <climits>

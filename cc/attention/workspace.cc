@@ -8,7 +8,7 @@ namespace {
 int count_splits(const Sizes& sizes) {
   const Tiling tiling = hopper_backward_shape(sizes.widest_head()).tiling();
   const int64_t tiles = int64_t{sizes.batch} * sizes.key_heads * tiling.tiles(sizes);
-  const int64_t steps = int64_t{sizes.group_size()} * tiling.blocks(sizes);
+  const int64_t steps = int64_t{sizes.gqa_group_size()} * tiling.blocks(sizes);
   const int64_t to_fill = std::min(kPlannedMultiprocessors / tiles, steps / 4);
   const int64_t to_even_out = std::min(3 * kPlannedMultiprocessors / tiles, steps / 32);
   return std::max({to_fill, to_even_out, int64_t{1}});
@@ -40,8 +40,8 @@ Workspace::Workspace(const Footprint& footprint, bool on_hopper, void* memory) {
     take(sums.data, sizes.batch * heads * sums.slabs * sums.columns * (kSlabRows / 4));
   };
 
-  take(ticket_counter, 2);
-  statistics.has_shifts = ticket_counter + 1;
+  take(tile_counter, 2);
+  statistics.has_shifts = tile_counter + 1;
   if (const Matrices& mask = footprint.mask; mask.count) {
     mask_bits = {nullptr, ceil_div(mask.rows, kSlabRows), ceil_div(mask.columns, kSlabRows)};
     take(mask_bits.words,
@@ -51,9 +51,9 @@ Workspace::Workspace(const Footprint& footprint, bool on_hopper, void* memory) {
     take(list_memory, list_entries = count_list_entries(footprint));
   }
   if (!footprint.is_backward) {
-    if (on_hopper) key_split = KeySplit::largest(sizes);
-    if (key_split.count > 1) {
-      take(key_split.partials, key_split.index(sizes.batch * sizes.heads, 0, 0));
+    if (on_hopper) split_kv = SplitKv::largest(sizes);
+    if (split_kv.count > 1) {
+      take(split_kv.partials, split_kv.index(sizes.batch * sizes.heads, 0, 0));
     }
     return;
   }

@@ -11,11 +11,11 @@ namespace jaxkern::attention {
 // What the backward pass needs of 16 queries. Entry l holds queries 2l, 2l + 1, 2l + 8 and 2l + 9:
 // the columns of transposed scores that lane l of a quad has.
 struct SlabStatistics {
-  // The residual is shift + log_sum * ln(2). The shift is zero unless it must be subtracted first:
+  // The LSE is shift + log_sum * ln(2). The shift is zero unless it must be subtracted first:
   // see Exponents. log_sum is +inf for a query that sees nothing or is padding.
   float4 shift[4];
   float4 log_sum[4];
-  float4 minus_delta[4];  // residual_grad - out . out_grad
+  float4 minus_delta[4];  // lse_grad - out . out_grad
 
   // A query's place among the 16 floats of a member.
   static JK_HOST_DEVICE int place_of(int row) { return row % 8 / 2 * 4 + row / 8 * 2 + row % 2; }
@@ -23,7 +23,7 @@ struct SlabStatistics {
 
 // By how much 16 queries' score gradients, summed over the keys, exceed what they should.
 struct SlabExcess {
-  float of_rounded[kSlabRows];  // As the product with the keys takes them.
+  float of_rounded[kSlabRows];  // As the GEMM with the keys takes them.
   // With a soft cap, nothing says what those should sum to. Above is then only what rounding adds,
   // and here the excess before the cap's derivative.
   float before_cap[kSlabRows];
@@ -65,16 +65,16 @@ struct Sums {
 
 // What a pass does not need is null.
 struct Workspace {
-  int* ticket_counter = nullptr;
+  int* tile_counter = nullptr;
   MaskBits mask_bits = {};
   int* list_memory = nullptr;
   size_t list_entries = 0;
-  KeySplit key_split;  // For Hopper's forward pass.
+  SplitKv split_kv;  // For Hopper's forward pass.
   Statistics statistics = {};
   Excess excess = {};
 
   // For Hopper's backward pass, unless it must be reproducible.
-  int query_splits = 1;  // Into how many jobs the steps of a key tile are divided.
+  int query_splits = 1;  // Into how many work tiles the steps of a key tile are divided.
   Sums query_sums = {};
   Sums key_sums = {}, value_sums = {};  // Only with splits. They are adjacent, and come last.
   size_t key_value_sums_bytes = 0;

@@ -43,13 +43,13 @@ struct TanhNormal {
 // relative error of 3e-8. The density shares the exponential.
 struct Normal {
   static JK_DEVICE Distribution at(float x) {
-    constexpr float kTerms[] = {-0.0275842547f, 0.142813399f,   -0.269698858f,
-                                0.188762754f,   -0.0379201882f, 0.112112157f,
-                                0.116868503f,   0.137525946f,   0.13712053f};
+    constexpr float kK[] = {-0.0275842547f, 0.142813399f,   -0.269698858f,
+                            0.188762754f,   -0.0379201882f, 0.112112157f,
+                            0.116868503f,   0.137525946f,   0.13712053f};
     const float t = fast_reciprocal(fmaf(fabsf(x), 11.f / 32, 1));
-    float polynomial = kTerms[0];
+    float polynomial = kK[0];
 #pragma unroll
-    for (int i = 1; i < 9; ++i) polynomial = fmaf(polynomial, t, kTerms[i]);
+    for (int i = 1; i < 9; ++i) polynomial = fmaf(polynomial, t, kK[i]);
     const float bell = fast_exp2(x * x * (-kLog2E / 2)), tail = polynomial * t * bell;
     return {x < 0 ? tail : 1 - tail, bell * 0.3989422804f};  // 1 / sqrt(2 pi)
   }

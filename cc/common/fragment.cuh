@@ -25,7 +25,7 @@ struct RowValues {
 template <int kColumns>
 struct Fragment;
 
-// A fragment rounded to 16 bits, which is also the layout of a product's left operand.
+// A fragment rounded to 16 bits, which is also the layout of a GEMM's left operand.
 template <class T, int kColumns>
 struct PackedFragment {
   uint32_t pairs[kColumns / 4];

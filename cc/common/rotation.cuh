@@ -18,14 +18,14 @@ JK_DEVICE double frequency_of(const Rotation& rotation, int pair) {
   return frequency;
 }
 
-struct Turn {
+struct Angle {
   float cosine, sine;
 
-  static JK_DEVICE Turn by(double position, double frequency) {
+  static JK_DEVICE Angle by(double position, double frequency) {
     const double revolutions = position * (frequency * 0.15915494309189535);  // 1 / (2 pi)
-    Turn turn;
-    sincospif(2 * float(revolutions - rint(revolutions)), &turn.sine, &turn.cosine);
-    return turn;
+    Angle angle;
+    sincospif(2 * float(revolutions - rint(revolutions)), &angle.sine, &angle.cosine);
+    return angle;
   }
 
   JK_DEVICE float2 operator()(float first, float second) const {

@@ -1,4 +1,4 @@
-// Which features of a head rotary embeddings turn together, and how fast.
+// Which features of a head rotary embeddings rotate together, and how fast.
 #pragma once
 
 #include <cmath>

@@ -1,4 +1,4 @@
-// Batched matrix products that read and write strided matrices where they lie.
+// Batched GEMMs that read and write strided matrices where they lie.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +9,7 @@
 
 namespace jaxkern::interleaved {
 
-// Rows, columns and terms are counted in 32 bits.
+// Rows, columns and the K dimension are counted in 32 bits.
 inline constexpr int64_t kTooLong = 1 << 30;
 
 // One row-major matrix for each pair of an outer and an inner index. Every row starts a multiple of
@@ -24,11 +24,11 @@ struct Matrices {
 // The operand that is stored as the transpose of what is multiplied.
 enum class Transposed { kNeither, kLeft, kRight };
 
-// result[rows, columns] = scale * left[rows, terms] @ right[terms, columns]
-struct Product {
+// result[rows, columns] = scale * left[rows, depth] @ right[depth, columns]
+struct Gemm {
   Matrices result, left, right;
   Transposed transposed;
-  int rows, columns, terms;
+  int rows, columns, depth;
   float scale = 1;
   // Matrices of the result's shape that lie side by side with it. It is part 0; the others get 0.
   Range parts = {0, 1};
@@ -41,9 +41,9 @@ struct Batch {
   bool highest_precision;  // For float32, which is otherwise multiplied as TF32.
 };
 
-inline constexpr int kMaxProducts = 2;
+inline constexpr int kMaxGemms = 2;
 
-// One launch, in which the products of a batch entry run together and share operands in L2.
-void launch_products(const Batch& batch, std::span<const Product> products, cudaStream_t stream);
+// One launch, in which the GEMMs of a batch entry run together and share operands in L2.
+void launch_gemms(const Batch& batch, std::span<const Gemm> gemms, cudaStream_t stream);
 
 }  // namespace jaxkern::interleaved

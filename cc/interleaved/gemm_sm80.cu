@@ -1,4 +1,4 @@
-// The products are bound by memory, so blocks are small and several share a multiprocessor: while
+// The GEMMs are bound by memory, so blocks are small and several share a multiprocessor: while
 // one multiplies or writes, the loads of the others are in flight.
 #include <algorithm>
 #include <climits>
@@ -28,13 +28,13 @@ constexpr int kThreads = kWarps<T> * kWarpSize;
 template <class T>
 using Sums = Fragment<kTileColumns>[kSlabs<T>];
 
-// The terms that one step sums.
+// One step along K.
 template <class T>
 constexpr int kChunk = kPanelRowBytes / sizeof(T);
 
-// Splits a product into strips, one for each block: adjacent tiles in one band of rows.
+// Splits a GEMM into strips, one for each block: adjacent tiles in one band of rows.
 struct Plan {
-  Product product;
+  Gemm gemm;
   int chunks;
   int strip_columns;
   int strips_per_band;
@@ -42,35 +42,35 @@ struct Plan {
 };
 
 template <class T>
-Plan make_plan(const Product& product) {
-  const int chunks = ceil_div(product.terms, kChunk<T>);
+Plan make_plan(const Gemm& gemm) {
+  const int chunks = ceil_div(gemm.depth, kChunk<T>);
   // Tiles share a block only if it can keep their left operand. Else they share that in L2.
   const int strip_columns = (chunks <= kStages ? kMaxStripTiles : 1) * kTileColumns;
-  const int per_band = ceil_div(product.columns, strip_columns);
-  return {product, chunks, strip_columns, per_band, per_band * ceil_div(product.rows, kTileRows)};
+  const int per_band = ceil_div(gemm.columns, strip_columns);
+  return {gemm, chunks, strip_columns, per_band, per_band * ceil_div(gemm.rows, kTileRows)};
 }
 
 struct Params {
-  Plan plans[kMaxProducts];
+  Plan plans[kMaxGemms];
   int64_t first_entry;
   int64_t inner;
   unsigned blocks_per_entry;
 };
 
 // A tile of one operand, which spans kExtent rows or columns of the result.
-template <class T, int kExtent, bool kTermsAreRows>
+template <class T, int kExtent, bool kRowsAreK>
 struct Operand {
-  std::conditional_t<kTermsAreRows, Tile<T, kChunk<T>, kExtent>, Tile<T, kExtent, kChunk<T>>> tile;
+  std::conditional_t<kRowsAreK, Tile<T, kChunk<T>, kExtent>, Tile<T, kExtent, kChunk<T>>> tile;
 
-  // Takes the part from (first, first_term) on of a matrix of `extent` by `terms`.
-  JK_DEVICE void load(T* matrix, int64_t row_stride, int first, int extent, int first_term,
-                      int terms) {
-    if constexpr (kTermsAreRows) {
-      load_tile<kThreads<T>>(tile, {matrix + first_term * row_stride + first, row_stride,
-                                    terms - first_term, extent - first});
+  // Takes the part from (first, first_k) on of a matrix of `extent` by `depth`.
+  JK_DEVICE void load(T* matrix, int64_t row_stride, int first, int extent, int first_k,
+                      int depth) {
+    if constexpr (kRowsAreK) {
+      load_tile<kThreads<T>>(tile, {matrix + first_k * row_stride + first, row_stride,
+                                    depth - first_k, extent - first});
     } else {
-      load_tile<kThreads<T>>(tile, {matrix + first * row_stride + first_term, row_stride,
-                                    extent - first, terms - first_term});
+      load_tile<kThreads<T>>(tile, {matrix + first * row_stride + first_k, row_stride,
+                                    extent - first, depth - first_k});
     }
   }
 };
@@ -82,18 +82,18 @@ struct Shared {
   Outbox<T> outboxes[kWarps<T>];
 };
 
-// A left operand from a tile, with its terms in the order of sm80::right_words.
+// A left operand from a tile, with its K dimension in the order of sm80::right_words.
 template <Transposed kTransposed, class T, int kRows, int kColumns>
-JK_DEVICE uint4 left_words(const Tile<T, kRows, kColumns>& tile, int row, int term) {
+JK_DEVICE uint4 left_words(const Tile<T, kRows, kColumns>& tile, int row, int k) {
   if constexpr (kTransposed == Transposed::kLeft) {
-    const uint4 words = sm80::right_words(tile, term, row);
+    const uint4 words = sm80::right_words(tile, k, row);
     return {words.x, words.z, words.y, words.w};
   } else if constexpr (sizeof(T) == 2) {
-    return load_matrices(tile.square_address(row, term));
+    return load_matrices(tile.square_address(row, k));
   } else {
     const auto pair = [&](int half) {
-      return *static_cast<const uint2*>(shared_pointer(
-          tile.address(row + 8 * half, term, quad_index(), fragment_first_column())));
+      return *static_cast<const uint2*>(
+          shared_pointer(tile.address(row + 8 * half, k, quad_index(), fragment_first_column())));
     };
     const uint2 upper = pair(0), lower = pair(1);
     return {upper.x, lower.x, upper.y, lower.y};
@@ -104,30 +104,30 @@ template <class Math, Transposed kTransposed, class Left, class Right>
 JK_DEVICE void add_chunk(Sums<typename Math::Element>& sums, const Left& left, int first_row,
                          const Right& right) {
   if constexpr (kTransposed == Transposed::kRight) {
-    sm80::add_product_with_rows(Math(), sums, left, first_row, right);
+    sm80::gemm_nt(Math(), sums, left, first_row, right);
   } else {
-    const auto left_of = [&](int slab, int term) {
-      return left_words<kTransposed>(left, first_row + slab * kFragmentRows, term);
+    const auto left_of = [&](int slab, int k) {
+      return left_words<kTransposed>(left, first_row + slab * kFragmentRows, k);
     };
-    sm80::add_product_with_columns(Math(), sums, left_of, right);
+    sm80::gemm_nn(Math(), sums, left_of, right);
   }
 }
 
 // Writes a warp's sums, which start at (first_row, first_column), and zeros to the other parts.
 template <class T>
-JK_DEVICE void write_sums(const Sums<T>& sums, Outbox<T>& outbox, const Product& product, T* result,
+JK_DEVICE void write_sums(const Sums<T>& sums, Outbox<T>& outbox, const Gemm& gemm, T* result,
                           int first_row, int first_column) {
-  const int64_t stride = product.result.row_stride;
+  const int64_t stride = gemm.result.row_stride;
   repeat<kSlabs<T>>([&](int slab) {
     repeat<kTileColumns / Outbox<T>::kColumns>([&](int panel) {
       const int offset = panel * Outbox<T>::kColumns;
       const int row = first_row + slab * kFragmentRows, column = first_column + offset;
-      if (row >= product.rows || column >= product.columns) return;
-      outbox.fill(sums[slab], offset, product.scale);
+      if (row >= gemm.rows || column >= gemm.columns) return;
+      outbox.fill(sums[slab], offset, gemm.scale);
 #pragma unroll 1
-      for (int part = product.parts.begin; part < product.parts.end; ++part) {
-        T* origin = result + row * stride + int64_t{part} * product.columns + column;
-        outbox.send({origin, stride, product.rows - row, product.columns - column}, part != 0);
+      for (int part = gemm.parts.begin; part < gemm.parts.end; ++part) {
+        T* origin = result + row * stride + int64_t{part} * gemm.columns + column;
+        outbox.send({origin, stride, gemm.rows - row, gemm.columns - column}, part != 0);
       }
     });
   });
@@ -147,18 +147,18 @@ template <class Math, Transposed kTransposed>
 JK_DEVICE void multiply_strip(const Plan& plan, int64_t outer, int64_t inner, unsigned strip) {
   using T = typename Math::Element;
   auto& shared = sm80::dynamic_shared<Shared<T, kTransposed>>();
-  const Product& product = plan.product;
+  const Gemm& gemm = plan.gemm;
   const auto matrix = [&](const Matrices& all) {
     return static_cast<T*>(all.data) + outer * all.outer_stride + inner * all.inner_stride;
   };
-  T *const left = matrix(product.left), *const right = matrix(product.right);
-  T* const result = matrix(product.result);
+  T *const left = matrix(gemm.left), *const right = matrix(gemm.right);
+  T* const result = matrix(gemm.result);
 
   const int warp = warp_index(), chunks = plan.chunks;
   const int warp_row = warp * kSlabs<T> * kFragmentRows;
   const int first_row = strip / plan.strips_per_band * kTileRows;
   const int first_column = strip % plan.strips_per_band * plan.strip_columns;
-  const int end_column = min(first_column + plan.strip_columns, product.columns);
+  const int end_column = min(first_column + plan.strip_columns, gemm.columns);
   // Band i takes square j of its left operand at time i + j. So W @ B and W.T @ A, side by side,
   // want each square of W at the same time, and one of them finds it in L2.
   const int delay = first_row / kChunk<T> % chunks;
@@ -181,27 +181,26 @@ JK_DEVICE void multiply_strip(const Plan& plan, int64_t outer, int64_t inner, un
       __syncthreads();
     }
     if (loading.column < end_column) {
-      const int term = (loading.turn - delay + (loading.turn < delay ? chunks : 0)) * kChunk<T>;
+      const int k = (loading.turn - delay + (loading.turn < delay ? chunks : 0)) * kChunk<T>;
       if (loading.column == first_column) {
-        shared.left[left_stage(loading, stage)].load(left, product.left.row_stride, first_row,
-                                                     product.rows, term, product.terms);
+        shared.left[left_stage(loading, stage)].load(left, gemm.left.row_stride, first_row,
+                                                     gemm.rows, k, gemm.depth);
       }
-      shared.right[stage].load(right, product.right.row_stride, loading.column, product.columns,
-                               term, product.terms);
+      shared.right[stage].load(right, gemm.right.row_stride, loading.column, gemm.columns, k,
+                               gemm.depth);
       loading.advance(chunks);
     }
     sm80::commit_copies();
     if (round < kStages) continue;
     if (summing.turn == chunks - 1) {
-      write_sums(sums, shared.outboxes[warp], product, result, first_row + warp_row,
-                 summing.column);
+      write_sums(sums, shared.outboxes[warp], gemm, result, first_row + warp_row, summing.column);
       repeat<kSlabs<T>>([&](int slab) { sums[slab].clear(); });
     }
     summing.advance(chunks);
   }
 }
 
-// Split products are bound by arithmetic, and need the registers more than the loads in flight.
+// 3xTF32 GEMMs are bound by arithmetic, and need the registers more than the loads in flight.
 template <class Math, class T = typename Math::Element>
 constexpr int kResidentBlocks =
     std::is_same_v<Math, sm80::SplitTf32> ? 1 : kResidentThreads / kThreads<T>;
@@ -215,7 +214,7 @@ __global__ void __launch_bounds__(kThreads<typename Math::Element>, kResidentBlo
   const bool is_second = block >= params.plans[0].strips;
   const Plan& plan = params.plans[is_second];
   const unsigned strip = block - (is_second ? params.plans[0].strips : 0);
-  switch (plan.product.transposed) {
+  switch (plan.gemm.transposed) {
     case Transposed::kNeither:
       return multiply_strip<Math, Transposed::kNeither>(plan, outer, inner, strip);
     case Transposed::kLeft:
@@ -226,14 +225,14 @@ __global__ void __launch_bounds__(kThreads<typename Math::Element>, kResidentBlo
 }
 
 template <class Math>
-void launch_with(const Batch& batch, std::span<const Product> products, cudaStream_t stream) {
+void launch_with(const Batch& batch, std::span<const Gemm> gemms, cudaStream_t stream) {
   using T = typename Math::Element;
   constexpr unsigned kSharedBytes = sizeof(Shared<T, Transposed::kNeither>);
   static_assert(kSharedBytes == sizeof(Shared<T, Transposed::kLeft>) &&
                 kSharedBytes == sizeof(Shared<T, Transposed::kRight>));
   Params params = {.inner = batch.inner};
-  for (size_t i = 0; i < products.size(); ++i) {
-    params.plans[i] = make_plan<T>(products[i]);
+  for (size_t i = 0; i < gemms.size(); ++i) {
+    params.plans[i] = make_plan<T>(gemms[i]);
     params.blocks_per_entry += params.plans[i].strips;
   }
   const int64_t entries = batch.outer * batch.inner, per_grid = INT_MAX / params.blocks_per_entry;
@@ -246,10 +245,10 @@ void launch_with(const Batch& batch, std::span<const Product> products, cudaStre
 
 }  // namespace
 
-void launch_products(const Batch& batch, std::span<const Product> products, cudaStream_t stream) {
-  if (products.empty()) return;
+void launch_gemms(const Batch& batch, std::span<const Gemm> gemms, cudaStream_t stream) {
+  if (gemms.empty()) return;
   sm80::with_math(batch.type, batch.highest_precision,
-                  [&]<class Math>() { launch_with<Math>(batch, products, stream); });
+                  [&]<class Math>() { launch_with<Math>(batch, gemms, stream); });
 }
 
 }  // namespace jaxkern::interleaved

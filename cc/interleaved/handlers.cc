@@ -22,7 +22,7 @@ int length(const Buffer& buffer, size_t from_end) {
   return extent(buffer, from_end);
 }
 
-// Finds the matrices of each head in the buffers of a call, and forms their products.
+// Finds the matrices of each head in the buffers of a call, and forms their GEMMs.
 class Heads {
  public:
   explicit Heads(const Call& call) : call_(call), packed_(call.get("packed")) {
@@ -58,22 +58,20 @@ class Heads {
   }
 
   // [T, S] = [T, D] @ [S, D].T
-  Product over_features(Matrices result, Matrices left, Matrices right, float scale) const {
+  Gemm over_features(Matrices result, Matrices left, Matrices right, float scale) const {
     return {result, left, right, Transposed::kRight, queries_, keys_, size_, scale};
   }
   // [T, D] = [T, S] @ [S, D]
-  Product over_keys(Matrices result, Matrices left, Matrices right, float scale) const {
+  Gemm over_keys(Matrices result, Matrices left, Matrices right, float scale) const {
     return {result, left, right, Transposed::kNeither, queries_, size_, keys_, scale};
   }
   // [S, D] = [T, S].T @ [T, D]
-  Product over_queries(Matrices result, Matrices left, Matrices right, float scale,
-                       Range parts) const {
+  Gemm over_queries(Matrices result, Matrices left, Matrices right, float scale,
+                    Range parts) const {
     return {result, left, right, Transposed::kLeft, keys_, size_, queries_, scale, parts};
   }
 
-  void launch(const std::vector<Product>& products) const {
-    launch_products(batch_, products, call_.stream());
-  }
+  void launch(const std::vector<Gemm>& gemms) const { launch_gemms(batch_, gemms, call_.stream()); }
 
  private:
   char* data(const char* name, int64_t outer_stride) const {
@@ -103,17 +101,17 @@ void scores_forward(const Call& call) {
 void scores_backward(const Call& call) {
   const Heads heads(call);
   const Matrices scores_grad = heads.scores("scores_grad");
-  std::vector<Product> products;
+  std::vector<Gemm> gemms;
   if (heads.parts() == 3 || call.find("query_grad")) {
-    products.push_back(heads.over_keys(heads.queries("packed_grad", "query_grad"), scores_grad,
-                                       heads.keys("packed"), heads.scale()));
+    gemms.push_back(heads.over_keys(heads.queries("packed_grad", "query_grad"), scores_grad,
+                                    heads.keys("packed"), heads.scale()));
   }
   if (call.find("packed_grad")) {
-    products.push_back(heads.over_queries(heads.keys("packed_grad"), scores_grad,
-                                          heads.queries("packed", "query"), heads.scale(),
-                                          /*parts=*/{0, 2}));
+    gemms.push_back(heads.over_queries(heads.keys("packed_grad"), scores_grad,
+                                       heads.queries("packed", "query"), heads.scale(),
+                                       /*parts=*/{0, 2}));
   }
-  heads.launch(products);
+  heads.launch(gemms);
 }
 
 void values_forward(const Call& call) {
@@ -125,16 +123,16 @@ void values_forward(const Call& call) {
 void values_backward(const Call& call) {
   const Heads heads(call);
   const Matrices out_grad = heads.unpacked("out_grad");
-  std::vector<Product> products;
+  std::vector<Gemm> gemms;
   if (call.find("packed_grad")) {
-    products.push_back(heads.over_queries(heads.values("packed_grad"), heads.scores("weights"),
-                                          out_grad, 1, /*parts=*/{1 - heads.parts(), 1}));
+    gemms.push_back(heads.over_queries(heads.values("packed_grad"), heads.scores("weights"),
+                                       out_grad, 1, /*parts=*/{1 - heads.parts(), 1}));
   }
   if (call.find("weights_grad")) {
-    products.push_back(
+    gemms.push_back(
         heads.over_features(heads.scores("weights_grad"), out_grad, heads.values("packed"), 1));
   }
-  heads.launch(products);
+  heads.launch(gemms);
 }
 
 }  // namespace

@@ -32,7 +32,7 @@ void launch_append(const Caches& caches, const Placement& placement, Dense sourc
 void launch_gather(const Caches& caches, int batch, const int* starts, const int* lengths,
                    Dense target, cudaStream_t stream);
 
-// Splits a projection, turns its queries and keys, and appends its keys and values.
+// Splits a projection, rotates its queries and keys, and appends its keys and values.
 struct RopeAppend {
   Caches caches;
   Placement placement;

@@ -1,5 +1,5 @@
 // Decoding's second kernel. A team of threads takes four features of one query. Its members deal
-// the partial results out among themselves, and then join what they have in a tree.
+// the partial results out among themselves, and then combine what they have in a tree.
 #include <bit>
 #include <cfloat>
 
@@ -21,7 +21,7 @@ struct Params {
   Decode decode;
   Partials partials;
   int log2_teams_per_block, log2_teams_per_query;
-  Divisor rows, group_rows, group_size;
+  Divisor rows, group_rows, gqa_group_size;
 };
 
 struct Partial {
@@ -29,7 +29,7 @@ struct Partial {
   Denominator denominator = {-FLT_MAX, 0};
 
   template <int kCount>
-  JK_DEVICE void join(const Partial (&others)[kCount]) {
+  JK_DEVICE void combine(const Partial (&others)[kCount]) {
     float maximum = denominator.maximum;
     repeat<kCount>([&](int j) { maximum = fmaxf(maximum, others[j].denominator.maximum); });
     Partial total = {.denominator = {maximum, 0}};
@@ -47,8 +47,8 @@ struct Partial {
 };
 
 // Every `stride`th of the partial results in `which`.
-JK_DEVICE Partial join_all(const Partials& partials, Range which, int stride, int row,
-                           int feature) {
+JK_DEVICE Partial combine_all(const Partials& partials, Range which, int stride, int row,
+                              int feature) {
   Partial total;
 #pragma unroll 1
   for (int first = which.begin; first < which.end; first += kLoadsAtOnce * stride) {
@@ -60,7 +60,7 @@ JK_DEVICE Partial join_all(const Partials& partials, Range which, int stride, in
       loaded[i] = {Stored<float, kFeatures>::load_global(values).words,
                    partials.denominators[index]};
     });
-    total.join(loaded);
+    total.combine(loaded);
   }
   return total;
 }
@@ -71,14 +71,14 @@ JK_DEVICE void write_result(const Params& params, Partial total, int sequence, i
   const Decode& decode = params.decode;
   const DecodeSizes& sizes = decode.sizes;
   const auto [key_head, row_in_group] = params.group_rows.divide(row);
-  const auto [token, head_in_group] = params.group_size.divide(row_in_group);
-  const int head = key_head * params.group_size.value() + head_in_group;
+  const auto [token, head_in_group] = params.gqa_group_size.divide(row_in_group);
+  const int head = key_head * params.gqa_group_size.value() + head_in_group;
   const bool sees_nothing = total.denominator.sum == 0;
-  if (decode.sinks) total.join({Partial{.denominator = {decode.sinks[sequence][head], 1}}});
+  if (decode.sinks) total.combine({Partial{.denominator = {decode.sinks[sequence][head], 1}}});
 
   const auto [maximum, sum] = total.denominator;
   const int64_t query = (sequence * sizes.tokens + token) * sizes.heads + head;
-  if (decode.residual && feature == 0) decode.residual[query] = maximum + logf(sum);
+  if (decode.lse && feature == 0) decode.lse[query] = maximum + logf(sum);
   float out[kFeatures];
   repeat<kFeatures>(
       [&](int i) { out[i] = sees_nothing ? 0 : rough_quotient(total.values[i], sum); });
@@ -99,7 +99,7 @@ __global__ void __launch_bounds__(kThreads, 4)
   const bool exists = sequence < params.decode.sizes.batch && feature < partials.width;
 
   const Range all = exists ? partials.of_sequence[sequence] : Range{0, 0};
-  Partial total = join_all(partials, {all.begin + member, all.end}, members, row, feature);
+  Partial total = combine_all(partials, {all.begin + member, all.end}, members, row, feature);
 
   __shared__ Vector<float, kFeatures> values[kThreads];
   __shared__ Denominator denominators[kThreads];
@@ -110,14 +110,14 @@ __global__ void __launch_bounds__(kThreads, 4)
     }
     __syncthreads();
     const int other = threadIdx.x + half * teams;
-    if (member < half) total.join({Partial{values[other], denominators[other]}});
+    if (member < half) total.combine({Partial{values[other], denominators[other]}});
   }
   if (exists && member == 0) write_result<T>(params, total, sequence, row, feature);
 }
 
 }  // namespace
 
-void launch_combine(const Decode& decode, const Split& split, const Partials& partials,
+void launch_combine(const Decode& decode, const SplitKv& split, const Partials& partials,
                     cudaStream_t stream) {
   const DecodeSizes& sizes = decode.sizes;
   // With sequences of equal lengths, a member's loads then take one round.
@@ -131,7 +131,7 @@ void launch_combine(const Decode& decode, const Split& split, const Partials& pa
                          std::countr_zero(teams_per_query),
                          Divisor(partials.rows),
                          Divisor(sizes.group_rows()),
-                         Divisor(sizes.group_size())};
+                         Divisor(sizes.gqa_group_size())};
   with_floating_type<4>(decode.caches.type, [&]<class T>() {
     launch(combine_parts<T>, {unsigned(ceil_div(teams, teams_per_block)), kThreads}, stream,
            params);

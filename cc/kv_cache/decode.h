@@ -11,9 +11,9 @@ namespace jaxkern::kv_cache {
 struct DecodeSizes {
   int batch, tokens, heads, key_heads, head_size;
 
-  JK_HOST_DEVICE int group_size() const { return heads / key_heads; }
+  JK_HOST_DEVICE int gqa_group_size() const { return heads / key_heads; }
   // The queries of one key head: for each token, the heads of the group.
-  JK_HOST_DEVICE int group_rows() const { return tokens * group_size(); }
+  JK_HOST_DEVICE int group_rows() const { return tokens * gqa_group_size(); }
 };
 
 // Throws std::invalid_argument for sizes that the kernels do not cover.
@@ -26,10 +26,10 @@ struct Decode {
   Caches caches;
   const void* query;  // [batch, token, head, feature]
   void* out;          // Likewise.
-  float* residual;    // [batch, token, head]
+  float* lse;         // [batch, token, head]
 
   const int *lengths, *new_lengths, *starts;  // [batch]
-  int window_left;                            // kTooMany if there is no window.
+  int window_left;                            // kTooMany if there is no sliding window.
 
   float scale;
   PerSequence traced_scale;

@@ -17,7 +17,7 @@ constexpr int kWarpsPerMultiprocessor = 8;
 
 struct Params {
   Decode decode;
-  Split split;
+  SplitKv split;
   Partials partials;
 };
 
@@ -90,12 +90,12 @@ struct OutputTile {
 };
 
 // Turns the products of a thread's two queries into scores, with -inf for hidden slots.
-class Scoring {
+class ScoreMod {
  public:
-  JK_DEVICE Scoring(const Decode& decode, const Live& live, OutputTile tile)
+  JK_DEVICE ScoreMod(const Decode& decode, const Live& live, OutputTile tile)
       : scale_(decode.traced_scale ? *decode.traced_scale[tile.sequence] : decode.scale),
         softcap_(decode.softcap) {
-    const int group = decode.sizes.group_size();
+    const int group = decode.sizes.gqa_group_size();
     repeat<2>([&](int half) {
       const int row = tile.first_row + fragment_row(half);
       const int head = tile.key_head * group + row % group;
@@ -139,8 +139,8 @@ struct Accumulator {
     out[0].scale_rows(softmax.raise_maximum(scores, kExponents));
     softmax.shift(scores, kExponents);
     softmax.exponentiate(scores);
-    const auto weights = [&](int, int term) { return left_words<T>(scores, term); };
-    add_product_with_columns(Arithmetic<T>(), out, weights, values);
+    const auto weights = [&](int, int k) { return left_words<T>(scores, k); };
+    gemm_nn(Arithmetic<T>(), out, weights, values);
   }
 
   // A sum of NaN tells of a bad sequence.
@@ -160,7 +160,7 @@ template <class T, int kHeadSize>
 JK_DEVICE void copy_queries(Tile<T, kTileRows, kHeadSize>& target, const Decode& decode,
                             OutputTile tile) {
   const DecodeSizes& sizes = decode.sizes;
-  const int group = sizes.group_size(), row = tile.first_row + lane_index();
+  const int group = sizes.gqa_group_size(), row = tile.first_row + lane_index();
   const int64_t first = int64_t{tile.sequence} * sizes.tokens * sizes.heads + tile.key_head * group;
   const T* origin = static_cast<const T*>(decode.query) + first * sizes.head_size;
   const int from =
@@ -226,7 +226,7 @@ JK_DEVICE void attend(const Params& params, WarpTiles<T, kHeadSize>& tiles, Outp
     commit_copies();
   }
 
-  const Scoring scoring(decode, live, tile);
+  const ScoreMod score_mod(decode, live, tile);
   Accumulator<Tiles::kValueColumns> accumulator;
 #pragma unroll 1
   for (int step = 0; step < steps.size(); ++step) {
@@ -235,8 +235,8 @@ JK_DEVICE void attend(const Params& params, WarpTiles<T, kHeadSize>& tiles, Outp
     __syncwarp();
     Fragment<kStepSlots> scores[1];
     scores[0].clear();
-    add_product_with_rows(Arithmetic<T>(), scores, tiles.queries, 0, tiles.keys[stage]);
-    scoring.apply(scores[0], first_slot + step * kStepSlots);
+    gemm_nt(Arithmetic<T>(), scores, tiles.queries, 0, tiles.keys[stage]);
+    score_mod.apply(scores[0], first_slot + step * kStepSlots);
     accumulator.add(scores[0], tiles.values[stage]);
     __syncwarp();
     if (step + kStages < steps.size()) loader.load_next(tiles, stage);
@@ -254,7 +254,7 @@ __global__ void __launch_bounds__(WarpTiles<T, kHeadSize>::kWarps* kWarpSize, 1)
     decode_parts(const __grid_constant__ Params params) {
   using Tiles = WarpTiles<T, kHeadSize>;
   Tiles& tiles = dynamic_shared<Tiles[Tiles::kWarps]>()[warp_index()];
-  const Split& split = params.split;
+  const SplitKv& split = params.split;
   const int warp = blockIdx.x * Tiles::kWarps + warp_index();
   const int first_column = warp % Tiles::kSharers * Tiles::kValueColumns;
   const int part = warp / Tiles::kSharers / split.warps_per_part;
@@ -272,24 +272,24 @@ __global__ void __launch_bounds__(WarpTiles<T, kHeadSize>::kWarps* kWarpSize, 1)
     const OutputTile tile = {place.sequence, within / split.tiles, within % split.tiles * kTileRows,
                              first_column};
     attend(params, tiles, tile, live, overlap.relative_to(steps.begin),
-           Split::partial_index(part, place.sequence));
+           SplitKv::partial_index(part, place.sequence));
     if (own.contains(steps.begin) && within == 0 && lane_index() == 0) {
       params.partials.of_sequence[place.sequence] =
-          Split::partials_of(place.sequence, steps, share);
+          SplitKv::partials_of(place.sequence, steps, share);
     }
     place.first_step = steps.end;
   }
 }
 
 template <class T, int kHeadSize>
-Split launch_parts(const Decode& decode, const Partials& partials, cudaStream_t stream) {
+SplitKv launch_parts(const Decode& decode, const Partials& partials, cudaStream_t stream) {
   using Tiles = WarpTiles<T, kHeadSize>;
   const auto kernel = decode_parts<T, kHeadSize>;
   LaunchShape shape = {1, Tiles::kWarps * kWarpSize, Tiles::kWarps * sizeof(Tiles)};
   const int resident = leaving_room(resident_blocks(reinterpret_cast<const void*>(kernel), shape));
   const int warps =
       std::min(resident * Tiles::kWarps, multiprocessor_count() * kWarpsPerMultiprocessor);
-  const Split split = Split::over(warps / Tiles::kSharers, decode.sizes);
+  const SplitKv split = SplitKv::over(warps / Tiles::kSharers, decode.sizes);
   shape.blocks =
       ceil_div(split.parts * split.warps_per_part * unsigned{Tiles::kSharers}, Tiles::kWarps);
   launch(kernel, shape, stream, {decode, split, partials});

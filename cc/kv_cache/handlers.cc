@@ -149,7 +149,7 @@ void decode_attention(const Call& call) {
       .caches = caches,
       .query = reader.per_token("query", tokens, query_size),
       .out = reader.per_token("out", tokens, query_size),
-      .residual = static_cast<float*>(call.data_or_null("residual", DataType::F32, rows)),
+      .lse = static_cast<float*>(call.data_or_null("residual", DataType::F32, rows)),
       .lengths = reader.integers("lengths"),
       .new_lengths = reader.integers_or_null("new_lengths"),
       .starts = reader.integers_or_null("starts"),

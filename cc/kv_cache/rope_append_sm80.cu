@@ -14,15 +14,16 @@ struct Params {
   int threads_per_head, blocks_per_token;
 };
 
-// A thread's two vectors of each head. If they turn, they hold both halves of all their pairs.
+// A thread's two vectors of each head. If they are rotated, they hold both halves of all their
+// pairs.
 template <int kLength>
 struct Couple {
   int first, second;  // Where they start. The second may lie past the head.
-  bool turns;
+  bool angles;
 
   JK_DEVICE Couple(const Rotation& rotation, int index, int threads_per_head)
-      : first(index * kLength), turns(first < rotation.pairs) {
-    if (!turns) {
+      : first(index * kLength), angles(first < rotation.pairs) {
+    if (!angles) {
       second = first + threads_per_head * kLength;
       first += rotation.pairs;
     } else if (kLength == 1) {
@@ -32,29 +33,29 @@ struct Couple {
     }
   }
 
-  JK_DEVICE void turn(float (&x)[2 * kLength], const Turn* angles, bool interleaved) const {
-    const auto turn_pair = [&](int a, int b, int pair) {
-      const float2 turned = angles[pair](x[a], x[b]);
-      x[a] = turned.x, x[b] = turned.y;
+  JK_DEVICE void angle(float (&x)[2 * kLength], const Angle* angles, bool interleaved) const {
+    const auto rotate_pair = [&](int a, int b, int pair) {
+      const float2 rotated = angles[pair](x[a], x[b]);
+      x[a] = rotated.x, x[b] = rotated.y;
     };
     if (interleaved) {
       repeat<kLength>([&](int i) {
-        turn_pair(2 * i, 2 * i + 1, ((2 * i < kLength ? first : second - kLength) + 2 * i) / 2);
+        rotate_pair(2 * i, 2 * i + 1, ((2 * i < kLength ? first : second - kLength) + 2 * i) / 2);
       });
     } else {
-      repeat<kLength>([&](int i) { turn_pair(i, kLength + i, first + i); });
+      repeat<kLength>([&](int i) { rotate_pair(i, kLength + i, first + i); });
     }
   }
 };
 
-JK_DEVICE Turn angle_of(const RopeAppend& problem, int sequence, int64_t slot, int pair) {
+JK_DEVICE Angle angle_of(const RopeAppend& problem, int sequence, int64_t slot, int pair) {
   Rotation rotation = problem.rotation;
   if (Array& frequencies = rotation.frequencies) {
     const int64_t skipped = int64_t{sequence} * problem.frequency_stride;
     frequencies.data = static_cast<char*>(frequencies.data) + skipped * size_of(frequencies.type);
   }
   const int64_t position = slot - (problem.starts ? problem.starts[sequence] : 0);
-  return Turn::by(position, frequency_of(rotation, pair));
+  return Angle::by(position, frequency_of(rotation, pair));
 }
 
 // Heads count through all queries, then keys, then values. This is where one lies in `qkv`.
@@ -114,17 +115,17 @@ __global__ void __launch_bounds__(kThreads, 4) rope_append(const __grid_constant
   const int64_t slot = int64_t{problem.placement.past_lengths[sequence]} + index;
   const bool is_real = index < problem.placement.real_tokens(sequence);
   const int row = is_real ? problem.caches.row_of(sequence, slot) : Caches::kNoRow;
-  __shared__ Turn angles[kThreads];
+  __shared__ Angle angles[kThreads];
   if (threadIdx.x < problem.rotation.pairs) {
     angles[threadIdx.x] = angle_of(problem, sequence, slot, threadIdx.x);
   }
   __syncthreads();
 
   for_each_head([&](int i, int head) {
-    if (couple.turns && head < problem.heads + key_heads) {
+    if (couple.angles && head < problem.heads + key_heads) {
       float x[2 * kLength];
       first[i].to(x), second[i].to(x + kLength);
-      couple.turn(x, angles, problem.rotation.interleaved);
+      couple.angle(x, angles, problem.rotation.interleaved);
       first[i] = Piece::from(x), second[i] = Piece::from(x + kLength);
     }
     if (T* target = target_of<T>(problem, token, row, head)) {

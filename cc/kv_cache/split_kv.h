@@ -49,13 +49,13 @@ struct Live {
   }
 };
 
-struct Split {
+struct SplitKv {
   int tiles;  // Of one key head's queries.
   int warps_per_part;
   int parts;
   int fewest_steps;  // A shorter part would cost more in partial results than it saves.
 
-  static Split over(int warps, const DecodeSizes& sizes) {
+  static SplitKv over(int warps, const DecodeSizes& sizes) {
     const int tiles = ceil_div(sizes.group_rows(), kTileRows), per_part = sizes.key_heads * tiles;
     const int parts = std::max(std::min(warps, kMaxWarps) / per_part, 1);
     return {tiles, per_part, parts, std::clamp(sizes.group_rows() / 2, 4, kTileRows / 2)};
@@ -92,8 +92,8 @@ struct Partials {
   JK_HOST_DEVICE int64_t index(int partial, int row) const { return int64_t{partial} * rows + row; }
 };
 
-// Joins each sequence's partial results, always in the same order, into its output.
-void launch_combine(const Decode& decode, const Split& split, const Partials& partials,
+// Combines each sequence's partial results, always in the same order, into its output.
+void launch_combine(const Decode& decode, const SplitKv& split, const Partials& partials,
                     cudaStream_t stream);
 
 }  // namespace jaxkern::kv_cache

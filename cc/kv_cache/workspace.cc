@@ -17,7 +17,7 @@ DecodeSizes checked_decode_sizes(int64_t batch, int64_t tokens, int64_t heads, i
 
 Partials Partials::in(void* workspace, const DecodeSizes& sizes) {
   const int rows = sizes.tokens * sizes.heads, width = round_up(sizes.head_size, 4);
-  const size_t count = Split::partial_index(Split::over(kMaxWarps, sizes).parts, sizes.batch);
+  const size_t count = SplitKv::partial_index(SplitKv::over(kMaxWarps, sizes).parts, sizes.batch);
   size_t bytes = 0;
   const auto take = [&]<class T>(size_t elements) {
     const uintptr_t address = reinterpret_cast<uintptr_t>(workspace) + bytes;

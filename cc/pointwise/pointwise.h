@@ -102,7 +102,7 @@ struct Rope {
   Array x;    // [tokens, heads, head_size]
   void* out;  // Like x.
   Rotation rotation;
-  bool turns_back;  // Which is the backward pass.
+  bool is_inverse;  // Which is the backward pass.
   Array positions;  // int32, float32 or float64.
   // Where a token's position and frequencies start.
   AxisMap<uint64_t> position_of_token, frequencies_of_token;
@@ -116,7 +116,8 @@ struct Unpacked {
   void *query, *key, *value;
 };
 
-// The values do not turn. `parts` stand in for whichever of `rope.x.data` and `rope.out` is null.
+// The values are not rotated. `parts` stand in for whichever of `rope.x.data` and `rope.out` is
+// null.
 void launch(const Rope& rope, const Unpacked& parts, cudaStream_t stream);
 
 }  // namespace jaxkern::pointwise

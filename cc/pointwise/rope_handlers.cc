@@ -7,7 +7,7 @@ namespace {
 using namespace pointwise;
 
 // All but the data. After the tokens' axes, the buffer `name` has `head_axes` and the head size.
-Rope read_rope(const Call& call, const char* name, size_t head_axes, bool turns_back) {
+Rope read_rope(const Call& call, const char* name, size_t head_axes, bool is_inverse) {
   const Buffer x = call.get(name), positions = call.get("positions");
   const Axes axes = axes_of(x);
   const int64_t size = x.element_count();
@@ -22,7 +22,7 @@ Rope read_rope(const Call& call, const char* name, size_t head_axes, bool turns_
   Rope rope = {};
   rope.tokens = product(tokens), rope.heads = heads, rope.head_size = head_size;
   rope.x.type = call.floats(name, size).type;
-  rope.turns_back = turns_back;
+  rope.is_inverse = is_inverse;
   const int64_t count = positions.element_count();
   rope.positions = positions.element_type() == DataType::S32
                        ? Array{call.data("positions", DataType::S32, count), ElementType::kInt32}

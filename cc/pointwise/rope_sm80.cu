@@ -1,6 +1,6 @@
-// A block copies a run of heads to shared memory, turns them there, and copies them out. So global
-// memory sees only whole aligned vectors, wherever the two features of a pair lie. On the way it
-// can unpack a projection into queries, keys and values, or pack their gradients.
+// A block copies a run of heads to shared memory, rotates them there, and copies them out. So
+// global memory sees only whole aligned vectors, wherever the two features of a pair lie. On the
+// way it can unpack a projection into queries, keys and values, or pack their gradients.
 #include <algorithm>
 #include <climits>
 #include <numeric>
@@ -83,14 +83,14 @@ JK_DEVICE Token read_token(const Rope& rope, int64_t token) {
   } else {
     position = load_wide<double>(rope.positions, index);
   }
-  return {rope.turns_back ? -position : position, int64_t(rope.frequencies_of_token(token))};
+  return {rope.is_inverse ? -position : position, int64_t(rope.frequencies_of_token(token))};
 }
 
-// Turns one pair in each of `rows`, with one angle for all the heads of a token. The tile starts at
-// `first_head` of `tokens[0]`.
+// Rotates one pair in each of `rows`, with one angle for all the heads of a token. The tile starts
+// at `first_head` of `tokens[0]`.
 template <bool kIsPacked, class T>
-JK_DEVICE void turn_pair(const Params& params, T* tile, const Token* tokens, int first_head,
-                         int pair, Range rows) {
+JK_DEVICE void rotate_pair(const Params& params, T* tile, const Token* tokens, int first_head,
+                           int pair, Range rows) {
   const Rope& rope = params.rope;
   const Rotation& rotation = rope.rotation;
   const int distance = rotation.second_feature(0);
@@ -103,13 +103,13 @@ JK_DEVICE void turn_pair(const Params& params, T* tile, const Token* tokens, int
       origin = tokens[token].frequencies_origin;
       frequency = load_wide<double>(rotation.frequencies, origin + pair);
     }
-    const Turn turn = Turn::by(tokens[token].position, frequency);
+    const Angle angle = Angle::by(tokens[token].position, frequency);
     const int end = min(rows.end, (token + 1) * rope.heads - first_head);
 #pragma unroll 4
     for (; row < end; ++row, at += rope.head_size) {
       if (kIsPacked && params.packing.is_value(first_head + row)) continue;
-      const float2 turned = turn(at[0], at[distance]);
-      const float values[] = {turned.x, turned.y};
+      const float2 rotated = angle(at[0], at[distance]);
+      const float values[] = {rotated.x, rotated.y};
       const auto stored = Stored<T, 2>::from(values);
       stored.store_part(at, {0, 1});
       stored.store_part(at + distance - 1, {1, 2});
@@ -118,7 +118,7 @@ JK_DEVICE void turn_pair(const Params& params, T* tile, const Token* tokens, int
 }
 
 template <class T, bool kIsPacked>
-__global__ void __launch_bounds__(kThreads) turn_heads(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kThreads) rotate_heads(const __grid_constant__ Params params) {
   constexpr int kLength = 16 / sizeof(T);
   extern __shared__ uint4 shared[];
   const Rope& rope = params.rope;
@@ -163,8 +163,8 @@ __global__ void __launch_bounds__(kThreads) turn_heads(const __grid_constant__ P
   JK_NO_UNROLL
   for (int job = threadIdx.x; job < params.runs * pairs; job += kThreads) {
     const int begin = job / pairs * run;
-    turn_pair<kIsPacked>(params, tile, tokens, first_head, job % pairs,
-                         {begin, min(begin + run, rows)});
+    rotate_pair<kIsPacked>(params, tile, tokens, first_head, job % pairs,
+                           {begin, min(begin + run, rows)});
   }
   __syncthreads();
 
@@ -187,7 +187,8 @@ void launch_tiles(const Rope& rope, const Packing& packing, cudaStream_t stream)
   const Params params = {rope, packing, tile_rows,
                          std::max(kThreads / std::max(rope.rotation.pairs, 1), 1)};
   with_floating_type<4>(rope.x.type, [&]<class T>() {
-    jaxkern::launch(packing ? turn_heads<T, true> : turn_heads<T, false>, shape, stream, params);
+    jaxkern::launch(packing ? rotate_heads<T, true> : rotate_heads<T, false>, shape, stream,
+                    params);
   });
 }
 

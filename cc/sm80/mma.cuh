@@ -1,4 +1,4 @@
-// Matrix products of one warp with mma.sync, for 16-bit numbers and for float32.
+// GEMMs of one warp with mma.sync, for 16-bit numbers and for float32.
 //
 // A warp holds kSlabs Fragments, one below the other. All of them use each right operand that is
 // loaded, and those loads are what limits the speed.
@@ -11,7 +11,7 @@ namespace jaxkern::sm80 {
 
 // One instruction multiplies 16 rows by 8 columns, and sums over 32 bytes of each.
 template <class T>
-inline constexpr int kTermsAtOnce = 32 / sizeof(T);
+inline constexpr int kMmaK = 32 / sizeof(T);
 
 // The arithmetics. Each turns the registers that were loaded into operands, and multiplies those.
 template <class T>
@@ -23,7 +23,7 @@ struct Native {
   static JK_DEVICE Left left(uint4 words) { return words; }
   static JK_DEVICE Right right(uint2 words) { return words; }
 
-  static JK_DEVICE void add_product(float* d, Left a, Right b) {
+  static JK_DEVICE void mma(float* d, Left a, Right b) {
 #define JK_MMA(SHAPE, TYPE)                                                  \
   asm("mma.sync.aligned." SHAPE ".row.col.f32." TYPE "." TYPE                \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
@@ -45,14 +45,14 @@ struct Tf32 : Native<float> {
   static JK_DEVICE Left left(uint4 a) { return {round(a.x), round(a.y), round(a.z), round(a.w)}; }
   static JK_DEVICE Right right(uint2 b) { return {round(b.x), round(b.y)}; }
 
-  // The numbers that a product takes these for.
+  // The numbers that a GEMM takes these for.
   static JK_DEVICE uint32_t as_multiplied(uint32_t bits) { return round(bits) & 0xffffe000u; }
   static JK_DEVICE uint4 as_multiplied(uint4 a) {
     return {as_multiplied(a.x), as_multiplied(a.y), as_multiplied(a.z), as_multiplied(a.w)};
   }
 };
 
-// float32's accuracy from three TF32 products.
+// float32's accuracy from three TF32 MMAs (3xTF32).
 struct SplitTf32 {
   using Element = float;
   struct Left {
@@ -73,11 +73,11 @@ struct SplitTf32 {
 
   // The tensor cores round their sums toward zero, which adds up, so the long sum is kept outside.
   template <bool kIsMirrored = false>
-  static JK_DEVICE void add_product(float* d, const Left& a, const Right& b) {
+  static JK_DEVICE void mma(float* d, const Left& a, const Right& b) {
     float sums[4] = {0, 0, 0, 0};
-    Tf32::add_product(sums, kIsMirrored ? a.high : a.low, kIsMirrored ? b.low : b.high);
-    Tf32::add_product(sums, kIsMirrored ? a.low : a.high, kIsMirrored ? b.high : b.low);
-    Tf32::add_product(sums, a.high, b.high);
+    Tf32::mma(sums, kIsMirrored ? a.high : a.low, kIsMirrored ? b.low : b.high);
+    Tf32::mma(sums, kIsMirrored ? a.low : a.high, kIsMirrored ? b.high : b.low);
+    Tf32::mma(sums, a.high, b.high);
     repeat<4>([&](int i) { d[i] += sums[i]; });
   }
 
@@ -94,8 +94,8 @@ struct Mirrored : Math {};
 
 template <>
 struct Mirrored<SplitTf32> : SplitTf32 {
-  static JK_DEVICE void add_product(float* d, const Left& a, const Right& b) {
-    SplitTf32::add_product</*kIsMirrored=*/true>(d, a, b);
+  static JK_DEVICE void mma(float* d, const Left& a, const Right& b) {
+    SplitTf32::mma</*kIsMirrored=*/true>(d, a, b);
   }
 };
 
@@ -115,38 +115,38 @@ void with_math(ElementType type, bool highest_precision, Run run) {
 
 // d += a[first_row:] @ b.T, a sum over the columns of both tiles.
 template <class Math, int kSlabs, int kColumns, class A, class B>
-JK_DEVICE void add_product_with_rows(Math, Fragment<kColumns> (&d)[kSlabs], const A& a,
-                                     int first_row, const B& b) {
+JK_DEVICE void gemm_nt(Math, Fragment<kColumns> (&d)[kSlabs], const A& a, int first_row,
+                       const B& b) {
   static_assert(A::kColumns == B::kColumns && kColumns == B::kRows);
-  constexpr int kTerms = kTermsAtOnce<typename Math::Element>;
+  constexpr int kK = kMmaK<typename Math::Element>;
   constexpr int kUnrolled = std::is_base_of_v<SplitTf32, Math> ? 1 : 8;
   const uint32_t lane = lane_index();
 #pragma unroll kUnrolled
-  for (int term = 0; term < A::kColumns; term += kTerms) {
+  for (int k = 0; k < A::kColumns; k += kK) {
     typename Math::Left left[kSlabs];
     repeat<kSlabs>([&](int slab) {
-      const uint32_t square = a.square_address(first_row + slab * kFragmentRows, term);
+      const uint32_t square = a.square_address(first_row + slab * kFragmentRows, k);
       left[slab] = Math::left(load_matrices(square));
     });
 #pragma unroll
     for (int column = 0; column < kColumns; column += 16) {
       // Row by row, so that each operand lands in adjacent registers.
-      const uint4 words = load_matrices(
-          b.address(column, term, lane / 16 * 8 + lane % 8, lane / 8 % 2 * (kTerms / 2)));
+      const uint4 words =
+          load_matrices(b.address(column, k, lane / 16 * 8 + lane % 8, lane / 8 % 2 * (kK / 2)));
       const auto first = Math::right({words.x, words.y}), second = Math::right({words.z, words.w});
       repeat<kSlabs>([&](int slab) {
-        Math::add_product(d[slab].values + column / 2, left[slab], first);
-        Math::add_product(d[slab].values + column / 2 + 4, left[slab], second);
+        Math::mma(d[slab].values + column / 2, left[slab], first);
+        Math::mma(d[slab].values + column / 2 + 4, left[slab], second);
       });
     }
   }
 }
 
-// The terms from `term` on of a Fragment, as a left operand. A lane has adjacent columns where the
-// float32 instruction expects them four apart, which only reorders the sum.
+// The K dimension from `k` on of a Fragment, as a left operand. A lane has adjacent columns where
+// the float32 instruction expects them four apart, which only reorders the sum.
 template <class T, int kColumns>
-JK_DEVICE uint4 left_words(const Fragment<kColumns>& a, int term) {
-  const float* v = a.values + term / 2;
+JK_DEVICE uint4 left_words(const Fragment<kColumns>& a, int k) {
+  const float* v = a.values + k / 2;
   if constexpr (sizeof(T) == 2) {
     return {pack_pair<T>(v[0], v[1]), pack_pair<T>(v[2], v[3]), pack_pair<T>(v[4], v[5]),
             pack_pair<T>(v[6], v[7])};
@@ -156,24 +156,24 @@ JK_DEVICE uint4 left_words(const Fragment<kColumns>& a, int term) {
   }
 }
 
-// Adds each row's sum of a left operand, rounded as in any product, to all its columns of `d`.
+// Adds each row's sum of a left operand, rounded as in any GEMM, to all its columns of `d`.
 template <class Math>
 JK_DEVICE void add_row_sums(Math, Fragment<8>& d, uint4 left) {
   constexpr uint32_t ones = kOnes<typename Math::Element>;
-  Math::add_product(d.values, Math::left(left), Math::right({ones, ones}));
+  Math::mma(d.values, Math::left(left), Math::right({ones, ones}));
 }
 
-// The two right operands at (term, column) of a tile whose rows are summed, in that same order.
+// The two right operands at (k, column) of a tile whose rows are summed, in that same order.
 template <class T, int kRows, int kColumns>
-JK_DEVICE uint4 right_words(const Tile<T, kRows, kColumns>& b, int term, int column) {
+JK_DEVICE uint4 right_words(const Tile<T, kRows, kColumns>& b, int k, int column) {
   if constexpr (sizeof(T) == 2) {
-    return load_matrices</*kTransposes=*/true>(b.square_address(term, column));
+    return load_matrices</*kTransposes=*/true>(b.square_address(k, column));
   } else {
     const auto word = [&](int row, int offset) {
       uint32_t bits;
       asm volatile("ld.shared.b32 %0, [%1];"
                    : "=r"(bits)
-                   : "r"(b.address(term, column + offset, 2 * lane_in_quad() + row, quad_index()))
+                   : "r"(b.address(k, column + offset, 2 * lane_in_quad() + row, quad_index()))
                    : "memory");
       return bits;
     };
@@ -181,21 +181,21 @@ JK_DEVICE uint4 right_words(const Tile<T, kRows, kColumns>& b, int term, int col
   }
 }
 
-// d += a @ b[:, first_column:], a sum over the rows of `b`, with a = left_of(slab, term).
+// d += a @ b[:, first_column:], a sum over the rows of `b`, with a = left_of(slab, k).
 template <class Math, int kSlabs, int kColumns, class LeftOf, class B>
-JK_DEVICE void add_product_with_columns(Math, Fragment<kColumns> (&d)[kSlabs], LeftOf left_of,
-                                        const B& b, int first_column = 0) {
+JK_DEVICE void gemm_nn(Math, Fragment<kColumns> (&d)[kSlabs], LeftOf left_of, const B& b,
+                       int first_column = 0) {
 #pragma unroll
-  for (int term = 0; term < B::kRows; term += kTermsAtOnce<typename Math::Element>) {
+  for (int k = 0; k < B::kRows; k += kMmaK<typename Math::Element>) {
     typename Math::Left left[kSlabs];
-    repeat<kSlabs>([&](int slab) { left[slab] = Math::left(left_of(slab, term)); });
+    repeat<kSlabs>([&](int slab) { left[slab] = Math::left(left_of(slab, k)); });
 #pragma unroll
     for (int column = 0; column < kColumns; column += 16) {
-      const uint4 words = right_words(b, term, first_column + column);
+      const uint4 words = right_words(b, k, first_column + column);
       const auto first = Math::right({words.x, words.y}), second = Math::right({words.z, words.w});
       repeat<kSlabs>([&](int slab) {
-        Math::add_product(d[slab].values + column / 2, left[slab], first);
-        Math::add_product(d[slab].values + column / 2 + 4, left[slab], second);
+        Math::mma(d[slab].values + column / 2, left[slab], first);
+        Math::mma(d[slab].values + column / 2 + 4, left[slab], second);
       });
     }
   }

@@ -1,4 +1,4 @@
-// Columns of ones as wgmma's right operand, by which a product also sums its left operand's rows.
+// Columns of ones as wgmma's right operand, by which a GEMM also sums its left operand's rows.
 #pragma once
 
 #include "sm90/tile.cuh"
@@ -14,7 +14,7 @@ struct Ones {
   }
 };
 
-// Eight columns for a product of their own. Strides of zero make one 8 x 8 matrix serve all terms.
+// Eight columns for a GEMM of their own. Strides of zero make one 8 x 8 matrix serve every k.
 template <class T>
 struct OnesAlone : Ones<T, 8 * kPieceBytes> {
   struct Operand {
@@ -28,8 +28,8 @@ struct OnesAlone : Ones<T, 8 * kPieceBytes> {
   JK_DEVICE Operand operand() const { return {shared_address(this) >> 4}; }
 };
 
-// Eight more columns for a product with one panel, which costs a quarter of a product of their own.
-// They pose as the tile's next panel, at a stride that shrinks as the terms advance.
+// Eight more columns for a GEMM with one panel, which costs a quarter of a GEMM of their own.
+// They pose as the tile's next panel, at a stride that shrinks as k advances.
 template <class T>
 struct alignas(1024) OnesBeside : Ones<T, 16 * kPanelRowBytes> {
   struct Operand {
@@ -37,8 +37,8 @@ struct alignas(1024) OnesBeside : Ones<T, 16 * kPanelRowBytes> {
     static constexpr bool kSumsRows = true;
     uint32_t start_and_stride;
 
-    JK_DEVICE uint64_t descriptor(int term) const {
-      const uint32_t offset = term * kPanelRowBytes >> 4;
+    JK_DEVICE uint64_t descriptor(int k) const {
+      const uint32_t offset = k * kPanelRowBytes >> 4;
       return make_descriptor<kSwizzledRows>(start_and_stride + offset - (offset << 16));
     }
   };

@@ -1,4 +1,4 @@
-// Hand-overs between the warps of a block, and between them and the copy engine.
+// Hand-overs between the warps of a block, and between them and TMA.
 #pragma once
 
 #include "common/tile.cuh"
@@ -18,7 +18,7 @@ JK_DEVICE bool elect_one() {
   return is_elected;
 }
 
-// Makes this thread's writes to shared memory visible to the tensor cores and the copy engine.
+// Makes this thread's writes to shared memory visible to the tensor cores and TMA.
 JK_DEVICE void publish_to_async_units() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
@@ -142,12 +142,12 @@ struct Cursor {
   }
 };
 
-// One lane can release what its warp's products have read. A lane's own loads are ordered only by
+// One lane can release what its warp's GEMMs have read. A lane's own loads are ordered only by
 // its own arrival, and racecheck does not accept __syncwarp() in its place.
-enum class ReadBy { kProducts, kLanes };
+enum class ReadBy { kGemms, kLanes };
 
 // The barriers of a ring of buffers that writers fill and readers drain in the same order.
-template <int kStages, ReadBy kReadBy = ReadBy::kProducts>
+template <int kStages, ReadBy kReadBy = ReadBy::kGemms>
 class Ring {
  public:
   using Position = Cursor<kStages>;

@@ -48,11 +48,12 @@ struct Roles {
   }
 };
 
-// Consumers issue their products in turn, so that one's softmax hides behind another's products.
+// Ping-pong: consumers issue their GEMMs in turn, so that one's softmax hides behind another's
+// GEMMs.
 template <int kConsumers, bool kEnabled = true>
-class Turns {
+class PingPong {
  public:
-  JK_DEVICE explicit Turns(int consumer)
+  JK_DEVICE explicit PingPong(int consumer)
       : own_(1 + consumer), next_(1 + (consumer + 1) % kConsumers) {
     if (consumer == kConsumers - 1) pass();
   }

@@ -22,7 +22,7 @@ CUtensorMap make_tensor_map(const void* data, std::array<int64_t, 4> sizes,
              byte_strides, panel, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
-    throw std::runtime_error("CUDA could not describe an array to the copy engine (driver error " +
+    throw std::runtime_error("CUDA could not describe an array to TMA (driver error " +
                              std::to_string(status) +
                              "); its address and strides must be multiples of 16 bytes");
   }

@@ -1,4 +1,4 @@
-// Descriptions of global arrays for the copy engine (TMA).
+// Descriptions of global arrays for the Tensor Memory Accelerator (TMA).
 #pragma once
 
 #include <cuda.h>

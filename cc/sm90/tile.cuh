@@ -19,7 +19,7 @@ JK_DEVICE uint64_t make_descriptor(uint32_t low) {
   return joined;
 }
 
-// A tile as wgmma reads it. A product sums over the tile's columns, or its rows if `kSumsRows`.
+// A tile as wgmma reads it. A GEMM sums over the tile's columns, or its rows if `kSumsRows`.
 template <class T, bool kSumsItsRows, int kPanelBytes>
 class SharedOperand {
  public:
@@ -28,11 +28,11 @@ class SharedOperand {
 
   JK_DEVICE explicit SharedOperand(uint32_t address) : start_(address >> 4) {}
 
-  // The matrix descriptor for the 16 terms of the sum from `term` on.
-  JK_DEVICE uint64_t descriptor(int term) const {
+  // The matrix descriptor for the 16 steps of K from `k` on.
+  JK_DEVICE uint64_t descriptor(int k) const {
     constexpr uint32_t kPanelStride = kPanelBytes >> 4 << 16;
-    const int offset = kSumsRows ? term * kPanelRowBytes
-                                 : term / kPanelColumns * kPanelBytes + term % kPanelColumns * 2;
+    const int offset =
+        kSumsRows ? k * kPanelRowBytes : k / kPanelColumns * kPanelBytes + k % kPanelColumns * 2;
     return make_descriptor<kSwizzledRows>(start_ + kPanelStride + (offset >> 4));
   }
 
@@ -45,12 +45,12 @@ struct Tile : jaxkern::Tile<T, kRows, kColumns> {
   static_assert(sizeof(T) == 2);
   using jaxkern::Tile<T, kRows, kColumns>::kPanelBytes;
 
-  // The rows from `first` on, a multiple of 8, in a product that sums over columns.
+  // The rows from `first` on, a multiple of 8, in a GEMM that sums over columns.
   JK_DEVICE auto rows(int first = 0) const {
     return SharedOperand<T, false, kPanelBytes>(shared_address(this) + first * kPanelRowBytes);
   }
 
-  // The columns from `first` on, a multiple of 64, in a product that sums over rows.
+  // The columns from `first` on, a multiple of 64, in a GEMM that sums over rows.
   JK_DEVICE auto columns(int first = 0, int first_row = 0) const {
     return SharedOperand<T, true, kPanelBytes>(shared_address(this) + first * (kPanelBytes / 64) +
                                                first_row * kPanelRowBytes);

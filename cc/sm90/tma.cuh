@@ -1,4 +1,4 @@
-// Asynchronous copies by the copy engine (TMA). One thread starts each.
+// Asynchronous copies by the Tensor Memory Accelerator (TMA). One thread starts each.
 #pragma once
 
 #include "sm90/tensor_map.h"

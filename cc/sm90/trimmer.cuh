@@ -1,4 +1,4 @@
-// Clears the last rows of tiles between the copy engine and their readers, on a warp of its own.
+// Clears the last rows of tiles between TMA and their readers, on a warp of its own.
 //
 // The engine pads with zeros only past an array's end. A description with overlapping axes could
 // move that end, but the engine may touch any address that it is told of, and then faults.

@@ -6,7 +6,7 @@
 
 namespace jaxkern::sm90 {
 
-// d (+)= a * b for 64 rows, kColumns columns and 16 terms. `a` is a descriptor or four registers.
+// d (+)= a * b for 64 rows, kColumns columns and a K of 16. `a` is a descriptor or four registers.
 template <class T, int kColumns>
 struct Wgmma;
 

@@ -11,7 +11,7 @@ using namespace attention;
 
 struct Case {
   int queries, keys, offset;
-  Window window;
+  SlidingWindow window;
   int query_length, key_length;
 
   bool sees(int i, int j) const {
@@ -37,7 +37,7 @@ void check_band(const Case& c, Tiling tiling) {
 
   for (int tile = 0; tile < tiling.tiles(problem.sizes); ++tile) {
     const Range rows = tiling.rows_of(tile), blocks = band.blocks(rows, size);
-    // The kernels take a job without blocks for the end of their work.
+    // The kernels take a work tile without blocks for the end of their work.
     EXPECT(0 <= blocks.begin && blocks.begin < blocks.end && blocks.end <= all_blocks, c, tile);
     for (int block = 0; block < all_blocks; ++block) {
       int visible = 0;
@@ -76,36 +76,36 @@ void check_axis_maps(std::vector<int64_t> full, int broadcast_axes) {
   EXPECT(visits == std::vector<int>(all, 1), broadcast_axes);
 }
 
-void check_schedule(int sequences, int tiles, int section) {
-  const Schedule schedule(sequences, tiles, section);
+void check_scheduler(int sequences, int tiles, int section) {
+  const TileScheduler scheduler(sequences, tiles, section);
   std::vector<int> taken(sequences);
-  for (int ticket = 0; ticket < schedule.size(); ++ticket) {
-    const auto [sequence, rank] = schedule[ticket];
-    EXPECT(rank == taken.at(sequence)++, sequences, tiles, section, ticket);
+  for (int work_index = 0; work_index < scheduler.size(); ++work_index) {
+    const auto [sequence, rank] = scheduler[work_index];
+    EXPECT(rank == taken.at(sequence)++, sequences, tiles, section, work_index);
   }
   EXPECT(taken == std::vector<int>(sequences, tiles), sequences, tiles, section);
 }
 
-int count_key_splits(int heads, int queries, int keys, Window window = {}) {
+int count_kv_splits(int heads, int queries, int keys, SlidingWindow window = {}) {
   Problem problem = {};
   problem.sizes = {1, queries, keys, heads, heads, 128, 128};
   problem.window = window;
   problem.query_lengths = {queries};
   problem.key_lengths = {keys};
-  return KeySplit::largest(problem.sizes).fitted_to(problem, {Rows::kQueries, 128, 128}, 132).count;
+  return SplitKv::largest(problem.sizes).fitted_to(problem, {Rows::kQueries, 128, 128}, 132).count;
 }
 
-void check_key_splits() {
-  const Window causal = {.right = 0};
-  EXPECT(count_key_splits(8, 100, 1 << 16) == 16, 0);
-  EXPECT(count_key_splits(4, 4096, 4096, causal) == 2, 0);
-  EXPECT(count_key_splits(4, 4096, 4096) == 1, 0);
-  EXPECT(count_key_splits(8, 100, 1 << 16, causal) == 1, 0);
+void check_split_kv() {
+  const SlidingWindow causal = {.right = 0};
+  EXPECT(count_kv_splits(8, 100, 1 << 16) == 16, 0);
+  EXPECT(count_kv_splits(4, 4096, 4096, causal) == 2, 0);
+  EXPECT(count_kv_splits(4, 4096, 4096) == 1, 0);
+  EXPECT(count_kv_splits(8, 100, 1 << 16, causal) == 1, 0);
   for (int count = 1; count < 9; ++count) {
     for (int end = 4; end < 30; ++end) {
       int next = 3;
       for (int split = 0; split < count; ++split) {
-        const Range share = KeySplit{.count = count}.share({3, end}, split);
+        const Range share = SplitKv{.count = count}.share({3, end}, split);
         EXPECT(share.begin == next && share.begin < end, count, end, split);
         next = share.end;
       }
@@ -115,11 +115,12 @@ void check_key_splits() {
 }
 
 int main() {
-  constexpr int64_t kAny = Window::kUnbounded;
+  constexpr int64_t kAny = SlidingWindow::kUnbounded;
   for (int queries : {1, 4, 5, 13}) {
     for (int keys : {1, 7, 8, 9, 17}) {
       for (int offset : {INT_MIN, -14, -13, -5, -1, 0, 1, 4, 16, 17, INT_MAX}) {
-        for (Window window : {Window{}, {kAny, 0}, {0, 0}, {3, 0}, {2, 9}, {INT_MAX, INT_MAX}}) {
+        for (SlidingWindow window :
+             {SlidingWindow{}, {kAny, 0}, {0, 0}, {3, 0}, {2, 9}, {INT_MAX, INT_MAX}}) {
           for (auto [query_length, key_length] : {Range{99, 99}, {3, 8}, {-1, 4}, {8, 0}}) {
             const Case c = {queries, keys, offset, window, query_length, key_length};
             check_band(c, {Rows::kQueries, 4, 2});
@@ -131,10 +132,10 @@ int main() {
   }
   for (int axes = 0; axes < 32; ++axes) check_axis_maps({2, 3, 1, 4, 5}, axes);
   for (int sequences = 1; sequences < 12; ++sequences) {
-    for (int section = 1; section < 14; ++section) check_schedule(sequences, 5, section);
+    for (int section = 1; section < 14; ++section) check_scheduler(sequences, 5, section);
   }
 
-  check_key_splits();
+  check_split_kv();
 
   // Short sequences are padded to one slab of float32 sums, and not to a whole step.
   const Footprint many_short = {true, {4096, 4, 4, 32, 32, 64, 64}, 2, {}, false, false};

@@ -38,7 +38,7 @@ void check_live_slots(int length, int queries, int start, int window) {
 }
 
 void check_division(const std::vector<int>& steps_of, DecodeSizes sizes, int warps) {
-  const Split split = Split::over(warps, sizes);
+  const SplitKv split = SplitKv::over(warps, sizes);
   const Partials partials = Partials::in(nullptr, sizes);
   const int64_t room = reinterpret_cast<uintptr_t>(partials.denominators) / sizeof(float) /
                        partials.width / partials.rows;
@@ -50,9 +50,9 @@ void check_division(const std::vector<int>& steps_of, DecodeSizes sizes, int war
   int step = 0, previous_end = 0;
   for (int sequence = 0; sequence < sizes.batch; ++sequence) {
     const Range steps = {step, step + steps_of[sequence]};
-    const Range read = Split::partials_of(sequence, steps, share);
+    const Range read = SplitKv::partials_of(sequence, steps, share);
     std::set<int> written;
-    for (; step < steps.end; ++step) written.insert(Split::partial_index(step / share, sequence));
+    for (; step < steps.end; ++step) written.insert(SplitKv::partial_index(step / share, sequence));
     EXPECT(*written.begin() == read.begin && int(written.size()) == read.size(), warps, sequence);
     EXPECT(previous_end <= read.begin && read.end <= room, warps, sequence, room);
     previous_end = read.end;

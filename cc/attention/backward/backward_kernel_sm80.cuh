@@ -23,7 +23,7 @@ struct Params {
   Statistics statistics;
   Excess excess;
   BlockLists lists;
-  Schedule schedule;
+  TileScheduler scheduler;
 };
 
 // Some tokens of one side: queries with out_grads, or keys with values.
@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(Shared<kRows, Math, kHeadSize>::kThreads, 1)
   const Problem& problem = params.problem;
   const Gradients& gradients = params.gradients;
 
-  const TileIndex at = locate(params.schedule[blockIdx.x / S::kParts], tiling, problem.sizes,
+  const TileIndex at = locate(params.scheduler[blockIdx.x / S::kParts], tiling, problem.sizes,
                               takes_batch_first(problem));
   const Band band = Band::of(problem, at.batch, kRows);
   const Walk walk = tiling.walk(band, params.lists, at.batch, at.head, at.tile);
@@ -83,8 +83,9 @@ __global__ void __launch_bounds__(Shared<kRows, Math, kHeadSize>::kThreads, 1)
   };
 
   // Keys meet each block of queries once for every head in their group.
-  const int group_size = problem.sizes.group_size(), heads = S::kOwnsKeys ? group_size : 1;
-  const int key_head = S::kOwnsKeys ? at.head : at.head / group_size;
+  const int gqa_group_size = problem.sizes.gqa_group_size(),
+            heads = S::kOwnsKeys ? gqa_group_size : 1;
+  const int key_head = S::kOwnsKeys ? at.head : at.head / gqa_group_size;
   const auto block_at = [&](int step) { return walk[walk.steps.begin + step / heads]; };
   const auto head_at = [&](int step) { return at.head * heads + step % heads; };
 
@@ -111,8 +112,8 @@ __global__ void __launch_bounds__(Shared<kRows, Math, kHeadSize>::kThreads, 1)
     clear(grads);
     // Huge scores must come out as in the forward pass, to the last bit.
     using ScoreMath = std::conditional_t<S::kOwnsKeys, Mirrored<Math>, Math>;
-    add_product_with_rows(ScoreMath(), weights, shared.own.scored, warp_row, streamed.scored);
-    add_product_with_rows(Math(), grads, shared.own.weighted, warp_row, streamed.weighted);
+    gemm_nt(ScoreMath(), weights, shared.own.scored, warp_row, streamed.scored);
+    gemm_nt(Math(), grads, shared.own.weighted, warp_row, streamed.weighted);
 
     const Block block = block_at(step);
     constexpr Cap kCap = S::kOwnsKeys ? Cap::kApplies : Cap::kSumsExcess;
@@ -173,11 +174,11 @@ void launch_kernel(const Pass& pass, const Gradients& gradients) {
     using T = typename Math::Element;
     using S = Shared<kRows, Math, kHeadSize>;
     const Tiling tiling = S::kShape.tiling();
-    const Schedule schedule = make_schedule(problem, tiling, 2 * sizeof(T) * kHeadSize);
+    const TileScheduler scheduler = make_scheduler(problem, tiling, 2 * sizeof(T) * kHeadSize);
     launch(kernel<kRows, Math, kHeadSize>,
-           {unsigned(schedule.size()) * S::kParts, S::kThreads, sizeof(S)}, pass.stream,
+           {unsigned(scheduler.size()) * S::kParts, S::kThreads, sizeof(S)}, pass.stream,
            {problem, gradients, pass.workspace.mask_bits, pass.workspace.statistics,
-            pass.workspace.excess, list_blocks(pass, tiling), schedule});
+            pass.workspace.excess, list_blocks(pass, tiling), scheduler});
   });
 }
 

@@ -2,15 +2,15 @@
 //
 // A block owns one tile of keys after another. It keeps their gradients in registers and steps
 // through the blocks of queries, of all heads in the group, that see them. Scores are transposed,
-// a row for each key, so that weights and score gradients leave one product in the layout that
+// a row for each key, so that weights and score gradients leave one GEMM in the layout that
 // the next one takes:
 //
 //   weights     = exp(scale * keys @ queries.T - log_sum)     value_grad += weights @ out_grads
 //   score_grads = weights * (values @ out_grads.T - delta)    key_grad += score_grads @ queries
 //   query_sums += score_grads.T @ keys
 //
-// The last product sums over both consumers' keys. It runs one step late, so that neither consumer
-// waits for the other and one's arithmetic can hide behind the other's products. With ones beside
+// The last GEMM sums over both consumers' keys. It runs one step late, so that neither consumer
+// waits for the other and one's arithmetic can hide behind the other's GEMMs. With ones beside
 // the keys it also sums each query's score gradients, for the correction in
 // query_grad_epilogue.cuh.
 #pragma once
@@ -33,7 +33,7 @@ using Team = Roles<2>;
 // The two gradients that a block keeps, and the tiles of scores that are summed into them.
 enum { kOfKeys, kOfValues };
 
-// How two consumers divide a block's products.
+// How two consumers divide a block's GEMMs.
 template <class Config>
 struct Division {
   static constexpr HopperBackwardShape kShape = hopper_backward_shape(Config::kHeadSize);
@@ -52,15 +52,15 @@ struct Division {
 
   static constexpr bool kHasOnesBeside = kQueryGradColumns == kPanelColumns;
 
-  // Products cover whole panels, so the second consumer's may overlap the first's, or the padding.
+  // GEMMs cover whole panels, so the second consumer's may overlap the first's, or the padding.
   static constexpr int kSecondColumn =
       round_up(Config::kHeadSize, kPanelColumns) - kQueryGradColumns;
-  static JK_DEVICE bool sends_query_grad(int consumer, int column_of_product) {
+  static JK_DEVICE bool sends_query_grad(int consumer, int column_of_gemm) {
     if (kHalvesQueryRows) return true;
     constexpr int kMiddle = std::max(Config::kHeadSize / 2, kSecondColumn);
-    const bool first_sends = column_of_product < kMiddle;
+    const bool first_sends = column_of_gemm < kMiddle;
     const bool second_sends =
-        Range{kMiddle, Config::kHeadSize}.contains(kSecondColumn + column_of_product);
+        Range{kMiddle, Config::kHeadSize}.contains(kSecondColumn + column_of_gemm);
     return first_sends == second_sends || consumer == 0 ? first_sends : second_sends;
   }
 };
@@ -71,11 +71,11 @@ struct Params {
   Gradients gradients;
   Workspace workspace;
   BlockLists lists;
-  Schedule schedule;
+  TileScheduler scheduler;
 };
 
-// One tile of keys, or a split of its steps. A job without steps ends the kernel.
-struct Job {
+// One tile of keys, or a split of its steps. A work tile without steps ends the kernel.
+struct WorkTile {
   int batch, key_head, first_key;
   float scale;
   Band band;
@@ -111,7 +111,7 @@ struct Shared : Division<Config> {
   Ring<1> key_ring;
   Ring<Config::kStages, ReadBy::kLanes> query_ring;  // Guards the statistics too.
   Ring<2> score_ring;
-  Mailbox<Job> jobs;
+  Mailbox<WorkTile> work_tiles;
   Trimmer trimmer;
 
   JK_DEVICE void init() {
@@ -120,23 +120,23 @@ struct Shared : Division<Config> {
     query_ring.init(1, Team::kConsumerWarps);
     score_ring.init(Team::kConsumerWarps, Team::kConsumerWarps);
     for (auto& ring : bias_rings) ring.init(kWarpsPerGroup);
-    jobs.init(Team::kConsumerWarps);
+    work_tiles.init(Team::kConsumerWarps);
   }
 };
 
 template <class Config>
-JK_DEVICE Job make_job(const Params& params, int ticket) {
+JK_DEVICE WorkTile make_work_tile(const Params& params, int work_index) {
   constexpr Tiling tiling = Division<Config>::kShape.tiling();
   const Problem& problem = params.problem;
   const int splits = params.workspace.query_splits;
-  const auto [sequence, rank] = params.schedule[ticket];
+  const auto [sequence, rank] = params.scheduler[work_index];
   const auto [batch, key_head, tile] = locate({sequence, rank / splits}, tiling, problem.sizes,
                                               Config::kIsGeneral && takes_batch_first(problem));
   const Band band = Band::of(problem, batch, Rows::kKeys);
   const Walk walk =
       tiling.walk(band, Config::kIsGeneral ? params.lists : BlockLists{}, batch, key_head, tile);
 
-  const int all_steps = problem.sizes.group_size() * walk.steps.size();
+  const int all_steps = problem.sizes.gqa_group_size() * walk.steps.size();
   const int share = ceil_div(all_steps, splits);
   const int first = rank % splits * share;
   return {.batch = batch,
@@ -145,7 +145,7 @@ JK_DEVICE Job make_job(const Params& params, int ticket) {
           .scale = problem.scale[batch],
           .band = band,
           .walk = walk,
-          .head = key_head * problem.sizes.group_size() + first / walk.steps.size(),
+          .head = key_head * problem.sizes.gqa_group_size() + first / walk.steps.size(),
           .step = walk.steps.begin + first % walk.steps.size(),
           .steps = min(share, all_steps - first)};
 }
@@ -154,50 +154,50 @@ template <class Config>
 JK_DEVICE void produce(const Params& params, Shared<Config>& shared) {
   using S = Shared<Config>;
   const Workspace& workspace = params.workspace;
-  Mailbox<Job>::Position job_at;
+  Mailbox<WorkTile>::Position work_at;
   Cursor<1> key_at, bias_at;
   Cursor<Config::kStages> query_at;
 
-  const auto load_step = [&](Job& job) {
-    const int first_query = job.walk[job.step].index * S::kQueries;
-    const auto [origin, kept_rows] = TileSource::of(params.problem.query_lengths, job.band.columns,
-                                                    job.batch, job.head, first_query);
+  const auto load_step = [&](WorkTile& work) {
+    const int first_query = work.walk[work.step].index * S::kQueries;
+    const auto [origin, kept_rows] = TileSource::of(params.problem.query_lengths, work.band.columns,
+                                                    work.batch, work.head, first_query);
     auto &queries = shared.queries[query_at.stage], &out_grads = shared.out_grads[query_at.stage];
     Barrier& arrival = shared.trimmer.expect(shared.query_ring.acquire(query_at),
                                              2 * sizeof queries + sizeof shared.statistics[0],
                                              kept_rows, queries, out_grads);
     load_tile(queries, params.query, origin, arrival);
     load_tile(out_grads, params.out_grad, origin, arrival);
-    const int sequence = params.problem.sequence(job.batch, job.head);
+    const int sequence = params.problem.sequence(work.batch, work.head);
     load_bytes(shared.statistics[query_at.stage], workspace.statistics.at(sequence, first_query),
                arrival);
     query_at.advance();
     if constexpr (Config::kStagesBias) {
-      const int matrix = params.problem.bias_matrix(job.batch, job.head);
+      const int matrix = params.problem.bias_matrix(work.batch, work.head);
       for (int consumer = 0; consumer < 2; ++consumer) {
         shared.bias_rings[consumer].load(bias_at, params.bias, matrix, first_query,
-                                         job.first_key + consumer * kWarpgroupRows);
+                                         work.first_key + consumer * kWarpgroupRows);
       }
       bias_at.advance();
     }
-    job.advance();
+    work.advance();
   };
 
-  const Tickets tickets = {workspace.ticket_counter};
-  for (int ticket = tickets.first(); ticket < params.schedule.size();
-       ticket = tickets.next(ticket)) {
-    Job job = make_job<Config>(params, ticket);
-    if (job.steps <= 0) continue;  // A short tile has fewer steps than splits.
-    shared.jobs.send(job_at, job);
+  const WorkQueue queue = {workspace.tile_counter};
+  for (int work_index = queue.first(); work_index < params.scheduler.size();
+       work_index = queue.next(work_index)) {
+    WorkTile work = make_work_tile<Config>(params, work_index);
+    if (work.steps <= 0) continue;  // A short tile has fewer steps than splits.
+    shared.work_tiles.send(work_at, work);
 
-    // The previous keys stay in use until their job's very end.
-    const auto [origin, kept_rows] = TileSource::of(params.problem.key_lengths, job.band.rows,
-                                                    job.batch, job.key_head, job.first_key);
+    // The previous keys stay in use until their work tile's very end.
+    const auto [origin, kept_rows] = TileSource::of(params.problem.key_lengths, work.band.rows,
+                                                    work.batch, work.key_head, work.first_key);
     prefetch_tile<typename S::KeyTile>(params.key, origin);
     prefetch_tile<typename S::KeyTile>(params.value, origin);
 #pragma unroll 1
-    for (bool is_first = true; job.steps > 0; is_first = false) {
-      load_step(job);
+    for (bool is_first = true; work.steps > 0; is_first = false) {
+      load_step(work);
       if (!is_first) continue;
       Barrier& arrival =
           shared.trimmer.expect(shared.key_ring.acquire(key_at), 2 * sizeof shared.keys, kept_rows,
@@ -207,7 +207,7 @@ JK_DEVICE void produce(const Params& params, Shared<Config>& shared) {
       key_at.advance();
     }
   }
-  shared.jobs.send(job_at, Job{});
+  shared.work_tiles.send(work_at, WorkTile{});
 }
 
 template <class Config>
@@ -217,9 +217,9 @@ class Consumer {
       : params_(params), shared_(shared), index_(index) {}
 
   JK_DEVICE void run() {
-    Mailbox<Job>::Position job_at;
+    Mailbox<WorkTile>::Position work_at;
     Cursor<1> key_at;
-    while ((job_ = shared_.jobs.receive(job_at)).steps > 0) {
+    while ((work_ = shared_.work_tiles.receive(work_at)).steps > 0) {
       for_each_grad([](auto& grad, int) { grad.clear(); });
       shared_.key_ring.wait(key_at);
       if constexpr (Config::kIsGeneral) {
@@ -227,14 +227,14 @@ class Consumer {
         excess_slab_ = -1;
 #pragma unroll 1
         do {
-          const Block block = job_.walk[job_.step];
+          const Block block = work_.walk[work_.step];
           Step step = is_plain(block) ? score_plainly(block.index) : score_with_options(block);
           excess_slab_ >= 0 ? add_up<Whole>(step) : add_up<Nothing>(step);
-        } while (job_.steps > 0);
+        } while (work_.steps > 0);
       } else {
-        add_up<Nothing>(score_plainly(job_.step));
+        add_up<Nothing>(score_plainly(work_.step));
 #pragma unroll 1
-        while (job_.steps > 0) add_up<Late>(score_plainly<Early>(job_.step));
+        while (work_.steps > 0) add_up<Late>(score_plainly<Early>(work_.step));
       }
 
       Whole query_grad;
@@ -260,7 +260,7 @@ class Consumer {
   template <int kFirstColumn, int kColumnCount>
   struct QueryGrad {
     static constexpr int kFirst = kFirstColumn, kColumns = kColumnCount;
-    static constexpr int kProducts = kFirst == 0 && !D::kHasOnesBeside ? 2 : 1;
+    static constexpr int kGemms = kFirst == 0 && !D::kHasOnesBeside ? 2 : 1;
     Fragment<kColumns + 8 * D::kHasOnesBeside> product;
     Fragment<8> sums;
   };
@@ -270,7 +270,7 @@ class Consumer {
   static constexpr bool kDefersSum = !Config::kIsGeneral && !D::kSharesKeys;
 
   struct Nothing {
-    static constexpr int kProducts = 0;
+    static constexpr int kGemms = 0;
   };
 
   // Consumers that share keys run in step, and leave the tensor cores idle while they exponentiate.
@@ -298,7 +298,7 @@ class Consumer {
   };
 
   JK_DEVICE Patch<Rows::kKeys> patch_at(int first_query) const {
-    return {job_.batch, job_.head, job_.first_key + key_row() + warp_row_,
+    return {work_.batch, work_.head, work_.first_key + key_row() + warp_row_,
             first_query + score_column()};
   }
 
@@ -309,26 +309,27 @@ class Consumer {
     share(step.score_grads, step.weights);
 
     Previous query_grad;
-    if constexpr (Previous::kProducts) start_query_grad(query_grad);
+    if constexpr (Previous::kGemms) start_query_grad(query_grad);
     if constexpr (D::kSharesKeys) {
       shared_.score_ring.wait(write_at_);
-      start_adding_product<D::kQueries>(grads_[0], shared_.scores[write_at_.stage][index_].rows(),
-                                        (index_ == kOfKeys ? queries : out_grads).columns());
+      start_accumulating_gemm<D::kQueries>(grads_[0],
+                                           shared_.scores[write_at_.stage][index_].rows(),
+                                           (index_ == kOfKeys ? queries : out_grads).columns());
     } else {
-      start_adding_product<D::kQueries>(grads_[kOfValues], step.weights, out_grads.columns());
-      start_adding_product<D::kQueries>(grads_[kOfKeys], step.score_grads, queries.columns());
+      start_accumulating_gemm<D::kQueries>(grads_[kOfValues], step.weights, out_grads.columns());
+      start_accumulating_gemm<D::kQueries>(grads_[kOfKeys], step.score_grads, queries.columns());
     }
     write_at_.advance();
 
-    if constexpr (Previous::kProducts) {
+    if constexpr (Previous::kGemms) {
       finish_query_grad<D::kGradsEach>(query_grad);
       send_query_grad(query_grad);
     }
-    const int sequence = params_.problem.sequence(job_.batch, job_.head);
+    const int sequence = params_.problem.sequence(work_.batch, work_.head);
     const int row = step.first_query + query_row() + warp_row_;
     query_sums_ = params_.workspace.query_sums.at(sequence, row, query_column());
     excess_slab_ = params_.workspace.excess.index(sequence, row);
-    job_.advance();
+    work_.advance();
     finish<0>();
     for_each_grad([](auto& grad, int) { pin(grad); });
     shared_.query_ring.release(query_at_);
@@ -340,11 +341,11 @@ class Consumer {
   }
 
   JK_DEVICE void start_scores(Scores& products, Scores& grads, bool adds_to_grads) {
-    start_product<Config::kHeadSize>(products, shared_.keys.rows(key_row()),
-                                     shared_.queries[query_at_.stage].rows(score_column()));
-    start_adding_product<Config::kHeadSize>(grads, shared_.values.rows(key_row()),
-                                            shared_.out_grads[query_at_.stage].rows(score_column()),
-                                            adds_to_grads);
+    start_gemm<Config::kHeadSize>(products, shared_.keys.rows(key_row()),
+                                  shared_.queries[query_at_.stage].rows(score_column()));
+    start_accumulating_gemm<Config::kHeadSize>(
+        grads, shared_.values.rows(key_row()),
+        shared_.out_grads[query_at_.stage].rows(score_column()), adds_to_grads);
   }
 
   // With 128 columns of scores, the registers do not suffice for both kinds of step.
@@ -367,7 +368,7 @@ class Consumer {
     const auto differentiate = [&](auto bias) {
       finish<0>(products, grads);
       Differentiation<Config::kHasCap ? Cap::kSumsExcess : Cap::kNeverHasOne>{
-          problem,     params_.workspace.mask_bits, job_.band, job_.scale,
+          problem,     params_.workspace.mask_bits, work_.band, work_.scale,
           is_shifted_, params_.workspace.excess}
           .template run_in_parts<T, kPart>(
               patch, block.is_mixed, statistics(), products, grads, bias,
@@ -388,15 +389,15 @@ class Consumer {
     return step;
   }
 
-  // The same without options, which lets the exponentials overlap the second product.
+  // The same without options, which lets the exponentials overlap the second GEMM.
   template <class Previous = Nothing>
   JK_DEVICE Step score_plainly(int block) {
     shared_.query_ring.wait(query_at_);
     const auto each_query = [&](Statistic which) {
       return spread<Rows::kKeys, D::kScoreColumns>(statistics(), which);
     };
-    // Loads from shared memory queue up behind running products. Where registers allow, the
-    // statistics come first, and the product then starts from -delta.
+    // Loads from shared memory queue up behind running GEMMs. Where registers allow, the
+    // statistics come first, and the GEMM then starts from -delta.
     constexpr bool kPreloads = D::kScoreColumns <= 64;
     Scores weights, score_grads, log_sums;
     if constexpr (kPreloads) {
@@ -406,30 +407,30 @@ class Consumer {
     start_scores(weights, score_grads, /*adds_to_grads=*/kPreloads);
 
     Previous query_grad;
-    if constexpr (Previous::kProducts) start_query_grad(query_grad);
+    if constexpr (Previous::kGemms) start_query_grad(query_grad);
     if constexpr (kDefersSum) send_sum();
 
-    finish<1 + Previous::kProducts>(weights);
-    if (is_shifted_) subtract_shifts<Rows::kKeys>(statistics(), job_.scale, weights);
+    finish<1 + Previous::kGemms>(weights);
+    if (is_shifted_) subtract_shifts<Rows::kKeys>(statistics(), work_.scale, weights);
     if constexpr (!kPreloads) log_sums = each_query(&SlabStatistics::log_sum);
-    const float factor = (is_shifted_ ? 1 : job_.scale) * kLog2E;
+    const float factor = (is_shifted_ ? 1 : work_.scale) * kLog2E;
     weights.combine(log_sums, [=](float score, float log_sum) {
       return fast_exp2(fmaf(score, factor, -log_sum));
     });
     Step step;
     step.first_query = block * D::kQueries;
     const Patch<Rows::kKeys> patch = patch_at(step.first_query);
-    hide_outside(job_.band, patch, weights, 0);
+    apply_band_mask(work_.band, patch, weights, 0);
 
-    finish<Previous::kProducts>(score_grads);
-    if (is_on_edge<D::kScoreColumns>(job_.band, patch)) clear_hidden(score_grads, weights);
+    finish<Previous::kGemms>(score_grads);
+    if (is_on_edge<D::kScoreColumns>(work_.band, patch)) clear_masked(score_grads, weights);
     if constexpr (!kPreloads) {
       score_grads.combine(each_query(&SlabStatistics::minus_delta), std::plus());
     }
     score_grads.combine(weights, std::multiplies());
     step.weights = weights.template pack<T>();
     step.score_grads = score_grads.template pack<T>();
-    if constexpr (Previous::kProducts) {
+    if constexpr (Previous::kGemms) {
       finish_query_grad<0>(query_grad);
       send_query_grad(query_grad);
     }
@@ -452,23 +453,23 @@ class Consumer {
     if constexpr (!D::kSharesKeys) shared_.score_ring.wait(read_at_);
     const auto& score_grads = shared_.scores[read_at_.stage][kOfKeys];
     if constexpr (D::kHasOnesBeside) {
-      start_product<D::kKeys>(part.product, score_grads.columns(query_row()),
-                              shared_.ones.after(shared_.keys, query_column()));
+      start_gemm<D::kKeys>(part.product, score_grads.columns(query_row()),
+                           shared_.ones.after(shared_.keys, query_column()));
     } else {
-      start_product<D::kKeys>(part.product, score_grads.columns(),
-                              shared_.keys.columns(query_column() + Part::kFirst));
+      start_gemm<D::kKeys>(part.product, score_grads.columns(),
+                           shared_.keys.columns(query_column() + Part::kFirst));
     }
-    if constexpr (Part::kProducts == 2) {
+    if constexpr (Part::kGemms == 2) {
       constexpr int kOwnKeys = D::kKeys / 2;
-      start_product<kOwnKeys>(part.sums, score_grads.columns(0, index_ * kOwnKeys),
-                              shared_.ones.operand());
+      start_gemm<kOwnKeys>(part.sums, score_grads.columns(0, index_ * kOwnKeys),
+                           shared_.ones.operand());
     }
   }
 
   template <int kStillRunning, class Part>
   JK_DEVICE void finish_query_grad(Part& part) {
     finish<kStillRunning>(part.product);
-    if constexpr (Part::kProducts == 2) pin(part.sums);
+    if constexpr (Part::kGemms == 2) pin(part.sums);
     if constexpr (D::kHasOnesBeside) part.sums = part.product.template part<8>(Part::kColumns);
   }
 
@@ -515,19 +516,19 @@ class Consumer {
   JK_DEVICE void write_key_grads() {
     const Sizes& sizes = params_.problem.sizes;
     const Workspace& workspace = params_.workspace;
-    const int first_key = job_.first_key + key_row() + warp_row_;
+    const int first_key = work_.first_key + key_row() + warp_row_;
     for_each_grad([&](const auto& grad, int kind) {
       const bool is_keys = kind == kOfKeys;
       if (workspace.query_splits > 1) {
         const Sums& sums = is_keys ? workspace.key_sums : workspace.value_sums;
-        add_atomically(sums.at(job_.batch * sizes.key_heads + job_.key_head, first_key), grad,
+        add_atomically(sums.at(work_.batch * sizes.key_heads + work_.key_head, first_key), grad,
                        [](int) { return true; });
         return;
       }
       const float gain = Config::kIsGeneral ? params_.problem.dropout.gain : 1;
-      const float factor = is_keys ? job_.scale : gain;
+      const float factor = is_keys ? work_.scale : gain;
       const HeadArray& target = is_keys ? params_.gradients.key : params_.gradients.value;
-      store(grad, {factor, factor}, view<T>(target, job_.batch, job_.key_head, first_key));
+      store(grad, {factor, factor}, view<T>(target, work_.batch, work_.key_head, first_key));
     });
   }
 
@@ -541,7 +542,7 @@ class Consumer {
   Cursor<1> bias_at_;
   Cursor<2> write_at_, read_at_;  // In the ring of scores.
 
-  Job job_;
+  WorkTile work_;
   // Where this warp's part of the previous step's query gradient goes.
   float4* query_sums_;
   int excess_slab_;
@@ -564,16 +565,16 @@ void launch_kernel(const Pass& pass, const Gradients& gradients) {
   const Problem& problem = pass.problem;
   Workspace workspace = pass.workspace;
   // Queries, output gradients and float32 sums.
-  const Schedule schedule =
-      make_schedule(problem, D::kShape.tiling(), 8 * D::kShape.columns, workspace.query_splits);
-  const unsigned blocks = std::min(schedule.size(), multiprocessor_count());
-  if (schedule.size() == blocks) workspace.ticket_counter = nullptr;
+  const TileScheduler scheduler =
+      make_scheduler(problem, D::kShape.tiling(), 8 * D::kShape.columns, workspace.query_splits);
+  const unsigned blocks = std::min(scheduler.size(), multiprocessor_count());
+  if (scheduler.size() == blocks) workspace.tile_counter = nullptr;
   if (!workspace.query_sums.data) workspace.excess = {};  // Another kernel sums that gradient.
   launch(kernel<Config>, {blocks, Team::kThreads, sizeof(Shared<Config>)}, pass.stream,
          Params{tensor_map(problem.query, D::kQueries), tensor_map(problem.key, D::kKeys),
                 tensor_map(problem.value, D::kKeys), tensor_map(gradients.out, D::kQueries),
                 Config::kStagesBias ? tensor_map(problem.bias, D::kQueries) : CUtensorMap{},
-                problem, gradients, workspace, list_blocks(pass, D::kShape.tiling()), schedule});
+                problem, gradients, workspace, list_blocks(pass, D::kShape.tiling()), scheduler});
 }
 
 }  // namespace jaxkern::attention::backward

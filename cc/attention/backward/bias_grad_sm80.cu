@@ -53,7 +53,7 @@ __global__ void __launch_bounds__(kThreads, 2) bias_grad(const __grid_constant__
     const Band band = Band::of(problem, batch);
     if (term.coverage(params.blocks, band) == kNone) return;
     const int feature = step % panels * shared.kFeatures;
-    const int key_head = head / problem.sizes.group_size();
+    const int key_head = head / problem.sizes.gqa_group_size();
     const auto load_side = [&](auto& tile, const HeadArray& array, int length, int own, int first) {
       copy_tile<kThreads>(tile, view_up_to<T>(length, array, term.batch, own, first, feature));
     };
@@ -74,8 +74,8 @@ __global__ void __launch_bounds__(kThreads, 2) bias_grad(const __grid_constant__
       clear(weights);
       clear(grads);
     }
-    add_product_with_rows(Math(), weights, shared.queries[stage], warp_row, shared.keys[stage]);
-    add_product_with_rows(Math(), grads, shared.out_grads[stage], warp_row, shared.values[stage]);
+    gemm_nt(Math(), weights, shared.queries[stage], warp_row, shared.keys[stage]);
+    gemm_nt(Math(), grads, shared.out_grads[stage], warp_row, shared.values[stage]);
     if (step % panels < panels - 1) return;
 
     const Differentiation<Cap::kApplies> differentiation = {

@@ -34,7 +34,7 @@ struct Params {
   BlockMap blocks;
   Statistics statistics;
   PartialSums sums;
-  Tickets tickets;
+  WorkQueue queue;
 };
 
 // One sequence's scores. Hidden ones are sent only if they end a tile. Step{} ends the kernel.
@@ -75,7 +75,7 @@ JK_DEVICE void load(const Params& params, Shared<Config>& shared, const Step& st
                                                step.head, step.first_query);
   const TileSource key_side =
       TileSource::of(problem.key_lengths, step.band.columns, step.batch,
-                     step.head / problem.sizes.group_size(), step.first_key);
+                     step.head / problem.sizes.gqa_group_size(), step.first_key);
   auto &queries = shared.queries[at.stage], &out_grads = shared.out_grads[at.stage];
   auto &keys = shared.keys[at.stage], &values = shared.values[at.stage];
   Barrier& filled = shared.ring.acquire(at);
@@ -103,8 +103,8 @@ JK_DEVICE void produce(const Params& params, Shared<Config>& shared) {
   Cursor<kStages> at;
   typename decltype(shared.bias_ring)::Position bias_at;
 
-  for (int tile = params.tickets.first(); tile < Share::count(params.sums);
-       tile = params.tickets.next(tile)) {
+  for (int tile = params.queue.first(); tile < Share::count(params.sums);
+       tile = params.queue.next(tile)) {
     const Share share(problem.sizes, params.sums, tile);
     bool has_bias = false;
 #pragma unroll 1
@@ -153,10 +153,10 @@ JK_DEVICE void consume(const Params& params, Shared<Config>& shared, int index) 
     repeat<kParts>([&](int part) {
       const int column = part * kPartKeys;
       Fragment<kPartKeys> products, grads;
-      start_product<Config::kHeadSize>(products, shared.queries[at.stage].rows(group_row),
-                                       shared.keys[at.stage].rows(column));
-      start_product<Config::kHeadSize>(grads, shared.out_grads[at.stage].rows(group_row),
-                                       shared.values[at.stage].rows(column));
+      start_gemm<Config::kHeadSize>(products, shared.queries[at.stage].rows(group_row),
+                                    shared.keys[at.stage].rows(column));
+      start_gemm<Config::kHeadSize>(grads, shared.out_grads[at.stage].rows(group_row),
+                                    shared.values[at.stage].rows(column));
       const auto bias = shared.bias_ring.wait(bias_at);
       finish<0>(products, grads);
       const Patch<Rows::kQueries> patch = {step.batch, step.head, step.first_query + row,
@@ -205,14 +205,14 @@ void bias_grad_sm90(const Pass& pass, const Gradients& gradients) {
   const auto run = [&]<class Config>(Config) {
     const int tiles = Config::Share::count(sums);
     const unsigned blocks = std::min(tiles, multiprocessor_count());
-    const Tickets tickets = Tickets::start(tiles, problem.has_uneven_tiles(),
-                                           pass.workspace.ticket_counter, pass.stream);
-    launch(bias_grad<Config>, {blocks, Team::kThreads, sizeof(Shared<Config>)}, pass.stream,
-           Params{tensor_map(problem.query, kQueries), tensor_map(problem.key, Config::kKeys),
-                  tensor_map(problem.value, Config::kKeys), tensor_map(gradients.out, kQueries),
-                  tensor_map(problem.bias, kQueries), problem, pass.workspace.mask_bits,
-                  map_blocks(pass, Config::Share::tiling()), pass.workspace.statistics, sums,
-                  tickets});
+    const WorkQueue queue = WorkQueue::start(tiles, problem.has_uneven_tiles(),
+                                             pass.workspace.tile_counter, pass.stream);
+    launch(
+        bias_grad<Config>, {blocks, Team::kThreads, sizeof(Shared<Config>)}, pass.stream,
+        Params{tensor_map(problem.query, kQueries), tensor_map(problem.key, Config::kKeys),
+               tensor_map(problem.value, Config::kKeys), tensor_map(gradients.out, kQueries),
+               tensor_map(problem.bias, kQueries), problem, pass.workspace.mask_bits,
+               map_blocks(pass, Config::Share::tiling()), pass.workspace.statistics, sums, queue});
   };
   with_floating_type<2>(problem.type, [&]<class T>() {
     problem.sizes.widest_head() <= 64 ? run(Shape<T, 64>()) : run(Shape<T, 128>());

@@ -46,7 +46,7 @@ inline constexpr int kPasses = kSlabRows / kRowsPerPass;
 JK_DEVICE int row_in_pass(int pass) { return pass * kRowsPerPass + lane_index() / kLanesPerRow; }
 
 // The dot product of row_in_pass(own_pass) of out + out_low with the same row of out_grad, as the
-// main kernels' products see that. Whatever differs there would be left of a dominant key's term.
+// main kernels' GEMMs see that. Whatever differs there would be left of a dominant key's term.
 template <class T>
 JK_DEVICE float dot_rows(const Problem& problem, MatrixView<T> out, MatrixView<bfloat16> out_low,
                          MatrixView<T> out_grad, int own_pass) {
@@ -93,7 +93,7 @@ struct Params {
 
 template <class T>
 __global__ void __launch_bounds__(kWarpsPerPassBlock* kWarpSize)
-    prepare(const __grid_constant__ Params params) {
+    preprocess(const __grid_constant__ Params params) {
   const auto& [grid, problem, gradients, workspace] = params;
   SlabGrid::Slab slab;
   if (!grid.find(slab)) return;
@@ -105,8 +105,8 @@ __global__ void __launch_bounds__(kWarpsPerPassBlock* kWarpSize)
   const int64_t row = problem.row_index(slab.batch, query, slab.head);
   const bool exists = query < problem.sizes.queries;
   const auto read = [=](const float* array) { return exists && array ? array[row] : 0; };
-  const float log_sum = read(problem.residual), log_sum_low = read(problem.residual_low);
-  const float residual_grad = read(gradients.residual);
+  const float log_sum = read(problem.lse), lse_low = read(problem.lse_low);
+  const float lse_grad = read(gradients.lse);
 
   const auto rows_of = [&]<class Element>(Element, const HeadArray& array) {
     return view_up_to<Element>(length, array, slab.batch, slab.head, slab.first_row);
@@ -123,7 +123,7 @@ __global__ void __launch_bounds__(kWarpsPerPassBlock* kWarpSize)
 
   const float sink = problem.sinks ? problem.sinks[slab.sequence] : -kInfinity;
   const bool is_empty = log_sum == -kInfinity;
-  const bool is_all_sink = problem.residual_low && log_sum == sink && log_sum_low == 0;
+  const bool is_all_sink = problem.lse_low && log_sum == sink && lse_low == 0;
   const bool is_unused = is_empty || is_all_sink || query >= length;
   const float shift = !is_unused && exponents_of<T>(problem, 1).is_exact(log_sum) ? log_sum : 0;
 
@@ -134,17 +134,16 @@ __global__ void __launch_bounds__(kWarpsPerPassBlock* kWarpSize)
   write(target.shift, shift);
   if (shift != 0 && !__ldcg(workspace.statistics.has_shifts))
     *workspace.statistics.has_shifts = true;
-  write(target.log_sum,
-        is_unused ? kInfinity : fmaf(log_sum - shift, kLog2E, log_sum_low * kLog2E));
-  write(target.minus_delta, is_unused ? 0 : residual_grad - delta);
+  write(target.log_sum, is_unused ? kInfinity : fmaf(log_sum - shift, kLog2E, lse_low * kLog2E));
+  write(target.minus_delta, is_unused ? 0 : lse_grad - delta);
 
-  float due = residual_grad;  // What the score gradients should sum to.
+  float due = lse_grad;  // What the score gradients should sum to.
   if (problem.sinks) {
-    const float log_weight = is_empty ? -kInfinity : sink - log_sum - log_sum_low;
+    const float log_weight = is_empty ? -kInfinity : sink - log_sum - lse_low;
     const float sink_weight = expf(log_weight);
-    due = sink_weight * delta - expm1f(log_weight) * residual_grad;
+    due = sink_weight * delta - expm1f(log_weight) * lse_grad;
     if (gradients.sinks && exists) {
-      gradients.sinks[row] = is_empty ? 0 : sink_weight * (residual_grad - delta);
+      gradients.sinks[row] = is_empty ? 0 : sink_weight * (lse_grad - delta);
     }
   }
   if (workspace.excess.data) {
@@ -174,7 +173,7 @@ JK_DEVICE void read_sums(const Sums& sums, SlabGrid::Slab slab, int columns, Wri
 
 template <class T>
 __global__ void __launch_bounds__(kWarpsPerPassBlock* kWarpSize)
-    convert_queries(const __grid_constant__ Params params) {
+    postprocess_queries(const __grid_constant__ Params params) {
   const auto& [grid, problem, gradients, workspace] = params;
   SlabGrid::Slab slab;
   if (!grid.find(slab)) return;
@@ -187,7 +186,7 @@ __global__ void __launch_bounds__(kWarpsPerPassBlock* kWarpSize)
 
 template <class T>
 __global__ void __launch_bounds__(kWarpsPerPassBlock* kWarpSize)
-    convert_keys(const __grid_constant__ Params params) {
+    postprocess_keys(const __grid_constant__ Params params) {
   const auto& [grid, problem, gradients, workspace] = params;
   SlabGrid::Slab slab;
   if (!grid.find(slab)) return;
@@ -209,12 +208,13 @@ void launch_pass(void (*kernel)(Params), int slabs, int heads, const Pass& pass,
 
 }  // namespace
 
-void prepare_backward(const Pass& pass, const Gradients& gradients) {
+void preprocess_backward(const Pass& pass, const Gradients& gradients) {
   const Workspace& workspace = pass.workspace;
-  check(cudaMemsetAsync(workspace.ticket_counter, 0, 2 * sizeof(int), pass.stream),
-        "clear the ticket counter and the flag for shifts");
+  check(cudaMemsetAsync(workspace.tile_counter, 0, 2 * sizeof(int), pass.stream),
+        "clear the tile counter and the flag for shifts");
   with_floating_type<4>(pass.problem.type, [&]<class T>() {
-    launch_pass(prepare<T>, workspace.statistics.slabs, pass.problem.sizes.heads, pass, gradients);
+    launch_pass(preprocess<T>, workspace.statistics.slabs, pass.problem.sizes.heads, pass,
+                gradients);
   });
   if (workspace.query_splits > 1) {
     check(cudaMemsetAsync(workspace.key_sums.data, 0, workspace.key_value_sums_bytes, pass.stream),
@@ -222,17 +222,17 @@ void prepare_backward(const Pass& pass, const Gradients& gradients) {
   }
 }
 
-void convert_key_sums(const Pass& pass, const Gradients& gradients) {
+void postprocess_key_sums(const Pass& pass, const Gradients& gradients) {
   with_floating_type<2>(pass.problem.type, [&]<class T>() {
-    launch_pass(convert_keys<T>, pass.workspace.key_sums.slabs, pass.problem.sizes.key_heads, pass,
-                gradients);
+    launch_pass(postprocess_keys<T>, pass.workspace.key_sums.slabs, pass.problem.sizes.key_heads,
+                pass, gradients);
   });
 }
 
-void convert_query_sums(const Pass& pass, const Gradients& gradients) {
+void postprocess_query_sums(const Pass& pass, const Gradients& gradients) {
   with_floating_type<2>(pass.problem.type, [&]<class T>() {
-    launch_pass(convert_queries<T>, pass.workspace.query_sums.slabs, pass.problem.sizes.heads, pass,
-                gradients);
+    launch_pass(postprocess_queries<T>, pass.workspace.query_sums.slabs, pass.problem.sizes.heads,
+                pass, gradients);
   });
 }
 

@@ -1,6 +1,6 @@
-// The end of the query gradient's way, which also yields the gradient of the scale.
+// The query gradient's epilogue, which also yields the gradient of the scale.
 //
-// A query's score gradients sum to zero, or to what a sink and the residual's cotangent make it, so
+// A query's score gradients sum to zero, or to what a sink and the LSE's cotangent make it, so
 // an offset that all keys share cancels. Rounded, they do not quite, and their excess times that
 // offset would swamp the gradient. The excess is therefore measured, and taken out again times a
 // typical key.

@@ -9,7 +9,7 @@
 namespace jaxkern::attention {
 namespace {
 
-using namespace key_stream;
+using namespace kv_producer;
 
 template <class T, int kHead, Cap kCapping>
 struct Shape {
@@ -21,7 +21,7 @@ struct Shape {
   static constexpr int kStages = 4;
   static constexpr bool kIsGeneral = true;
   static constexpr bool kStagesBias = false;
-  static constexpr bool kSplitsKeys = false;
+  static constexpr bool kSplitsKv = false;
 };
 
 struct GradParams : Params {
@@ -45,16 +45,16 @@ struct Shared : Buffers<Config> {
 
 template <class Config>
 JK_DEVICE void produce(const GradParams& params, Shared<Config>& shared) {
-  key_stream::produce(params, shared, [&](const Job& job, int consumer, Barrier& filled) {
-    const auto [origin, kept_rows] = job.source(params.problem, consumer);
+  kv_producer::produce(params, shared, [&](const WorkTile& work, int consumer, Barrier& filled) {
+    const auto [origin, kept_rows] = work.source(params.problem, consumer);
     auto &queries = shared.queries[consumer], &out_grads = shared.out_grads[consumer];
     Barrier& arrival = shared.trimmer.expect(
         filled, 2 * sizeof queries + sizeof shared.statistics[0], kept_rows, queries, out_grads);
     load_tile(queries, params.query, origin, arrival);
     load_tile(out_grads, params.out_grad, origin, arrival);
-    const int sequence = params.problem.sequence(job.batch, job.head);
+    const int sequence = params.problem.sequence(work.batch, work.head);
     load_bytes(shared.statistics[consumer],
-               params.statistics.at(sequence, job.first_query_of(consumer)), arrival);
+               params.statistics.at(sequence, work.first_query_of(consumer)), arrival);
   });
 }
 
@@ -67,41 +67,41 @@ JK_DEVICE void consume(const GradParams& params, Shared<Config>& shared, int ind
   const Problem& problem = params.problem;
   const int warp = warp_in_group();
   const bool is_shifted = has_shifts(params.statistics);
-  Mailbox<Job>::Position job_at;
+  Mailbox<WorkTile>::Position work_at;
   Cursor<1> query_at;
   Cursor<Config::kStages> block_at;
 
-  for (Job job; (job = shared.jobs.receive(job_at)).walk.steps.size() > 0;) {
-    const int first_query = job.first_query_of(index) + warp * kSlabRows;
+  for (WorkTile work; (work = shared.work_tiles.receive(work_at)).walk.steps.size() > 0;) {
+    const int first_query = work.first_query_of(index) + warp * kSlabRows;
     Fragment<kHeadSize> sums;
     Fragment<8> row_sums;
     sums.clear();
     row_sums.clear();
     shared.query_rings[index].wait(query_at);
 #pragma unroll 1
-    for (int step = job.walk.steps.begin; step < job.walk.steps.end; ++step) {
-      const Block block = job.walk[step];
+    for (int step = work.walk.steps.begin; step < work.walk.steps.end; ++step) {
+      const Block block = work.walk[step];
       const auto& keys = shared.keys[block_at.stage];
       Fragment<kBlockKeys> products, grads;
       shared.key_ring.wait(block_at);
       shared.value_ring.wait(block_at);
-      start_product<kHeadSize>(products, shared.queries[index].rows(), keys.rows());
-      start_product<kHeadSize>(grads, shared.out_grads[index].rows(),
-                               shared.values[block_at.stage].rows());
+      start_gemm<kHeadSize>(products, shared.queries[index].rows(), keys.rows());
+      start_gemm<kHeadSize>(grads, shared.out_grads[index].rows(),
+                            shared.values[block_at.stage].rows());
       finish<0>(products, grads);
       shared.value_ring.release(block_at);
 
       PackedFragment<T, kBlockKeys> score_grads;
-      const Patch<Rows::kQueries> patch = {fresh(job.batch), job.head, fresh(first_query),
+      const Patch<Rows::kQueries> patch = {fresh(work.batch), work.head, fresh(first_query),
                                            block.index * kBlockKeys};
-      Differentiation<Config::kCap>{problem,   params.mask_bits, job.band,
-                                    job.scale, is_shifted,       params.excess}
+      Differentiation<Config::kCap>{problem,    params.mask_bits, work.band,
+                                    work.scale, is_shifted,       params.excess}
           .template run_in_parts<T, kPart>(
               patch, block.is_mixed, shared.statistics[index] + warp, products, grads, GlobalBias(),
               [&](int column, auto, auto&, auto& part) { score_grads.set_part(column, part); });
 
-      start_adding_product<kBlockKeys>(sums, score_grads, keys.columns());
-      start_adding_product<kBlockKeys>(row_sums, score_grads, shared.ones.operand());
+      start_accumulating_gemm<kBlockKeys>(sums, score_grads, keys.columns());
+      start_accumulating_gemm<kBlockKeys>(row_sums, score_grads, shared.ones.operand());
       finish<0>(sums, row_sums);
       shared.key_ring.release(block_at);
       block_at.advance();
@@ -110,7 +110,7 @@ JK_DEVICE void consume(const GradParams& params, Shared<Config>& shared, int ind
     query_at.advance();
 
     QueryGradWriter<T> writer(problem, params.gradients, params.statistics, params.excess,
-                              job.batch, job.head, first_query, row_sums.first_column());
+                              work.batch, work.head, first_query, row_sums.first_column());
     writer.write(sums);
     writer.finish();
   }

@@ -1,4 +1,4 @@
-// The backward pass between its products: from scores and the weights' gradients to the weights
+// The backward pass between its GEMMs: from scores and the weights' gradients to the weights
 // and the scores' gradients.
 #pragma once
 
@@ -47,7 +47,7 @@ JK_DEVICE void subtract_shifts(const SlabStatistics* slabs, float scale,
 
 // A weight of zero does not stop the infinity that a huge hidden value makes of its gradient.
 template <int kColumns>
-JK_DEVICE void clear_hidden(Fragment<kColumns>& grads, const Fragment<kColumns>& weights) {
+JK_DEVICE void clear_masked(Fragment<kColumns>& grads, const Fragment<kColumns>& weights) {
   grads.combine(weights, [](float grad, float weight) { return weight == 0 ? 0 : grad; });
 }
 
@@ -145,11 +145,11 @@ struct Differentiation {
     factor *= kLog2E;
     products.combine(each_query(&SlabStatistics::log_sum),
                      [=](float score, float log_sum) { return fmaf(score, factor, -log_sum); });
-    hide_outside(band, patch, products, -kInfinity);
-    if (is_mixed) hide_sparse(problem, mask_bits, patch, products, -kInfinity);
+    apply_band_mask(band, patch, products, -kInfinity);
+    if (is_mixed) apply_sparse_masks(problem, mask_bits, patch, products, -kInfinity);
     products.for_each([](float& power, int, int) { power = fast_exp2(power); });
     if (is_on_edge<kColumns>(band, patch) || is_mixed || Bias::is_given(problem))
-      clear_hidden(grads, products);
+      clear_masked(grads, products);
     grads.combine(products, std::multiplies());
 
     if (kCap == Cap::kSumsExcess && has_cap)

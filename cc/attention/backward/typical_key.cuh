@@ -26,9 +26,9 @@ JK_DEVICE bool is_visible(const Problem& problem, int batch, int head, int query
             problem.key_segments[int64_t{batch} * sizes.keys + key];
   }
   if (problem.bias) {
-    constexpr float kHidingBias = -1e3;
+    constexpr float kMaskingBias = -1e3;
     sees &= (problem.bias_is_float32 ? element(0.f, problem.bias)
-                                     : float(element(T(), problem.bias))) > kHidingBias;
+                                     : float(element(T(), problem.bias))) > kMaskingBias;
   }
   return sees;
 }
@@ -40,7 +40,7 @@ class TypicalKeys {
                         int first_query) {
     if (!correction) return;
     const Sizes& sizes = problem.sizes;
-    const int key_head = head / sizes.group_size();
+    const int key_head = head / sizes.gqa_group_size();
     features_ = sizes.head_size;
     if (correction.given_keys.data) {
       keys_ = view<T>(correction.given_keys, batch, key_head, 0);

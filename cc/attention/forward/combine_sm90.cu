@@ -1,4 +1,4 @@
-// The forward pass's second kernel, where the keys were split. A warp takes 32 columns of 16
+// Split-KV's combine kernel. A warp takes 32 columns of 16
 // queries.
 #include "attention/forward/split_kv_partials.cuh"
 #include "attention/stages.h"
@@ -10,13 +10,13 @@ constexpr int kWarps = 2, kColumns = 32, kReadsAtOnce = 8;
 
 struct Params {
   Problem problem;
-  KeySplit split;
+  SplitKv split;
   int warps_per_slab;
 };
 
 template <class T>
 __global__ void __launch_bounds__(kWarps* kWarpSize, 1)
-    join_splits(const __grid_constant__ Params params) {
+    combine(const __grid_constant__ Params params) {
   const auto& [problem, split, warps_per_slab] = params;
   const int warp = blockIdx.x * kWarps + warp_index(), slab = warp / warps_per_slab;
   const int sequence = slab / split.slabs, first_query = slab % split.slabs * kSlabRows;
@@ -32,20 +32,20 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 1)
       if (first + i >= split.count) return;
       partials[i].read(split, first + i, sequence, first_query, first_column);
     });
-    repeat<kReadsAtOnce>([&](int i) { total.join(partials[i]); });
+    repeat<kReadsAtOnce>([&](int i) { total.combine(partials[i]); });
   }
-  write_rows<T>(problem, total.weighted_values, total.denominators, batch, head, first_query,
-                first_column);
+  run_epilogue<T>(problem, total.weighted_values, total.denominators, batch, head, first_query,
+                  first_column);
 }
 
 }  // namespace
 
-void join_splits_sm90(const Pass& pass, const KeySplit& split) {
+void combine_sm90(const Pass& pass, const SplitKv& split) {
   const Sizes& sizes = pass.problem.sizes;
   const int warps_per_slab = ceil_div(sizes.value_size, kColumns);
   const unsigned warps = sizes.batch * sizes.heads * split.slabs * warps_per_slab;
   with_floating_type<2>(pass.problem.type, [&]<class T>() {
-    launch(join_splits<T>, {ceil_div(warps, kWarps), kWarps * kWarpSize}, pass.stream,
+    launch(combine<T>, {ceil_div(warps, kWarps), kWarps * kWarpSize}, pass.stream,
            {pass.problem, split, warps_per_slab});
   });
 }

@@ -1,4 +1,4 @@
-// The end of the forward pass for a warp's queries.
+// The forward epilogue for a warp's queries.
 #pragma once
 
 #include "attention/arrays.cuh"
@@ -20,12 +20,12 @@ JK_DEVICE void keep_rounding_errors(Fragment<kColumns>& fragment, RowValues fact
   }
 }
 
-// Lets the sink join the denominators, and writes the output and the residuals of 16 queries.
+// Lets the sink join the denominators, and writes the output and the LSE of 16 queries.
 // Uses `weighted_values` up.
 template <class T, int kColumns>
-JK_DEVICE void write_rows(const Problem& problem, Fragment<kColumns>& weighted_values,
-                          Denominators denominators, int batch, int head, int first_query,
-                          int first_column = 0) {
+JK_DEVICE void run_epilogue(const Problem& problem, Fragment<kColumns>& weighted_values,
+                            Denominators denominators, int batch, int head, int first_query,
+                            int first_column = 0) {
   // A query that sees no key has weighed values by zero, which does not stop a NaN.
   const RowValues& sums = denominators.sum;
   if (__any_sync(kAllLanes, sums.of[0] == 0 || sums.of[1] == 0)) {
@@ -33,7 +33,7 @@ JK_DEVICE void write_rows(const Problem& problem, Fragment<kColumns>& weighted_v
         [&](float& value, int half, int) { value = sums.of[half] == 0 ? 0 : value; });
   }
 
-  RowValues normalizer, residual, residual_low;
+  RowValues normalizer, lse, lse_low;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     float maximum = denominators.maximum.of[half], sum = sums.of[half];
@@ -49,13 +49,13 @@ JK_DEVICE void write_rows(const Problem& problem, Fragment<kColumns>& weighted_v
       maximum = top;
     }
     normalizer.of[half] = sum == 0 ? 0 : rough_quotient(gain, sum);
-    residual.of[half] = maximum + log_sum;
-    residual_low.of[half] = sum == 0 ? 0 : (maximum - residual.of[half]) + log_sum;
+    lse.of[half] = maximum + log_sum;
+    lse_low.of[half] = sum == 0 ? 0 : (maximum - lse.of[half]) + log_sum;
   }
   if (first_column == 0) {
-    store_per_query(problem, residual, problem.residual, batch, head, first_query);
-    if (problem.residual_low) {
-      store_per_query(problem, residual_low, problem.residual_low, batch, head, first_query);
+    store_per_query(problem, lse, problem.lse, batch, head, first_query);
+    if (problem.lse_low) {
+      store_per_query(problem, lse_low, problem.lse_low, batch, head, first_query);
     }
   }
   store(weighted_values, normalizer, view<T>(problem.out, batch, head, first_query, first_column));

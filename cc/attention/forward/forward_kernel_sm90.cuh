@@ -1,6 +1,6 @@
 // Attention's forward pass on Hopper.
 //
-// A consumer's step starts two products, this block's scores and the
+// A consumer's step starts two GEMMs, this block's scores and the
 // previous block's weighted values, and runs the softmax while the second is under way. Steps run
 // on across tiles, so a tile's start and end leave the tensor cores no gap.
 #pragma once
@@ -13,7 +13,7 @@
 
 namespace jaxkern::attention::forward {
 
-using namespace key_stream;
+using namespace kv_producer;
 
 template <class Config>
 struct Shared : Buffers<Config> {
@@ -23,9 +23,9 @@ struct Shared : Buffers<Config> {
 template <class Config>
 JK_DEVICE void produce(const Params& params, Shared<Config>& shared) {
   // Queries past the length may hold anything: all their scores are hidden.
-  key_stream::produce(params, shared, [&](const Job& job, int consumer, Barrier& filled) {
+  kv_producer::produce(params, shared, [&](const WorkTile& work, int consumer, Barrier& filled) {
     filled.arrive_expecting(sizeof shared.queries[0]);
-    load_tile(shared.queries[consumer], params.query, job.source(params.problem, consumer).origin,
+    load_tile(shared.queries[consumer], params.query, work.source(params.problem, consumer).origin,
               filled);
   });
 }
@@ -34,11 +34,15 @@ template <class Config>
 class Consumer {
  public:
   JK_DEVICE Consumer(const Params& params, Shared<Config>& shared, int index)
-      : params_(params), problem_(params.problem), shared_(shared), index_(index), turns_(index) {}
+      : params_(params),
+        problem_(params.problem),
+        shared_(shared),
+        index_(index),
+        ping_pong_(index) {}
 
   JK_DEVICE void run() {
-    out_.clear();  // Never summed, but nvcc 12.8 serializes products into undefined registers.
-    receive_job();
+    out_.clear();  // Never summed, but nvcc 12.8 serializes GEMMs into undefined registers.
+    receive_work();
     if (is_done()) return;  // This block started late, and the others have taken every tile.
     fetch_queries();
     step</*kHasPrevious=*/false>(true);
@@ -48,7 +52,7 @@ class Consumer {
       const bool starts_tile = is_done();
       if (starts_tile) {
         previous_rows_ = rows();
-        receive_job();
+        receive_work();
         if (is_done()) break;
         fetch_queries();
       }
@@ -71,20 +75,20 @@ class Consumer {
   };
 
   JK_DEVICE Queries rows() const {
-    return {job_.batch, job_.head, job_.first_query_of(index_) + warp_row_, job_.split};
+    return {work_.batch, work_.head, work_.first_query_of(index_) + warp_row_, work_.split};
   }
 
-  JK_DEVICE void receive_job() {
-    job_ = shared_.jobs.receive(job_at_);
-    if constexpr (!Config::kIsGeneral) job_.walk.list = nullptr;
-    // Nobody reads the rows past the array's end, so they need not slow a tile down with hiding.
-    if (job_.band.rows == problem_.sizes.queries) job_.band.rows = 2 * kMaxLength;
+  JK_DEVICE void receive_work() {
+    work_ = shared_.work_tiles.receive(work_at_);
+    if constexpr (!Config::kIsGeneral) work_.walk.list = nullptr;
+    // Nobody reads the rows past the array's end, so they need not slow a tile down with masking.
+    if (work_.band.rows == problem_.sizes.queries) work_.band.rows = 2 * kMaxLength;
   }
 
-  JK_DEVICE bool is_done() const { return job_.walk.steps.size() == 0; }
+  JK_DEVICE bool is_done() const { return work_.walk.steps.size() == 0; }
 
   JK_DEVICE Exponents signed_exponents() const {
-    return Config::kIsGeneral ? exponents_of<T>(problem_, job_.scale) : Exponents{job_.scale};
+    return Config::kIsGeneral ? exponents_of<T>(problem_, work_.scale) : Exponents{work_.scale};
   }
 
   JK_DEVICE void fetch_queries() {
@@ -96,15 +100,15 @@ class Consumer {
   // If this block starts a tile, the previous block's values end the previous tile.
   template <bool kHasPrevious = true>
   JK_DEVICE void step(bool starts_tile) {
-    const Block block = job_.walk[job_.walk.steps.begin++];
+    const Block block = work_.walk[work_.walk.steps.begin++];
     Scores scores;
     shared_.key_ring.wait(key_at_);
-    turns_.wait();
+    ping_pong_.wait();
     start_scores(scores);
     if constexpr (kHasPrevious) start_values();
-    turns_.pass();
+    ping_pong_.pass();
 
-    const Patch<Rows::kQueries> patch = {job_.batch, job_.head, rows().first,
+    const Patch<Rows::kQueries> patch = {work_.batch, work_.head, rows().first,
                                          block.index * kBlockKeys};
     if constexpr (Config::kIsGeneral && !Config::kStagesBias) {
       GlobalBias::prefetch<T, kBlockKeys>(problem_, patch);
@@ -114,7 +118,7 @@ class Consumer {
       previous = softmax_.denominators();
       softmax_ = {};
       ready_blocks_ =
-          job_.band.full_blocks({patch.first_row, patch.first_row + kSlabRows}, kBlockKeys);
+          work_.band.full_blocks({patch.first_row, patch.first_row + kSlabRows}, kBlockKeys);
       if (signed_exponents().scale < 0) ready_blocks_.end = 0;
     }
 
@@ -127,10 +131,10 @@ class Consumer {
     }
 
     if constexpr (Config::kStagesBias) {
-      make_scores<T>(problem_, job_.scale, patch, scores, shared_.bias_ring.wait(block_at));
+      apply_score_mod<T>(problem_, work_.scale, patch, scores, shared_.bias_ring.wait(block_at));
       shared_.bias_ring.release(block_at);
     } else if constexpr (Config::kIsGeneral) {
-      make_scores<T>(problem_, job_.scale, patch, scores);
+      apply_score_mod<T>(problem_, work_.scale, patch, scores);
     }
     if (!ready_blocks_.contains(block.index) || block.is_mixed) adjust(patch, block, scores);
     const Exponents exponents = OnlineSoftmax::positive(signed_exponents());
@@ -150,24 +154,24 @@ class Consumer {
   JK_DEVICE void start_scores(Scores& scores) {
     const auto keys = shared_.keys[key_at_.stage].rows();
     if constexpr (Config::kQueriesInRegisters) {
-      start_product<kHeadSize>(scores, queries_, keys);
+      start_gemm<kHeadSize>(scores, queries_, keys);
     } else {
-      start_product<kHeadSize>(scores, shared_.queries[index_].rows(), keys);
+      start_gemm<kHeadSize>(scores, shared_.queries[index_].rows(), keys);
     }
   }
 
   JK_DEVICE void adjust(Patch<Rows::kQueries> patch, Block block, Scores& scores) const {
     OnlineSoftmax::take_sign(signed_exponents(), scores);
-    hide_outside(job_.band, patch, scores, -kInfinity);
-    if (block.is_mixed) hide_sparse(problem_, params_.mask_bits, patch, scores, -kInfinity);
+    apply_band_mask(work_.band, patch, scores, -kInfinity);
+    if (block.is_mixed) apply_sparse_masks(problem_, params_.mask_bits, patch, scores, -kInfinity);
   }
 
   JK_DEVICE void start_values() {
     out_.scale_rows(correction_);
     pin(out_);
     shared_.value_ring.wait(value_at_);
-    start_adding_product<kBlockKeys>(out_, weights_, shared_.values[value_at_.stage].columns(),
-                                     /*adds=*/!signbit(correction_.of[0]));
+    start_accumulating_gemm<kBlockKeys>(out_, weights_, shared_.values[value_at_.stage].columns(),
+                                        /*adds=*/!signbit(correction_.of[0]));
   }
 
   JK_DEVICE void finish_values() {
@@ -178,11 +182,11 @@ class Consumer {
 
   JK_DEVICE void write_results(const Denominators& denominators) {
     const auto [batch, head, first, split] = previous_rows_;
-    if (Config::kSplitsKeys && params_.split.count > 1) {
+    if (Config::kSplitsKv && params_.split.count > 1) {
       write_partial(params_.split, split, problem_.sequence(batch, head), first, out_,
                     denominators);
     } else {
-      write_rows<T>(problem_, out_, denominators, batch, head, first);
+      run_epilogue<T>(problem_, out_, denominators, batch, head, first);
     }
   }
 
@@ -191,13 +195,13 @@ class Consumer {
   Shared<Config>& shared_;
   const int index_;
   const int warp_row_ = warp_in_group() * kFragmentRows;
-  const Turns<Config::kConsumers, Config::kTakesTurns> turns_;
+  const PingPong<Config::kConsumers, Config::kUsesPingPong> ping_pong_;
 
-  Mailbox<Job>::Position job_at_;
+  Mailbox<WorkTile>::Position work_at_;
   Cursor<1> query_at_;
   Cursor<Config::kStages> key_at_, value_at_;
 
-  Job job_;             // Its steps are those that remain.
+  WorkTile work_;       // Its steps are those that remain.
   Range ready_blocks_;  // These need no adjust(), unless they are mixed.
   Queries previous_rows_;
   PackedFragment<T, kHeadSize> queries_;
@@ -221,7 +225,7 @@ template <class Config>
 void launch_kernel(const Pass& pass) {
   const Params params = make_params<Config>(pass);
   launch(kernel<Config>, launch_shape<Config>(params, sizeof(Shared<Config>)), pass.stream, params);
-  if (params.split.count > 1) join_splits_sm90(pass, params.split);
+  if (params.split.count > 1) combine_sm90(pass, params.split);
 }
 
 }  // namespace jaxkern::attention::forward

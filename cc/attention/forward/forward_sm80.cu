@@ -1,6 +1,6 @@
 // Attention's forward pass with mma.sync. A block takes one tile of queries and streams keys and
 // values past it. Two blocks share a multiprocessor, so one's softmax hides behind the other's
-// products.
+// GEMMs.
 #include "attention/forward/epilogue.cuh"
 #include "attention/options/dropout.cuh"
 #include "attention/options/mask.cuh"
@@ -16,7 +16,7 @@ struct Params {
   Problem problem;
   MaskBits mask_bits;
   BlockLists lists;
-  Schedule schedule;
+  TileScheduler scheduler;
 };
 
 template <class Math, int kHeadSize>
@@ -41,10 +41,10 @@ __global__ void __launch_bounds__(Shared<Math, kHeadSize>::kThreads, 1)
   const Problem& problem = params.problem;
 
   const TileIndex at =
-      locate(params.schedule[blockIdx.x], tiling, problem.sizes, takes_batch_first(problem));
+      locate(params.scheduler[blockIdx.x], tiling, problem.sizes, takes_batch_first(problem));
   const Band band = Band::of(problem, at.batch);
   const Walk walk = tiling.walk(band, params.lists, at.batch, at.head, at.tile);
-  const int key_head = at.head / problem.sizes.group_size();
+  const int key_head = at.head / problem.sizes.gqa_group_size();
   const int first_query = at.tile * tiling.tile_rows, warp_row = warp_index() * kSlabs * kSlabRows;
   const float scale = problem.scale[at.batch];
   const Exponents signed_exponents = exponents_of<T>(problem, scale);
@@ -67,7 +67,7 @@ __global__ void __launch_bounds__(Shared<Math, kHeadSize>::kThreads, 1)
     const Block block = walk[walk.steps.begin + step];
     Fragment<kBlockKeys> weights[kSlabs];
     clear(weights);
-    add_product_with_rows(Math(), weights, shared.queries, warp_row, shared.keys[stage]);
+    gemm_nt(Math(), weights, shared.queries, warp_row, shared.keys[stage]);
 
     const auto for_each_slab = [&](auto change) {
       repeat<kSlabs>([&](int slab) {
@@ -78,10 +78,10 @@ __global__ void __launch_bounds__(Shared<Math, kHeadSize>::kThreads, 1)
       });
     };
     for_each_slab([&](auto patch, auto& scores) {
-      make_scores<T>(problem, scale, patch, scores);
+      apply_score_mod<T>(problem, scale, patch, scores);
       OnlineSoftmax::take_sign(signed_exponents, scores);
-      hide_outside(band, patch, scores, -kInfinity);
-      if (block.is_mixed) hide_sparse(problem, params.mask_bits, patch, scores, -kInfinity);
+      apply_band_mask(band, patch, scores, -kInfinity);
+      if (block.is_mixed) apply_sparse_masks(problem, params.mask_bits, patch, scores, -kInfinity);
     });
     // All branches come first, so that the arithmetic after them hides behind the exponentials.
     RowValues corrections[kSlabs];
@@ -106,8 +106,8 @@ __global__ void __launch_bounds__(Shared<Math, kHeadSize>::kThreads, 1)
                          view_up_to<T>(band.rows, problem.query, at.batch, at.head, first_query));
   for_each_step<S::kShape.stages>(walk.steps.size(), load, compute);
   repeat<kSlabs>([&](int slab) {
-    write_rows<T>(problem, out[slab], softmax[slab].denominators(), at.batch, at.head,
-                  first_query + warp_row + slab * kSlabRows);
+    run_epilogue<T>(problem, out[slab], softmax[slab].denominators(), at.batch, at.head,
+                    first_query + warp_row + slab * kSlabRows);
   });
 }
 
@@ -119,9 +119,9 @@ void forward_sm80(const Pass& pass) {
     using T = typename Math::Element;
     using S = Shared<Math, kHeadSize>;
     const Tiling tiling = S::kShape.tiling();
-    const Schedule schedule = make_schedule(problem, tiling, 2 * sizeof(T) * kHeadSize);
-    launch(forward<Math, kHeadSize>, {unsigned(schedule.size()), S::kThreads, sizeof(S)},
-           pass.stream, {problem, pass.workspace.mask_bits, list_blocks(pass, tiling), schedule});
+    const TileScheduler scheduler = make_scheduler(problem, tiling, 2 * sizeof(T) * kHeadSize);
+    launch(forward<Math, kHeadSize>, {unsigned(scheduler.size()), S::kThreads, sizeof(S)},
+           pass.stream, {problem, pass.workspace.mask_bits, list_blocks(pass, tiling), scheduler});
   });
 }
 

@@ -13,25 +13,25 @@ struct Shape {
   static constexpr int kStages = kBuffers;
   static constexpr bool kIsGeneral = kTier != Tier::kPlain;
   static constexpr bool kStagesBias = kTier == Tier::kStagedBias;
-  static constexpr bool kSplitsKeys = kGroups == 2;  // Three are chosen only for many tiles.
+  static constexpr bool kSplitsKv = kGroups == 2;  // Three are chosen only for many tiles.
   // Frees the queries' buffer for the next tile at once.
   static constexpr bool kQueriesInRegisters = kGroups == 2 && kHead <= (kIsGeneral ? 64 : 128);
   // Two consumers with narrow heads leave the tensor cores idle anyway.
-  static constexpr bool kTakesTurns = kGroups == 3 || kHead > 64;
+  static constexpr bool kUsesPingPong = kGroups == 3 || kHead > 64;
 };
 
 // With narrow heads and a staged bias, the code that splits keys costs a tenth even when unused.
 template <class Config>
 struct Unsplit : Config {
-  static constexpr bool kSplitsKeys = false;
+  static constexpr bool kSplitsKv = false;
 };
 
 // With narrow heads the softmax is the limit, and a third consumer speeds it up by a sixth. But
 // taller tiles waste more on the diagonal, past the last query and in the grid's last wave.
 bool prefers_three_consumers(const Problem& problem) {
   const Sizes& sizes = problem.sizes;
-  const Window& window = problem.window;
-  const bool is_banded = window.right < Window::kUnbounded;
+  const SlidingWindow& window = problem.window;
+  const bool is_banded = window.right < SlidingWindow::kUnbounded;
   const int multiprocessors = multiprocessor_count();
   const auto cost = [&](int rows) {
     const int tiles = sizes.batch * sizes.heads * ceil_div(sizes.queries, rows);
@@ -48,7 +48,7 @@ void launch_for(const Pass& pass) {
   const int size = pass.problem.sizes.widest_head();
   if (can_stage_bias(pass.problem)) {
     using Narrow = Shape<T, 64, 2, 128, 3, Tier::kStagedBias>;
-    if (size <= 64 && pass.workspace.key_split.count == 1) return run(Unsplit<Narrow>());
+    if (size <= 64 && pass.workspace.split_kv.count == 1) return run(Unsplit<Narrow>());
     if (size <= 64) return run(Narrow());
     return run(Shape<T, 128, 2, 128, 2, Tier::kStagedBias>());
   }

@@ -9,7 +9,7 @@ constexpr int kMostSplits = 32, kFewestKeys = 512;
 constexpr int kTileRows = 128;  // The queries of two warpgroups.
 
 // In the time of one step.
-constexpr double kJoinCost = 3, kPartialCost = 2;
+constexpr double kCombineCost = 3, kPartialCost = 2;
 
 // Lengths and a traced offset are known only on the device. This takes all tokens to count, and
 // the queries to be the last of the keys.
@@ -23,15 +23,15 @@ Band likely_band(Problem problem) {
 
 }  // namespace
 
-KeySplit KeySplit::largest(const Sizes& sizes) {
+SplitKv SplitKv::largest(const Sizes& sizes) {
   const int64_t tiles = int64_t{sizes.batch} * sizes.heads * ceil_div(sizes.queries, kTileRows);
   const int64_t wanted = std::min<int64_t>(3 * kPlannedMultiprocessors / tiles, kMostSplits);
   const int count = std::max<int>(std::min<int64_t>(wanted, sizes.keys / kFewestKeys), 1);
   return {nullptr, count, ceil_div(sizes.queries, kSlabRows), 1 + sizes.value_size / 8};
 }
 
-KeySplit KeySplit::fitted_to(const Problem& problem, const Tiling& tiling,
-                             int multiprocessors) const {
+SplitKv SplitKv::fitted_to(const Problem& problem, const Tiling& tiling,
+                           int multiprocessors) const {
   if (count == 1) return *this;
   const Band band = likely_band(problem);
   const int tiles = tiling.tiles(problem.sizes);
@@ -42,9 +42,9 @@ KeySplit KeySplit::fitted_to(const Problem& problem, const Tiling& tiling,
     mean += steps / tiles;
   }
   const auto cost = [&](int splits) {
-    const int jobs = problem.sizes.batch * problem.sizes.heads * tiles * splits;
-    const int waves = ceil_div(jobs, multiprocessors);
-    const double overhead = splits == 1 ? 0 : kJoinCost + waves * kPartialCost;
+    const int work_tiles = problem.sizes.batch * problem.sizes.heads * tiles * splits;
+    const int waves = ceil_div(work_tiles, multiprocessors);
+    const double overhead = splits == 1 ? 0 : kCombineCost + waves * kPartialCost;
     return std::max(longest, waves * mean) / splits + overhead;
   };
   int best = 1;

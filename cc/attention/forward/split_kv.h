@@ -1,5 +1,6 @@
-// With too few tiles of queries to load the GPU, Hopper's forward pass divides each tile's steps
-// among several jobs. Each leaves a partial result, and a second kernel joins those in order.
+// Split-KV. With too few tiles of queries to load the GPU, Hopper's forward pass divides each
+// tile's steps among several work tiles. Each leaves a partial result, and a second kernel combines
+// those in order.
 #pragma once
 
 #include <vector_types.h>
@@ -11,16 +12,16 @@ namespace jaxkern::attention {
 // The partial results are in the order of their registers: [sequence, slab, split, vector, lane].
 // A lane's first vector has its two rows' maxima and sums. Each further one has 8 columns of
 // values, not yet divided by the sum.
-struct KeySplit {
+struct SplitKv {
   float4* partials = nullptr;
   int count = 1;
   int slabs = 0, vectors = 0;
 
   // As many splits as could pay for these sizes on an H100. The caller finds the memory.
-  static KeySplit largest(const Sizes& sizes);
+  static SplitKv largest(const Sizes& sizes);
 
   // In the same memory, as many as this problem is fastest with.
-  KeySplit fitted_to(const Problem& problem, const Tiling& tiling, int multiprocessors) const;
+  SplitKv fitted_to(const Problem& problem, const Tiling& tiling, int multiprocessors) const;
 
   JK_HOST_DEVICE int64_t index(int sequence, int row, int split) const {
     return ((int64_t{sequence} * slabs + row / kSlabRows) * count + split) * vectors * kWarpSize;

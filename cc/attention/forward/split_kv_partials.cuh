@@ -1,4 +1,4 @@
-// What some of the keys contribute to a warp's 16 queries, on its way through a KeySplit's memory.
+// What some of the keys contribute to a warp's 16 queries, on its way through a SplitKv's memory.
 #pragma once
 
 #include "attention/forward/epilogue.cuh"
@@ -8,7 +8,7 @@
 namespace jaxkern::attention {
 
 template <int kColumns>
-JK_DEVICE void write_partial(const KeySplit& split, int index, int sequence, int first_query,
+JK_DEVICE void write_partial(const SplitKv& split, int index, int sequence, int first_query,
                              const Fragment<kColumns>& weighted_values, Denominators denominators) {
   float4* target = split.partials + split.index(sequence, first_query, index) + lane_index();
   const int vectors = first_query < split.slabs * kSlabRows ? split.vectors : 0;
@@ -25,10 +25,10 @@ struct PartialRows {
   Fragment<kColumns> weighted_values;
   Denominators denominators;
 
-  // Of no keys. The maximum is finite, so that joining subtracts no infinity from another.
+  // Of no keys. The maximum is finite, so that combining subtracts no infinity from another.
   JK_DEVICE PartialRows() : denominators{{-FLT_MAX, -FLT_MAX}, {0, 0}} { weighted_values.clear(); }
 
-  JK_DEVICE void read(const KeySplit& split, int index, int sequence, int first_query,
+  JK_DEVICE void read(const SplitKv& split, int index, int sequence, int first_query,
                       int first_column) {
     const float4* source =
         split.partials + split.index(sequence, first_query, index) + lane_index();
@@ -41,7 +41,7 @@ struct PartialRows {
     });
   }
 
-  JK_DEVICE void join(PartialRows other) {
+  JK_DEVICE void combine(PartialRows other) {
     RowValues own, others;
     repeat<2>([&](int half) {
       float &maximum = denominators.maximum.of[half], &sum = denominators.sum.of[half];

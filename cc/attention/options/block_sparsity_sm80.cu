@@ -118,7 +118,8 @@ JK_DEVICE Coverage coverage(const ListParams& params, int batch, int head, int t
   if (!problem.mask || by_segments == kNone) return by_segments;
 
   // A tile of keys has one list for all heads of its group.
-  const int heads = is_transposed && problem.mask.varies_by_head ? problem.sizes.group_size() : 1;
+  const int heads =
+      is_transposed && problem.mask.varies_by_head ? problem.sizes.gqa_group_size() : 1;
   Coverage by_mask;
   for (int i = 0; i < heads; ++i) {
     const int matrix = problem.mask.of_sequence(problem.sequence(batch, head * heads + i));

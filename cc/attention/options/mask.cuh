@@ -1,4 +1,4 @@
-// Puts `filler` in the place of the scores that a query does not see, whatever they hold.
+// Masking: puts `filler` in the place of the scores that a query does not see, whatever they hold.
 #pragma once
 
 #include "attention/options/patch.cuh"
@@ -19,8 +19,8 @@ JK_DEVICE bool is_on_edge(const Band& band, Patch<kRows> patch) {
 }
 
 template <Rows kRows, int kColumns>
-JK_DEVICE void hide_outside(const Band& band, Patch<kRows> patch, Fragment<kColumns>& scores,
-                            float filler) {
+JK_DEVICE void apply_band_mask(const Band& band, Patch<kRows> patch, Fragment<kColumns>& scores,
+                               float filler) {
   const auto visible = [&](int half) {
     return band.columns_of(patch.row(half)).relative_to(patch.column());
   };
@@ -38,8 +38,8 @@ JK_DEVICE void hide_outside(const Band& band, Patch<kRows> patch, Fragment<kColu
 }
 
 template <Rows kRows, int kColumns>
-JK_DEVICE void hide_masked(const MaskBits& bits, int matrix, Patch<kRows> patch,
-                           Fragment<kColumns>& scores, float filler) {
+JK_DEVICE void apply_dense_mask(const MaskBits& bits, int matrix, Patch<kRows> patch,
+                                Fragment<kColumns>& scores, float filler) {
   // Two words of each square, shifted so that this lane's bits have fixed places.
   uint32_t words[kColumns / kSlabRows][2];
 #pragma unroll
@@ -63,8 +63,8 @@ JK_DEVICE void hide_masked(const MaskBits& bits, int matrix, Patch<kRows> patch,
 }
 
 template <Rows kRows, int kColumns>
-JK_DEVICE void hide_other_segments(const Problem& problem, Patch<kRows> patch,
-                                   Fragment<kColumns>& scores, float filler) {
+JK_DEVICE void apply_segment_mask(const Problem& problem, Patch<kRows> patch,
+                                  Fragment<kColumns>& scores, float filler) {
   const auto ids = [&](const int* segments, int length) {
     const int* own = segments + int64_t{patch.batch} * length;
     return [=](int token) -> uint32_t { return __ldg(own + min(token, length - 1)); };
@@ -78,13 +78,13 @@ JK_DEVICE void hide_other_segments(const Problem& problem, Patch<kRows> patch,
 
 // For a Block that is mixed.
 template <Rows kRows, int kColumns>
-JK_DEVICE void hide_sparse(const Problem& problem, const MaskBits& bits, Patch<kRows> patch,
-                           Fragment<kColumns>& scores, float filler) {
+JK_DEVICE void apply_sparse_masks(const Problem& problem, const MaskBits& bits, Patch<kRows> patch,
+                                  Fragment<kColumns>& scores, float filler) {
   if (problem.mask) {
     const int matrix = problem.mask.of_sequence(problem.sequence(patch.batch, patch.head));
-    hide_masked(bits, matrix, patch, scores, filler);
+    apply_dense_mask(bits, matrix, patch, scores, filler);
   }
-  if (problem.query_segments) hide_other_segments(problem, patch, scores, filler);
+  if (problem.query_segments) apply_segment_mask(problem, patch, scores, filler);
 }
 
 }  // namespace jaxkern::attention

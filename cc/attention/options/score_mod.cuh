@@ -1,5 +1,6 @@
-// How the products of queries and keys become scores: scale, soft cap, bias and ALiBi. Both passes
-// run this same code, so the backward pass finds the forward pass's scores to the last bit.
+// Score modification, which makes scores of the products of queries and keys: scale, soft cap, bias
+// and ALiBi. Both passes run this same code, so the backward pass finds the forward pass's scores
+// to the last bit.
 #pragma once
 
 #include <cfloat>
@@ -9,7 +10,7 @@
 
 namespace jaxkern::attention {
 
-// For what make_scores() leaves. A bias may move a whole row far from its scores' own rounding
+// For what apply_score_mod() leaves. A bias may move a whole row far from its scores' own rounding
 // errors, and float32 has no rounding of the weights to hide the multiply-add's.
 template <class T>
 JK_DEVICE Exponents exponents_of(const Problem& problem, float scale) {
@@ -68,8 +69,8 @@ JK_DEVICE void add_biases(const Problem& problem, float scale, Patch<kRows> patc
 
 // Leaves scores that lack only the scale of exponents_of().
 template <class T, Rows kRows, int kColumns, class Bias = GlobalBias>
-JK_DEVICE void make_scores(const Problem& problem, float scale, Patch<kRows> patch,
-                           Fragment<kColumns>& products, Bias bias = {}) {
+JK_DEVICE void apply_score_mod(const Problem& problem, float scale, Patch<kRows> patch,
+                               Fragment<kColumns>& products, Bias bias = {}) {
   if (problem.softcap) saturate(problem, scale, products);
   add_biases<T>(problem, scale, patch, products, bias);
 }

@@ -1,4 +1,4 @@
-// A bias that the copy engine brings to shared memory ahead of the scores. Read from global memory
+// A bias that TMA brings to shared memory ahead of the scores. Read from global memory
 // instead, its latency doubles the time of a step.
 #pragma once
 

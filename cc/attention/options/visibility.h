@@ -15,8 +15,8 @@ enum class Rows { kQueries, kKeys };
 // The rows that one warp's Fragment holds.
 inline constexpr int kSlabRows = 16;
 
-// What lengths, causality, a window and an offset leave visible in one batch entry: the pairs below
-// both lengths with column - row in `reach`.
+// What lengths, causality, a sliding window and an offset leave visible in one batch entry: the
+// pairs below both lengths with column - row in `reach`.
 struct Band {
   int rows, columns;
   Range reach;

@@ -1,4 +1,4 @@
-// A warp's part of the product: all of the block's tokens, by some slabs of its columns.
+// A warp's part of the GEMM: all of the block's tokens, by some slabs of its columns.
 #pragma once
 
 #include "gemm/weight_only/operands.cuh"
@@ -25,13 +25,14 @@ JK_DEVICE float2 load_scales(const float* scale_row, int slab) {
 }
 
 template <int kTokens>
-class Totals {
+class Accumulators {
  public:
-  JK_DEVICE Totals() {
+  JK_DEVICE Accumulators() {
     repeat<kWarpSlabs>([&](int slab) { slabs_[slab].clear(); });
   }
 
-  // The tensor cores sum terms that share their scales, and those sums are scaled in float32.
+  // The tensor cores sum a range of K whose weights share their scales, and those sums are scaled
+  // in float32.
   template <int kWidth>
   JK_DEVICE void add(int slab, int first_token, const Fragment<kWidth>& sums, float2 scales) {
     repeat<Fragment<kWidth>::kSize>([&](int i) {

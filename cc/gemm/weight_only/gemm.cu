@@ -1,4 +1,4 @@
-// Chooses the kernel for a product, and how many blocks split each sum.
+// Chooses the kernel for a GEMM, and how many blocks split each sum.
 #include <climits>
 
 #include "common/require.h"
@@ -15,50 +15,50 @@ constexpr double kEnoughBlocksPerMultiprocessor = 1.4;
 
 // A thread finishes one element from the workspace.
 __global__ void __launch_bounds__(kThreads) add_partial_sums(Params params) {
-  const Product& product = params.product;
-  const int columns = product.shape.columns, outputs = product.entries * product.tokens * columns;
+  const Gemm& problem = params.problem;
+  const int columns = problem.shape.columns, outputs = problem.entries * problem.tokens * columns;
   const int index = blockIdx.x * kThreads + threadIdx.x;
   if (index >= outputs) return;
   float parts[kMaxSplits];
   repeat<kMaxSplits>([&](int split) {
     parts[split] = split < params.splits ? __ldg(params.partial_sums + split * outputs + index) : 0;
   });
-  const float bias = load_bias<1>(product, index / columns / product.tokens, index % columns)[0];
+  const float bias = load_bias<1>(problem, index / columns / problem.tokens, index % columns)[0];
   float sum = 0;
   repeat<kMaxSplits>([&](int split) { sum += parts[split]; });
-  const float result = activated(product.activation, sum + bias);
-  with_floating_type<4>(product.out.type,
-                        [&]<class T>() { static_cast<T*>(product.out.data)[index] = T(result); });
+  const float result = activated(problem.activation, sum + bias);
+  with_floating_type<4>(problem.out.type,
+                        [&]<class T>() { static_cast<T*>(problem.out.data)[index] = T(result); });
 }
 
 template <class T, bool kIsRegular>
 Kernel warp_kernel(int tokens) {
-  return tokens <= 16 ? kernel_for<WarpMultiplier<T, 16, kIsRegular>>()
-                      : kernel_for<WarpMultiplier<T, 32, kIsRegular>>();
+  return tokens <= 16 ? kernel_for<WarpMma<T, 16, kIsRegular>>()
+                      : kernel_for<WarpMma<T, 32, kIsRegular>>();
 }
 
-Kernel choose_kernel(const Product& product) {
-  const ElementType type = product.x.type;
+Kernel choose_kernel(const Gemm& problem) {
+  const ElementType type = problem.x.type;
   Kernel kernel;
-  if (size_of(type) == 2 && is_regular(product.shape)) {
-    if (product.tokens > 32 && is_hopper()) return warpgroup_kernel(type);
-    with_floating_type<2>(type, [&]<class T>() { kernel = warp_kernel<T, true>(product.tokens); });
+  if (size_of(type) == 2 && is_regular(problem.shape)) {
+    if (problem.tokens > 32 && is_hopper()) return warpgroup_kernel(type);
+    with_floating_type<2>(type, [&]<class T>() { kernel = warp_kernel<T, true>(problem.tokens); });
   } else {
-    with_floating_type<4>(type, [&]<class T>() { kernel = warp_kernel<T, false>(product.tokens); });
+    with_floating_type<4>(type, [&]<class T>() { kernel = warp_kernel<T, false>(problem.tokens); });
   }
   return kernel;
 }
 
 }  // namespace
 
-void launch_product(const Product& product, void* workspace, size_t workspace_bytes,
-                    cudaStream_t stream) {
-  const Kernel kernel = choose_kernel(product);
-  Params params = {product, ceil_div(product.tokens, kernel.tile_tokens),
-                   ceil_div(product.shape.columns, kBlockColumns), /*splits=*/1};
-  const int64_t tiles = int64_t{product.entries} * params.token_tiles * params.strips;
-  require(tiles <= INT_MAX, "the product needs more than 2^31 blocks");
-  const int64_t outputs = int64_t{product.entries} * product.tokens * product.shape.columns;
+void launch_gemm(const Gemm& problem, void* workspace, size_t workspace_bytes,
+                 cudaStream_t stream) {
+  const Kernel kernel = choose_kernel(problem);
+  Params params = {problem, ceil_div(problem.tokens, kernel.tile_tokens),
+                   ceil_div(problem.shape.columns, kBlockColumns), /*splits=*/1};
+  const int64_t tiles = int64_t{problem.entries} * params.token_tiles * params.strips;
+  require(tiles <= INT_MAX, "the GEMM needs more than 2^31 blocks");
+  const int64_t outputs = int64_t{problem.entries} * problem.tokens * problem.shape.columns;
 
   const bool in_clusters = has_clusters();
   const auto shape_for = [&](int splits) {
@@ -67,7 +67,7 @@ void launch_product(const Product& product, void* workspace, size_t workspace_by
   };
   // All blocks must run at once, since a second wave would start on an idle memory.
   const auto fits = [&](int splits) {
-    return splits * kFewestSteps <= ceil_div(product.shape.rows, kStepRows) &&
+    return splits * kFewestSteps <= ceil_div(problem.shape.rows, kStepRows) &&
            (in_clusters || splits * outputs * sizeof(float) <= workspace_bytes) &&
            tiles * splits <=
                resident_blocks(reinterpret_cast<const void*>(kernel.function), shape_for(splits));

@@ -10,8 +10,8 @@ namespace jaxkern::gemm {
 
 using quantization::WeightShape;
 
-// Each entry is a product of its own. All arrays are dense, and of at most 32 bits.
-struct Product {
+// Each entry is a GEMM of its own. All arrays are dense, and of at most 32 bits.
+struct Gemm {
   int entries;
   int tokens;
   WeightShape shape;
@@ -27,7 +27,6 @@ struct Product {
 
 // Any workspace will do. On a GPU without clusters, it limits how many blocks share a sum: each
 // needs a float32 copy of `out`.
-void launch_product(const Product& product, void* workspace, size_t workspace_bytes,
-                    cudaStream_t stream);
+void launch_gemm(const Gemm& problem, void* workspace, size_t workspace_bytes, cudaStream_t stream);
 
 }  // namespace jaxkern::gemm

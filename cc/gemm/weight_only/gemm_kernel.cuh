@@ -15,7 +15,7 @@
 namespace jaxkern::gemm {
 
 struct Params {
-  Product product;
+  Gemm problem;
   int token_tiles, strips, splits;
   float* partial_sums;  // [splits, entries, tokens, columns], or null if a cluster adds them.
 };
@@ -44,32 +44,32 @@ struct Place {
     first_token = block % params.token_tiles * tile_tokens, block /= params.token_tiles;
     first_column = block % params.strips * kBlockColumns;
     entry = block / params.strips;
-    tokens = min(params.product.tokens - first_token, tile_tokens);
-    columns = min(params.product.shape.columns - first_column, kBlockColumns);
+    tokens = min(params.problem.tokens - first_token, tile_tokens);
+    columns = min(params.problem.shape.columns - first_column, kBlockColumns);
   }
 
   // Among the tokens of all entries.
-  JK_DEVICE int64_t first_row(const Product& product) const {
-    return int64_t{entry} * product.tokens + first_token;
+  JK_DEVICE int64_t first_row(const Gemm& problem) const {
+    return int64_t{entry} * problem.tokens + first_token;
   }
 };
 
 template <class T>
-JK_DEVICE Sources<T> sources_of(const Product& product, const Place& place) {
-  return {static_cast<const T*>(product.x.data) + place.first_row(product) * product.shape.rows,
-          product.values + place.entry * product.values_stride + place.first_column,
-          product.scales + place.entry * product.scales_stride + place.first_column, place.tokens,
+JK_DEVICE Sources<T> sources_of(const Gemm& problem, const Place& place) {
+  return {static_cast<const T*>(problem.x.data) + place.first_row(problem) * problem.shape.rows,
+          problem.values + place.entry * problem.values_stride + place.first_column,
+          problem.scales + place.entry * problem.scales_stride + place.first_column, place.tokens,
           place.columns};
 }
 
 // From `column` on. Columns past the edge repeat the last.
 template <int kLength>
-JK_DEVICE Vector<float, kLength> load_bias(const Product& product, int entry, int column) {
+JK_DEVICE Vector<float, kLength> load_bias(const Gemm& problem, int entry, int column) {
   auto bias = Vector<float, kLength>::all(0);
-  if (!product.bias) return bias;
-  with_floating_type<4>(product.bias.type, [&]<class Bias>() {
-    const Bias* row = static_cast<const Bias*>(product.bias.data) + entry * product.bias_stride;
-    repeat<kLength>([&](int i) { bias[i] = row[min(column + i, product.shape.columns - 1)]; });
+  if (!problem.bias) return bias;
+  with_floating_type<4>(problem.bias.type, [&]<class Bias>() {
+    const Bias* row = static_cast<const Bias*>(problem.bias.data) + entry * problem.bias_stride;
+    repeat<kLength>([&](int i) { bias[i] = row[min(column + i, problem.shape.columns - 1)]; });
   });
   return bias;
 }
@@ -97,7 +97,8 @@ struct Team {
 
 // Afterwards a block has every member's sums of its own run, one member after another.
 template <class T, int kTokens>
-JK_DEVICE void exchange_sums(const Team& team, int tokens, const Totals<kTokens>& totals,
+JK_DEVICE void exchange_sums(const Team& team, int tokens,
+                             const Accumulators<kTokens>& accumulators,
                              Shared<T, kTokens>& shared) {
   const auto slot = [&](int token, int column) -> float2& {
     const int row = team.rank * team.run() + (token & team.run() - 1);
@@ -115,32 +116,32 @@ JK_DEVICE void exchange_sums(const Team& team, int tokens, const Totals<kTokens>
     sm90::release_shared_to_cluster();
     sm90::publish_barriers_to_cluster();
     sm90::wait_for_cluster();
-    totals.for_each_pair(tokens, [&](int token, int column, float2 pair) {
+    accumulators.for_each_pair(tokens, [&](int token, int column, float2 pair) {
       sm90::send_to_block(token >> team.log2_run, pair, slot(token, column), shared.sums_arrived);
     });
     __syncwarp();
     return shared.sums_arrived.wait_for_other_blocks(0);
   }
 #endif
-  totals.for_each_pair(tokens,
-                       [&](int token, int column, float2 pair) { slot(token, column) = pair; });
+  accumulators.for_each_pair(
+      tokens, [&](int token, int column, float2 pair) { slot(token, column) = pair; });
   __syncthreads();
 }
 
 template <class T, int kTokens>
-JK_DEVICE void finish(const Params& params, const Place& place, const Totals<kTokens>& totals,
-                      Shared<T, kTokens>& shared) {
+JK_DEVICE void finish(const Params& params, const Place& place,
+                      const Accumulators<kTokens>& accumulators, Shared<T, kTokens>& shared) {
   constexpr int kThreadsPerToken = kBlockColumns / 4;
-  const Product& product = params.product;
+  const Gemm& problem = params.problem;
   const Team team =
       params.partial_sums ? Team::of(1, 0, kTokens) : Team::of(params.splits, place.split, kTokens);
   const int run = team.run();
   const int column = threadIdx.x % kThreadsPerToken * 4;
-  const auto bias = load_bias<4>(product, place.entry, place.first_column + column);
-  exchange_sums(team, place.tokens, totals, shared);
+  const auto bias = load_bias<4>(problem, place.entry, place.first_column + column);
+  exchange_sums(team, place.tokens, accumulators, shared);
 
   if (column >= place.columns) return;
-  const int columns = product.shape.columns, count = place.columns - column;
+  const int columns = problem.shape.columns, count = place.columns - column;
   const int own_tokens = team.own_tokens(place.tokens);
   JK_NO_UNROLL
   for (int token = threadIdx.x / kThreadsPerToken; token < own_tokens;
@@ -151,45 +152,46 @@ JK_DEVICE void finish(const Params& params, const Place& place, const Totals<kTo
       const auto part = Stored<float, 4>::load_shared(&shared.sums[rank * run + token][column]);
       repeat<4>([&](int i) { sums[i] += part.words[i]; });
     }
-    const int64_t row = place.first_row(product) + team.rank * run + token;
+    const int64_t row = place.first_row(problem) + team.rank * run + token;
     const int64_t index = row * columns + place.first_column + column;
     if (params.partial_sums) {
-      const int64_t outputs = int64_t{product.entries} * product.tokens * columns;
+      const int64_t outputs = int64_t{problem.entries} * problem.tokens * columns;
       store_four(sums, params.partial_sums + place.split * outputs + index, count, columns);
     } else {
       repeat<4>([&](int i) { sums[i] += bias[i]; });
-      activate(product.activation, sums.values);
-      if (product.out.type == ElementType::kFloat32) {
-        store_four(sums, static_cast<float*>(product.out.data) + index, count, columns);
+      activate(problem.activation, sums.values);
+      if (problem.out.type == ElementType::kFloat32) {
+        store_four(sums, static_cast<float*>(problem.out.data) + index, count, columns);
       } else {
-        store_four(sums, static_cast<T*>(product.out.data) + index, count, columns);
+        store_four(sums, static_cast<T*>(problem.out.data) + index, count, columns);
       }
     }
   }
 }
 
-template <class Multiplier>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks) quantized_product(Params params) {
-  using T = typename Multiplier::Element;
-  constexpr int kTokens = Multiplier::kTokens;
+template <class Mma>
+__global__ void __launch_bounds__(kThreads, kResidentBlocks) weight_only_gemm(Params params) {
+  using T = typename Mma::Element;
+  constexpr int kTokens = Mma::kTokens;
   auto& shared = sm80::dynamic_shared<Shared<T, kTokens>>();
   constexpr int kAhead = kStages - 1;
-  const WeightShape& shape = params.product.shape;
+  const WeightShape& shape = params.problem.shape;
   const Place place(params, kTokens);
-  const Sources<T> sources = sources_of<T>(params.product, place);
+  const Sources<T> sources = sources_of<T>(params.problem, place);
   const int all_steps = ceil_div(shape.rows, kStepRows);
   const Range steps = {all_steps * place.split / params.splits,
                        all_steps * (place.split + 1) / params.splits};
-  StageReader<T, kTokens, Multiplier::kIsRegular> reader(sources, shape, steps.begin * kStepRows);
-  Multiplier multiplier(sources, shape, steps.begin * kStepRows);
-  Totals<kTokens> totals;
+  StageReader<T, kTokens, Mma::kIsRegular> reader(sources, shape, steps.begin * kStepRows);
+  Mma mma(sources, shape, steps.begin * kStepRows);
+  Accumulators<kTokens> accumulators;
 
-  // The first turns only fill the ring. Each later one refills the stage that the last one read.
+  // The first iterations only fill the ring. Each later one refills the stage that the last one
+  // read.
   int free_stage = 0;
   JK_NO_UNROLL
   for (int step = steps.begin - kAhead; step < steps.end; ++step) {
     sm80::wait_for_groups<kAhead - 1>();
-    Multiplier::publish_copies();
+    Mma::publish_copies();
     __syncthreads();
     if (step + kAhead < steps.end) {
       reader.copy_step(shared.ring[free_stage], shape, (step + kAhead) * kStepRows);
@@ -197,10 +199,10 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks) quantized_product(P
     sm80::commit_copies();
     free_stage = free_stage + 1 < kStages ? free_stage + 1 : 0;
     if (step >= steps.begin) {
-      multiplier.add_step(totals, shared.ring[free_stage], shape, step * kStepRows);
+      mma.add_step(accumulators, shared.ring[free_stage], shape, step * kStepRows);
     }
   }
-  finish(params, place, totals, shared);
+  finish(params, place, accumulators, shared);
 }
 
 struct Kernel {
@@ -209,10 +211,9 @@ struct Kernel {
   unsigned shared_bytes;
 };
 
-template <class Multiplier>
+template <class Mma>
 Kernel kernel_for() {
-  return {quantized_product<Multiplier>, Multiplier::kTokens,
-          sizeof(Shared<typename Multiplier::Element, Multiplier::kTokens>)};
+  return {weight_only_gemm<Mma>, Mma::kTokens, sizeof(Shared<typename Mma::Element, Mma::kTokens>)};
 }
 
 // For Hopper, 16-bit tokens, and a regular weight.

@@ -7,19 +7,19 @@ namespace jaxkern::gemm {
 namespace {
 
 template <class T>
-class WarpgroupMultiplier {
+class WarpgroupMma {
  public:
   using Element = T;
   static constexpr int kTokens = 64;
   static constexpr bool kIsRegular = true;
 
-  JK_DEVICE WarpgroupMultiplier(const Sources<T>&, const WeightShape&, int) {}
+  JK_DEVICE WarpgroupMma(const Sources<T>&, const WeightShape&, int) {}
 
   static JK_DEVICE void publish_copies() { sm90::publish_to_async_units(); }
 
   // The registers hold one slab's sums beside the totals. While a block converts and scales, the
   // tensor cores serve the other blocks of the multiprocessor.
-  JK_DEVICE void add_step(Totals<kTokens>& totals, const Stage<T, kTokens>& stage,
+  JK_DEVICE void add_step(Accumulators<kTokens>& accumulators, const Stage<T, kTokens>& stage,
                           const WeightShape&, int) const {
     // In a cluster an address's high bits number the block, and a descriptor has no room for them.
     const uint32_t address = shared_address(&stage.x) & 0x3ffff;
@@ -28,9 +28,9 @@ class WarpgroupMultiplier {
       auto slab = load_slab<T, kStepRows>(stage.values, 0, i);
       const float2 scales = load_scales(stage.scales[0], i);
       Fragment<kTokens> sums;
-      sm90::start_product<kStepRows>(sums, slab, x);
+      sm90::start_gemm<kStepRows>(sums, slab, x);
       sm90::finish<0>(sums, slab);
-      totals.add(i, 0, sums, scales);
+      accumulators.add(i, 0, sums, scales);
     });
   }
 };
@@ -38,8 +38,8 @@ class WarpgroupMultiplier {
 }  // namespace
 
 Kernel warpgroup_kernel(ElementType type) {
-  return type == ElementType::kFloat16 ? kernel_for<WarpgroupMultiplier<float16>>()
-                                       : kernel_for<WarpgroupMultiplier<bfloat16>>();
+  return type == ElementType::kFloat16 ? kernel_for<WarpgroupMma<float16>>()
+                                       : kernel_for<WarpgroupMma<bfloat16>>();
 }
 
 }  // namespace jaxkern::gemm

@@ -9,27 +9,27 @@
 namespace jaxkern::gemm {
 
 template <class T, int kTileTokens, bool kRegular>
-class WarpMultiplier {
+class WarpMma {
  public:
   using Element = T;
   static constexpr int kTokens = kTileTokens;
   static constexpr bool kIsRegular = kRegular;
 
-  JK_DEVICE WarpMultiplier(const Sources<T>& sources, const WeightShape& shape, int first_row)
+  JK_DEVICE WarpMma(const Sources<T>& sources, const WeightShape& shape, int first_row)
       : tokens_(sources.tokens), columns_(sources.columns), group_(sources, shape, first_row) {}
 
   static JK_DEVICE void publish_copies() {}
 
-  JK_DEVICE void add_step(Totals<kTokens>& totals, Stage<T, kTokens>& stage,
+  JK_DEVICE void add_step(Accumulators<kTokens>& accumulators, Stage<T, kTokens>& stage,
                           const WeightShape& shape, int row) {
     if constexpr (kIsRegular) {
       repeat<kStepRows / kHeldRows>([&](int part) {
-        const Range terms = {part * kHeldRows, (part + 1) * kHeldRows};
-        add_terms</*kIsPart=*/false>(totals, load_slabs(stage, terms.begin), stage, terms.begin,
-                                     terms, stage.scales[0]);
+        const Range k_range = {part * kHeldRows, (part + 1) * kHeldRows};
+        add_k_range</*kIsPart=*/false>(accumulators, load_slabs(stage, k_range.begin), stage,
+                                       k_range.begin, k_range, stage.scales[0]);
       });
     } else {
-      add_groups(totals, stage, shape, row);
+      add_groups(accumulators, stage, shape, row);
     }
   }
 
@@ -45,7 +45,7 @@ class WarpMultiplier {
     return slabs;
   }
 
-  JK_DEVICE void add_groups(Totals<kTokens>& totals, Stage<T, kTokens>& stage,
+  JK_DEVICE void add_groups(Accumulators<kTokens>& accumulators, Stage<T, kTokens>& stage,
                             const WeightShape& shape, int row) {
     if (group_.end_row() == row) group_.advance(shape);
     const int rows = min(shape.rows - row, kStepRows);
@@ -54,17 +54,17 @@ class WarpMultiplier {
     for (int first = 0; first < rows; first += kHeldRows) {
       const Slabs slabs = load_slabs(stage, first);
       const int end = min(first + kHeldRows, rows);
-      Range terms = {first, first};
+      Range k_range = {first, first};
       do {
-        if (group_.end_row() == row + terms.end) enter_group(stage, shape, ++group_in_step);
-        terms = {terms.end, min(group_.end_row() - row, end)};
+        if (group_.end_row() == row + k_range.end) enter_group(stage, shape, ++group_in_step);
+        k_range = {k_range.end, min(group_.end_row() - row, end)};
         const float* scales = stage.scales[group_in_step % kStagedGroups];
-        if (terms.size() == kHeldRows) {
-          add_terms</*kIsPart=*/false>(totals, slabs, stage, first, terms, scales);
+        if (k_range.size() == kHeldRows) {
+          add_k_range</*kIsPart=*/false>(accumulators, slabs, stage, first, k_range, scales);
         } else {
-          add_terms</*kIsPart=*/true>(totals, slabs, stage, first, terms, scales);
+          add_k_range</*kIsPart=*/true>(accumulators, slabs, stage, first, k_range, scales);
         }
-      } while (terms.end < end);
+      } while (k_range.end < end);
     }
   }
 
@@ -73,31 +73,31 @@ class WarpMultiplier {
     if (index >= kStagedGroups) group_.copy_now(stage.scales[index % kStagedGroups], columns_);
   }
 
-  // `terms` lie in one group, among the rows from `first` on that `slabs` hold.
+  // `k_range` lies in one group, among the rows from `first` on that `slabs` hold.
   template <bool kIsPart>
-  JK_DEVICE void add_terms(Totals<kTokens>& totals, const Slabs& slabs,
-                           const Stage<T, kTokens>& stage, int first, Range terms,
-                           const float* scale_row) const {
+  JK_DEVICE void add_k_range(Accumulators<kTokens>& accumulators, const Slabs& slabs,
+                             const Stage<T, kTokens>& stage, int first, Range k_range,
+                             const float* scale_row) const {
     float2 scales[kWarpSlabs];
     repeat<kWarpSlabs>([&](int slab) { scales[slab] = load_scales(scale_row, slab); });
     repeat<kTokens / kTokensAtOnce>([&](int octet) {
       const int token = octet * kTokensAtOnce;
       if (kIsPart && token >= tokens_) return;
-      Terms<T, kHeldRows> x(stage.x, token, first);
-      if constexpr (kIsPart) x.keep(terms.relative_to(first));
+      KSlice<T, kHeldRows> x(stage.x, token, first);
+      if constexpr (kIsPart) x.keep(k_range.relative_to(first));
       repeat<kWarpSlabs>(
-          [&](int slab) { totals.add(slab, token, product(slabs[slab], x), scales[slab]); });
+          [&](int slab) { accumulators.add(slab, token, problem(slabs[slab], x), scales[slab]); });
     });
   }
 
-  static JK_DEVICE Fragment<kTokensAtOnce> product(const PackedFragment<Narrow<T>, kHeldRows>& slab,
-                                                   const Terms<T, kHeldRows>& x) {
+  static JK_DEVICE Fragment<kTokensAtOnce> problem(const PackedFragment<Narrow<T>, kHeldRows>& slab,
+                                                   const KSlice<T, kHeldRows>& x) {
     Fragment<kTokensAtOnce> sums;
     sums.clear();
-    repeat<Terms<T, kHeldRows>::kParts>([&](int part) {
-      repeat<kHeldRows / sm80::kTermsAtOnce<Narrow<T>>>([&](int i) {
+    repeat<KSlice<T, kHeldRows>::kParts>([&](int part) {
+      repeat<kHeldRows / sm80::kMmaK<Narrow<T>>>([&](int i) {
         const uint32_t *a = slab.pairs + 4 * i, *b = x.pairs[part] + 2 * i;
-        sm80::Native<Narrow<T>>::add_product(sums.values, {a[0], a[1], a[2], a[3]}, {b[0], b[1]});
+        sm80::Native<Narrow<T>>::mma(sums.values, {a[0], a[1], a[2], a[3]}, {b[0], b[1]});
       });
     });
     return sums;

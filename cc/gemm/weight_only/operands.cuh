@@ -1,6 +1,6 @@
 // From shared memory to the tensor cores' operands, with no rounding on the way.
 //
-// The product is transposed: 16 columns of the weight, a slab, are an instruction's rows, and 8
+// The GEMM is transposed: 16 columns of the weight, a slab, are an instruction's rows, and 8
 // tokens are its columns. So few tokens leave little of an instruction idle.
 #pragma once
 
@@ -65,15 +65,15 @@ JK_DEVICE PackedFragment<T, kRows> load_values(uint32_t address) {
   return slab;
 }
 
-// Some terms of eight tokens. Quad q has token q, and pair i of lane l starts at term 8i + 2l.
+// A slice of K of eight tokens. Quad q has token q, and pair i of lane l starts at k = 8i + 2l.
 // A float32 is exactly the sum of three bfloat16 parts, of which the smallest comes first.
 template <class T, int kCount>
-struct Terms {
+struct KSlice {
   static constexpr int kParts = sizeof(T) == 2 ? 1 : 3, kPairs = kCount / 8;
   uint32_t pairs[kParts][kPairs];
 
   template <int kTokens>
-  JK_DEVICE Terms(const Tile<T, kTokens, kStepRows>& tile, int token, int first) {
+  JK_DEVICE KSlice(const Tile<T, kTokens, kStepRows>& tile, int token, int first) {
     if constexpr (kParts == 1) {
       repeat<kPairs / 4>([&](int i) {
         const uint32_t lane = lane_index();
@@ -94,9 +94,9 @@ struct Terms {
     }
   }
 
-  // Clears the other terms, whatever they hold.
-  JK_DEVICE void keep(Range terms) {
-    const Range own = terms.relative_to(2 * lane_in_quad());
+  // Clears the rest of K, whatever they hold.
+  JK_DEVICE void keep(Range k_range) {
+    const Range own = k_range.relative_to(2 * lane_in_quad());
     repeat<kPairs>([&](int i) {
       const uint32_t mask =
           (own.contains(8 * i) ? 0x0000ffffu : 0) | (own.contains(8 * i + 1) ? 0xffff0000u : 0);

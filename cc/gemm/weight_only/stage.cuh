@@ -1,4 +1,4 @@
-// What one step of the product reads, and its way from global to shared memory.
+// What one step of the GEMM reads, and its way from global to shared memory.
 #pragma once
 
 #include "common/tile.cuh"
