@@ -77,12 +77,12 @@ def generate(options: argparse.Namespace) -> None:
 
     start = time.perf_counter()
     generation.read_prompts()
-    read = time.perf_counter()
+    prefilled = time.perf_counter()
     display = Display([f"{prompt}\n\n" if options.chat else prompt for prompt in options.prompts])
     count = stream(generation, [TextStream(tokenizer, prompt) for prompt in prompts], display)
     end = time.perf_counter()
-    print(f"\nPrompts    {speed(sum(map(len, prompts)), read - start)}")
-    print(f"Generated  {speed(count, end - read)}")
+    print(f"\nPrompts    {speed(sum(map(len, prompts)), prefilled - start)}")
+    print(f"Generated  {speed(count, end - prefilled)}")
 
 
 def decoded(prompt: str) -> str:

@@ -52,7 +52,7 @@ class _Loader:
         return self._linear(weight, self.tensors.read(f"{name}.bias", outputs))
 
     def linear(self, inputs: int, outputs: dict[str, int], *, biased: bool = False) -> Linear:
-        """PyTorch's linear layers on one input, side by side, so that one product does them all."""
+        """PyTorch's linear layers on one input, side by side, so that one GEMM does them all."""
         weights = [self.tensors.read(f"{name}.weight", n, inputs) for name, n in outputs.items()]
         biases = (self.tensors.read(f"{name}.bias", n) for name, n in outputs.items())
         bias = np.concatenate([*biases]) if biased else None
@@ -88,7 +88,7 @@ def _activation(settings: Settings, key: str) -> str:
 def _windows(settings: Settings, layers: int) -> tuple[int | None, ...]:
     window, kinds = settings.get("sliding_window"), settings.get("layer_types")
     if settings["model_type"] in ("gpt2", "llama"):
-        # In these two, transformers shortens its cache to a window, but does not mask by it.
+        # In these two, transformers shortens its cache to the sliding window but masks nothing.
         choice("sliding_window", window, [None])
     if kinds is None:
         kinds = ["full_attention" if window is None else "sliding_attention"] * layers
@@ -150,14 +150,14 @@ def _rope_frequencies(rope: Settings, head_size: int) -> np.ndarray:
     if kind == "linear":
         return frequencies / number(rope, "factor")
     if kind == "llama3":
-        # Features that turn often within the original context keep their speed, the rest slow down.
-        turns = frequencies * number(rope, "original_max_position_embeddings") / (2 * np.pi)
+        # High frequencies stay, and those that rotate little in the original context are scaled.
+        rotations = frequencies * number(rope, "original_max_position_embeddings") / (2 * np.pi)
         low, high = number(rope, "low_freq_factor"), number(rope, "high_freq_factor")
         if low > high:
             raise InputError(
                 f"low_freq_factor in config.json exceeds high_freq_factor: {low} and {high}"
             )
-        return frequencies * np.interp(turns, (low, high), (1 / number(rope, "factor"), 1))
+        return frequencies * np.interp(rotations, (low, high), (1 / number(rope, "factor"), 1))
     return frequencies
 
 

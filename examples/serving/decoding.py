@@ -1,4 +1,4 @@
-"""Generates tokens for a batch of prompts, with one program for the prompts and one for a token."""
+"""Generates tokens for a batch of prompts, with one program for prefill and one for decode."""
 
 import functools
 import math
@@ -42,14 +42,14 @@ def sample(scores: jax.Array, key: jax.Array, sampling: Sampling) -> jax.Array:
     )
 
 
-def _read_chunk(model: Model, state: _State, tokens: jax.Array, counts: jax.Array) -> _State:
+def _prefill_chunk(model: Model, state: _State, tokens: jax.Array, counts: jax.Array) -> _State:
     hidden, cache = forward(model, state.cache, tokens, counts)
     last = hidden[jnp.arange(len(counts)), counts - 1]
     # A short prompt has ended in an earlier chunk.
     return state._replace(cache=cache, hidden=jnp.where(counts[:, None] > 0, last, state.hidden))
 
 
-def _step(
+def _decode_step(
     model: Model, state: _State, *, sampling: Sampling, stop_tokens: Sequence[int]
 ) -> tuple[jax.Array, _State]:
     key, next_key = jax.random.split(state.key)
@@ -107,10 +107,10 @@ class Generation:
             key=jax.random.key(sampling.seed),
         )
         self._chunks = _chunks(prompts, chunk_size)
-        step = functools.partial(_step, sampling=sampling, stop_tokens=stop_tokens)
+        step = functools.partial(_decode_step, sampling=sampling, stop_tokens=stop_tokens)
         # The state is donated, so the cache is updated in place.
-        read_chunk, step = (jax.jit(each, donate_argnums=1) for each in (_read_chunk, step))
-        self._read_chunk = read_chunk.lower(model, self._state, *self._chunks[0]).compile()
+        prefill_chunk, step = (jax.jit(each, donate_argnums=1) for each in (_prefill_chunk, step))
+        self._prefill_chunk = prefill_chunk.lower(model, self._state, *self._chunks[0]).compile()
         self.step = step.lower(model, self._state).compile()
 
     @property
@@ -118,8 +118,9 @@ class Generation:
         return self._state.cache
 
     def read_prompts(self) -> None:
+        """Chunked prefill."""
         for chunk in self._chunks:
-            self._state = self._read_chunk(self._model, self._state, *chunk)
+            self._state = self._prefill_chunk(self._model, self._state, *chunk)
         self._state.hidden.block_until_ready()
 
     def _start_step(self) -> jax.Array:

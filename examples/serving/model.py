@@ -23,7 +23,7 @@ class Config:
     epsilon: float
     activation: str
     gated: bool
-    # For each layer, how many keys a query sees, its own included. `None` is all of them.
+    # Each layer's sliding window in keys, the query's own included. `None` is full attention.
     windows: tuple[int | None, ...] | None = None
 
 
