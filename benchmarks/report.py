@@ -1,8 +1,9 @@
-"""Rewrites the tables and charts of the pages in docs/ from measured results. Needs no GPU.
+"""Rewrites the tables and charts of the pages under docs/ from measured results. Needs no GPU.
 
 In a page, `<!-- speed attention-dense -->` ... `<!-- end -->` holds the `speed` table of the
 suite `attention-dense`. The other kinds are `machine`, the charts `bars` and `curves`, and the
-rest of `tables.BY_NAME`. A block stays empty until its suite is first measured.
+rest of `tables.BY_NAME`. A chart is saved beside its page. A block stays empty until its suite
+is first measured.
 """
 
 import argparse
@@ -16,6 +17,7 @@ from harness import chart, tables
 from harness.results import Run
 
 _HERE = Path(__file__).resolve().parent
+_DOCS = _HERE.parent / "docs"
 _BLOCK = re.compile(r"(<!-- (\w+) ([\w-]+) -->\n)(.*?)(<!-- end -->)", re.DOTALL)
 _CHARTS = {
     "bars": (chart.bars, "Throughput of each contender, by shape"),
@@ -55,13 +57,15 @@ def fill(page: Path, runs: dict[str, Run]) -> None:
             sys.exit(f"error: no result holds {suite}, which {page} shows; run measure.py for it")
         return f"{opening}\n{render(kind, suite, runs[suite], page.parent)}\n\n{closing}"
 
-    page.write_text(_BLOCK.sub(rewrite, page.read_text(encoding="utf-8")), encoding="utf-8")
+    text = page.read_text(encoding="utf-8")
+    if (filled := _BLOCK.sub(rewrite, text)) != text:
+        page.write_text(filled, encoding="utf-8")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--results", type=Path, default=_HERE / "measured", help="a folder of JSON")
-    every_page = sorted(_HERE.parent.glob("docs/*.md"))
+    every_page = sorted(_DOCS.rglob("*.md"))
     parser.add_argument("--page", type=Path, nargs="+", default=every_page, help="only these")
     options = parser.parse_args(argv)
     runs = load_runs(options.results)
