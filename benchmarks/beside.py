@@ -9,15 +9,15 @@ from collections.abc import Sequence
 import jax
 
 from harness import timing, trial
+from harness.case import Case, K, with_gradients
 from harness.results import FORWARD, OURS
 from spinner import Spinner
 from suites import attention, attention_options, kv_cache, rowwise
 
-K = 1024
 _CALLS = 20
 
 
-def cases() -> list[trial.Case]:
+def cases() -> list[Case]:
     return [
         attention.case("attention", "16k", (1, 16 * K, 16, 128), causal=False),
         attention.case("attention", "16k", (1, 16 * K, 16, 128), causal=True),
@@ -38,13 +38,13 @@ def _milliseconds(program: jax.stages.Compiled, arguments: Sequence[jax.Array]) 
     return (time.perf_counter() - start) * 1000 / _CALLS
 
 
-def measure(case: trial.Case, pass_name: str, spinner: Spinner) -> tuple[float, float]:
+def measure(case: Case, pass_name: str, spinner: Spinner) -> tuple[float, float]:
     """The median times alone and beside the spinner."""
     function, arguments = case.contenders[OURS], trial.draw_arguments(case)
     if pass_name == FORWARD:
         arguments = arguments[: len(case.inputs)]
     else:
-        function = trial.with_gradients(function, case)
+        function = with_gradients(function, case)
     program = trial.compile_program(function, arguments)
     _milliseconds(program, arguments)
     alone, beside = [], []

@@ -7,7 +7,6 @@ import argparse
 import dataclasses
 import functools
 import itertools
-import json
 import math
 import sys
 from collections.abc import Sequence
@@ -22,12 +21,13 @@ import numpy as np
 sys.path.append(str(Path(__file__).resolve().parents[1] / "examples"))
 
 import jaxkern as jk
-import measure
-from harness import tables, timing, trial
-from harness.results import FORWARD, OURS, Outcome, Row, outcome, title
+from harness import recording, tables, timing, trial
+from harness.case import Function
+from harness.results import FORWARD, OURS, Outcome, Row
 from models import plain_llama
 from models.llama_loss import random_normal
 from models.plain_llama import KeysAndValues
+from peers import rope
 from serving.cache import Cache
 from serving.model import Config, Layer, Linear, Model, Norm, forward, logits
 
@@ -76,7 +76,7 @@ def random_int8_model(shape: Shape) -> Model:
         layers=[layer() for _ in range(shape.layers)],
         final_norm=norm,
         head=linear(width, shape.vocabulary),
-        rope_frequencies=5e5 ** -(jnp.arange(0, shape.head_size, 2) / shape.head_size),
+        rope_frequencies=rope.frequencies(5e5, shape.head_size),
     )
 
 
@@ -128,7 +128,7 @@ class _Batch:
             lengths=jnp.full(size, shape.context - 1, jnp.int32),
         )
 
-    def run(self, step: trial.Function, model: Model, steps: int = 1) -> jax.Array:
+    def run(self, step: Function, model: Model, steps: int = 1) -> jax.Array:
         for _ in range(steps):
             scores, self.caches = step(model, self.caches, self.tokens, self.lengths)
         return scores.block_until_ready()
@@ -151,7 +151,7 @@ def _check(batch: _Batch, program: trial.Program, model: Model, expected: np.nda
 def _start_compiling(
     pool: ThreadPoolExecutor, batch: _Batch, models: dict[str, Model]
 ) -> dict[str, trial.Program]:
-    def start(step: trial.Function, model: Model, **options: Any) -> trial.Program:
+    def start(step: Function, model: Model, **options: Any) -> trial.Program:
         arguments = (model, batch.caches, batch.tokens, batch.lengths)
         return pool.submit(trial.compile_program, step, arguments, donated=(1,), **options)
 
@@ -194,7 +194,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     parser.add_argument("--output", type=Path, help="a JSON file for merge.py")
     options = parser.parse_args(argv)
-    run, shape = measure.describe_machine(), Shape()
+    run, shape = recording.describe_machine(), Shape()
     print(tables.machine(run), flush=True)
     if options.output:
         options.output.parent.mkdir(parents=True, exist_ok=True)
@@ -212,12 +212,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     for batch, programs in zip(batches, compiled, strict=True):
         for row in _measure_batch(batch, models, programs):
             rows.append(row)
-            measure.print_row(row, with_kernels=False)
-        if options.output:
-            options.output.write_text(json.dumps(run) + "\n")
+            recording.print_row(row, with_kernels=False)
+        recording.save(run, options.output)
     print(f"\n{tables.fastest(rows)}")
-    if failures := [title(row) for row in rows if "failure" in outcome(row, FORWARD, OURS)]:
-        sys.exit(f"error: {OURS} failed on {'; '.join(failures)}")
+    recording.exit_if_ours_failed(run)
 
 
 if __name__ == "__main__":

@@ -1,28 +1,13 @@
 """Measures jaxkern beside its peers on a GPU, and writes the results as JSON."""
 
 import argparse
-import importlib.metadata
-import json
 import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-import jax
-
-from harness import tables, trial
-from harness.results import (
-    BASELINES,
-    COPY,
-    OURS,
-    PASSES,
-    PEERS,
-    Row,
-    Run,
-    contenders,
-    outcome,
-    title,
-)
+from harness import recording, tables, trial
+from harness.results import BASELINES, COPY, OURS, PEERS
 from suites import (
     attention,
     attention_options,
@@ -54,35 +39,6 @@ OVERVIEWS = {
 }
 
 
-def describe_machine() -> Run:
-    device = jax.devices()[0]
-    if device.platform != "gpu":
-        sys.exit(f"error: the benchmark needs an NVIDIA GPU, but JAX runs on {device.platform}")
-    wanted = ("jaxkern", "jax", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13", "flash-attn3-jax")
-    versions = {
-        name: package.version
-        for name in wanted
-        for package in importlib.metadata.distributions(name=name)
-    }
-    return {"gpu": device.device_kind, "versions": versions, "suites": {}}
-
-
-def print_row(row: Row, *, with_kernels: bool) -> None:
-    cells = (
-        f"{name} " + "/".join(tables.speed_cell(row, each, name) for each in row["outcomes"])
-        for name in contenders([row])
-    )
-    print(f"{title(row):<52}", *(f"{cell:<17}" for cell in cells), row["unit"], flush=True)
-    for pass_name, outcomes in row["outcomes"].items():
-        for name, measured in outcomes.items():
-            if "failure" in measured:
-                print(f"  {name}, {pass_name}: {measured['reason']}")
-            if with_kernels and "kernels" in measured:
-                print(f"  {name}, {pass_name}:")
-                for kernel, ms in measured["kernels"]:
-                    print(f"{ms:12.4f} ms  {kernel}")
-
-
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
@@ -98,7 +54,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def main(argv: Sequence[str] | None = None) -> None:
     options = parse_arguments(argv)
-    run = describe_machine()
+    run = recording.describe_machine()
     if options.no_oracle:
         run["unchecked"] = True
     selected = [
@@ -120,20 +76,15 @@ def main(argv: Sequence[str] | None = None) -> None:
         [OURS, *options.peers, *BASELINES, COPY],
         with_oracle=not options.no_oracle,
     )
-    failures = []
     for (suite, _), row in zip(selected, measurements, strict=True):
         run["suites"].setdefault(suite, []).append(row)
-        print_row(row, with_kernels=options.kernels)
-        if options.output:
-            options.output.write_text(json.dumps(run) + "\n")
-        if any("failure" in outcome(row, pass_name, OURS) for pass_name in PASSES):
-            failures.append(title(row))
+        recording.print_row(row, with_kernels=options.kernels)
+        recording.save(run, options.output)
 
     for suite, measured in run["suites"].items():
         for table in OVERVIEWS.get(suite, [tables.summary]):
             print(f"\n{suite}\n{table(measured)}")
-    if failures:
-        sys.exit(f"error: {OURS} failed on {'; '.join(failures)}")
+    recording.exit_if_ours_failed(run)
 
 
 if __name__ == "__main__":

@@ -5,9 +5,7 @@ The weights and the 4 x 4,096 tokens are random. It needs a GPU of 80 GB.
 
 import argparse
 import functools
-import json
 import math
-import sys
 import time
 import warnings
 from collections.abc import Sequence
@@ -19,16 +17,16 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxkern as jk
-import measure
-from harness import tables, timing, trial
-from harness.results import OURS, TRAINING, Outcome, Row, outcome, title
+from harness import recording, tables, timing, trial
+from harness.case import Function
+from harness.results import OURS, TRAINING, Outcome, Row, outcome
 from models import llama_loss
 from models.llama_loss import Ops, Shape, Weights
 
 SUITE = "train-step"
 CONTENDERS = {OURS: llama_loss.OUR_OPS, "cuDNN": llama_loss.plain_ops("cudnn")}
 # Steps follow each other without a pause, as in training, where the card stays at its power limit.
-STEPS_IN_A_TURN = 4
+STEPS_IN_A_ROW = 4
 LAYOUTS = ("joint", "separate")
 
 # The loss, and the gradient of each weight.
@@ -36,7 +34,7 @@ Step = tuple[jax.Array, Weights]
 Programs = dict[str, jax.stages.Compiled]
 
 
-def step(ops: Ops, shape: Shape, recomputed: str) -> trial.Function:
+def step(ops: Ops, shape: Shape, recomputed: str) -> Function:
     loss = functools.partial(llama_loss.loss, ops=ops, shape=shape, recomputed=recomputed)
     return jax.value_and_grad(loss)
 
@@ -48,8 +46,8 @@ def oracle_step(weights: Weights, tokens: jax.Array, shape: Shape) -> Step:
     wide = jax.tree.map(lambda x: x.astype(jnp.float32), weights)
 
     def add_sequence(total: Step, sequence: jax.Array) -> tuple[Step, None]:
-        terms = step(ops, shape, "MLP")(wide, sequence[None])
-        return jax.tree.map(lambda x, term: x + term / len(tokens), total, terms), None
+        part = step(ops, shape, "MLP")(wide, sequence[None])
+        return jax.tree.map(lambda x, y: x + y / len(tokens), total, part), None
 
     with jax.default_matmul_precision("highest"):
         return jax.lax.scan(add_sequence, jax.tree.map(jnp.zeros_like, (0.0, wide)), tokens)[0]
@@ -88,12 +86,12 @@ def _compare(actual: Step, expected: Step) -> Outcome:
 
 
 def _compile(
-    function: trial.Function, weights: Weights, tokens: jax.Array
+    function: Function, weights: Weights, tokens: jax.Array
 ) -> tuple[jax.stages.Compiled, float]:
     """The program, and the seconds that tracing, lowering and compiling it took."""
     with warnings.catch_warnings(action="error", category=jk.FallbackWarning):
-        # XLA tunes a product once in a process, which would count against the first contender
-        # alone. One layer has every product.
+        # XLA autotunes a GEMM once in a process, which would count against the first contender
+        # alone. One layer has every GEMM.
         trial.compile_program(function, (weights._replace(layers=weights.layers[:1]), tokens))
         start = time.perf_counter()
         program = trial.compile_program(function, (weights, tokens))
@@ -117,13 +115,13 @@ def _measure(
         outcomes[name]["compile_seconds"] = seconds
         programs[name] = program
 
-    def turn(name: str) -> None:
-        for _ in range(STEPS_IN_A_TURN):
+    def run_steps(name: str) -> None:
+        for _ in range(STEPS_IN_A_ROW):
             last_loss, _ = programs[name](weights, tokens)
         last_loss.block_until_ready()
 
-    for name, ms in timing.median_wall_ms(list(programs), turn).items():
-        outcomes[name]["ms"] = ms / STEPS_IN_A_TURN
+    for name, ms in timing.median_wall_ms(list(programs), run_steps).items():
+        outcomes[name]["ms"] = ms / STEPS_IN_A_ROW
     layout = "joint" if len(weights.layers[0].qkv) == 1 else "separate"
     row: Row = {
         "family": "",
@@ -168,14 +166,13 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def main(argv: Sequence[str] | None = None) -> None:
     options = parse_arguments(argv)
-    run, shape = measure.describe_machine(), Shape()
+    run, shape = recording.describe_machine(), Shape()
     print(tables.machine(run), flush=True)
     rows = run["suites"][SUITE] = []
 
     def record(row: Row) -> None:
-        measure.print_row(row, with_kernels=True)
-        if options.output:
-            options.output.write_text(json.dumps(run) + "\n")
+        recording.print_row(row, with_kernels=True)
+        recording.save(run, options.output)
 
     if options.output:
         options.output.parent.mkdir(parents=True, exist_ok=True)
@@ -183,7 +180,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     tokens = jax.random.randint(
         jax.random.key(10**6), (shape.batch, shape.length + 1), 0, shape.vocabulary
     )
-    # cuBLAS is fast without tuning, and XLA's own products are not.
+    # cuBLAS is fast without tuning, and XLA's own GEMMs are not.
     untuned: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
     oracle = functools.partial(oracle_step, shape=shape)
     expected = trial.compile_program(oracle, (weights, tokens), **untuned)(weights, tokens)
@@ -207,8 +204,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 kernels = timing.trace_kernels(program, (laid_out, tokens))
                 outcome(row, TRAINING, name)["kernels"] = kernel_totals(kernels)
             record(row)
-    if failures := [title(row) for row in rows if "failure" in outcome(row, TRAINING, OURS)]:
-        sys.exit(f"error: {OURS} failed on {'; '.join(failures)}")
+    recording.exit_if_ours_failed(run)
 
 
 if __name__ == "__main__":

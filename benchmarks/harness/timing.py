@@ -32,16 +32,16 @@ def trace_kernels(program: jax.stages.Compiled, arguments: Sequence[Any]) -> lis
     return [Kernel(*kernel) for kernel in kernels]
 
 
-def turns(names: Sequence[str]) -> list[str]:
+def round_robin(names: Sequence[str]) -> list[str]:
     """Each round starts with another, because a card at its power limit slows down as it works."""
     count = len(names)
-    return [names[(repeat + turn) % count] for repeat in range(REPEATS) for turn in range(count)]
+    return [names[(repeat + i) % count] for repeat in range(REPEATS) for i in range(count)]
 
 
 def median_runs(calls: dict[str, Call]) -> dict[str, list[Kernel]]:
     """The kernels of each call's median run."""
     runs: dict[str, list[list[Kernel]]] = {name: [] for name in calls}
-    for name in turns(list(calls)):
+    for name in round_robin(list(calls)):
         runs[name].append(trace_kernels(*calls[name]))
     return {name: sorted(runs[name], key=total_ms)[REPEATS // 2] for name in calls}
 
@@ -49,7 +49,7 @@ def median_runs(calls: dict[str, Call]) -> dict[str, list[Kernel]]:
 def median_wall_ms(names: Sequence[str], run: Callable[[str], object]) -> dict[str, float]:
     """For calls so long that the host's clock will do. `run` must wait for its results."""
     times: dict[str, list[float]] = {name: [] for name in names}
-    for name in turns(names):
+    for name in round_robin(names):
         start = time.perf_counter()
         run(name)
         times[name].append((time.perf_counter() - start) * 1000)

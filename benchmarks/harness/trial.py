@@ -1,12 +1,11 @@
-"""Compiles, checks and times the contenders of any family of kernels."""
+"""Compiles, checks and times the contenders of a case."""
 
 import contextlib
-import dataclasses
 import functools
 import itertools
 import os
 import threading
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -15,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from harness import timing
-from harness.results import FORWARD, OURS, PASSES, PLAIN, TRAINING, Outcome, Row
+from harness.case import Case, Function, with_gradients
+from harness.results import FORWARD, OURS, PLAIN, TRAINING, Outcome, Row
 
-Function = Callable[..., Any]
 Program = Future[jax.stages.Compiled]
 
 # A relative L2 error above this many epsilons of the first input's dtype is wrong, not imprecise.
@@ -25,66 +24,6 @@ WRONG_ABOVE_EPSILONS = 2
 
 # Only XLA's compiler runs in parallel: a peer's Python need not be safe in threads.
 _TRACING = threading.Lock()
-
-
-@dataclasses.dataclass(frozen=True)
-class Case:
-    """One shape of one operation."""
-
-    group: str
-    label: str
-    inputs: dict[str, jax.ShapeDtypeStruct]
-    outputs: dict[str, jax.ShapeDtypeStruct]
-    contenders: dict[str, Function]
-    # Called in float64. A case too large to have one is run once and not timed.
-    oracle: Function | None
-    # Operations or bytes of each pass, if they are counted.
-    work: dict[str, float] | None
-    # The name of 10^12 of those a second, or "ms".
-    unit: str
-    # Groups that are summarized together.
-    family: str = ""
-    no_gradient: Collection[str] = ()
-    # Inputs are standard normal, unless a function here makes something else of that.
-    from_normal: dict[str, Function] = dataclasses.field(default_factory=dict)
-    # Inputs that are not drawn. They are still arguments, so that no compiler knows their values.
-    given: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
-    # Replaces `WRONG_ABOVE_EPSILONS` epsilons.
-    tolerance: float | None = None
-    # The same for the other contenders alone.
-    peer_tolerance: float | None = None
-    # Variables that are set while the case compiles and while it runs.
-    environment: dict[str, str] = dataclasses.field(default_factory=dict)
-    # `(FORWARD,)` for an operation that has no derivative.
-    passes: Sequence[str] = PASSES
-    # Each contender reads a copy of the inputs. A kernel that spares the L2 cache would otherwise
-    # find there what the contender before it has left.
-    copies_inputs: bool = False
-
-    @property
-    def differentiated(self) -> list[str]:
-        if TRAINING not in self.passes:
-            return []
-        return [name for name in self.inputs if name not in self.no_gradient]
-
-
-def with_gradients(function: Function, case: Case) -> Callable[..., list[jax.Array]]:
-    """Turns `function` into `(*inputs, *cotangents) -> [*outputs, *gradients]`."""
-
-    def both_passes(*arguments: jax.Array) -> list[jax.Array]:
-        inputs = dict(zip(case.inputs, arguments, strict=False))
-
-        def forward(*varied: jax.Array) -> list[jax.Array]:
-            given = inputs | dict(zip(case.differentiated, varied, strict=True))
-            return jax.tree.leaves(function(*given.values()))
-
-        outputs, pullback = jax.vjp(forward, *(inputs[name] for name in case.differentiated))
-        # As in a model, cotangents come after the outputs. The residuals stay outside the barrier,
-        # which would force XLA to store float32 arrays that it prefers to recompute.
-        outputs, cotangents = jax.lax.optimization_barrier((outputs, [*arguments[len(inputs) :]]))
-        return [*outputs, *pullback(cotangents)]
-
-    return both_passes
 
 
 def compile_program(
@@ -121,15 +60,29 @@ def _compile_draw(like: jax.ShapeDtypeStruct, from_normal: Function | None) -> j
     return _compile_untuned(draw, [jax.random.key(0)])
 
 
-def draw_arguments(case: Case) -> list[jax.Array]:
-    """The inputs, and then the cotangents of a case that has gradients."""
-    cotangents = case.outputs if TRAINING in case.passes else {}
+def _sources(case: Case, start: Function) -> list[Program | np.ndarray]:
+    """For each argument, its given values or the program that draws it."""
     return [
-        jax.device_put(case.given[name])
+        case.given[name]
         if name in case.given
-        else _compile_draw(like, case.from_normal.get(name))(jax.random.key(seed))
-        for seed, (name, like) in enumerate((*case.inputs.items(), *cotangents.items()))
+        else start(_compile_draw, like, case.from_normal.get(name))
+        for name, like in case.arguments
     ]
+
+
+def _draw(sources: Sequence[Program | np.ndarray]) -> list[jax.Array]:
+    return [
+        source.result()(jax.random.key(seed))
+        if isinstance(source, Future)
+        else jax.device_put(source)
+        for seed, source in enumerate(sources)
+    ]
+
+
+def draw_arguments(case: Case) -> list[jax.Array]:
+    """The arrays on which `measure` would run the case."""
+    with ThreadPoolExecutor() as pool:
+        return _draw(_sources(case, pool.submit))
 
 
 def _compile_error(like: jax.ShapeDtypeStruct) -> jax.stages.Compiled:
@@ -175,8 +128,7 @@ class _Trial:
         self.case = case
         self.names = [name for name in names if name in case.contenders]
         inputs = list(case.inputs.values())
-        cotangents = case.outputs if TRAINING in case.passes else {}
-        shapes = [*inputs, *cotangents.values()]
+        shapes = [like for _, like in case.arguments]
         self.programs: dict[str, dict[str, Program]] = {pass_name: {} for pass_name in case.passes}
         for name in self.names:
             function = case.contenders[name]
@@ -184,12 +136,7 @@ class _Trial:
             if TRAINING in case.passes:
                 both_passes = with_gradients(function, case)
                 self.programs[TRAINING][name] = start(compile_program, both_passes, shapes)
-        self.sources: list[Program | np.ndarray] = [
-            case.given[name]
-            if name in case.given
-            else start_once(_compile_draw, like, case.from_normal.get(name))
-            for name, like in (*case.inputs.items(), *cotangents.items())
-        ]
+        self.sources = _sources(case, start_once)
         self.results = case.outputs | {name: case.inputs[name] for name in case.differentiated}
         self.oracle = start(_compile_oracle, case, shapes) if case.oracle and with_oracle else None
         compile_check = _compile_error if self.oracle else _compile_finite
@@ -230,12 +177,7 @@ class _Trial:
         return outcome | {"temporary_bytes": compiled.memory_analysis().temp_size_in_bytes}
 
     def _outcomes(self) -> dict[str, dict[str, Outcome]]:
-        arrays = [
-            source.result()(jax.random.key(seed))
-            if isinstance(source, Future)
-            else jax.device_put(source)
-            for seed, source in enumerate(self.sources)
-        ]
+        arrays = _draw(self.sources)
         expected = self.oracle and jax.block_until_ready(self.oracle.result()(*arrays))
         outcomes = {}
         for pass_name, programs in self.programs.items():

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 import jaxkern as jk
-from peers import rowwise
+from peers import rope, rowwise
 
 ROPE_BASE = 5e5
 # What the backward pass computes again, in place of keeping it.
@@ -58,35 +58,20 @@ class Ops(NamedTuple):
 def _plain_add_rms_norm(
     x: jax.Array, residual: jax.Array, scale: jax.Array
 ) -> tuple[jax.Array, ...]:
-    # Not `plain_rows`' own, whose forced rounding would only hinder XLA here.
+    # Not the row-wise peer, whose forced rounding would only hinder XLA here.
     total = x + residual
     return rowwise.rms_norm(total, scale), total
 
 
-def _plain_rope(x: jax.Array, positions: jax.Array) -> jax.Array:
-    half = x.shape[-1] // 2
-    angles = positions[:, None, None] * ROPE_BASE ** -(jnp.arange(half) / half)
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
-    a, b = jnp.split(x, 2, axis=-1)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
-
-
-def _plain_rope_qkv(
-    qkv: jax.Array, positions: jax.Array, *, heads: int, key_heads: int
-) -> tuple[jax.Array, ...]:
-    each = qkv.reshape(*qkv.shape[:-1], heads + 2 * key_heads, -1)
-    query, key, value = jnp.split(each, [heads, heads + key_heads], axis=-2)
-    return _plain_rope(query, positions), _plain_rope(key, positions), value
-
-
 def plain_ops(attention: str) -> Ops:
     """`attention` is `jax.nn`'s implementation."""
+    plain_rope = functools.partial(rope.rope, base=ROPE_BASE)
     return Ops(
         functools.partial(jax.nn.dot_product_attention, is_causal=True, implementation=attention),
         rowwise.rms_norm,
         _plain_add_rms_norm,
-        _plain_rope,
-        _plain_rope_qkv,
+        plain_rope,
+        functools.partial(rope.rope_qkv, plain_rope),
         lambda gate, up: jax.nn.silu(gate) * up,
         rowwise.linear_cross_entropy,
     )
@@ -147,18 +132,18 @@ def with_qkv_apart(weights: Weights) -> Weights:
 
 def _attention(ops: Ops, shape: Shape, layer: Layer, x: jax.Array) -> jax.Array:
     tokens, positions = (len(x) // shape.length, shape.length), jnp.arange(shape.length)
-    products = [(x @ weight).reshape(*tokens, -1) for weight in layer.qkv]
-    if len(products) == 1:
+    projections = [(x @ weight).reshape(*tokens, -1) for weight in layer.qkv]
+    if len(projections) == 1:
         heads = {"heads": shape.heads, "key_heads": shape.key_heads}
-        query, key, value = ops.rope_qkv(*products, positions, **heads)
+        query, key, value = ops.rope_qkv(*projections, positions, **heads)
     else:
-        query, key, value = (each.reshape(*tokens, -1, shape.head_size) for each in products)
+        query, key, value = (each.reshape(*tokens, -1, shape.head_size) for each in projections)
         query, key = ops.rope(query, positions), ops.rope(key, positions)
     return ops.attention(query, key, value).reshape(x.shape) @ layer.attention_out
 
 
 def _mlp(ops: Ops, recomputed: str, layer: Layer, x: jax.Array) -> jax.Array:
-    # No gradient needs the last product's result, so a checkpoint never repeats that product.
+    # No gradient needs the last GEMM's result, so a checkpoint never repeats that GEMM.
     def narrow(gate: jax.Array, up: jax.Array) -> jax.Array:
         return ops.swiglu(gate, up) @ layer.down
 

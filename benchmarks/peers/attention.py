@@ -34,7 +34,7 @@ def attention(
         array = jnp.repeat(array, heads // array.shape[2], axis=2)
         return array.swapaxes(1, 2).reshape(batch * heads, -1, size)
 
-    def visibility(b: jax.Array, h: jax.Array, i: jax.Array, j: jax.Array) -> jax.Array:
+    def visible_keys(b: jax.Array, h: jax.Array, i: jax.Array, j: jax.Array) -> jax.Array:
         visible = jnp.ones((length, keys), bool)
         if is_causal:
             visible &= j <= i
@@ -60,7 +60,7 @@ def attention(
             scores += bias[b % bias.shape[0], h % bias.shape[1]]
         if alibi_slopes is not None:
             scores -= alibi_slopes[h] * abs(i - j)
-        scores = jnp.where(visibility(b, h, i, j), scores, -jnp.inf)
+        scores = jnp.where(visible_keys(b, h, i, j), scores, -jnp.inf)
         if sinks is not None:
             scores = jnp.hstack([scores, jnp.full((length, 1), sinks[h])])
         weights = jax.nn.softmax(scores)[:, :keys]
@@ -74,12 +74,23 @@ def attention(
     return output.reshape(batch, heads, length, size).swapaxes(1, 2)
 
 
+def decode(query: jax.Array, key: jax.Array, value: jax.Array, lengths: jax.Array) -> jax.Array:
+    """The queries are those of each sequence's last tokens."""
+    batch, tokens, _, size = query.shape
+    grouped = query.reshape(batch, tokens, key.shape[2], -1, size)
+    scores = jnp.einsum("btkgd,bskd->btkgs", grouped, key) * size**-0.5
+    positions = lengths[:, None] - tokens + jnp.arange(tokens)
+    visible = jnp.arange(key.shape[1]) <= positions[:, :, None, None, None]
+    weights = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf))
+    return jnp.einsum("btkgs,bskd->btkgd", weights, value).reshape(query.shape)
+
+
 def merge_attention(
-    out_a: jax.Array, residual_a: jax.Array, out_b: jax.Array, residual_b: jax.Array
+    out_a: jax.Array, lse_a: jax.Array, out_b: jax.Array, lse_b: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    residual = jnp.logaddexp(residual_a, residual_b)
-    share_a, share_b = (jnp.exp(part - residual)[..., None] for part in (residual_a, residual_b))
-    return (out_a * share_a + out_b * share_b).astype(out_a.dtype), residual
+    lse = jnp.logaddexp(lse_a, lse_b)
+    weight_a, weight_b = (jnp.exp(part - lse)[..., None] for part in (lse_a, lse_b))
+    return (out_a * weight_a + out_b * weight_b).astype(out_a.dtype), lse
 
 
 def unpack(qkv: jax.Array, heads: int) -> list[jax.Array]:

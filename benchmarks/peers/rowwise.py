@@ -1,4 +1,4 @@
-"""The row operations as a careful user writes them in plain JAX, with sums in float32 or wider.
+"""Row-wise operations as a careful user writes them in plain JAX, with sums in float32 or wider.
 
 On bfloat16 arrays they are the peer, and on float64 arrays the oracle.
 """
@@ -20,10 +20,10 @@ def layer_norm(x: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
     return (centered * jax.lax.rsqrt(variance + EPSILON) * scale + bias).astype(x.dtype)
 
 
-def rms_norm(x: jax.Array, scale: jax.Array) -> jax.Array:
+def rms_norm(x: jax.Array, scale: jax.Array, epsilon: float = EPSILON) -> jax.Array:
     wide = _widen(x)
     mean_square = jnp.square(wide).mean(-1, keepdims=True)
-    return (wide * jax.lax.rsqrt(mean_square + EPSILON) * scale).astype(x.dtype)
+    return (wide * jax.lax.rsqrt(mean_square + epsilon) * scale).astype(x.dtype)
 
 
 def add_rms_norm(x: jax.Array, residual: jax.Array, scale: jax.Array) -> tuple[jax.Array, ...]:

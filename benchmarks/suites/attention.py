@@ -2,35 +2,22 @@
 
 import dataclasses
 import functools
-import importlib.util
-from types import ModuleType
 
 import jax
 import numpy as np
 
 import jaxkern as jk
+from harness.case import Case, Function, K
 from harness.results import FORWARD, OURS, TRAINING
-from harness.trial import Case, Function
 from peers import attention as plain
+from peers.libraries import PEER_CALLS, flash_attention_3
 
 Shape = tuple[int, int, int, int]
 
-K = 1024
 # XLA holds about four float32 arrays of scores, and an H100 gives JAX 60 GiB.
 XLA_MAX_SCORES = 2**31
 
 OUR_CALL = functools.partial(jk.dot_product_attention, implementation="cuda")
-PEER_CALLS = {
-    "cuDNN": functools.partial(jax.nn.dot_product_attention, implementation="cudnn"),
-    "XLA": functools.partial(jax.nn.dot_product_attention, implementation="xla"),
-}
-
-
-def flash_attention_3(head_size: int) -> ModuleType | None:
-    """Its module, if it is installed. The wheel is built for one head size."""
-    if head_size == 128 and importlib.util.find_spec("flash_attn3_jax"):
-        return importlib.import_module("flash_attn3_jax")
-    return None
 
 
 def _contenders(head_size: int, scores: int) -> dict[str, Function]:
@@ -76,18 +63,18 @@ def case(
 
 
 def dense() -> list[Case]:
-    """16,384 tokens a batch at a width of 2,048, and Llama 3's grouped heads."""
+    """16,384 tokens a batch at a width of 2,048, and Llama 3's GQA."""
     grid = [
         case(f"head size {size}", f"{n}k", (16 // n, n * K, 2048 // size, size), causal=causal)
         for size in (64, 128, 256)
         for causal in (False, True)
         for n in (1, 4, 16)
     ]
-    grouped = [
+    gqa = [
         case("grouped", "8k", (2, 8 * K, 32, 128), key_heads=8, causal=causal)
         for causal in (False, True)
     ]
-    return grid + grouped
+    return grid + gqa
 
 
 def off_grid() -> list[Case]:

@@ -9,11 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from harness.case import Case, Function, K
 from harness.results import CAUSAL_FLAG, OURS, PLAIN
-from harness.trial import Case, Function
 from peers import attention as plain
+from peers.libraries import PEER_CALLS, flash_attention_3
 from suites import attention
-from suites.attention import PEER_CALLS, K, Shape
+from suites.attention import Shape
 
 DOCUMENTS = (700, 1200, 300, 1900, 600, 1200, 1700, 592)
 # Two epsilons of TF32, and a bound that float32's long sums meet but TF32 misses tenfold.
@@ -101,7 +102,7 @@ def _draw_lengths(shape: Shape) -> np.ndarray:
     return np.random.default_rng(0).integers(length // 8, length, batch, np.int32, endpoint=True)
 
 
-def lengths(shape: Shape) -> Case:
+def varlen(shape: Shape) -> Case:
     given = dict.fromkeys(("query_seq_lengths", "key_value_seq_lengths"), _draw_lengths(shape))
     return _case("BERT lengths", shape, _peer("cuDNN"), given=given)
 
@@ -122,12 +123,12 @@ def learned_bias(group: str, shape: Shape, *, shared: bool) -> Case:
     return _case(group, shape, _peer("cuDNN"), learned={"bias": bias})
 
 
-def window(shape: Shape, key_heads: int, visible_keys: int) -> Case:
+def sliding_window(shape: Shape, key_heads: int, visible_keys: int) -> Case:
     # All three libraries count the keys on each side of the query's own.
     sides = (visible_keys - 1, 0)
     options = {"is_causal": True, "local_window_size": sides}
     peers = _peer("cuDNN", **options)
-    if flash := attention.flash_attention_3(shape[-1]):
+    if flash := flash_attention_3(shape[-1]):
         peers["FA3"] = functools.partial(flash.flash_mha, is_causal=True, window_size=sides)
     return _case(f"causal window of {visible_keys:,}", shape, peers, key_heads=key_heads, **options)
 
@@ -153,17 +154,20 @@ def packed_mask(documents: Sequence[int], heads: int, size: int) -> Case:
 
 
 def segments(documents: Sequence[int], heads: int, size: int) -> Case:
-    """Against FlashAttention-3 given offsets where it runs, or else cuDNN given the dense mask."""
-    if flash := attention.flash_attention_3(size):
+    """Against FlashAttention-3's varlen kernel where it runs, or else cuDNN with a dense mask."""
+    if flash := flash_attention_3(size):
 
-        def varlen(
+        def flash_varlen(
             query: jax.Array, key: jax.Array, value: jax.Array, offsets: jax.Array
         ) -> jax.Array:
             longest = dict.fromkeys(("max_seqlen_q", "max_seqlen_k"), max(documents))
             tokens = (array[0] for array in (query, key, value))
             return flash.flash_mha_varlen(*tokens, offsets, is_causal=True, **longest)[None]
 
-        peers, for_peers = {"FA3": varlen}, {"offsets": np.cumsum([0, *documents], dtype=np.int32)}
+        peers, for_peers = (
+            {"FA3": flash_varlen},
+            {"offsets": np.cumsum([0, *documents], dtype=np.int32)},
+        )
     else:
         peers, for_peers = _peer("cuDNN"), {"mask": _packed_mask(documents)}
     shape, given = (1, sum(documents), heads, size), {"segment_ids": _segment_ids(documents)}
@@ -176,11 +180,11 @@ def models() -> list[Case]:
         unmasked("SigLIP", (32, 729, 16, 72)),
         float32((4, 2 * K, 16, 64)),
         float32((4, 2 * K, 16, 64), "highest"),
-        lengths((64, 512, 16, 64)),
+        varlen((64, 512, 16, 64)),
         padding_mask((64, 512, 16, 64)),
         learned_bias("T5 bias", (8, 2 * K, 16, 64), shared=True),
         learned_bias("full-size bias", (8, K, 16, 64), shared=False),
-        window((1, 8 * K, 16, 128), key_heads=4, visible_keys=K),
+        sliding_window((1, 8 * K, 16, 128), key_heads=4, visible_keys=K),
         causal_mask(8 * K, 16, 128),
         packed_mask(DOCUMENTS, 16, 128),
         segments(DOCUMENTS, 16, 128),

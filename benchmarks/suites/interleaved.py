@@ -5,11 +5,12 @@ import functools
 import jax
 
 import jaxkern as jk
+from harness.case import Case, Function, K
 from harness.results import FORWARD, OURS, TRAINING
-from harness.trial import Case, Function
 from peers import attention as plain
+from peers.libraries import PEER_CALLS
 from suites import rowwise
-from suites.attention import PEER_CALLS, K, Shape
+from suites.attention import Shape
 
 SHAPES = ((256, 128, 16, 64), (64, 512, 16, 64))
 ODD_SHAPE = (256, 197, 12, 64)
@@ -100,12 +101,12 @@ def self_attention(shape: Shape) -> Case:
 
 def merge_attention(shape: Shape) -> Case:
     out = jax.ShapeDtypeStruct(shape, "bfloat16")
-    residual = jax.ShapeDtypeStruct(shape[:-1], "float32")
+    lse = jax.ShapeDtypeStruct(shape[:-1], "float32")
     return _case(
         jk.merge_attention,
         shape,
-        {"out_a": out, "residual_a": residual, "out_b": out, "residual_b": residual},
-        {"out": out, "residual": residual},
+        {"out_a": out, "residual_a": lse, "out_b": out, "residual_b": lse},
+        {"out": out, "residual": lse},
         {"XLA": plain.merge_attention},
         plain.merge_attention,
         moved=(3 * out.size, 8 * out.size),

@@ -1,4 +1,4 @@
-"""Decoding from contiguous and paged caches, and a prompt through `cached_attention`."""
+"""Decoding from contiguous and paged caches, and prefill through `cached_attention`."""
 
 import dataclasses
 import functools
@@ -10,10 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxkern as jk
+from harness.case import Case, Function, K
 from harness.results import CONTIGUOUS, FORWARD, OURS, PLAIN
-from harness.trial import Case, Function
 from peers import attention as plain
-from suites.attention import OUR_CALL, PEER_CALLS, K, flash_attention_3
+from peers import rope
+from peers.libraries import PEER_CALLS, flash_attention_3
+from suites.attention import OUR_CALL
 
 OUR_DECODE = functools.partial(jk.decode_attention, implementation="cuda")
 
@@ -31,23 +33,13 @@ class Heads(NamedTuple):
 LLAMA = Heads()
 
 
-def _oracle(query: jax.Array, key: jax.Array, value: jax.Array, lengths: jax.Array) -> jax.Array:
-    batch, tokens, _, size = query.shape
-    grouped = query.reshape(batch, tokens, key.shape[2], -1, size)
-    scores = jnp.einsum("btkgd,bskd->btkgs", grouped, key) * size**-0.5
-    positions = lengths[:, None] - tokens + jnp.arange(tokens)
-    visible = jnp.arange(key.shape[1]) <= positions[:, :, None, None, None]
-    weights = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf))
-    return jnp.einsum("btkgs,bskd->btkgd", weights, value).reshape(query.shape)
-
-
 def _peers(heads: Heads, batch: int) -> dict[str, Function]:
     def with_lengths(attend: Function) -> Function:
         return lambda *arrays: attend(*arrays[:3], key_value_seq_lengths=arrays[3])
 
     peers = {name: with_lengths(attend) for name, attend in PEER_CALLS.items()}
     if flash := flash_attention_3(heads.size):
-        # It does not split by default. These many fill an H100's 132 multiprocessors.
+        # Its split-KV is off by default. These many splits fill an H100's 132 SMs.
         splits = max(132 // (batch * heads.keys), 1)
         peers["FA3"] = lambda *arrays: flash.flash_mha_with_kvcache(
             *arrays[:3], cache_seqlens=arrays[3], num_splits=splits
@@ -72,7 +64,7 @@ def decode(
         | {"lengths": jax.ShapeDtypeStruct((batch,), "int32")},
         outputs={"out": query},
         contenders={OURS: OUR_DECODE, **peers},
-        oracle=_oracle,
+        oracle=plain.decode,
         work={FORWARD: 2 * sum(lengths) * heads.keys * heads.size * cache.dtype.itemsize},
         unit="TB/s",
         given={"lengths": np.array(lengths, np.int32)},
@@ -112,21 +104,14 @@ def paged(case: Case, page_size: int = 16) -> Case:
         | {"key_pages": pool, "value_pages": pool}
         | {"page_table": jax.ShapeDtypeStruct(table.shape, "int32")},
         contenders={OURS: from_pages, CONTIGUOUS: lambda *arrays: OUR_DECODE(*arrays[:4])},
-        oracle=lambda *arrays: _oracle(*arrays[:4]),
+        oracle=lambda *arrays: plain.decode(*arrays[:4]),
         from_normal=draws("key", 1234) | draws("value", 5678),
         given=case.given | {"page_table": table},
     )
 
 
-def _turned(x: jax.Array) -> jax.Array:
-    half = x.shape[-1] // 2
-    angles = jnp.arange(x.shape[1])[:, None, None] * 1e4 ** (-jnp.arange(half) / half)
-    first, second, cos, sin = x[..., :half], x[..., half:], jnp.cos(angles), jnp.sin(angles)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
-
-
-def prompt(length: int, heads: Heads = LLAMA, page_size: int | None = None) -> Case:
-    """Beside causal attention alone, on queries and keys that are already split and turned."""
+def prefill(length: int, heads: Heads = LLAMA, page_size: int | None = None) -> Case:
+    """Beside causal attention alone, on queries and keys that are already split and rotated."""
     query, key = (heads.array(1, length, count) for count in (heads.queries, heads.keys))
     width = (heads.queries + 2 * heads.keys) * heads.size
     table = np.arange(2 * length // page_size)[None, ::-1] if page_size else None
@@ -145,9 +130,11 @@ def prompt(length: int, heads: Heads = LLAMA, page_size: int | None = None) -> C
         return out.reshape(query.shape)
 
     def oracle(qkv: jax.Array, *_: jax.Array) -> jax.Array:
-        cuts = (heads.queries, heads.queries + heads.keys)
-        q, k, v = jnp.split(qkv.reshape(1, length, -1, heads.size), cuts, axis=2)
-        return plain.attention(_turned(q), _turned(k), v, is_causal=True)
+        rotate = functools.partial(rope.rope, base=1e4)
+        counts = {"heads": heads.queries, "key_heads": heads.keys}
+        return plain.attention(
+            *rope.rope_qkv(rotate, qkv, jnp.arange(length), **counts), is_causal=True
+        )
 
     return Case(
         group="cached_attention",
@@ -193,5 +180,5 @@ SUITES = {
     "decode": llama_shapes,
     "decode-paged": lambda: [paged(case) for case in llama_shapes()],
     "decode-shapes": other_shapes,
-    "prompt": lambda: [prompt(4 * K), prompt(4 * K, page_size=16)],
+    "prompt": lambda: [prefill(4 * K), prefill(4 * K, page_size=16)],
 }

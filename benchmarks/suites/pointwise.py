@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxkern as jk
+from harness.case import Case, Function, array
 from harness.results import FORWARD, OURS, TRAINING
-from harness.trial import Case, Function
+from peers import rope as plain_rope
 from suites import rowwise
 
 Shape = tuple[int, ...]
@@ -21,10 +22,6 @@ PLAIN_ACTIVATIONS: dict[str, Function] = {
     "gelu_tanh": jax.nn.gelu,
     "silu": jax.nn.silu,
 }
-
-
-def _array(shape: Shape, dtype: str = "bfloat16") -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(shape, dtype)
 
 
 def _widened(function: Function) -> Function:
@@ -63,12 +60,12 @@ def _case(
 
 
 def bias_activation(shape: Shape, activation: str = "gelu_tanh", dtype: str = "bfloat16") -> Case:
-    x = _array(shape, dtype)
+    x = array(shape, dtype)
     case = _case(
         f"bias_activation, {activation}",
         functools.partial(jk.bias_activation, activation=activation),
         lambda x, bias: PLAIN_ACTIVATIONS[activation](x + bias),
-        {"x": x, "bias": _array(shape[-1:], "float32")},
+        {"x": x, "bias": array(shape[-1:], "float32")},
         x,
         (2, 5),
     )
@@ -77,7 +74,7 @@ def bias_activation(shape: Shape, activation: str = "gelu_tanh", dtype: str = "b
 
 
 def gated_activation(shape: Shape) -> Case:
-    x = _array(shape)
+    x = array(shape)
     return _case(
         "gated_activation, silu",
         functools.partial(jk.gated_activation, activation="silu"),
@@ -97,42 +94,32 @@ def packed_geglu(shape: Shape) -> Case:
         return PLAIN_ACTIVATIONS["gelu"](gate) * up
 
     both = (*shape[:-1], 2 * shape[-1])
-    inputs = {"x": _array(both), "bias": _array(both[-1:], "float32")}
-    return _case("packed gated_activation, gelu", kernel, plain, inputs, _array(shape), (3, 8))
+    inputs = {"x": array(both), "bias": array(both[-1:], "float32")}
+    return _case("packed gated_activation, gelu", kernel, plain, inputs, array(shape), (3, 8))
 
 
-def _plain_rope(
-    x: jax.Array, positions: jax.Array, rotary_dim: int, interleaved: bool
-) -> jax.Array:
+def _xla_rope(x: jax.Array, positions: jax.Array, rotary_dim: int, interleaved: bool) -> jax.Array:
+    # A constant, so that XLA's kernel computes no powers.
     frequencies = (BASE ** -(np.arange(0, rotary_dim, 2) / rotary_dim)).astype(x.dtype)
-    angles = positions[..., None, None] * frequencies
-    cosine, sine = jnp.cos(angles), jnp.sin(angles)
-    if interleaved:
-        a, b = jnp.unstack(x[..., :rotary_dim].reshape(*x.shape[:-1], -1, 2), axis=-1)
-    else:
-        a, b = jnp.split(x[..., :rotary_dim], 2, -1)
-    turned = [a * cosine - b * sine, b * cosine + a * sine]
-    if interleaved:
-        turned = [jnp.stack(turned, -1).reshape(*x.shape[:-1], -1)]
-    return jnp.concatenate([*turned, x[..., rotary_dim:]], -1)
+    return plain_rope.rotate(x, *plain_rope.cos_sin(positions, frequencies), interleaved)
 
 
 def _with_positions(case: Case, tokens: Shape) -> Case:
     return dataclasses.replace(
         case,
-        inputs=case.inputs | {"positions": _array(tokens, "int32")},
+        inputs=case.inputs | {"positions": array(tokens, "int32")},
         no_gradient={"positions"},
         given={"positions": np.broadcast_to(np.arange(tokens[-1], dtype=np.int32), tokens)},
     )
 
 
 def rope(shape: Shape, rotary_dim: int, interleaved: bool = False) -> Case:
-    x = _array(shape)
+    x = array(shape)
     partial = f", {rotary_dim} features" if rotary_dim < shape[-1] else ""
     case = _case(
         "rope" + ", interleaved" * interleaved + partial,
         functools.partial(jk.rope, base=BASE, rotary_dim=rotary_dim, interleaved=interleaved),
-        functools.partial(_plain_rope, rotary_dim=rotary_dim, interleaved=interleaved),
+        functools.partial(_xla_rope, rotary_dim=rotary_dim, interleaved=interleaved),
         {"x": x},
         x,
         (2, 4),
@@ -141,31 +128,26 @@ def rope(shape: Shape, rotary_dim: int, interleaved: bool = False) -> Case:
 
 
 def rope_qkv(tokens: Shape, heads: int, key_heads: int, head_size: int) -> Case:
-    turn = functools.partial(_plain_rope, rotary_dim=head_size, interleaved=False)
-
-    def plain(qkv: jax.Array, positions: jax.Array) -> list[jax.Array]:
-        each = qkv.reshape(*tokens, -1, head_size)
-        query, key, value = jnp.split(each, [heads, heads + key_heads], -2)
-        return [_widened(turn)(query, positions), _widened(turn)(key, positions), value]
-
-    qkv = _array((*tokens, (heads + 2 * key_heads) * head_size))
+    rotate = _widened(functools.partial(_xla_rope, rotary_dim=head_size, interleaved=False))
+    plain = functools.partial(plain_rope.rope_qkv, rotate, heads=heads, key_heads=key_heads)
+    qkv = array((*tokens, (heads + 2 * key_heads) * head_size))
     kernel = functools.partial(jk.rope_qkv, heads=heads, key_heads=key_heads, base=BASE)
     case = _with_positions(_case("rope_qkv", kernel, plain, {"qkv": qkv}, qkv, (2, 4)), tokens)
     counts = {"query": heads, "key": key_heads, "value": key_heads}
     return dataclasses.replace(
         case,
-        outputs={name: _array((*tokens, count, head_size)) for name, count in counts.items()},
+        outputs={name: array((*tokens, count, head_size)) for name, count in counts.items()},
         contenders=case.contenders | {"XLA": plain},
         oracle=plain,
     )
 
 
 def residual_add_bias(shape: Shape) -> Case:
-    x, bias = _array(shape), _array(shape[-1:])
+    x, bias = array(shape), array(shape[-1:])
     return _case(
         "residual_add_bias",
         functools.partial(jk.inference.residual_add_bias, layout="pre_norm"),
-        lambda *terms: sum(terms[1:], terms[0]),
+        lambda *addends: sum(addends[1:], addends[0]),
         {"hidden": x, "residual": x, "attention": x, "attention_bias": bias, "bias": bias},
         x,
         (4,),
@@ -173,7 +155,7 @@ def residual_add_bias(shape: Shape) -> Case:
 
 
 def moe_residual_mix(shape: Shape) -> Case:
-    x, weight = _array(shape), _array((*shape[:-1], 1))
+    x, weight = array(shape), array((*shape[:-1], 1))
     return _case(
         "moe_residual_mix",
         jk.inference.moe_residual_mix,

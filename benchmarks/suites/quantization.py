@@ -1,4 +1,4 @@
-"""The product with int8 weights beside the one with bfloat16 weights, and both conversions."""
+"""The weight-only int8 GEMM beside the one with bfloat16 weights, and both conversions."""
 
 import functools
 
@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 
 import jaxkern as jk
+from harness.case import Case, Function
 from harness.results import DENSE_WEIGHTS, FORWARD, OURS
-from harness.trial import Case, Function
+from peers import quantization as plain
 
 # Every weight is several times the L2 cache, which would otherwise serve the repeated runs.
 SHAPE = (8192, 28672)
@@ -26,17 +27,6 @@ def _forms(shape: tuple[int, int], group_size: int) -> dict[str, jax.ShapeDtypeS
     }
 
 
-def _plain_quantize(weight: jax.Array, group_size: int) -> tuple[jax.Array, jax.Array]:
-    grouped = weight.astype(jnp.float32).reshape(-1, group_size, weight.shape[1])
-    scales = abs(grouped).max(1) / 127
-    return jnp.rint(grouped / scales[:, None]).astype(jnp.int8).reshape(weight.shape), scales
-
-
-def _plain_dequantize(values: jax.Array, scales: jax.Array) -> jax.Array:
-    grouped = values.reshape(len(scales), -1, values.shape[1])
-    return (grouped * scales[:, None]).reshape(values.shape)
-
-
 def _weight(values: jax.Array, scales: jax.Array) -> jk.QuantizedWeight:
     group_size = len(values) // len(scales)
     return jk.QuantizedWeight(values, scales, group_size=group_size, dtype=jnp.bfloat16)
@@ -47,21 +37,21 @@ def _draws(shape: tuple[int, int], group_size: int) -> dict[str, Function]:
     """All forms must be of one weight, so each ignores the numbers that were drawn for it."""
 
     def leaves() -> tuple[jax.Array, jax.Array]:
-        return _plain_quantize(jax.random.normal(jax.random.key(1234), shape) / 64, group_size)
+        return plain.quantize(jax.random.normal(jax.random.key(1234), shape) / 64, group_size)
 
     return {
         "values": lambda _: leaves()[0],
         "scales": lambda _: leaves()[1],
-        "weight": lambda _: _plain_dequantize(*leaves()),
+        "weight": lambda _: plain.dequantize(*leaves()),
     }
 
 
-def product(tokens: int, shape: tuple[int, int] = SHAPE, group_size: int = GROUP_SIZE) -> Case:
+def matmul(tokens: int, shape: tuple[int, int] = SHAPE, group_size: int = GROUP_SIZE) -> Case:
     def ours(x: jax.Array, values: jax.Array, scales: jax.Array, _: jax.Array) -> jax.Array:
         return jk.quantized_matmul(x, _weight(values, scales), implementation="cuda")
 
-    def plain(x: jax.Array, values: jax.Array, scales: jax.Array, _: jax.Array) -> jax.Array:
-        return x @ _plain_dequantize(values, scales).astype(x.dtype)
+    def xla(x: jax.Array, values: jax.Array, scales: jax.Array, _: jax.Array) -> jax.Array:
+        return x @ plain.dequantize(values, scales).astype(x.dtype)
 
     x, out = (jax.ShapeDtypeStruct((tokens, size), "bfloat16") for size in shape)
     forms = _forms(shape, group_size)
@@ -70,8 +60,8 @@ def product(tokens: int, shape: tuple[int, int] = SHAPE, group_size: int = GROUP
         label=f"M {tokens}, {shape[0]} x {shape[1]}, groups of {group_size}",
         inputs={"x": x, **forms},
         outputs={"out": out},
-        contenders={OURS: ours, "XLA": plain, DENSE_WEIGHTS: lambda x, *forms: x @ forms[-1]},
-        oracle=plain,
+        contenders={OURS: ours, "XLA": xla, DENSE_WEIGHTS: lambda x, *forms: x @ forms[-1]},
+        oracle=xla,
         work=_bytes(x, forms["values"], forms["scales"], out),
         unit="ms",
         from_normal=_draws(shape, group_size),
@@ -81,15 +71,15 @@ def product(tokens: int, shape: tuple[int, int] = SHAPE, group_size: int = GROUP
 
 def quantize(shape: tuple[int, int] = SHAPE) -> Case:
     forms = _forms(shape, GROUP_SIZE)
-    plain = functools.partial(_plain_quantize, group_size=GROUP_SIZE)
+    xla = functools.partial(plain.quantize, group_size=GROUP_SIZE)
     ours = functools.partial(jk.quantize, group_size=GROUP_SIZE, implementation="cuda")
     return Case(
         group="quantize",
         label=str(shape),
         inputs={"weight": forms["weight"]},
         outputs={name: forms[name] for name in ("values", "scales")},
-        contenders={OURS: ours, "XLA": plain},
-        oracle=plain,
+        contenders={OURS: ours, "XLA": xla},
+        oracle=xla,
         work=_bytes(*forms.values()),
         unit="ms",
         passes=(FORWARD,),
@@ -107,9 +97,9 @@ def dequantize(shape: tuple[int, int] = SHAPE) -> Case:
             OURS: lambda scales, values: jk.dequantize(
                 _weight(values, scales), implementation="cuda"
             ),
-            "XLA": lambda scales, values: _plain_dequantize(values, scales).astype(jnp.bfloat16),
+            "XLA": lambda scales, values: plain.dequantize(values, scales).astype(jnp.bfloat16),
         },
-        oracle=lambda scales, values: _plain_dequantize(values, scales),
+        oracle=lambda scales, values: plain.dequantize(values, scales),
         work=_bytes(*forms.values()),
         unit="ms",
         from_normal=_draws(shape, GROUP_SIZE),
@@ -118,20 +108,20 @@ def dequantize(shape: tuple[int, int] = SHAPE) -> Case:
     )
 
 
-def products() -> list[Case]:
-    return [product(tokens) for tokens in (1, 16, 64)]
+def matmuls() -> list[Case]:
+    return [matmul(tokens) for tokens in (1, 16, 64)]
 
 
 def other_shapes() -> list[Case]:
     return [
         # 256 is the most that the kernel takes.
-        *(product(tokens) for tokens in (32, 256, 272, 4096)),
-        product(16, group_size=32),
-        product(16, SHAPE[::-1]),
-        product(16, (4096, 50_257)),
+        *(matmul(tokens) for tokens in (32, 256, 272, 4096)),
+        matmul(16, group_size=32),
+        matmul(16, SHAPE[::-1]),
+        matmul(16, (4096, 50_257)),
         quantize(),
         dequantize(),
     ]
 
 
-SUITES = {"quantized": products, "quantized-shapes": other_shapes}
+SUITES = {"quantized": matmuls, "quantized-shapes": other_shapes}

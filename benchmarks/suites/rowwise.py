@@ -1,4 +1,4 @@
-"""The rows family: the shapes and byte counts of the norms, softmaxes and losses."""
+"""The row-wise family: the shapes and byte counts of the norms, softmaxes and losses."""
 
 import dataclasses
 import functools
@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 
 import jaxkern as jk
+from harness.case import Case, Function, array
 from harness.results import COPY, FORWARD, OURS, TRAINING
-from harness.trial import Case, Function
 from peers import rowwise as plain
 
 Shape = tuple[int, ...]
@@ -23,10 +23,6 @@ SWEPT_WIDTHS = (
     *(8191, 12288, 16384, 20001, 32768, 50257, 65536, 100003, 131072, 262144),
 )
 ORACLE_CHUNKS = 8
-
-
-def _array(shape: Shape, dtype: str = "bfloat16") -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(shape, dtype)
 
 
 def _filled(width: int) -> Shape:
@@ -64,23 +60,23 @@ def _case(
 
 
 def layer_norm(shape: Shape) -> Case:
-    weight = _array(shape[-1:], "float32")
-    inputs = {"x": _array(shape), "scale": weight, "bias": weight}
+    weight = array(shape[-1:], "float32")
+    inputs = {"x": array(shape), "scale": weight, "bias": weight}
     return _case("norms", jk.layer_norm, plain.layer_norm, inputs)
 
 
 def rms_norm(shape: Shape) -> Case:
-    inputs = {"x": _array(shape), "scale": _array(shape[-1:], "float32")}
+    inputs = {"x": array(shape), "scale": array(shape[-1:], "float32")}
     return _case("norms", jk.rms_norm, plain.rms_norm, inputs)
 
 
 def add_rms_norm(shape: Shape) -> Case:
-    x = _array(shape)
+    x = array(shape)
     return _case(
         "norms",
         jk.add_rms_norm,
         plain.add_rms_norm,
-        {"x": x, "residual": x, "scale": _array(shape[-1:], "float32")},
+        {"x": x, "residual": x, "scale": array(shape[-1:], "float32")},
         sweeps=(4, 8),
         outputs={"output": x, "total": x},
         # It is the gradient of x. Returning it twice would add a copy that no model makes.
@@ -89,7 +85,7 @@ def add_rms_norm(shape: Shape) -> Case:
 
 
 def softmax(shape: Shape) -> Case:
-    return _case("last-axis softmax", jk.softmax, plain.softmax, {"x": _array(shape)})
+    return _case("last-axis softmax", jk.softmax, plain.softmax, {"x": array(shape)})
 
 
 def inner_softmax(shape: Shape) -> Case:
@@ -97,7 +93,7 @@ def inner_softmax(shape: Shape) -> Case:
         "inner-axis and causal softmax",
         jk.softmax,
         functools.partial(plain.softmax, axis=1),
-        {"x": _array(shape)},
+        {"x": array(shape)},
         options={"axis": 1},
         group="softmax on axis 1",
     )
@@ -108,7 +104,7 @@ def causal_softmax(shape: Shape) -> Case:
         "inner-axis and causal softmax",
         jk.attention_softmax,
         plain.causal_softmax,
-        {"scores": _array(shape)},
+        {"scores": array(shape)},
         sweeps=(1.5, 3.5),
         options={"is_causal": True},
         group="causal attention_softmax",
@@ -124,9 +120,9 @@ def cross_entropy(shape: Shape) -> Case:
         "cross entropy",
         jk.cross_entropy,
         plain.cross_entropy,
-        {"logits": _array(shape), "labels": _array(shape[:-1], "int32")},
+        {"logits": array(shape), "labels": array(shape[:-1], "int32")},
         sweeps=(1, 3),
-        outputs={"loss": _array(shape[:-1], "float32")},
+        outputs={"loss": array(shape[:-1], "float32")},
         no_gradient={"labels"},
         from_normal={"labels": functools.partial(_uniform_labels, shape[-1])},
     )
@@ -139,7 +135,7 @@ def _chunked_linear_loss(x: jax.Array, weight: jax.Array, labels: jax.Array) -> 
     def loss(chunk: list[jax.Array]) -> jax.Array:
         return plain.linear_cross_entropy(chunk[0], weight, chunk[1])
 
-    chunks = [array.reshape(ORACLE_CHUNKS, -1, *array.shape[1:]) for array in (x, labels)]
+    chunks = [each.reshape(ORACLE_CHUNKS, -1, *each.shape[1:]) for each in (x, labels)]
     return jax.lax.map(loss, chunks).mean()
 
 
@@ -149,12 +145,12 @@ def linear_cross_entropy(tokens: int, width: int, classes: int) -> Case:
         jk.linear_cross_entropy,
         plain.linear_cross_entropy,
         {
-            "x": _array((tokens, width)),
-            "weight": _array((classes, width)),
-            "labels": _array((tokens,), "int32"),
+            "x": array((tokens, width)),
+            "weight": array((classes, width)),
+            "labels": array((tokens,), "int32"),
         },
         label=f"{tokens:,} x {width:,} by {classes:,}",
-        outputs={"loss": _array((), "float32")},
+        outputs={"loss": array((), "float32")},
         oracle=_chunked_linear_loss,
         work=None,
         unit="ms",
@@ -168,7 +164,7 @@ def linear_cross_entropy(tokens: int, width: int, classes: int) -> Case:
 
 def copy(shape: Shape) -> Case:
     """The ceiling. It negates, because XLA hands a true copy to the driver, out of CUPTI's list."""
-    inputs, contenders = {"x": _array(shape)}, {COPY: jnp.negative}
+    inputs, contenders = {"x": array(shape)}, {COPY: jnp.negative}
     return _case(
         COPY, jnp.negative, jnp.negative, inputs, (2, 4), group=COPY, contenders=contenders
     )

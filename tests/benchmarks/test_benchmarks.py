@@ -20,9 +20,10 @@ import measure
 import merge
 import report
 import train_step
-from harness import results, tables, timing, trial
+from harness import recording, results, tables, timing, trial
 from harness.results import BASELINES, COPY, FORWARD, OURS, PASSES, PEERS, PLAIN, TRAINING
 from jaxkern._ops.common import arguments as argument_checks
+from peers.libraries import PEER_CALLS
 from suites import (
     attention,
     attention_options,
@@ -141,7 +142,7 @@ def stand_ins(monkeypatch):
     """The reference in place of our attention kernels, and XLA in place of cuDNN."""
     reference = functools.partial(jk.dot_product_attention, implementation="xla")
     monkeypatch.setattr(attention, "OUR_CALL", reference)
-    monkeypatch.setitem(attention.PEER_CALLS, "cuDNN", attention.PEER_CALLS["XLA"])
+    monkeypatch.setitem(PEER_CALLS, "cuDNN", PEER_CALLS["XLA"])
 
 
 def assert_forward_agrees(case):
@@ -168,11 +169,11 @@ def assert_forward_agrees(case):
 SMALL = (2, 16, 2, 8)
 CASES_WITH_OPTIONS = {
     "highest": lambda: attention_options.float32(SMALL, "highest"),
-    "lengths": lambda: attention_options.lengths(SMALL),
+    "varlen": lambda: attention_options.varlen(SMALL),
     "padding mask": lambda: attention_options.padding_mask(SMALL),
     "shared bias": lambda: attention_options.learned_bias("", SMALL, shared=True),
     "full bias": lambda: attention_options.learned_bias("", SMALL, shared=False),
-    "window": lambda: attention_options.window(SMALL, key_heads=1, visible_keys=4),
+    "sliding window": lambda: attention_options.sliding_window(SMALL, key_heads=1, visible_keys=4),
     "causal mask": lambda: attention_options.causal_mask(16, 2, 8),
     "packed mask": lambda: attention_options.packed_mask((5, 11), 2, 8),
     "segments": lambda: attention_options.segments((5, 11), 2, 8),
@@ -224,9 +225,9 @@ INFERENCE_CASES = {
     "decode": lambda: kv_cache.decode("", [32, 5], 32, FEW_HEADS),
     "3 tokens": lambda: kv_cache.decode("", [32, 5], 32, kv_cache.Heads(4, 2, 16, "float32"), 3),
     "paged decode": lambda: kv_cache.paged(kv_cache.decode("", [32, 5], 32, FEW_HEADS)),
-    "prompt": lambda: kv_cache.prompt(16, FEW_HEADS),
-    "paged prompt": lambda: kv_cache.prompt(16, FEW_HEADS, page_size=4),
-    "quantized_matmul": lambda: quantization.product(3, (256, 33)),
+    "prefill": lambda: kv_cache.prefill(16, FEW_HEADS),
+    "paged prefill": lambda: kv_cache.prefill(16, FEW_HEADS, page_size=4),
+    "quantized_matmul": lambda: quantization.matmul(3, (256, 33)),
     "quantize": lambda: quantization.quantize((256, 33)),
     "dequantize": lambda: quantization.dequantize((256, 33)),
 }
@@ -426,7 +427,7 @@ def test_measurements_fill_every_block_of_the_page(
 ):
     case = small_case({OURS: ours, "XLA": plain})
     run = {"gpu": "Test card", "versions": {"jax": "1"}, "suites": {}}
-    monkeypatch.setattr(measure, "describe_machine", lambda: run)
+    monkeypatch.setattr(recording, "describe_machine", lambda: run)
     suites = dict.fromkeys([*measure.SUITES, train_step.SUITE], lambda: [case])
     sweep = [rowwise.copy((16, 32)), *(on_the_reference(rowwise.softmax((8, w))) for w in (32, 64))]
     monkeypatch.setattr(measure, "SUITES", suites | {"rows-widths": lambda: sweep})
@@ -456,7 +457,7 @@ def test_measurements_fill_every_block_of_the_page(
 def test_our_own_failure_is_recorded_and_fails_the_run(fake_clock, monkeypatch, tmp_path):
     case = small_case({OURS: jax.nn.dot_product_attention, "XLA": plain})
     monkeypatch.setattr(
-        measure, "describe_machine", lambda: {"gpu": "", "versions": {}, "suites": {}}
+        recording, "describe_machine", lambda: {"gpu": "", "versions": {}, "suites": {}}
     )
     monkeypatch.setattr(measure, "SUITES", {"suite": lambda: [case]})
     with pytest.raises(SystemExit, match="jaxkern failed on size 16, 33 causal"):

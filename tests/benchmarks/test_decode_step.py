@@ -6,7 +6,7 @@ import json
 import pytest
 
 import decode_step
-import measure
+from harness import recording
 from harness.results import FORWARD, OURS
 
 SMALL = decode_step.Shape(
@@ -17,7 +17,7 @@ SMALL = decode_step.Shape(
 @pytest.fixture
 def run(monkeypatch, tmp_path, quick_compiles):
     machine = {"gpu": "card", "versions": {}, "suites": {}}
-    monkeypatch.setattr(measure, "describe_machine", lambda: machine)
+    monkeypatch.setattr(recording, "describe_machine", lambda: machine)
     monkeypatch.setattr(decode_step, "Shape", lambda: SMALL)
     monkeypatch.setattr(decode_step, "STEPS", 1)
     output = str(tmp_path / "run.json")

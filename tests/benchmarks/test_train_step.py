@@ -9,11 +9,10 @@ import jax.numpy as jnp
 import pytest
 
 import lowering
-import measure
 import merge
 import report
 import train_step
-from harness import tables, timing
+from harness import recording, tables, timing
 from harness.results import OURS, TRAINING
 from models import llama_loss
 from models.llama_loss import OUR_OPS, Shape
@@ -26,7 +25,7 @@ SMALL = Shape(
 @pytest.fixture
 def run(monkeypatch, tmp_path, quick_compiles):
     machine = {"gpu": "card", "versions": {}, "suites": {}}
-    monkeypatch.setattr(measure, "describe_machine", lambda: machine)
+    monkeypatch.setattr(recording, "describe_machine", lambda: machine)
     monkeypatch.setattr(train_step, "Shape", lambda: SMALL)
     return lambda *options: train_step.main([*options, "--output", str(tmp_path / "run.json")])
 
@@ -42,7 +41,7 @@ def test_both_contenders_match_the_oracle_and_reach_a_page(
     if not implementation:
         monkeypatch.setitem(train_step.CONTENDERS, "cuDNN", llama_loss.plain_ops("xla"))
     # Real CUPTI would stay attached for the rest of the suite.
-    launches = [timing.Kernel(*each) for each in [("norm", 1.0), ("product", 1.5), ("norm", 2.0)]]
+    launches = [timing.Kernel(*each) for each in [("norm", 1.0), ("gemm", 1.5), ("norm", 2.0)]]
     monkeypatch.setattr(timing, "trace_kernels", lambda program, arguments: launches)
     run("--recompute", "activation", "--qkv", layout, "--kernels")
     (row,) = saved_rows(tmp_path)
@@ -53,7 +52,7 @@ def test_both_contenders_match_the_oracle_and_reach_a_page(
     for name in ours["errors"].keys() - {"loss"}:
         assert 0 < ours["errors"][name] < 2 * plain["errors"][name], name
     assert min(ours["ms"], ours["temporary_bytes"], ours["compile_seconds"]) > 0
-    assert ours["kernels"] == [["2 x norm", 3.0], ["1 x product", 1.5]]
+    assert ours["kernels"] == [["2 x norm", 3.0], ["1 x gemm", 1.5]]
 
     (folder := tmp_path / "measured").mkdir()
     kept, page = folder / "kept.json", tmp_path / "page.md"
@@ -112,6 +111,6 @@ def test_the_full_size_step_reaches_the_kernels_and_rearranges_no_activation(ext
     assert collections.Counter(lowering.custom_calls(text)) == expected
     # A chunk of logits fits the buffer of the embedding's gradient, and so adds no temporary.
     assert set(re.findall(r"tensor<(\d+)x128256xbf16>", text)) == {"2048"}
-    # These are weights' gradients, whose transposes XLA folds into the products.
+    # These are weights' gradients, whose transposes XLA folds into the GEMMs.
     moved = re.findall(r"stablehlo\.(?:transpose|concatenate|slice) .*-> tensor<(\w+)xbf16>", text)
     assert set(moved) == {"2048x2048", "2048x3072", "2048x8192", "8192x2048"}
