@@ -1,4 +1,4 @@
-"""Gives the one query of a decoding step its place in the sequence.
+"""Gives the one query of a decode step its place in the sequence.
 
 Flax's modules do not tell their `attention_fn` that they decode, or at which position, and a
 function in between need not pass new keywords on. So this finds the module among the callers.

@@ -112,7 +112,7 @@ def dot_product_attention(  # type: ignore[misc]  # The overloads abbreviate the
         that and the residual, `[..., T, H]`, in float32 or wider.
     """
     inputs = check.query_key_value(query, key, value)
-    out, residual = attention_call.attend(
+    out, lse = attention_call.attend(
         ATTENTION,
         inputs,
         inputs["query"],
@@ -137,4 +137,4 @@ def dot_product_attention(  # type: ignore[misc]  # The overloads abbreviate the
         precision=precision,
         reproducible=reproducible,
     )
-    return out if residual is None else (out, residual)
+    return out if lse is None else (out, lse)

@@ -16,16 +16,16 @@ from jaxkern._mechanism.declaration import GRAD, Arrays, Launch, Shape, Shaped
 from jaxkern._ops.attention.reference.attention import Options
 
 _MAX_HEAD_SIZE = 256
-# The kernels copy rows in pieces of this many elements.
+# The kernels load rows in vectors of this many elements.
 _ALIGNMENT = 8
 # They take four runs of broadcast axes and four of others. `vmap` may add one to a gradient.
 _MAX_RUNS = 7
 # The arrays whose last axis is a head's features, as is that of their gradients.
 _FEATURES = ("query", "key", "value", "qkv", "kv", "out", "out_low", "given_keys")
 
-# Queries and keys that a gradient sums over are folded into one such tile.
+# Queries and keys that a gradient reduces over are folded into one such tile.
 _TILE_ROWS, _TILE_COLUMNS = 128, 64
-# Four for each multiprocessor of an H100. A constant, so that the sums' order is one too.
+# Four thread blocks for each SM of an H100. A constant, so that the reduction order is one too.
 _ENOUGH_BLOCKS = 528
 _FEWEST_STEPS = 4
 
@@ -89,16 +89,16 @@ def adapt(launch: Launch, operands: Arrays, wanted: Shaped, options: Options) ->
     if "query_segments" in operands:
         buffers |= _int32_segments(operands["query_segments"], operands["key_segments"])
 
-    residual = {**operands, **wanted}["residual"]
-    sizes = _sizes(buffers, residual.shape)
-    shapes = {name: _result_buffer(name, x, sizes, residual, dtype) for name, x in wanted.items()}
+    lse = {**operands, **wanted}["residual"]
+    sizes = _sizes(buffers, lse.shape)
+    shapes = {name: _result_buffer(name, x, sizes, lse, dtype) for name, x in wanted.items()}
     if "out_grad" in buffers and "given_keys" not in buffers:
         # Without this buffer, the query gradient goes uncorrected.
         shape = (sizes.batch, sizes.key_heads, sizes.head_size)
         shapes["typical_key"] = jax.ShapeDtypeStruct(shape, np.float32)
     scratch = _workspace(buffers | shapes, sizes, dtype, options)
     results = launch(buffers, shapes | {"workspace": jax.ShapeDtypeStruct((scratch,), np.uint8)})
-    return {name: _finish(name, results[name], x) for name, x in wanted.items()}
+    return {name: _finalize(name, results[name], x) for name, x in wanted.items()}
 
 
 def adapt_time_first(launch: Launch, operands: Arrays, wanted: Shaped, options: Options) -> Arrays:
@@ -128,8 +128,8 @@ def adapt_time_first(launch: Launch, operands: Arrays, wanted: Shaped, options: 
     }
 
 
-def _sizes(buffers: Shaped, residual_shape: Shape) -> _Sizes:
-    *batch, queries, heads = residual_shape
+def _sizes(buffers: Shaped, lse_shape: Shape) -> _Sizes:
+    *batch, queries, heads = lse_shape
     if "key" in buffers:
         keys, key_heads, head_size = buffers["key"].shape[-3:]
         value_size = buffers["value"].shape[-1]
@@ -182,14 +182,14 @@ def _int32_segments(query_ids: jax.Array, key_ids: jax.Array) -> Arrays:
     return {"query_segments": query_ids, "key_segments": key_ids}
 
 
-def _result_buffer(name: str, wanted: Any, sizes: _Sizes, residual: Any, dtype: np.dtype) -> Any:
+def _result_buffer(name: str, wanted: Any, sizes: _Sizes, lse: Any, dtype: np.dtype) -> Any:
     if _has_features(name):
         return jax.ShapeDtypeStruct((*wanted.shape[:-1], _aligned(wanted.shape[-1])), wanted.dtype)
     if name == "bias_grad":
         return _partial_sums(wanted.shape, sizes, dtype if wanted.dtype == dtype else jnp.float32)
     if name == "alibi_slopes_grad":
         return _partial_sums((*wanted.shape, 1, 1), sizes, jnp.float32)
-    return jax.ShapeDtypeStruct(residual.shape, jnp.float32)
+    return jax.ShapeDtypeStruct(lse.shape, jnp.float32)
 
 
 def _partial_sums(shape: Shape, sizes: _Sizes, dtype: Any) -> jax.ShapeDtypeStruct:
@@ -214,7 +214,7 @@ def _tile_count(rows: int, columns: int) -> int:
     return _ceil_div(rows, _TILE_ROWS) * _ceil_div(columns, _TILE_COLUMNS)
 
 
-def _finish(name: str, buffer: jax.Array, wanted: Any) -> jax.Array:
+def _finalize(name: str, buffer: jax.Array, wanted: Any) -> jax.Array:
     if name == "sinks_grad":
         return buffer.sum(-2)
     if name == "alibi_slopes_grad":

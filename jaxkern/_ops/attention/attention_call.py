@@ -87,14 +87,15 @@ def declare(
 
 
 def _results(operands: Shaped, options: Options) -> dict[str, Any]:
-    """The backward pass subtracts from `out` and `residual`, so it needs what their rounding lost.
+    """The output and the log-sum-exp (LSE, the buffer `residual`), each with its rounding error.
 
-    bfloat16 has the range for that, which float16 lacks.
+    The backward pass subtracts from both, so it needs the errors. bfloat16 has the range for the
+    output's, which float16 lacks.
     """
     query = operands["qkv" if "qkv" in operands else "query"]
     out_low = {"out_low": jnp.bfloat16} if query.dtype.itemsize == 2 else {}
-    residuals = dict.fromkeys(("residual", "residual_low"), wide_dtype(query))
-    return {"out": query.dtype, **out_low, **residuals}
+    lse = dict.fromkeys(("residual", "residual_low"), wide_dtype(query))
+    return {"out": query.dtype, **out_low, **lse}
 
 
 def _saved(operands: Shaped, options: Options) -> set[str]:
@@ -156,7 +157,7 @@ def attend(
     precision: jax.lax.PrecisionLike = None,
     reproducible: bool = False,
 ) -> tuple[jax.Array, jax.Array | None]:
-    """Checks the options, and gives the output and, if it is asked for, the residual.
+    """Checks the options, and gives the output and, if it is asked for, the LSE.
 
     `query` has the dtype of the checked `inputs` and the shape `[..., T, H, D]`.
     """
@@ -197,5 +198,5 @@ def attend(
     shared = arguments.flag("broadcast_dropout", broadcast_dropout)
     operands |= check.dropout_seeds(dropout_rng, options.dropout_rate, shared, batch, heads)
 
-    out, residual = pairing.apply(operation, operands, options, implementation, ("out", "residual"))
-    return out, residual if return_residual else None
+    out, lse = pairing.apply(operation, operands, options, implementation, ("out", "residual"))
+    return out, lse if return_residual else None

@@ -2,12 +2,12 @@
 
 import jax
 
-_OUT, _RESIDUAL = "jaxkern_attention_out", "jaxkern_attention_residual"
+_OUT, _LSE = "jaxkern_attention_out", "jaxkern_attention_residual"
 
-# Were one of these left out, the forward kernel would run again to find it.
-NAMES = {"out": _OUT, "out_low": _OUT, "residual": _RESIDUAL, "residual_low": _RESIDUAL}
+# Were one of these left out, the forward kernel would run again to recompute it.
+NAMES = {"out": _OUT, "out_low": _OUT, "residual": _LSE, "residual_low": _LSE}
 
-ATTENTION_CHECKPOINT_NAMES = (_OUT, _RESIDUAL)
+ATTENTION_CHECKPOINT_NAMES = (_OUT, _LSE)
 """The names of attention's output and residual, for `jax.checkpoint_policies`."""
 
 save_attention = jax.checkpoint_policies.save_only_these_names(*ATTENTION_CHECKPOINT_NAMES)

@@ -1,4 +1,4 @@
-"""`merge_attention`: the public function and the declaration of its primitives."""
+"""`merge_attention`, the combine step of split-KV: the public function and its primitives."""
 
 import jax
 import numpy as np
@@ -77,5 +77,5 @@ def merge_attention(
             name, operands[name], first.shape[:-1], "[..., T, H] as in out_a", fix
         )
         operands[name] = operands[name].astype(wide)
-    out, residual = pairing.apply(_MERGE, operands, None, implementation, ("out", "residual"))
-    return out, residual
+    out, lse = pairing.apply(_MERGE, operands, None, implementation, ("out", "residual"))
+    return out, lse

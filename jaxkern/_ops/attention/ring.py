@@ -1,4 +1,4 @@
-"""Passes pieces of keys and values around a mesh axis, only as far as a query can see them."""
+"""Passes KV shards around a mesh axis (context parallelism), as far as the mask reaches."""
 
 import dataclasses
 from collections.abc import Callable, Hashable
@@ -12,8 +12,8 @@ from jaxkern._numerics import wide_dtype
 from jaxkern._ops.attention.reference.attention import Options
 from jaxkern._ops.common.arguments import INT32_MAX, INT32_MIN
 
-# From a piece and the offset of this device's queries against it: the results that stay on the
-# device, and those that belong to the piece.
+# From a shard and the offset of this device's queries against it: the results that stay on the
+# device, and those that belong to the shard.
 Visit = Callable[[Arrays, jax.Array], tuple[Arrays, Arrays]]
 
 
@@ -41,7 +41,7 @@ class Ring:
         )
 
     def legs(self) -> list[tuple[int, int]]:
-        """The direction and number of hops of each trip that a piece makes from its owner."""
+        """The direction and number of hops of each trip that a shard makes from its owner."""
         if not self.queries or not self.keys:
             return []
         least, greatest = self.visible_offsets()
@@ -51,7 +51,7 @@ class Ring:
             last = min((self.offset(device, 0) - least) // self.keys, self.size - 1)
             if first <= last:
                 onward, back = max(onward, device - first), max(back, last - device)
-        # A piece that goes far enough onward reaches the devices behind its owner too.
+        # A shard that goes far enough onward reaches the devices behind its owner too.
         back = min(back, self.size - 1 - onward)
         return [(direction, hops) for direction, hops in ((1, onward), (-1, back)) if hops]
 
@@ -78,16 +78,16 @@ class Reduction(NamedTuple):
     start: Callable[[Arrays], Arrays] = _widen
     combine: Callable[[Arrays, Arrays], Arrays] = _add
     empty_like: Callable[[Arrays], Arrays] = zeros_like
-    """What stands in for the results of a hidden piece."""
+    """What stands in for the results of a fully masked shard."""
 
 
 def circulate(
-    ring: Ring, piece: Arrays, own: tuple[Arrays, Arrays], visit: Visit, reduction: Reduction
+    ring: Ring, shard: Arrays, own: tuple[Arrays, Arrays], visit: Visit, reduction: Reduction
 ) -> tuple[Arrays, Arrays]:
-    """Visits each other piece that this device's queries can see. `own` is from its own `piece`.
+    """Visits each other shard that this device's queries can see. `own` is from its own `shard`.
 
     Returns the reduction of what stayed here, and the sum of what all devices found for this
-    device's piece. No visit waits for a transfer of its own step.
+    device's shard. No visit waits for a transfer of its own step.
     """
     start, combine, empty_like = reduction
     totals = start(own[0]), _widen(own[1])
@@ -106,7 +106,7 @@ def circulate(
         else:
             is_visible = (least <= offset) & (offset <= greatest)
             kept, carried = jax.lax.cond(is_visible, lambda: visit(held, offset), nothing)
-        # A piece's sum follows one step behind it, so that it travels during this visit.
+        # A shard's sum follows one step behind it, so that it travels during this visit.
         return combine(totals[0], kept), _add(ring.shift(totals[1], direction), carried)
 
     for direction, hops in ring.legs():
@@ -115,8 +115,8 @@ def circulate(
             held, totals = state
             return (ring.shift(held, direction), step(held, totals, direction, hop)), None
 
-        # A loop, since the compiler could run unrolled transfers first and hold every piece.
-        state = ring.shift(piece, direction), totals
+        # A loop, since the compiler could run unrolled transfers first and hold every shard.
+        state = ring.shift(shard, direction), totals
         if hops > 1:
             state, _ = jax.lax.scan(send_and_step, state, jnp.arange(1, hops, dtype=jnp.int32))
         kept, carried = step(*state, direction, hops)

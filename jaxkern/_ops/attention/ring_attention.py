@@ -21,10 +21,10 @@ from jaxkern._ops.common import arguments
 from jaxkern._ops.common import attention_arguments as check
 
 _INPUTS = ("query", "key", "value")
-_TRAVELLING = ("key", "value", "key_segments")
+_KV_SHARD = ("key", "value", "key_segments")
 _RESULTS = ("out", "residual")
 
-# One device's queries against one piece of the keys.
+# One device's queries against one KV shard.
 _BLOCK = attention_call.declare(
     "ring_attention",
     attention.forward,
@@ -79,18 +79,18 @@ def ring_attention(  # type: ignore[misc]  # The overloads abbreviate the option
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
     """Attention over a sequence that `shard_map` splits, with no device holding all of it.
 
-    Device `n` of the axis holds piece `n` of the sequence. The result is its piece of what
+    Device `n` of the axis holds shard `n` of the sequence. The result is its shard of what
     `dot_product_attention` gives for the whole, and the options mean the same as there.
 
     Args:
-        query: This device's piece, `[..., T, H, D]`.
-        key: This device's piece, `[..., S, K, D]`, where `K` divides `H`.
-        value: This device's piece, `[..., S, K, E]`.
+        query: This device's shard, `[..., T, H, D]`.
+        key: This device's shard, `[..., S, K, D]`, where `K` divides `H`.
+        value: This device's shard, `[..., S, K, E]`.
         axis_name: The mesh axis that splits the sequence.
         scale: Multiplies `q.k`; `D ** -0.5` by default. May be traced.
         is_causal: Hides the keys after a query, by their positions in the whole sequence.
         local_window_size: `(left, right)`, or one int for both. It may span several pieces.
-        segment_ids: This device's piece, `[..., T]`, or a pair `([..., T], [..., S])`.
+        segment_ids: This device's shard, `[..., T]`, or a pair `([..., T], [..., S])`.
         softcap: Turns a scaled score `s` into `softcap * tanh(s / softcap)`.
         return_residual: Also return the log of the softmax denominator.
         precision: For float32 inputs, as in `jnp.dot`: TF32 on a GPU, unless `"highest"`.
@@ -124,8 +124,8 @@ def ring_attention(  # type: ignore[misc]  # The overloads abbreviate the option
         precision=arguments.precision(precision, first.dtype),
         reproducible=arguments.flag("reproducible", reproducible),
     )
-    out, residual = _apply(Ring(axis_name, size, queries, keys, options), implementation, operands)
-    return (out, residual) if return_residual else out
+    out, lse = _apply(Ring(axis_name, size, queries, keys, options), implementation, operands)
+    return (out, lse) if return_residual else out
 
 
 def _ring_size(axis_name: Hashable, inputs: Arrays) -> int:
@@ -188,8 +188,8 @@ def _block(
     return call, call.named(pairing.place(call, operands))
 
 
-def _piece(operands: Arrays) -> Arrays:
-    return {name: x for name, x in operands.items() if name in _TRAVELLING}
+def _kv_shard(operands: Arrays) -> Arrays:
+    return {name: x for name, x in operands.items() if name in _KV_SHARD}
 
 
 def _widen(part: Arrays) -> Arrays:
@@ -197,17 +197,17 @@ def _widen(part: Arrays) -> Arrays:
     return {"out": out, "residual": part["residual"], "residual_low": part["residual_low"]}
 
 
-def _merge(total: Arrays, part: Arrays) -> Arrays:
+def _combine(total: Arrays, part: Arrays) -> Arrays:
     """XLA fuses this with widening the block's output, which `merge_attention` would copy."""
-    peak = jax.lax.stop_gradient(jnp.maximum(total["residual"], part["residual"]))
-    peak = jnp.where(jnp.isneginf(peak), 0, peak)
+    row_max = jax.lax.stop_gradient(jnp.maximum(total["residual"], part["residual"]))
+    row_max = jnp.where(jnp.isneginf(row_max), 0, row_max)
     sides = {}
     for name, side in (("a", total), ("b", _widen(part))):
         sides[f"out_{name}"] = side["out"]
-        sides[f"residual_{name}"] = (side["residual"] - peak) + side["residual_low"]
+        sides[f"residual_{name}"] = (side["residual"] - row_max) + side["residual_low"]
     merged = merge.forward(sides, None)
-    residual, low = attention.add_keeping_error(peak, merged["residual"])
-    return merged | {"residual": residual, "residual_low": jnp.where(jnp.isinf(residual), 0, low)}
+    lse, low = attention.add_keeping_error(row_max, merged["residual"])
+    return merged | {"residual": lse, "residual_low": jnp.where(jnp.isinf(lse), 0, low)}
 
 
 def _over_no_keys(like: Arrays) -> Arrays:
@@ -215,7 +215,7 @@ def _over_no_keys(like: Arrays) -> Arrays:
     return zeros | {"residual": zeros["residual"] - jnp.inf}
 
 
-def _go_round(
+def _ring_forward(
     ring: Ring, implementation: Implementation, operands: Arrays, outputs: tuple[str, ...]
 ) -> Arrays:
     dtype, run = operands["query"].dtype, primitive.bind
@@ -225,17 +225,17 @@ def _go_round(
         operands = operands | {x: operands[x].astype(wide_dtype(operands[x])) for x in _INPUTS}
         run = jax.checkpoint(primitive.trace_reference, static_argnums=0)
 
-    def visit(piece: Arrays, offset: jax.Array | None) -> tuple[Arrays, Arrays]:
-        arrays = operands | piece
+    def visit(shard: Arrays, offset: jax.Array | None) -> tuple[Arrays, Arrays]:
+        arrays = operands | shard
         arrays |= {name: arrays[name].astype(dtype) for name in ("key", "value")}
         call, arrays = _block(ring, implementation, arrays, offset, outputs)
         return _named_results(call, run(call, *arrays.values())), {}
 
-    piece = _piece(operands)
-    own = visit(piece, None)
+    shard = _kv_shard(operands)
+    own = visit(shard, None)
     if not ring.legs():
         return own[0] | {"out": own[0]["out"].astype(dtype)}
-    results, _ = circulate(ring, piece, own, visit, Reduction(_widen, _merge, _over_no_keys))
+    results, _ = circulate(ring, shard, own, visit, Reduction(_widen, _combine, _over_no_keys))
     out, out_low = attention.round_keeping_error(results["out"], dtype)
     if "out_low" in outputs:
         results["out_low"] = out_low.astype(jnp.bfloat16)
@@ -247,7 +247,7 @@ def _named_results(call: Call, results: list[jax.Array]) -> Arrays:
 
 
 def _attend(ring: Ring, implementation: Implementation, operands: Arrays) -> Arrays:
-    results = _go_round(ring, implementation, operands, (*_RESULTS, "residual_low"))
+    results = _ring_forward(ring, implementation, operands, (*_RESULTS, "residual_low"))
     return {name: results[name] for name in _RESULTS}
 
 
@@ -255,7 +255,7 @@ def _forward(
     ring: Ring, implementation: Implementation, operands: Arrays
 ) -> tuple[Arrays, tuple[Arrays, Arrays]]:
     outputs = tuple(_BLOCK.results(operands, ring.options))
-    results = _go_round(ring, implementation, operands, outputs)
+    results = _ring_forward(ring, implementation, operands, outputs)
     results = pairing.with_checkpoint_names(_BLOCK, results)
     return {name: results[name] for name in _RESULTS}, (operands, results)
 
@@ -267,18 +267,18 @@ def _backward(
     # The blocks' parts of the query gradient add up only if all take it about the same keys.
     known = results | {"given_keys": reference.typical_keys(operands)}
 
-    def visit(piece: Arrays, offset: jax.Array | None) -> tuple[Arrays, Arrays]:
-        call, arrays = _block(ring, implementation, operands | piece, offset)
+    def visit(shard: Arrays, offset: jax.Array | None) -> tuple[Arrays, Arrays]:
+        call, arrays = _block(ring, implementation, operands | shard, offset)
         wanted = pairing.gradients_of(call, list(arrays.values()))
         sums = {"given_sums": cotangents["residual"]} if offset is None else {}
         found = pairing.run_backward(
             call, wanted, arrays | known | sums, [cotangents[name] for name in _RESULTS]
         )
         grads = {name: x for name, x in call.named(found).items() if x is not None}
-        return {name: x for name, x in grads.items() if name not in piece}, _piece(grads)
+        return {name: x for name, x in grads.items() if name not in shard}, _kv_shard(grads)
 
-    piece = _piece(operands)
-    kept, returned = circulate(ring, piece, visit(piece, None), visit, Reduction())
+    shard = _kv_shard(operands)
+    kept, returned = circulate(ring, shard, visit(shard, None), visit, Reduction())
     grads = {name: x.astype(operands[name].dtype) for name, x in (kept | returned).items()}
     return ({name: grads.get(name) for name in operands},)
 

@@ -111,6 +111,6 @@ def _attend(
         )
     *leading, keys, batch, heads, _, head_size = source.shape
     query = jax.ShapeDtypeStruct((*leading, batch, queries, heads, head_size), source.dtype)
-    out, residual = attend(operation, inputs, query, keys, **options)
+    out, lse = attend(operation, inputs, query, keys, **options)
     out = out.reshape(*leading, queries, batch, heads * head_size)
-    return out if residual is None else (out, residual)
+    return out if lse is None else (out, lse)

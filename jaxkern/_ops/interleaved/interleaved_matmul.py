@@ -1,4 +1,4 @@
-"""MXNet's four interleaved products: the functions and the declaration of their primitives."""
+"""MXNet's four interleaved matmuls: the functions and the declaration of their primitives."""
 
 import dataclasses
 from typing import Any
@@ -26,7 +26,7 @@ _AXES = {
 }
 
 
-class _Product(Operation):
+class _Matmul(Operation):
     def axis_sizes(self, operands: Shaped) -> dict[str, int]:
         # `selfatt_qk` has no operand with an axis of queries, and no array may name an axis twice.
         sizes = super().axis_sizes(operands)
@@ -45,7 +45,7 @@ def _attributes(options: reference.Options) -> dict[str, bool]:
     return {"highest_precision": exceeds_tf32(options.precision)}
 
 
-_SELFATT_QK = _Product(
+_SELFATT_QK = _Matmul(
     name="interleaved.selfatt_qk",
     forward=Pass("jaxkern_interleaved_scores_forward", reference.scores_forward),
     backward=Pass("jaxkern_interleaved_scores_backward", reference.scores_backward),
@@ -87,7 +87,7 @@ def selfatt_qk(
             `"xla"` always runs the reference. `"cuda"` runs the kernel or raises.
     """
     operands = {"packed": packed.split_heads("qkv", qkv, heads, 3)}
-    return _join_rows(_apply(_SELFATT_QK, operands, "scores", precision, implementation))
+    return _flatten_rows(_apply(_SELFATT_QK, operands, "scores", precision, implementation))
 
 
 def encdec_qk(
@@ -107,7 +107,7 @@ def encdec_qk(
     """
     query, kv = packed.query_and_kv(q, kv, heads)
     operands = {"packed": kv, "query": query}
-    return _join_rows(_apply(_ENCDEC_QK, operands, "scores", precision, implementation))
+    return _flatten_rows(_apply(_ENCDEC_QK, operands, "scores", precision, implementation))
 
 
 def selfatt_valatt(
@@ -126,7 +126,7 @@ def selfatt_valatt(
         heads, precision, implementation: As for `selfatt_qk`.
     """
     operands = _with_weights("qkv", packed.split_heads("qkv", qkv, heads, 3), weights)
-    return _join_heads(_apply(_SELFATT_VALATT, operands, "out", precision, implementation))
+    return _flatten_heads(_apply(_SELFATT_VALATT, operands, "out", precision, implementation))
 
 
 def encdec_valatt(
@@ -145,7 +145,7 @@ def encdec_valatt(
         heads, precision, implementation: As for `selfatt_qk`.
     """
     operands = _with_weights("kv", packed.split_heads("kv", kv, heads, 2), weights)
-    return _join_heads(_apply(_ENCDEC_VALATT, operands, "out", precision, implementation))
+    return _flatten_heads(_apply(_ENCDEC_VALATT, operands, "out", precision, implementation))
 
 
 def _apply(
@@ -175,7 +175,7 @@ def _with_weights(name: str, source: jax.Array, weights: Any) -> Arrays:
     return {"packed": source, "weights": _reshape(weights, shape, spec, source)}
 
 
-def _join_rows(scores: jax.Array) -> jax.Array:
+def _flatten_rows(scores: jax.Array) -> jax.Array:
     """`[..., B, H, T, S]` as `[..., B*H, T, S]`, split over the devices that split either axis."""
     *leading, batch, heads, queries, keys = scores.shape
     *leading_axes, batch_axes, head_axes, _, _ = explicit_axes(scores)
@@ -183,7 +183,7 @@ def _join_rows(scores: jax.Array) -> jax.Array:
     return _reshape(scores, (*leading, batch * heads, queries, keys), spec, scores)
 
 
-def _join_heads(out: jax.Array) -> jax.Array:
+def _flatten_heads(out: jax.Array) -> jax.Array:
     return out.reshape(*out.shape[:-2], out.shape[-2] * out.shape[-1])
 
 

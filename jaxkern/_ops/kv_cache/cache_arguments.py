@@ -1,4 +1,4 @@
-"""Checks that caches, page tables and lengths fit each other and the new tokens."""
+"""Checks that KV caches, page tables and lengths fit each other and the new tokens."""
 
 from typing import Any
 
@@ -55,6 +55,7 @@ def per_sequence(batch: Shape, **given: Any) -> Arrays:
 
 
 def require_groups(heads: int, key_cache: jax.Array) -> None:
+    """GQA needs the same number of query heads for each KV head."""
     key_heads = key_cache.shape[-2]
     if heads % key_heads if key_heads else heads:
         raise ValueError(

@@ -1,4 +1,4 @@
-"""What the declarations of the operations on caches share."""
+"""What the declarations of the operations on KV caches share."""
 
 import math
 from typing import Any

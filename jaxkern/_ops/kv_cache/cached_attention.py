@@ -1,4 +1,4 @@
-"""`cached_attention`: one primitive that splits, turns and appends, then `decode_attention`."""
+"""`cached_attention`: one primitive that splits, rotates and appends, then `decode_attention`."""
 
 import math
 

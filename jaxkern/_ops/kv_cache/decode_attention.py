@@ -18,14 +18,14 @@ from jaxkern._ops.kv_cache.reference import cache
 from jaxkern._ops.kv_cache.reference import decode_attention as reference
 
 _SHARED = {"scale": "", "alibi_slopes": "heads", "sinks": "heads"}
-# The kernel's smallest step.
-_STEP_SLOTS = 16
+# The kernel's smallest KV tile.
+_MIN_TILE_SLOTS = 16
 
 
 def _uncovered(operands: Shaped, options: reference.Options) -> str | None:
     *batch, tokens, heads, _ = operands["query"].shape
-    steps = math.prod(batch) * (cache.capacity(operands) // _STEP_SLOTS + 1)
-    if max(steps, math.prod(batch) * tokens * heads) >= cache_buffers.TOO_MANY:
+    tiles = math.prod(batch) * (cache.capacity(operands) // _MIN_TILE_SLOTS + 1)
+    if max(tiles, math.prod(batch) * tokens * heads) >= cache_buffers.TOO_MANY:
         return (
             "the kernels take fewer than 2**34 slots and 2**30 queries in all, but "
             f"query has the shape {operands['query'].shape} and a sequence has "
@@ -35,6 +35,7 @@ def _uncovered(operands: Shaped, options: reference.Options) -> str | None:
 
 
 def _workspace(buffers: Shaped) -> int:
+    """Room for the partial results of split-KV, until they are combined."""
     batch, tokens, heads, head_size = buffers["query"].shape
     key_heads = buffers["key_cache"].shape[-2]
     return _extension.kernels.decode_workspace(batch, tokens, heads, key_heads, head_size)
@@ -180,5 +181,5 @@ def decode_attention(  # type: ignore[misc]  # The overloads abbreviate the opti
         softcap=arguments.softcap(softcap),
     )
     outputs = ("out", "residual") if return_residual else ("out",)
-    out, *residual = pairing.apply(_DECODE[is_paged], operands, options, implementation, outputs)
-    return (out, residual[0]) if return_residual else out
+    out, *lse = pairing.apply(_DECODE[is_paged], operands, options, implementation, outputs)
+    return (out, lse[0]) if return_residual else out

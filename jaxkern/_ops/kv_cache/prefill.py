@@ -1,7 +1,7 @@
-"""Sends many new tokens through the dense attention kernels, on one device's arrays.
+"""Prefill: sends many new tokens through the dense attention kernels, on one device's arrays.
 
-Those take dense keys, and hide only what lies past a length. So where the live slots may start
-later, or lie in pages, a kernel first copies them to the front of dense arrays.
+Those take contiguous keys, and mask only what lies past a length. So where the live slots may start
+later, or lie in a paged KV cache, a kernel first gathers them to the front of dense arrays.
 """
 
 import math
@@ -16,10 +16,10 @@ from jaxkern._ops.kv_cache import cache_buffers
 from jaxkern._ops.kv_cache.reference import cache
 from jaxkern._ops.kv_cache.reference import decode_attention as reference
 
-# The decoding kernel reads the keys once for every 16 rows of a group, and the dense ones once for
-# each head. Those also need enough queries to fill their taller tiles, and the GPU.
-_MOST_DECODED_TOKENS = 16
-_MOST_DECODED_ROWS = 2048
+# The decode kernel reads the keys once for every 16 rows of a GQA group, and the dense ones once
+# for each head. Those also need enough queries to fill their taller tiles, and the GPU.
+_MAX_DECODE_TOKENS = 16
+_MAX_DECODE_ROWS = 2048
 
 _GATHER_PASS = Pass("jaxkern_gather_kv", reference.gather)
 
@@ -46,7 +46,7 @@ _GATHER = {is_paged: _declare_gather(is_paged) for is_paged in (False, True)}
 def is_prefill(query: Any) -> bool:
     """For queries `[B, T, H, D]`."""
     rows = math.prod(query.shape[:-1])
-    return query.shape[1] > _MOST_DECODED_TOKENS and rows > _MOST_DECODED_ROWS
+    return query.shape[1] > _MAX_DECODE_TOKENS and rows > _MAX_DECODE_ROWS
 
 
 def _dense_keys(operands: Arrays, live: cache.Live, options: reference.Options) -> Arrays:

@@ -46,17 +46,17 @@ def saved(operands: Shaped, options: reference.Options) -> list[str]:
 def with_float64(launch: Launch) -> Launch:
     """The kernels take float64 positions and frequencies, even where the program has no others."""
 
-    def launch_joined(operands: Arrays, wanted: Shaped) -> Arrays:
-        joined = {name: x for name, x in operands.items() if not name.endswith(reference.LOW)}
-        if len(joined) == len(operands):
+    def launch_wide(operands: Arrays, wanted: Shaped) -> Arrays:
+        wide = {name: x for name, x in operands.items() if not name.endswith(reference.LOW)}
+        if len(wide) == len(operands):
             return launch(operands, wanted)
         with jax.enable_x64():
-            for name, high in joined.items():
+            for name, high in wide.items():
                 if (low := operands.get(name + reference.LOW)) is not None:
-                    joined[name] = high.astype(np.float64) + low.astype(np.float64)
-            return launch(joined, wanted)
+                    wide[name] = high.astype(np.float64) + low.astype(np.float64)
+            return launch(wide, wanted)
 
-    return launch_joined
+    return launch_wide
 
 
 def forward_pass(name: str, forward: Callable[[Arrays, Any], Arrays]) -> Pass:
@@ -67,8 +67,8 @@ def forward_pass(name: str, forward: Callable[[Arrays, Any], Arrays]) -> Pass:
 
 
 def backward_pass(name: str, backward: Callable[[Arrays, Any], Arrays]) -> Pass:
-    """The kernel turns the cotangents back. Angles are rarely learned, so their gradients are those
-    of the reference, `backward`."""
+    """The kernel rotates the cotangents back. Angles are rarely learned, so their gradients are
+    those of the reference, `backward`."""
 
     def adapter(launch: Launch, operands: Arrays, wanted: Shaped, options: Any) -> Arrays:
         buffers = {name: x for name, x in operands.items() if name.endswith(GRAD)}

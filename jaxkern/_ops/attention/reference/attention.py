@@ -41,12 +41,12 @@ class _Softmax(NamedTuple):
     """Over the scores `[..., H, T, S]`. The other arrays are `[..., H, T]`."""
 
     weights: jax.Array
-    terms: jax.Array
-    """The weights times `total`, of which the largest is 1 unless a sink outweighs it."""
-    total: jax.Array
+    exps: jax.Array
+    """The weights times `row_sum`, of which the largest is 1 unless a sink outweighs it."""
+    row_sum: jax.Array
     sink_weights: jax.Array
-    residual: jax.Array
-    residual_low: jax.Array
+    lse: jax.Array
+    lse_low: jax.Array
     sees_keys: jax.Array
 
 
@@ -55,32 +55,32 @@ class ScoreGrads(NamedTuple):
 
     softmax: _Softmax
     row_grad: jax.Array
-    """What every logit of a row receives through the denominator, per unit of its weight."""
+    """What each score gets through the denominator, per unit of weight: `dLSE - rowsum(dO * O)`."""
     of_scores: jax.Array
     of_values: jax.Array
     to_inputs: Callable[[jax.Array], Arrays]
 
 
 def forward(operands: Arrays, options: Options) -> Arrays:
-    """`out` and the log of the softmax denominator `residual`, each with what its rounding lost."""
+    """`out` and the log-sum-exp (LSE) `residual`, each with its rounding error."""
     value = _zero_past(operands["value"], _lengths(operands, "key"))
     softmax = _softmax(_scores(_expand(operands), options), operands.get("sinks"))
-    # The kernels round the terms, which leaves a dominant key's exact. Derivatives skip that.
-    total, weights = stop_gradient(softmax.total), _where_weighted(softmax, softmax.weights)
-    terms = stop_gradient(softmax.terms).astype(value.dtype).astype(total.dtype)
-    terms += (weights - stop_gradient(weights)) * total[..., None]
+    # The kernels round the exponentials, so a dominant key's stays exact. Derivatives skip that.
+    row_sum, weights = stop_gradient(softmax.row_sum), _where_weighted(softmax, softmax.weights)
+    exps = stop_gradient(softmax.exps).astype(value.dtype).astype(row_sum.dtype)
+    exps += (weights - stop_gradient(weights)) * row_sum[..., None]
     # A power of two keeps them exact, and the sum of huge values finite.
-    step = 2 * jax.lax.reduce_precision(total, jnp.finfo(total.dtype).nexp, mantissa_bits=0)
-    out = _weighted_values(_drop(terms / step[..., None], operands, options), value, options)
-    out /= (total / step * (1 - options.dropout_rate)).mT[..., None]
+    step = 2 * jax.lax.reduce_precision(row_sum, jnp.finfo(row_sum.dtype).nexp, mantissa_bits=0)
+    out = _pv_matmul(_drop(exps / step[..., None], operands, options), value, options)
+    out /= (row_sum / step * (1 - options.dropout_rate)).mT[..., None]
     # A weight of zero stops no NaN, whether in a value or in these rows' cotangent.
     out = jnp.where(softmax.sees_keys.mT[..., None], out, 0)
     out, out_low = round_keeping_error(out, operands["query"].dtype)
     return {
         "out": out,
         "out_low": out_low,
-        "residual": softmax.residual.mT,
-        "residual_low": softmax.residual_low.mT,
+        "residual": softmax.lse.mT,
+        "residual_low": softmax.lse_low.mT,
     }
 
 
@@ -107,8 +107,8 @@ def backward(operands: Arrays, options: Options) -> Arrays:
     # `out` comes from rounded weights, which offsets all of a row's score gradients alike. Their
     # sum shows by how much. Whatever the keys share would carry that into the query's gradient.
     share = softmax.weights.sum(-1)
-    residual_grad = operands["residual_grad"].mT if "residual_grad" in operands else 0
-    due = share * residual_grad + softmax.sink_weights * (residual_grad - row_grad)
+    lse_grad = operands["residual_grad"].mT if "residual_grad" in operands else 0
+    due = share * lse_grad + softmax.sink_weights * (lse_grad - row_grad)
     excess = jnp.where(softmax.sees_keys, of_scores.sum(-1) - due, 0)
     balanced = to_inputs(of_scores - softmax.weights * excess[..., None])
     return grads | {x: balanced[x] for x in ("query_grad", "scale_grad") if x in balanced}
@@ -122,17 +122,17 @@ def score_grads(operands: Arrays, options: Options) -> ScoreGrads:
     scores, scores_vjp = jax.vjp(
         lambda inputs: _scores(expanded | inputs, options), {x: expanded[x] for x in names}
     )
-    # Not exp(scores - residual): XLA need not find huge scores twice with the same last bit.
+    # Not exp(scores - LSE): XLA need not find huge scores twice with the same last bit.
     softmax = _softmax(scores, operands.get("sinks"))
 
     out = operands["out"].astype(scores.dtype) + operands.get("out_low", 0)
     row_grad = -(out * out_grad).sum(-1).mT
     if "residual_grad" in operands:
         row_grad += operands["residual_grad"].mT
-    row_grad = jnp.where(jnp.isneginf(softmax.residual), 0, row_grad)
+    row_grad = jnp.where(jnp.isneginf(softmax.lse), 0, row_grad)
 
     gain = 1 / (1 - options.dropout_rate)
-    weights_grad = _drop(_products(out_grad, value, options), operands, options) * gain
+    weights_grad = _drop(_qk_matmul(out_grad, value, options), operands, options) * gain
     weights_grad = _where_weighted(softmax, weights_grad)
     dropped = _drop(softmax.weights, operands, options).astype(value.dtype)
     grouped = _group(dropped, -3, value), _group(out_grad, -2, value)
@@ -150,13 +150,13 @@ def score_grads(operands: Arrays, options: Options) -> ScoreGrads:
 
 
 def _scores(operands: Arrays, options: Options) -> jax.Array:
-    """The logits of the softmax, `[..., H, T, S]`, with `-inf` for hidden keys."""
-    visible = _visible(operands, options)
+    """`[..., H, T, S]`, after score modification, and `-inf` where masked."""
+    visible = _mask(operands, options)
     query = _zero_past(operands["query"], _lengths(operands, "query"))
     # Clears the gradient of a query that sees nothing, whatever the keys hold.
     query = jnp.where(visible.any(-1).mT[..., None], query, 0)
     key = _zero_past(operands["key"], _lengths(operands, "key"))
-    scores = _products(query, key, options)
+    scores = _qk_matmul(query, key, options)
     scores *= operands["scale"].mT[..., None] if options.scale is None else options.scale
     if options.softcap is not None:
         scores = options.softcap * jnp.tanh(scores / options.softcap)
@@ -169,8 +169,8 @@ def _scores(operands: Arrays, options: Options) -> jax.Array:
     return jnp.where(visible, scores, -jnp.inf)
 
 
-def _visible(operands: Arrays, options: Options) -> jax.Array:
-    """Broadcasts to `[..., H, T, S]`, and has the last two axes in full."""
+def _mask(operands: Arrays, options: Options) -> jax.Array:
+    """All masks in one. Broadcasts to `[..., H, T, S]`, and has the last two axes in full."""
     *batch, queries, _, _ = operands["query"].shape
     visible = jnp.ones((1,) * (len(batch) + 1) + (queries, operands["key"].shape[-3]), bool)
     i, j = positions.indices(visible)
@@ -196,38 +196,38 @@ def _visible(operands: Arrays, options: Options) -> jax.Array:
 
 
 def _softmax(scores: jax.Array, sinks: jax.Array | None) -> _Softmax:
-    """A row that sees nothing and has no sink gets weights of 0 and a residual of `-inf`."""
-    peak = stop_gradient(scores).max(-1, initial=-jnp.inf)
-    # The peak cannot tell: on a CPU, the maximum of a long row may skip NaN.
+    """A row that sees nothing and has no sink gets weights of 0 and an LSE of `-inf`."""
+    row_max = stop_gradient(scores).max(-1, initial=-jnp.inf)
+    # `row_max` cannot tell: on a CPU, the maximum of a long row may skip NaN.
     sees_keys = (scores != -jnp.inf).any(-1)
     if sinks is not None:
-        peak = jnp.maximum(peak, stop_gradient(sinks)[..., None])
-    empty = jnp.isneginf(peak) & ~sees_keys
-    peak = jnp.where(empty, 0, peak)
-    terms = jnp.exp(distance(scores, peak[..., None]))
-    sink_terms = 0 if sinks is None else jnp.exp(sinks[..., None] - peak)
-    total = jnp.where(empty, 1, terms.sum(-1) + sink_terms)
-    residual, residual_low = add_keeping_error(peak, jnp.log(total))
+        row_max = jnp.maximum(row_max, stop_gradient(sinks)[..., None])
+    empty = jnp.isneginf(row_max) & ~sees_keys
+    row_max = jnp.where(empty, 0, row_max)
+    exps = jnp.exp(distance(scores, row_max[..., None]))
+    sink_exps = 0 if sinks is None else jnp.exp(sinks[..., None] - row_max)
+    row_sum = jnp.where(empty, 1, exps.sum(-1) + sink_exps)
+    lse, lse_low = add_keeping_error(row_max, jnp.log(row_sum))
     return _Softmax(
-        weights=terms / total[..., None],
-        terms=terms,
-        total=total,
-        sink_weights=sink_terms / total,
-        residual=jnp.where(empty, -jnp.inf, residual),
-        residual_low=residual_low,
+        weights=exps / row_sum[..., None],
+        exps=exps,
+        row_sum=row_sum,
+        sink_weights=sink_exps / row_sum,
+        lse=jnp.where(empty, -jnp.inf, lse),
+        lse_low=lse_low,
         sees_keys=sees_keys,
     )
 
 
 def _where_weighted(softmax: _Softmax, array: jax.Array) -> jax.Array:
-    """A huge hidden value makes its weight's gradient infinite, and 0 times that is NaN."""
-    return jnp.where(softmax.terms == 0, 0, array)
+    """A huge masked value makes its weight's gradient infinite, and 0 times that is NaN."""
+    return jnp.where(softmax.exps == 0, 0, array)
 
 
-def add_keeping_error(peak: jax.Array, log_total: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Their sum, and what rounding it lost: beside a huge peak, all of `log_total`."""
-    residual = peak + log_total
-    return residual, stop_gradient((peak - residual) + log_total)
+def add_keeping_error(row_max: jax.Array, log_sum: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Their sum, and what rounding it lost: beside a huge `row_max`, all of `log_sum`."""
+    lse = row_max + log_sum
+    return lse, stop_gradient((row_max - lse) + log_sum)
 
 
 def _drop(weights: jax.Array, operands: Arrays, options: Options) -> jax.Array:
@@ -263,22 +263,22 @@ def _lengths(operands: Arrays, side: str) -> jax.Array | None:
 
 
 def _zero_past(rows: jax.Array, lengths: jax.Array | None) -> jax.Array:
-    """Clears the padding, where a NaN would survive being multiplied by a weight of zero."""
+    """Clears varlen padding, where a NaN would survive being multiplied by a weight of zero."""
     if lengths is None:
         return rows
     position = jax.lax.broadcasted_iota(jnp.int32, rows.shape, rows.ndim - 3)
     return jnp.where(position < lengths[..., None, None, None], rows, 0)
 
 
-def _products(query: jax.Array, key: jax.Array, options: Options) -> jax.Array:
-    """`[..., T, H, D]` by `[..., S, K, D]` to `[..., H, T, S]`."""
+def _qk_matmul(query: jax.Array, key: jax.Array, options: Options) -> jax.Array:
+    """`[..., T, H, D]` by `[..., S, K, D]` to `[..., H, T, S]`: `Q K^T`, and also `dO V^T`."""
     # An offset that the keys share cancels in the query's gradient.
     multiply = matmul.einsum_with_exact_left_grad if key.dtype.itemsize == 2 else matmul.einsum
     scores = multiply("...tkgd,...skd->...kgts", _group(query, -2, key), key, options.precision)
     return scores.reshape(*query.shape[:-3], query.shape[-2], *scores.shape[-2:])
 
 
-def _weighted_values(weights: jax.Array, value: jax.Array, options: Options) -> jax.Array:
+def _pv_matmul(weights: jax.Array, value: jax.Array, options: Options) -> jax.Array:
     """`[..., H, T, S]` by `[..., S, K, E]` to `[..., T, H, E]`."""
     out = matmul.einsum(
         "...kgts,...ske->...tkge", _group(weights, -3, value), value, options.precision
@@ -287,7 +287,7 @@ def _weighted_values(weights: jax.Array, value: jax.Array, options: Options) -> 
 
 
 def _group(array: jax.Array, dim: int, key: jax.Array) -> jax.Array:
-    """Splits the query heads at `dim` into key heads and the heads that share each."""
+    """For GQA, splits the query heads at `dim` into KV heads and the group that shares each."""
     key_heads = key.shape[-2]
     group = array.shape[dim] // key_heads if key_heads else 1
     return array.reshape(*array.shape[:dim], key_heads, group, *array.shape[dim:][1:])

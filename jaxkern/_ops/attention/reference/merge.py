@@ -1,4 +1,4 @@
-"""Merging two results of attention in plain JAX.
+"""Combining two partial results of attention by their LSE, in plain JAX.
 
 out_a, out_b [..., E]     residual_a, residual_b [...]
 """
@@ -10,14 +10,14 @@ from jaxkern._numerics import Arrays, wide_dtype
 
 
 def forward(operands: Arrays, options: None) -> Arrays:
-    weight_a, weight_b, residual = _weights(operands)
+    weight_a, weight_b, lse = _weights(operands)
     out = weight_a[..., None] * _out(operands, "a") + weight_b[..., None] * _out(operands, "b")
-    return {"out": out, "residual": residual}
+    return {"out": out, "residual": lse}
 
 
 def backward(operands: Arrays, options: None) -> Arrays:
     weight_a, weight_b, _ = _weights(operands)
-    out_grad, residual_grad = operands["out_grad"], operands.get("residual_grad", 0)
+    out_grad, lse_grad = operands["out_grad"], operands.get("residual_grad", 0)
     # The gradient of moving weight from b to a.
     shift_grad = (out_grad * (_out(operands, "a") - _out(operands, "b"))).sum(-1)
     sides = {"a": (weight_a, weight_b * shift_grad), "b": (weight_b, -weight_a * shift_grad)}
@@ -25,7 +25,7 @@ def backward(operands: Arrays, options: None) -> Arrays:
     for side, (weight, gain) in sides.items():
         empty = _is_empty(operands, side)
         grads[f"out_{side}_grad"] = jnp.where(empty[..., None], 0, weight[..., None] * out_grad)
-        grads[f"residual_{side}_grad"] = jnp.where(empty, 0, weight * (residual_grad + gain))
+        grads[f"residual_{side}_grad"] = jnp.where(empty, 0, weight * (lse_grad + gain))
     return grads
 
 
@@ -40,11 +40,11 @@ def _out(operands: Arrays, side: str) -> jax.Array:
 
 
 def _weights(operands: Arrays) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Each side's part of the softmax denominator, and the log of the whole."""
+    """Each side's part of the softmax denominator, and the combined LSE."""
     # This changes no value, but keeps every cotangent from an empty side.
     a, b = (jnp.where(_is_empty(operands, x), -jnp.inf, operands[f"residual_{x}"]) for x in "ab")
     empty = jnp.isneginf(a) & jnp.isneginf(b)
-    peak = jax.lax.stop_gradient(jnp.where(empty, 0, jnp.maximum(a, b)))
-    term_a, term_b = jnp.exp(a - peak), jnp.exp(b - peak)
-    total = jnp.where(empty, 1, term_a + term_b)
-    return term_a / total, term_b / total, jnp.where(empty, -jnp.inf, peak + jnp.log(total))
+    row_max = jax.lax.stop_gradient(jnp.where(empty, 0, jnp.maximum(a, b)))
+    exp_a, exp_b = jnp.exp(a - row_max), jnp.exp(b - row_max)
+    row_sum = jnp.where(empty, 1, exp_a + exp_b)
+    return exp_a / row_sum, exp_b / row_sum, jnp.where(empty, -jnp.inf, row_max + jnp.log(row_sum))

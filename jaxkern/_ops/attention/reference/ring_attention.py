@@ -1,6 +1,6 @@
 """One block of a ring's backward pass in plain JAX.
 
-The operands are those of `attention`, where `out` and `residual` cover more keys than these, and:
+The operands are those of `attention`, where `out` and the LSE cover more keys than these, and:
 
     given_keys [..., T, K, D]     given_sums [..., T, H], in one block alone
 """
@@ -20,10 +20,10 @@ def backward(operands: Arrays, options: attention.Options) -> Arrays:
     that key, and one adds what all the sums should come to.
     """
     share = _share(operands, options)
-    residual_grad = jnp.where(jnp.isneginf(operands["residual"]), 0, operands["residual_grad"])
+    lse_grad = jnp.where(jnp.isneginf(operands["residual"]), 0, operands["residual_grad"])
     cotangents = {
         "out_grad": operands["out_grad"] * share[..., None],
-        "residual_grad": jnp.where(share == 0, 0, residual_grad) * share,
+        "residual_grad": jnp.where(share == 0, 0, lse_grad) * share,
     }
     block = attention.score_grads(operands | cotangents, options)
     grads = block.to_inputs(block.of_scores) | {"value_grad": block.of_values}
@@ -34,13 +34,13 @@ def backward(operands: Arrays, options: attention.Options) -> Arrays:
 
     query, typical = operands["query"], operands["given_keys"].astype(excess.dtype)
     typical = jnp.repeat(typical, query.shape[-2] // max(typical.shape[-2], 1), -2)
-    product = (query * typical).sum(-1)
+    dot = (query * typical).sum(-1)
     scale = operands["scale"][..., None, None] if options.scale is None else options.scale
     if options.softcap is not None:
-        excess *= 1 - jnp.tanh(scale * product / options.softcap) ** 2
+        excess *= 1 - jnp.tanh(scale * dot / options.softcap) ** 2
     grads["query_grad"] -= (scale * excess)[..., None] * typical
     if options.scale is None:
-        grads["scale_grad"] -= jnp.where(excess == 0, 0, excess * product)
+        grads["scale_grad"] -= jnp.where(excess == 0, 0, excess * dot)
     return grads
 
 
@@ -56,7 +56,7 @@ def _share(operands: Arrays, options: attention.Options) -> jax.Array:
 def typical_keys(operands: Arrays) -> jax.Array:
     """For each query, each feature's median of medians over nine keys of its segment up to it."""
     key, queries = jax.lax.stop_gradient(operands["key"]), operands["query"].shape[-3]
-    # Queries past this piece's keys start again from its first.
+    # Queries past this shard's keys start again from its first.
     laps = -(-queries // max(key.shape[-3], 1))
 
     def behind(array: jax.Array, axis: int, distance: int, filler: float) -> jax.Array:

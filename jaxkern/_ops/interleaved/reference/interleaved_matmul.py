@@ -1,4 +1,4 @@
-"""MXNet's interleaved products in plain JAX.
+"""MXNet's interleaved matmuls in plain JAX.
 
 Operands come by name, all with the same number of leading batch axes:
 
@@ -19,6 +19,7 @@ from jaxkern._ops.common import matmul
 
 _QUERIES, _KEYS, _VALUES = -3, -2, -1
 
+# Named for the K dimension, which each contracts.
 _OVER_FEATURES = "...tbhd,...sbhd->...bhts"
 _OVER_KEYS = "...bhts,...sbhd->...tbhd"
 _OVER_QUERIES = "...bhts,...tbhd->...sbhd"
@@ -31,28 +32,28 @@ class Options:
 
 def scores_forward(operands: Arrays, options: Options) -> Arrays:
     query, key = _query_and_key(operands)
-    return {"scores": _product(_OVER_FEATURES, query, key, options) * _scale(key)}
+    return {"scores": _matmul(_OVER_FEATURES, query, key, options) * _scale(key)}
 
 
 def scores_backward(operands: Arrays, options: Options) -> Arrays:
     query, key = _query_and_key(operands)
-    query_grad = _product(_OVER_KEYS, operands["scores_grad"], key, options) * _scale(key)
-    key_grad = _product(_OVER_QUERIES, operands["scores_grad"], query, options) * _scale(key)
+    query_grad = _matmul(_OVER_KEYS, operands["scores_grad"], key, options) * _scale(key)
+    key_grad = _matmul(_OVER_QUERIES, operands["scores_grad"], query, options) * _scale(key)
     packed_grad = _pack({_QUERIES: query_grad, _KEYS: key_grad}, operands["packed"])
     return {"query_grad": query_grad, "packed_grad": packed_grad}
 
 
 def values_forward(operands: Arrays, options: Options) -> Arrays:
     value = operands["packed"][..., _VALUES, :]
-    return {"out": _product(_OVER_KEYS, operands["weights"], value, options)}
+    return {"out": _matmul(_OVER_KEYS, operands["weights"], value, options)}
 
 
 def values_backward(operands: Arrays, options: Options) -> Arrays:
     packed, out_grad = operands["packed"], operands["out_grad"]
-    value_grad = _product(_OVER_QUERIES, operands["weights"], out_grad, options)
+    value_grad = _matmul(_OVER_QUERIES, operands["weights"], out_grad, options)
     return {
         "packed_grad": _pack({_VALUES: value_grad}, packed),
-        "weights_grad": _product(_OVER_FEATURES, out_grad, packed[..., _VALUES, :], options),
+        "weights_grad": _matmul(_OVER_FEATURES, out_grad, packed[..., _VALUES, :], options),
     }
 
 
@@ -67,7 +68,7 @@ def _scale(key: jax.Array) -> jax.Array:
     return 1 / jnp.sqrt(jnp.maximum(jnp.asarray(key.shape[-1], wide_dtype(key)), 1))
 
 
-def _product(spec: str, left: jax.Array, right: jax.Array, options: Options) -> jax.Array:
+def _matmul(spec: str, left: jax.Array, right: jax.Array, options: Options) -> jax.Array:
     return matmul.einsum(spec, left, right, options.precision)
 
 

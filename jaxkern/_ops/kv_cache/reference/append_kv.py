@@ -1,4 +1,4 @@
-"""Appending to the caches in plain JAX.
+"""Appending to a KV cache in plain JAX.
 
 key, value [..., T, K, D]     past_lengths, new_lengths [...]     the caches, as in `cache`
 """

@@ -1,4 +1,4 @@
-"""Where a sequence's slots lie in a cache, and which of them count.
+"""Where a sequence's slots lie in a contiguous or paged KV cache, and which of them count.
 
 With one batch axis, which `with_one_batch_axis` leaves:
 
@@ -26,9 +26,9 @@ def capacity(operands: Any) -> int:
 
 
 def with_one_batch_axis(operands: Arrays, batch: tuple[int, ...]) -> Arrays:
-    """Joins the batch axes. What all sequences share keeps one entry."""
+    """Flattens the batch axes. What all sequences share keeps one entry."""
 
-    def join(array: jax.Array, rank: int) -> jax.Array:
+    def flatten(array: jax.Array, rank: int) -> jax.Array:
         leading, own = array.shape[: array.ndim - rank], array.shape[array.ndim - rank :]
         if math.prod(leading) == 1:
             return array.reshape(1, *own)
@@ -36,23 +36,23 @@ def with_one_batch_axis(operands: Arrays, batch: tuple[int, ...]) -> Arrays:
         return jnp.broadcast_to(padded, (*batch, *own)).reshape(math.prod(batch), *own)
 
     is_paged = "page_table" in operands
-    joined = {
-        name: join(x, _SHARED.get(name, x.ndim - len(batch)))
+    flat = {
+        name: flatten(x, _SHARED.get(name, x.ndim - len(batch)))
         for name, x in operands.items()
         if not (is_paged and name in CACHES)
     }
     if not is_paged:
-        return joined
+        return flat
 
     # Under `vmap` there may be several pools of pages. They become one, with new page numbers.
     caches = jnp.broadcast_arrays(*(operands[name] for name in CACHES))
     *leading, pages = caches[0].shape[:-3]
     if (pools := math.prod(leading)) != 1:
-        table = joined["page_table"]
-        pool = join(jnp.arange(pools, dtype=jnp.int32).reshape(*leading, 1), 1)
-        joined["page_table"] = jnp.where(_is_page(table, pages), table + pool * pages, -1)
+        table = flat["page_table"]
+        pool = flatten(jnp.arange(pools, dtype=jnp.int32).reshape(*leading, 1), 1)
+        flat["page_table"] = jnp.where(_is_page(table, pages), table + pool * pages, -1)
     pooled = (x.reshape(pools * pages, *x.shape[-3:]) for x in caches)
-    return dict(zip(CACHES, pooled, strict=True)) | joined
+    return dict(zip(CACHES, pooled, strict=True)) | flat
 
 
 def _is_page(numbers: jax.Array, pages: int) -> jax.Array:

@@ -1,4 +1,4 @@
-"""The first half of `cached_attention` in plain JAX: split, turn and append.
+"""The first half of `cached_attention` in plain JAX: split, rotate and append.
 
     qkv [..., T, G, (H + 2K) * D / G]     past_lengths, new_lengths, starts [...]
     frequencies [..., rotary_dim / 2]     query_heads [..., K, H / K]     the caches, as in `cache`
@@ -40,20 +40,20 @@ def forward(operands: Arrays, options: RopeOptions) -> Arrays:
     qkv = qkv.reshape(*tokens, groups, (heads + 2 * key_heads) // groups, head_size)
     parts = jnp.split(qkv, [heads // groups, (heads + key_heads) // groups], -2)
     query, key, value = map(ungrouped, parts)
-    turned = jnp.concatenate([query, key], -2)
+    rotated = jnp.concatenate([query, key], -2)
 
     if options.rotary_dim:
         first = operands["past_lengths"] - operands.get("starts", 0)
-        arrays = {"x": turned, "positions": first[..., None] + jnp.indices(tokens, jnp.int32)[-1]}
+        arrays = {"x": rotated, "positions": first[..., None] + jnp.indices(tokens, jnp.int32)[-1]}
         for name in ("frequencies", "frequencies_low"):
             if name in operands:
                 *leading, pairs = operands[name].shape
                 ones = (1,) * (len(tokens) - len(leading))
                 arrays[name] = operands[name].reshape(*leading, *ones, pairs)
-        turned = reference_rope(arrays, options)["out"].astype(qkv.dtype)
+        rotated = reference_rope(arrays, options)["out"].astype(qkv.dtype)
 
     kept = (*cache.CACHES, "past_lengths", "new_lengths", "page_table")
     appended = {name: operands[name] for name in kept if name in operands}
-    results = append_kv.forward(appended | {"key": turned[..., heads:, :], "value": value}, None)
-    query = turned[..., :heads, :].reshape(*tokens, key_heads, sharing, head_size)
+    results = append_kv.forward(appended | {"key": rotated[..., heads:, :], "value": value}, None)
+    query = rotated[..., :heads, :].reshape(*tokens, key_heads, sharing, head_size)
     return results | {"query": query}

@@ -1,4 +1,4 @@
-"""Attention over the caches in plain JAX.
+"""Attention over a KV cache in plain JAX.
 
 query [..., T, H, D]     lengths, new_lengths, starts, scale [...]
 alibi_slopes, sinks [..., H]     the caches, as in `cache`
@@ -24,7 +24,7 @@ class Options:
     softcap: float | None
 
     def for_attention(self, query: jax.Array) -> AttentionOptions:
-        """float32 keeps its accuracy, so that a prompt and its tokens one by one agree."""
+        """float32 keeps its accuracy, so that prefill and decode agree."""
         precision = Precision.DEFAULT if query.dtype.itemsize == 2 else Precision.HIGHEST
         return AttentionOptions(
             scale=self.scale,

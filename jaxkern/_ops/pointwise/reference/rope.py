@@ -1,4 +1,4 @@
-"""Rotary position embeddings in plain JAX.
+"""Rotary position embeddings (RoPE) in plain JAX.
 
     x, out [..., H, D]     positions [...]     frequencies [..., rotary_dim / 2]
 
@@ -29,13 +29,13 @@ class Options:
 
 
 def forward(operands: Arrays, options: Options) -> Arrays:
-    cosine, sine = _turn(operands, options)
+    cosine, sine = _cos_sin(operands, options)
     return {"out": _rotate(operands["x"], (cosine, sine), options)}
 
 
 def backward(operands: Arrays, options: Options) -> Arrays:
     """The gradients. `x` is an operand only where the angles can have one."""
-    cosine, sine = _turn(operands, options)
+    cosine, sine = _cos_sin(operands, options)
     x_grad = _rotate(operands["out_grad"], (cosine, -sine), options)
     if "x" not in operands:
         return {"x_grad": x_grad}
@@ -58,17 +58,17 @@ def _pair(x: jax.Array, options: Options) -> Pair:
     return x[..., : end // 2], x[..., end // 2 : end]
 
 
-def _turned(pair: Pair, turn: Pair) -> Pair:
-    (first, second), (cosine, sine) = pair, turn
+def _rotate_pair(pair: Pair, cos_sin: Pair) -> Pair:
+    (first, second), (cosine, sine) = pair, cos_sin
     return first * cosine - second * sine, second * cosine + first * sine
 
 
-def _rotate(x: jax.Array, turn: Pair, options: Options) -> jax.Array:
-    x = x.astype(turn[0].dtype)
-    pair = _turned(_pair(x, options), (turn[0][..., None, :], turn[1][..., None, :]))
-    turned = jnp.stack(pair, -1 if options.interleaved else -2)
-    turned = turned.reshape(*x.shape[:-1], options.rotary_dim)
-    return jnp.concatenate([turned, x[..., options.rotary_dim :]], -1)
+def _rotate(x: jax.Array, cos_sin: Pair, options: Options) -> jax.Array:
+    x = x.astype(cos_sin[0].dtype)
+    pair = _rotate_pair(_pair(x, options), (cos_sin[0][..., None, :], cos_sin[1][..., None, :]))
+    rotated = jnp.stack(pair, -1 if options.interleaved else -2)
+    rotated = rotated.reshape(*x.shape[:-1], options.rotary_dim)
+    return jnp.concatenate([rotated, x[..., options.rotary_dim :]], -1)
 
 
 def _positions(operands: Arrays) -> jax.Array:
@@ -86,14 +86,14 @@ def _frequencies(operands: Arrays, options: Options) -> jax.Array | np.ndarray:
     return (options.base**-exponents).reshape(*leading, -1)
 
 
-def _turn(operands: Arrays, options: Options) -> Pair:
+def _cos_sin(operands: Arrays, options: Options) -> Pair:
     """The cosine and the sine of `position * frequency`, `[..., rotary_dim / 2]`."""
     positions, frequencies = _positions(operands), _frequencies(operands, options)
     if wide_dtype(*operands.values()) == np.float64:
         angles = [positions.astype(np.float64) * frequencies]
     else:
         # One float32 product would be off by up to 0.004 at position 100,000. Products of these
-        # pieces are exact, apart from the last and smallest, and each is a turn of its own.
+        # pieces are exact, apart from the last and smallest, and each is its own rotation.
         (p0, p1, p2), (f0, f1, f2) = _pieces(positions), _pieces(frequencies)
         if "positions_low" in operands:
             p2 += operands["positions_low"][..., None]
@@ -104,10 +104,10 @@ def _turn(operands: Arrays, options: Options) -> Pair:
         # Wider integers that did not fit have stopped at these two.
         limits = np.iinfo(np.int32)
         angles[0] += jnp.where((positions == limits.min) | (positions == limits.max), jnp.nan, 0)
-    turn, *others = ((jnp.cos(angle), jnp.sin(angle)) for angle in angles)
+    cos_sin, *others = ((jnp.cos(angle), jnp.sin(angle)) for angle in angles)
     for other in others:
-        turn = _turned(turn, other)
-    return turn
+        cos_sin = _rotate_pair(cos_sin, other)
+    return cos_sin
 
 
 def _pieces(x: jax.Array | np.ndarray) -> tuple[jax.Array, jax.Array, jax.Array]:

@@ -1,4 +1,4 @@
-"""Unpacking a projection and turning its queries and keys, in plain JAX.
+"""Unpacking a QKV projection and rotating its queries and keys, in plain JAX.
 
     qkv [..., G, H + 2K, D]     query [..., G, H, D]     key, value [..., G, K, D]
 
@@ -22,24 +22,24 @@ class Options:
 
 
 def forward(operands: Arrays, options: Options) -> Arrays:
-    turning, value = _before_and_from_values(operands["qkv"], options)
-    turned = rope.forward(operands | {"x": ungrouped(turning)}, options.rotation)["out"]
-    query, key = jnp.split(turned.reshape(turning.shape), [options.query_heads], -2)
+    qk, value = _split_qk_and_value(operands["qkv"], options)
+    rotated = rope.forward(operands | {"x": ungrouped(qk)}, options.rotation)["out"]
+    query, key = jnp.split(rotated.reshape(qk.shape), [options.query_heads], -2)
     return {"query": query, "key": key, "value": value}
 
 
 def backward(operands: Arrays, options: Options) -> Arrays:
     """The gradients. `qkv` is an operand only where the angles can have one."""
-    turned_grad = jnp.concatenate([operands["query_grad"], operands["key_grad"]], -2)
-    arrays = operands | {"out_grad": ungrouped(turned_grad)}
+    qk_grad = jnp.concatenate([operands["query_grad"], operands["key_grad"]], -2)
+    arrays = operands | {"out_grad": ungrouped(qk_grad)}
     if "qkv" in operands:
-        arrays["x"] = ungrouped(_before_and_from_values(operands["qkv"], options)[0])
+        arrays["x"] = ungrouped(_split_qk_and_value(operands["qkv"], options)[0])
     grads = rope.backward(arrays, options.rotation)
-    parts = grads.pop("x_grad").reshape(turned_grad.shape), operands["value_grad"]
+    parts = grads.pop("x_grad").reshape(qk_grad.shape), operands["value_grad"]
     return grads | {"qkv_grad": jnp.concatenate(parts, -2)}
 
 
-def _before_and_from_values(qkv: jax.Array, options: Options) -> list[jax.Array]:
+def _split_qk_and_value(qkv: jax.Array, options: Options) -> list[jax.Array]:
     return jnp.split(qkv, [options.query_heads + options.key_heads], -2)
 
 

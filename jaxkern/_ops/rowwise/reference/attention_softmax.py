@@ -24,7 +24,7 @@ class Options:
     scale: float | None
     query_offset: int | None
     left: int | None
-    """How many keys before its own position a query sees, or None for all."""
+    """The sliding window: how many keys before its own position a query sees, or None for all."""
     right: int | None
 
 
@@ -53,7 +53,7 @@ def alibi_slopes_grad(arrays: Arrays, options: Options) -> jax.Array:
 
 
 def _logits(operands: Arrays, options: Options) -> jax.Array:
-    """Wide, and `-inf` where a key is hidden."""
+    """After score modification, in float32 or wider, and `-inf` where masked."""
     x = operands["x"].astype(_numerics.wide_dtype(operands["x"]))
     offset = _offset(operands, options)
     visible = ~jnp.isneginf(x) & operands.get("mask", True)
@@ -61,7 +61,7 @@ def _logits(operands: Arrays, options: Options) -> jax.Array:
     if "bias" in operands:
         visible &= ~jnp.isneginf(operands["bias"].astype(x.dtype))
 
-    # Clearing hidden scores first keeps a NaN among them out of the scale's gradient.
+    # Clearing masked scores first keeps a NaN among them out of the scale's gradient.
     logits = jnp.where(visible, x, 0) * _scale(operands, options)
     if "bias" in operands:
         logits += operands["bias"].astype(x.dtype)

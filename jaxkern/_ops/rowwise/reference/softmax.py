@@ -43,17 +43,17 @@ def backward(operands: Arrays, options: Options) -> Arrays:
 def probabilities(x: jax.Array, axis: int) -> jax.Array:
     """The softmax of wide logits. An entry of `-inf` gives 0 and ignores its cotangent."""
     maximum, log_sum = _numerics.log_sum_exp(x, axis)
-    terms = jnp.exp(_numerics.distance(x, maximum))
-    total = jnp.where(jnp.isneginf(log_sum), 1, terms.sum(axis, keepdims=True))
-    return jnp.where(jnp.isneginf(x), 0, terms / total)
+    exps = jnp.exp(_numerics.distance(x, maximum))
+    row_sum = jnp.where(jnp.isneginf(log_sum), 1, exps.sum(axis, keepdims=True))
+    return jnp.where(jnp.isneginf(x), 0, exps / row_sum)
 
 
 def logit_grad(x: jax.Array, out_grad: jax.Array, axis: int) -> jax.Array:
     """Starts from the logits, since the rounding of the result would add to the error."""
-    out, hidden = probabilities(x, axis), jnp.isneginf(x)
-    # A hidden entry's cotangent may be infinite, as that of p * log(p) is.
-    out_grad = jnp.where(hidden, 0, out_grad.astype(x.dtype))
-    return jnp.where(hidden, 0, out * (out_grad - (out * out_grad).sum(axis, keepdims=True)))
+    out, masked = probabilities(x, axis), jnp.isneginf(x)
+    # A masked entry's cotangent may be infinite, as that of p * log(p) is.
+    out_grad = jnp.where(masked, 0, out_grad.astype(x.dtype))
+    return jnp.where(masked, 0, out * (out_grad - (out * out_grad).sum(axis, keepdims=True)))
 
 
 def _logits(operands: Arrays) -> jax.Array:
