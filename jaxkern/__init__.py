@@ -8,22 +8,27 @@ from jaxkern import _jax_version, inference, interleaved  # noqa: F401  (the fir
 from jaxkern._mechanism.default import default_implementation
 from jaxkern._mechanism.dispatch import FallbackWarning
 from jaxkern._mechanism.primitive import export_checks
-from jaxkern._ops.attention.attention import dot_product_attention
-from jaxkern._ops.attention.attention_checkpoint import ATTENTION_CHECKPOINT_NAMES, save_attention
-from jaxkern._ops.attention.merge import merge_attention
-from jaxkern._ops.attention.ring_attention import ring_attention
-from jaxkern._ops.gemm.quantized_matmul import quantized_matmul
-from jaxkern._ops.kv_cache.append_kv import append_kv
-from jaxkern._ops.kv_cache.decode_attention import decode_attention
-from jaxkern._ops.loss.cross_entropy import cross_entropy
-from jaxkern._ops.loss.linear_cross_entropy import linear_cross_entropy
-from jaxkern._ops.pointwise.activation import bias_activation, gated_activation
-from jaxkern._ops.pointwise.rope import rope
-from jaxkern._ops.pointwise.rope_qkv import rope_qkv
-from jaxkern._ops.quantization.quantization import QuantizedWeight, dequantize, quantize
-from jaxkern._ops.rowwise.attention_softmax import attention_softmax
-from jaxkern._ops.rowwise.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
-from jaxkern._ops.rowwise.softmax import log_softmax, softmax
+from jaxkern._ops.attention import (
+    ATTENTION_CHECKPOINT_NAMES,
+    dot_product_attention,
+    merge_attention,
+    ring_attention,
+    save_attention,
+)
+from jaxkern._ops.gemm import quantized_matmul
+from jaxkern._ops.kv_cache import append_kv, decode_attention
+from jaxkern._ops.loss import cross_entropy, linear_cross_entropy
+from jaxkern._ops.pointwise import bias_activation, gated_activation, rope, rope_qkv
+from jaxkern._ops.quantization import QuantizedWeight, dequantize, quantize
+from jaxkern._ops.rowwise import (
+    add_layer_norm,
+    add_rms_norm,
+    attention_softmax,
+    layer_norm,
+    log_softmax,
+    rms_norm,
+    softmax,
+)
 
 if TYPE_CHECKING:
     from jaxkern import linen as linen

@@ -1,22 +1,20 @@
-"""Every use of JAX's private interface, so that a new release can break only this file."""
+"""Every use of JAX's private or unstable interface, so that a release can break only this file."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
 from jax.extend.core import Primitive
-from jax.interpreters import mlir
+from jax.interpreters import mlir, partial_eval
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxkern._jax_version import NEWEST_TESTED
 
 try:
     from jax._src.core import add_explicit_mesh_axis_names, auto_insert_reshard, get_axis_env
-    from jax._src.dispatch import apply_primitive as apply_primitive
     from jax._src.dispatch import prim_requires_devices_during_lowering
-    from jax._src.interpreters.partial_eval import dce_rules
     from jax._src.lax.lax import canonicalize_precision as canonicalize_precision
-    from jax._src.sharding_impls import ShardingContext, parse_flatten_op_sharding
+    from jax._src.sharding_impls import parse_flatten_op_sharding
     from jax._src.xla_bridge import register_plugin_callbacks
 except ImportError as error:
     raise ImportError(
@@ -59,7 +57,7 @@ def require_devices_during_lowering(primitive: Primitive) -> None:
 def define_dead_code_rule(primitive: Primitive, rule: Callable[[list[bool], Any], Any]) -> None:
     """Sets a rule from the used results and the equation to the used operands and a new one."""
     # Newer releases pass one more argument between the two.
-    dce_rules[primitive] = lambda *arguments: rule(arguments[0], arguments[-1])
+    partial_eval.dce_rules[primitive] = lambda *arguments: rule(arguments[0], arguments[-1])
 
 
 def lowering_devices(ctx: mlir.LoweringRuleContext) -> Sequence[Any]:
@@ -85,7 +83,7 @@ def is_first_in_program(ctx: mlir.LoweringRuleContext, event: Hashable) -> bool:
 def compiler_partitions(ctx: mlir.LoweringRuleContext) -> bool:
     """Whether this is a program for several devices, outside any `shard_map`."""
     context = ctx.module_context.axis_context
-    return isinstance(context, ShardingContext) and context.num_devices > 1
+    return isinstance(context, mlir.ShardingContext) and context.num_devices > 1
 
 
 def ordered_devices(sharding: jax.sharding.Sharding) -> Sequence[Any]:

@@ -36,7 +36,7 @@ def attention_workspace(
     """
 
 def decode_workspace(batch: int, tokens: int, heads: int, key_heads: int, head_size: int) -> int:
-    """Bytes of scratch memory for decoding, which depend on no length and no capacity."""
+    """Bytes of scratch memory for split-KV decoding, whatever the lengths and the capacity."""
 
 def column_sums_workspace(groups: int, rows_per_group: int, width: int) -> int:
     """Bytes of scratch memory for the gradient of a bias. A group's rows share one."""

@@ -1,4 +1,9 @@
-"""jaxkern for Flax Linen."""
+"""Drop-in norms and attention for Flax Linen.
+
+Each module subclasses its Flax namesake, with the same constructor and call arguments. The same
+seed gives the same parameters, and a checkpoint loads either way. Flax is imported when this module
+is first used.
+"""
 
 import inspect
 from collections.abc import Callable
@@ -49,13 +54,45 @@ def attention_fn(
 ) -> jax.Array:
     """Replaces `linen.dot_product_attention`, as the `attention_fn` of Linen's attention modules.
 
-    The named arguments are Flax's. `options`, such as `is_causal` and `implementation`, go to
-    `jaxkern.dot_product_attention`, and describe the whole sequence even while a module decodes.
-    The softmax always runs in float32 or wider, so `force_fp32_for_softmax` only widens the result.
-    Custom products and complex inputs run Flax's own attention. Unlike in Flax, a query that sees
-    no key gives 0, and dropout draws other bits.
+    Unlike in Flax, a query that sees no key gives 0, and dropout draws other bits. Custom matmuls
+    and complex inputs run Flax's own attention, which refuses every added option but `is_causal`
+    and `query_offset`.
+
+    Args:
+        query: `[..., T, H, D]`.
+        key: `[..., S, K, D]`, where `K` divides `H` (GQA).
+        value: `[..., S, K, E]`.
+        bias: Broadcasts to `[..., H, T, S]`, and is added to the scores.
+        mask: Broadcasts to `[..., H, T, S]`. Boolean or numeric; 0 masks a key.
+        broadcast_dropout: One dropout pattern for all batch entries and heads.
+        dropout_rng: The key for dropout.
+        dropout_rate: The share of probabilities to drop.
+        deterministic: Turns dropout off.
+        dtype: The dtype to compute in. By default, the inputs' promoted dtype.
+        precision: For float32, as in `jnp.dot`.
+        module: If given, the attention weights are sown into it. They come from the reference, at a
+            cost cubic in the length; the output keeps its kernel.
+        force_fp32_for_softmax: Only widens the result: the softmax is always in float32 or wider.
+        einsum_dot_general: A custom `dot_general` for both matmuls.
+        qk_attn_weights_einsum: A custom einsum for the scores.
+        attn_weights_value_einsum: A custom einsum for the output.
+        **options: Keywords of `jaxkern.dot_product_attention`, such as `is_causal` and
+            `implementation`. Bind them with `functools.partial`. They describe the whole sequence
+            even while a module decodes.
+
+    Returns:
+        `[..., T, H, E]`.
+
+    Example:
+        ```python
+        from flax import linen
+
+        x = jax.random.normal(jax.random.key(0), (1, 4, 2, 8))
+        out = jk.linen.attention_fn(x, x, x)
+        assert jnp.allclose(out, linen.dot_product_attention(x, x, x), atol=1e-2)
+        ```
     """
-    products: dict[str, Any] = {
+    matmuls: dict[str, Any] = {
         "einsum_dot_general": einsum_dot_general,
         "qk_attn_weights_einsum": qk_attn_weights_einsum,
         "attn_weights_value_einsum": attn_weights_value_einsum,
@@ -76,7 +113,7 @@ def attention_fn(
         options | {"bias": bias, "mask": mask},
     )
     cause = _flax_attention.uncovered(query, bias)
-    if given := " and ".join(name for name, product in products.items() if product is not None):
+    if given := " and ".join(name for name, matmul in matmuls.items() if matmul is not None):
         cause = f"the kernels compute their own matrix products, but got {given}"
     if cause:
         query, bias, mask = _flax_attention.prepare_for_flax(
@@ -90,7 +127,7 @@ def attention_fn(
             mask,
             module=module,
             force_fp32_for_softmax=force_fp32_for_softmax,
-            **shared | products,
+            **shared | matmuls,
         )
 
     def widen(x: jax.Array) -> jax.Array:
@@ -137,7 +174,25 @@ def _norm(
 
 
 class LayerNorm(linen.LayerNorm):
-    """`linen.LayerNorm` on `jaxkern.layer_norm`, with Flax's arguments and `implementation`."""
+    """`flax.linen.LayerNorm` on `jaxkern.layer_norm`, with Flax's arguments and parameters.
+
+    Flax's code runs, with a `FallbackWarning` on a GPU, for a `mask`, an `axis_name`, a complex
+    dtype, an array as `epsilon`, `reduction_axes` other than the last axes, or `feature_axes`
+    outside them. The kernels always accumulate in float32 or wider, whatever `use_fast_variance`
+    says. An input that is not in the module's `dtype` costs a cast beside the kernel.
+
+    Args:
+        implementation: `"cuda"` (kernel or error), `"xla"` (reference), or None to choose.
+
+    Example:
+        ```python
+        from flax import linen
+
+        x = jnp.arange(16.0).reshape(2, 8)
+        y, variables = jk.linen.LayerNorm().init_with_output(jax.random.key(0), x)
+        assert jnp.allclose(y, linen.LayerNorm().apply(variables, x), atol=1e-5)
+        ```
+    """
 
     implementation: Implementation = None
 
@@ -147,7 +202,25 @@ class LayerNorm(linen.LayerNorm):
 
 
 class RMSNorm(linen.RMSNorm):
-    """`linen.RMSNorm` on `jaxkern.rms_norm`, with Flax's arguments and `implementation`."""
+    """`flax.linen.RMSNorm` on `jaxkern.rms_norm`, with Flax's arguments and parameters.
+
+    Flax's code runs, with a `FallbackWarning` on a GPU, for a `mask`, an `axis_name`, a complex
+    dtype, an array as `epsilon`, `reduction_axes` other than the last axes, or `feature_axes`
+    outside them. The kernels always accumulate in float32 or wider, whatever `use_fast_variance`
+    says. An input that is not in the module's `dtype` costs a cast beside the kernel.
+
+    Args:
+        implementation: `"cuda"` (kernel or error), `"xla"` (reference), or None to choose.
+
+    Example:
+        ```python
+        from flax import linen
+
+        x = jnp.arange(16.0).reshape(2, 8)
+        y, variables = jk.linen.RMSNorm().init_with_output(jax.random.key(0), x)
+        assert jnp.allclose(y, linen.RMSNorm().apply(variables, x), atol=1e-5)
+        ```
+    """
 
     implementation: Implementation = None
 
@@ -159,9 +232,24 @@ class RMSNorm(linen.RMSNorm):
 class MultiHeadDotProductAttention(linen.MultiHeadDotProductAttention):
     """Linen's attention module, with its attention and its QK norm on jaxkern's kernels.
 
-    It takes Flax's arguments, `implementation`, and `is_causal`, which spares a causal mask. Unlike
-    in Flax, a query that sees no key gives 0 before the output projection, and dropout draws other
-    bits.
+    It takes Flax's arguments too, and the projections stay Flax's. Masks, dropout and `decode=True`
+    all run in the kernels. Unlike in Flax, a query that sees no key gives 0 before the output
+    projection, and dropout draws other bits. Set `dtype` to bfloat16 or float16 for the fastest
+    kernels.
+
+    Args:
+        attention_fn: By default `jaxkern.linen.attention_fn`. One that ends in Flax's attention
+            reaches no attention kernel, and gives no warning.
+        implementation: `"cuda"` (kernel or error), `"xla"` (reference), or None to choose.
+        is_causal: Causal attention without a `T x S` mask. It may stay set while decoding.
+
+    Example:
+        ```python
+        layer = jk.linen.MultiHeadDotProductAttention(num_heads=2, is_causal=True)
+        x = jax.random.normal(jax.random.key(0), (1, 4, 16))
+        y, variables = layer.init_with_output(jax.random.key(1), x)
+        assert jnp.allclose(layer.apply(variables, x[:, :2]), y[:, :2], atol=1e-2)
+        ```
     """
 
     attention_fn: Callable[..., jax.Array] = attention_fn
@@ -190,4 +278,14 @@ class MultiHeadDotProductAttention(linen.MultiHeadDotProductAttention):
 
 
 class MultiHeadAttention(MultiHeadDotProductAttention, linen.MultiHeadAttention):
-    """`MultiHeadDotProductAttention` under Flax's other name, which parameter trees record."""
+    """`MultiHeadDotProductAttention` under Flax's other name, which parameter trees record.
+
+    It takes the same arguments.
+
+    Example:
+        ```python
+        layer = jk.linen.MultiHeadAttention(num_heads=2)
+        variables = layer.init(jax.random.key(0), jnp.ones((1, 4, 16)))
+        assert set(variables["params"]) == {"query", "key", "value", "out"}
+        ```
+    """

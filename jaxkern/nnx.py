@@ -1,4 +1,9 @@
-"""jaxkern for Flax NNX."""
+"""Drop-in norms and attention for Flax NNX.
+
+Each module subclasses its Flax namesake, with the same constructor and call arguments. The same
+seed gives the same parameters, and a checkpoint loads either way. Flax is imported when this module
+is first used.
+"""
 
 import functools
 from collections.abc import Callable
@@ -40,10 +45,41 @@ def attention_fn(
 ) -> jax.Array:
     """Replaces `nnx.dot_product_attention`, as the `attention_fn` of `nnx.MultiHeadAttention`.
 
-    The named arguments are Flax's. `options`, such as `implementation`, go to
-    `jaxkern.dot_product_attention`, and describe the whole sequence even while a module decodes.
-    Complex inputs run Flax's own attention. Unlike in Flax, a query that sees no key gives 0, and
-    dropout draws other bits.
+    Unlike in Flax, a query that sees no key gives 0, and dropout draws other bits. Complex inputs
+    run Flax's own attention, which refuses every added option but `query_offset`.
+
+    Args:
+        query: `[..., T, H, D]`.
+        key: `[..., S, K, D]`, where `K` divides `H` (GQA).
+        value: `[..., S, K, E]`.
+        bias: Broadcasts to `[..., H, T, S]`, and is added to the scores.
+        mask: Broadcasts to `[..., H, T, S]`. Boolean or numeric; 0 masks a key.
+        broadcast_dropout: One dropout pattern for all batch entries and heads.
+        dropout_rng: The key for dropout.
+        dropout_rate: The share of probabilities to drop.
+        deterministic: Turns dropout off.
+        dtype: The dtype to compute in. By default, the inputs' promoted dtype.
+        precision: For float32, as in `jnp.dot`.
+        module: If given, the attention weights are sown into it. They come from the reference, at a
+            cost cubic in the length; the output keeps its kernel.
+        promote_dtype: Casts `(query, key, value)` to `dtype`.
+        is_causal: Applies a causal mask. Flax's own module always passes this, by default False, so
+            there give it in the module's call.
+        **options: Keywords of `jaxkern.dot_product_attention`, such as `softcap` and
+            `implementation`. Bind them with `functools.partial`. They describe the whole sequence
+            even while a module decodes.
+
+    Returns:
+        `[..., T, H, E]`.
+
+    Example:
+        ```python
+        from flax import nnx
+
+        x = jax.random.normal(jax.random.key(0), (1, 4, 2, 8))
+        out = jk.nnx.attention_fn(x, x, x)
+        assert jnp.allclose(out, nnx.dot_product_attention(x, x, x), atol=1e-2)
+        ```
     """
     query, key, value = promote_dtype((query, key, value), dtype=dtype)
     options |= {"bias": bias, "mask": mask, "is_causal": is_causal}
@@ -86,7 +122,27 @@ def _norm(
 
 
 class LayerNorm(nnx.LayerNorm):
-    """`nnx.LayerNorm` on `jaxkern.layer_norm`. It takes Flax's arguments, and `implementation`."""
+    """`flax.nnx.LayerNorm` on `jaxkern.layer_norm`, with Flax's arguments and parameters.
+
+    Flax's code runs, with a `FallbackWarning` on a GPU, for a `mask`, an `axis_name`, a complex
+    dtype, an array as `epsilon`, `reduction_axes` other than the last axes, or `feature_axes`
+    outside them. The kernels always accumulate in float32 or wider, whatever `use_fast_variance`
+    says. An input that is not in the module's `dtype` costs a cast beside the kernel.
+
+    Args:
+        *args: Those of `flax.nnx.LayerNorm`.
+        implementation: `"cuda"` (kernel or error), `"xla"` (reference), or None to choose.
+        **kwargs: Those of `flax.nnx.LayerNorm`.
+
+    Example:
+        ```python
+        from flax import nnx
+
+        x = jnp.arange(16.0).reshape(2, 8)
+        ours, theirs = (layers.LayerNorm(8, rngs=nnx.Rngs(0)) for layers in (jk.nnx, nnx))
+        assert jnp.allclose(ours(x), theirs(x), atol=1e-5)
+        ```
+    """
 
     @extends(nnx.LayerNorm.__init__)
     def __init__(self, *args: Any, implementation: Implementation = None, **kwargs: Any) -> None:
@@ -98,7 +154,27 @@ class LayerNorm(nnx.LayerNorm):
 
 
 class RMSNorm(nnx.RMSNorm):
-    """`nnx.RMSNorm` on `jaxkern.rms_norm`. It takes Flax's arguments, and `implementation`."""
+    """`flax.nnx.RMSNorm` on `jaxkern.rms_norm`, with Flax's arguments and parameters.
+
+    Flax's code runs, with a `FallbackWarning` on a GPU, for a `mask`, an `axis_name`, a complex
+    dtype, an array as `epsilon`, `reduction_axes` other than the last axes, or `feature_axes`
+    outside them. The kernels always accumulate in float32 or wider, whatever `use_fast_variance`
+    says. An input that is not in the module's `dtype` costs a cast beside the kernel.
+
+    Args:
+        *args: Those of `flax.nnx.RMSNorm`.
+        implementation: `"cuda"` (kernel or error), `"xla"` (reference), or None to choose.
+        **kwargs: Those of `flax.nnx.RMSNorm`.
+
+    Example:
+        ```python
+        from flax import nnx
+
+        x = jnp.arange(16.0).reshape(2, 8)
+        ours, theirs = (layers.RMSNorm(8, rngs=nnx.Rngs(0)) for layers in (jk.nnx, nnx))
+        assert jnp.allclose(ours(x), theirs(x), atol=1e-5)
+        ```
+    """
 
     @extends(nnx.RMSNorm.__init__)
     def __init__(self, *args: Any, implementation: Implementation = None, **kwargs: Any) -> None:
@@ -112,8 +188,26 @@ class RMSNorm(nnx.RMSNorm):
 class MultiHeadAttention(nnx.MultiHeadAttention):
     """`nnx.MultiHeadAttention` with its attention and its QK norm on jaxkern's kernels.
 
-    It takes Flax's arguments, and `implementation`. Unlike in Flax, a query that sees no key gives
-    0 before the output projection, and dropout draws other bits.
+    The projections stay Flax's. Masks, dropout, GQA and `decode=True` all run in the kernels.
+    Decoding uses Flax's cache, which is causal by itself, so `is_causal` may stay set. Unlike in
+    Flax, a query that sees no key gives 0 before the output projection, and dropout draws other
+    bits. Set `dtype` to bfloat16 or float16 for the fastest kernels.
+
+    Args:
+        *args: Those of `flax.nnx.MultiHeadAttention`.
+        attention_fn: By default `jaxkern.nnx.attention_fn`. One that ends in Flax's attention
+            reaches no attention kernel, and gives no warning.
+        implementation: `"cuda"` (kernel or error), `"xla"` (reference), or None to choose.
+        **kwargs: Those of `flax.nnx.MultiHeadAttention`.
+
+    Example:
+        ```python
+        from flax import nnx
+
+        layer = jk.nnx.MultiHeadAttention(2, 16, decode=False, rngs=nnx.Rngs(0))
+        x = jax.random.normal(jax.random.key(0), (1, 4, 16))
+        assert layer(x, is_causal=True).shape == x.shape
+        ```
     """
 
     @extends(nnx.MultiHeadAttention.__init__)
@@ -137,7 +231,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
     def __call__(self, *args: Any, **kwargs: Any) -> jax.Array:
         decode = self.decode if kwargs.get("decode") is None else kwargs["decode"]
         if decode:
-            # The cache's mask is causal. Flax 0.12.8 would also hide every key but the first.
+            # The cache's mask is causal. Flax 0.12.8 would also mask every key but the first.
             kwargs["is_causal"] = False
         elif "is_causal" in (bound := getattr(self.attention_fn, "keywords", {})):
             # Flax would override it with its own default.

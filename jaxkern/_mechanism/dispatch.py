@@ -17,7 +17,22 @@ _ATTRIBUTE_TYPES: dict[type, type] = {bool: bool, int: np.int64, float: np.float
 
 
 class FallbackWarning(UserWarning):
-    """A call on an NVIDIA GPU runs the plain-JAX reference because no kernel can serve it."""
+    """A call on an NVIDIA GPU runs the plain-JAX reference because no kernel can serve it.
+
+    The message names the cause. A program warns once for each function and cause, when it is
+    lowered. A call with an empty array needs no kernel and never warns. Pass `implementation="xla"`
+    to choose the reference without a warning.
+
+    Example:
+        ```python
+        import warnings
+
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", jk.FallbackWarning)  # Rules out fallbacks.
+            y = jk.softmax(jnp.zeros(4), implementation="xla")
+        assert jnp.allclose(y, 0.25)
+        ```
+    """
 
     __module__ = "jaxkern"
 

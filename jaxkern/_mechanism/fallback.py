@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, xla
 
 from jaxkern import _jax_internals
 from jaxkern._mechanism.declaration import Implementation
@@ -38,7 +38,7 @@ def _warn(ctx: mlir.LoweringRuleContext, x: Any, *, message: str) -> list[Any]:
 
 # A primitive, because only the lowering knows the back end.
 _identity = Primitive("jaxkern_fallback")
-_identity.def_impl(functools.partial(_jax_internals.apply_primitive, _identity))
+_identity.def_impl(functools.partial(xla.apply_primitive, _identity))
 _identity.def_abstract_eval(lambda x, *, message: x)
 ad.defjvp(_identity, lambda tangent, x, *, message: tangent)
 batching.defvectorized(_identity)

@@ -140,12 +140,12 @@ def run_backward(
     grads |= {x.name: dispatch.finish(x, rules[x.name].rule(known, call.options)) for x in derived}
     grads |= {name: grads[other] for name, other in equal.items()}
     return tuple(
-        _sum_shares(operation, name, grads[name + GRAD]) if name + GRAD in grads else None
+        _sum_partials(operation, name, grads[name + GRAD]) if name + GRAD in grads else None
         for name in forward.operands
     )
 
 
-def _sum_shares(operation: Operation, name: str, grad: jax.Array) -> jax.Array:
+def _sum_partials(operation: Operation, name: str, grad: jax.Array) -> jax.Array:
     """Sums a gradient over the axes that it has and its operand lacks."""
     axes, own = operation.named_axes(name + GRAD), operation.named_axes(name)
     extra = tuple(dim for dim, axis in enumerate(axes, start=-len(axes)) if axis not in own)

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, xla
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jaxkern import _jax_internals
@@ -36,7 +36,7 @@ def register(operation: Operation) -> Operation:
 def _define(name: str, auto: bool) -> Primitive:
     primitive = Primitive(name)
     primitive.multiple_results = True
-    primitive.def_impl(functools.partial(_jax_internals.apply_primitive, primitive))
+    primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
     primitive.def_abstract_eval(_abstract_eval)
     batching.fancy_primitive_batchers[primitive] = _batch
     ad.primitive_jvps[primitive] = _jvp
@@ -52,7 +52,24 @@ def _define(name: str, auto: bool) -> Primitive:
 def export_checks() -> list[jax.export.DisabledSafetyCheck]:
     """The `disabled_checks` with which `jax.export.export` accepts jaxkern's custom calls.
 
-    A process that loads the artifact must `import jaxkern` before it runs it.
+    Export works on one device, inside `shard_map` and over Explicit mesh axes, and on a machine
+    without a GPU. A program that is sharded over Auto axes cannot be exported. Symbolic shapes fall
+    back to the reference.
+
+    A process that loads the artifact must `import jaxkern` before it runs it. An artifact keeps
+    running under later versions of jaxkern.
+
+    Returns:
+        One check for each custom call.
+
+    Example:
+        ```python
+        export = jax.export.export(
+            jax.jit(jk.softmax), platforms=["cuda"], disabled_checks=jk.export_checks()
+        )
+        exported = export(jax.ShapeDtypeStruct((4, 128), jnp.bfloat16))
+        assert exported.platforms == ("cuda",)
+        ```
     """
     passes = (direction for x in operations for direction in x.passes)
     names = dict.fromkeys(direction.name for direction in passes if direction.composite is None)

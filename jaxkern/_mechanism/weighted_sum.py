@@ -19,10 +19,9 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxkern._mechanism import pairing, primitive
+from jaxkern._mechanism import padding, pairing, primitive
 from jaxkern._mechanism.declaration import GRAD, Arrays, Call, Implementation, Operation, Result
 from jaxkern._numerics import wide_dtype
-from jaxkern._ops.common import padding
 
 
 @functools.partial(jax.jit, static_argnums=(0, 3, 4, 5), inline=True)
@@ -34,7 +33,7 @@ def apply(
     options: Any,
     implementation: Implementation,
 ) -> jax.Array:
-    """`result * weights`, summed over the last `reduced` axes. A weight of 0 hides even a NaN.
+    """`result * weights`, summed over the last `reduced` axes. A weight of 0 masks even a NaN.
 
     The backward pass must read the operands and no result. The options must have a field `summed`,
     which tells it the axes to sum each gradient over.
@@ -54,12 +53,12 @@ def _sum_last(x: jax.Array, count: int) -> jax.Array:
 
 
 def _without_padding(result: jax.Array, weights: jax.Array) -> jax.Array:
-    """Zeros for what only a weight of 0 hides, so that even this weight's gradient is finite."""
+    """Zeros for what only a weight of 0 masks, so that even this weight's gradient is finite."""
     return jnp.where((weights == 0) & ~jnp.isfinite(result), 0, result)
 
 
 def _weighted(result: jax.Array, weights: jax.Array, reduced: int) -> jax.Array:
-    return _sum_last(padding.product(_without_padding(result, weights), weights), reduced)
+    return _sum_last(padding.multiply(_without_padding(result, weights), weights), reduced)
 
 
 def _backward_call(forward: Call) -> Call:
@@ -102,15 +101,15 @@ def _jvp(
         wide = [dataclasses.replace(x, dtype=wide_dtype(x)) for x in gradients]
         result, *grads = _run_backward(call, operands, weights, [*call.results, *wide])
         for grad, tangent in zip(grads, moved.values(), strict=True):
-            shares = padding.product(grad, tangent.astype(grad.dtype))
-            terms.append(_sum_last(shares, shares.ndim - kept).astype(result.dtype))
+            partials = padding.multiply(grad, tangent.astype(grad.dtype))
+            terms.append(_sum_last(partials, partials.ndim - kept).astype(result.dtype))
     else:
         (result,) = primitive.bind(call, *operands)
         tangent = _tangent.bind(*operands, *moved.values(), call=call, moving=tuple(moved))
-        terms.append(_sum_last(padding.product(tangent, weights), reduced))
+        terms.append(_sum_last(padding.multiply(tangent, weights), reduced))
     if not isinstance(weights_tangent, ad.Zero):
-        shares = padding.product(_without_padding(result, weights), weights_tangent)
-        terms.append(_sum_last(shares, reduced))
+        partials = padding.multiply(_without_padding(result, weights), weights_tangent)
+        terms.append(_sum_last(partials, reduced))
     value = _weighted(result, weights, reduced)
     return value, sum(terms[1:], terms[0]) if terms else jnp.zeros_like(value)
 

@@ -3,6 +3,7 @@
 import collections
 import math
 import numbers
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -15,7 +16,7 @@ from jaxkern._mechanism.declaration import Implementation
 
 INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
 
-_FLOATS = (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)
+FLOATS = {x: jnp.dtype(x) for x in ("bfloat16", "float16", "float32", "float64")}
 
 
 def implementation(value: Any) -> Implementation:
@@ -78,6 +79,13 @@ def non_negative(name: str, value: Any) -> float:
     return float(value)
 
 
+def choice(name: str, value: Any, choices: Collection[str], fix: str = "Pass one of those") -> str:
+    if not isinstance(value, str) or value not in choices:
+        *others, last = (f'"{x}"' for x in choices)
+        raise ValueError(f"{name} must be {', '.join(others)} or {last}, but got {value!r}. {fix}.")
+    return value
+
+
 def softcap(value: Any) -> float | None:
     if value is None:
         return None
@@ -100,7 +108,7 @@ def precision(value: Any, dtype: np.dtype) -> Any:
             f"precision must be one that jnp.dot accepts, but got {value!r}. "
             'Pass None, "highest" or a jax.lax.Precision.'
         ) from None
-    # Products of 16-bit inputs are exact in float32, so there is nothing to choose.
+    # A 16-bit matmul multiplies exactly in float32, so there is nothing to choose.
     return jax.lax.Precision.DEFAULT if dtype.itemsize == 2 else canonical
 
 
@@ -139,11 +147,7 @@ def array(name: str, value: Any) -> jax.Array | np.ndarray:
 
 def floats(name: str, value: Any) -> jax.Array:
     value = array(name, value)
-    if value.dtype not in _FLOATS:
-        raise TypeError(
-            f"{name} must be bfloat16, float16, float32 or float64, but got {value.dtype}. "
-            "Convert it with .astype."
-        )
+    stored_float_dtype(name, value.dtype, "Convert it with .astype")
     return jnp.asarray(value)
 
 
@@ -164,16 +168,24 @@ def booleans(name: str, value: Any) -> jax.Array:
 
 
 def float_dtype(name: str, value: Any) -> np.dtype:
+    """The dtype of a result, as JAX will have it."""
+    fix = "Pass one of those, or None for the input's"
+    return jax.dtypes.canonicalize_dtype(stored_float_dtype(name, value, fix))
+
+
+def stored_float_dtype(name: str, value: Any, fix: str) -> np.dtype:
+    """One of `FLOATS`, and float64 even without `jax_enable_x64`."""
     try:
-        dtype = np.dtype(value)
-    except TypeError:
+        # NumPy would read None as float64.
+        dtype = None if value is None else np.dtype(value)
+    except (TypeError, ValueError, SyntaxError):
         dtype = None
-    if dtype is None or dtype not in _FLOATS:
+    if dtype is None or dtype not in FLOATS.values():
+        given = value if dtype is None else dtype
         raise TypeError(
-            f"{name} must be bfloat16, float16, float32 or float64, but got "
-            f"{value if dtype is None else dtype}. Pass one of those, or None for the input's."
+            f"{name} must be bfloat16, float16, float32 or float64, but got {given}. {fix}."
         )
-    return jax.dtypes.canonicalize_dtype(dtype)
+    return dtype
 
 
 def integers(name: str, value: Any) -> jax.Array | np.ndarray:

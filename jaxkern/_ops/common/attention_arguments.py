@@ -49,6 +49,7 @@ def query_key_value(query: Any, key: Any, value: Any) -> Arrays:
             "query and key must have the same head size D",
             "Lay them out as [..., T, H, D] and [..., S, K, D]",
         )
+    # GQA: each KV head serves H / K query heads.
     heads, key_heads = query.shape[-2], key.shape[-2]
     if heads % key_heads if key_heads else heads:
         raise refuse(
@@ -106,6 +107,7 @@ def query_offset(value: Any, batch: Shape) -> int | jax.Array:
 
 
 def lengths(name: str, value: Any, batch: Shape) -> jax.Array:
+    """The length of each sequence of a padded varlen batch."""
     value = _unbatched(arguments.saturated_int32(name, value), len(batch), 0)
     fix = "Pass each entry's number of real tokens, which is mask.sum(-1) for a padding mask"
     arguments.require_shape(name, value, batch, "one length per batch entry", fix)
@@ -166,7 +168,7 @@ def segments(value: Any, batch: Shape, queries: int, keys: int) -> Arrays:
 
 
 def window(value: Any) -> tuple[int | None, int | None] | None:
-    """The two sides, with None for one so wide that it is no bound."""
+    """The sliding window's two sides, with None for one so wide that it is no bound."""
     if value is None:
         return None
     sides = value if isinstance(value, tuple | list) else (value, value)

@@ -1,4 +1,4 @@
-"""Products of arrays that may have 16 bits, summed and differentiated in float32 or wider."""
+"""Matmuls of arrays that may have 16 bits, accumulated and differentiated in float32 or wider."""
 
 import functools
 from typing import Any
@@ -10,7 +10,7 @@ from jaxkern._numerics import wide_dtype
 
 
 def einsum(spec: str, left: jax.Array, right: jax.Array, precision: Any) -> jax.Array:
-    """Widens first: XLA's CPU back end lacks 16-bit products with a wide result in some layouts.
+    """Widens first: XLA's CPU back end lacks 16-bit GEMMs with a wide result in some layouts.
 
     That costs no accuracy on a GPU, whose TF32 holds any 16-bit number.
     """
@@ -22,7 +22,7 @@ def einsum(spec: str, left: jax.Array, right: jax.Array, precision: Any) -> jax.
 def einsum_with_exact_left_grad(
     spec: str, left: jax.Array, right: jax.Array, precision: Any
 ) -> jax.Array:
-    """For a gradient whose terms cancel, so that its cotangent must not be rounded to TF32."""
+    """For a gradient whose summands cancel, so that its cotangent must not be rounded to TF32."""
     return einsum(spec, left, right, precision)
 
 

@@ -28,7 +28,7 @@ def distance(scores: jax.Array, query_offset: Any) -> jax.Array:
 def in_band(
     scores: jax.Array, query_offset: Any, left: int | None, right: int | None
 ) -> jax.Array | bool:
-    """Whether `p - left <= j <= p + right`. None is no bound."""
+    """Whether `p - left <= j <= p + right`: a causal or sliding-window mask. None is no bound."""
     (i, j), offset = indices(scores), _offset(scores, query_offset)
     visible: jax.Array | bool = True
     if left is not None:

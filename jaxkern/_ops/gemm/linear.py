@@ -10,10 +10,10 @@ from jax.typing import ArrayLike
 from jaxkern._mechanism.declaration import Arrays, Implementation
 from jaxkern._mechanism.partitioning import explicit_axes
 from jaxkern._ops.common import arguments
-from jaxkern._ops.gemm.quantized_matmul import checked_operands, multiply
-from jaxkern._ops.pointwise.activation import bias_activation, checked_activation, gated_activation
-from jaxkern._ops.quantization.quantized_weight import QuantizedWeight, checked_leaves
-from jaxkern._ops.rowwise.norm import layer_norm, rms_norm
+from jaxkern._ops.gemm.quantized_matmul import checked_operands, fused_matmul
+from jaxkern._ops.pointwise import bias_activation, checked_activation, gated_activation
+from jaxkern._ops.quantization import QuantizedWeight, checked_leaves
+from jaxkern._ops.rowwise import layer_norm, rms_norm
 
 Weight = ArrayLike | QuantizedWeight
 
@@ -29,9 +29,9 @@ def _checked(x: Any, weight: Any, bias: Any, suffix: str = "") -> tuple[Arrays, 
     return checked_operands(x, name, shape, bias, "bias" + suffix), weight
 
 
-def _dense_product(x: jax.Array, weight: jax.Array, precision: Any) -> jax.Array:
+def _dense_matmul(x: jax.Array, weight: jax.Array, precision: Any) -> jax.Array:
     """Along Explicit axes JAX must be told how to split the result. The tokens stay where they
-    are, as beside an int8 weight, and devices that split `K` add up their parts."""
+    are, as beside an int8 weight, and devices that split `K` all-reduce their partial sums."""
     *tokens, features = explicit_axes(x)
     taken = {axis for axes in tokens for axis in axes}
     columns = tuple(axis for axis in explicit_axes(weight)[1] if axis not in taken)
@@ -46,9 +46,9 @@ def _linear(
     operands: Arrays, weight: Any, activation: str, precision: Any, implementation: Implementation
 ) -> jax.Array:
     if isinstance(weight, QuantizedWeight):
-        return multiply(operands, weight, activation, precision, implementation)
+        return fused_matmul(operands, weight, activation, precision, implementation)
     x, bias = operands["x"], operands.get("bias")
-    out = _dense_product(x, weight.astype(x.dtype), arguments.precision(precision, x.dtype))
+    out = _dense_matmul(x, weight.astype(x.dtype), arguments.precision(precision, x.dtype))
     if bias is None and activation == "identity":
         return out
     return bias_activation(out, bias, activation=activation, implementation=implementation)
@@ -65,18 +65,34 @@ def linear(
 ) -> jax.Array:
     """`activation(x @ weight + bias)`.
 
+    A `QuantizedWeight` runs as in `quantized_matmul`, with the activation in the GEMM's epilogue,
+    or after the all-reduce if `K` is sharded. When that call is differentiated, the activation runs
+    in XLA, on the float32 accumulators.
+
+    An array is cast to the dtype of `x` and multiplied by XLA, whatever `implementation` says. One
+    kernel then applies the bias and the activation.
+
+    The kernels take bfloat16, float16 and float32. float64 runs the reference, with a
+    `FallbackWarning` on a GPU.
+
     Args:
         x: `[..., K]`.
-        weight: `[K, N]`: a `QuantizedWeight`, or an array, which is cast to the dtype of `x`.
+        weight: One matrix, `[K, N]`: a `QuantizedWeight` or an array.
         bias: `[N]`, of any floating dtype.
-        activation: As in `bias_activation`.
+        activation: `"identity"`, `"relu"`, `"gelu"` (with erf), `"gelu_tanh"` or `"silu"`.
         precision: For float32, as in `jnp.dot`.
-        implementation: None runs the kernels on an NVIDIA GPU and the references elsewhere.
-            `"xla"` always runs the references. `"cuda"` runs the kernels or raises. The product
-            with an array is always XLA's.
+        implementation: `"cuda"` (kernel or error), `"xla"` (reference), or None to choose.
 
     Returns:
         `[..., N]`, in the dtype of `x`.
+
+    Example:
+        ```python
+        x, weight = jnp.array([[1.0, -2.0]]), jnp.eye(2)
+        for w in (weight, jk.quantize(weight)):
+            y = jk.inference.linear(x, w, activation="relu")
+            assert jnp.allclose(y, jnp.array([[1.0, 0.0]]))
+        ```
     """
     implementation = arguments.implementation(implementation)
     activation = checked_activation(activation)
@@ -95,20 +111,30 @@ def norm_linear(
     precision: jax.lax.PrecisionLike = None,
     implementation: Implementation = None,
 ) -> tuple[jax.Array, jax.Array]:
-    """A norm over the last axis, then `linear`, whose arguments the others are.
+    """`layer_norm` or `rms_norm` over the last axis, then `linear`.
 
     Args:
+        x: `[..., K]`.
         norm_scale: `[K]`, or None.
         norm_bias: `[K]`, or None. Refused with `norm="rms"`.
+        weight: `[K, N]`: a `QuantizedWeight`, or an array, which is cast to the dtype of `x`.
+        bias: `[N]`, of any floating dtype.
         norm: `"layer"` or `"rms"`.
-        epsilon: Added to the variance.
+        epsilon: Added to the variance, or to the mean square.
+        precision: For a float32 matmul, as in `jnp.dot`.
+        implementation: `"cuda"` (kernel or error), `"xla"` (reference), or None to choose.
 
     Returns:
-        `(linear(normed, weight, bias), normed)`, both in the dtype of `x`.
+        `(linear(normed, weight, bias), normed)`: `[..., N]` and `[..., K]`, in the dtype of `x`.
+
+    Example:
+        ```python
+        x, weight = jnp.full((2, 8), 3.0), jnp.ones((8, 4))
+        y, normed = jk.inference.norm_linear(x, None, None, weight, norm="rms")
+        assert jnp.allclose(normed, 1) and jnp.allclose(y, 8, rtol=1e-3)
+        ```
     """
-    if not isinstance(norm, str) or norm not in ("layer", "rms"):
-        raise ValueError(f'norm must be "layer" or "rms", but got {norm!r}. Pass one of those.')
-    if norm == "layer":
+    if arguments.choice("norm", norm, ("layer", "rms")) == "layer":
         normed = layer_norm(
             x, norm_scale, norm_bias, epsilon=epsilon, implementation=implementation
         )
@@ -136,20 +162,31 @@ def mlp(
 ) -> jax.Array:
     """Two `linear` layers, with an activation or a gate between them.
 
+    Each weight is a `QuantizedWeight`, or an array, which is cast to the dtype of `x`. With
+    `gated=True` and `activation="silu"`, this is SwiGLU.
+
     Args:
         x: `[..., K]`.
         weight_in: `[K, W]`. If `gated`, it is `[K, 2 * W]`: the columns of `up`, then the gate's.
         bias_in: One number for each column of `weight_in`, or None.
         weight_out: `[W, N]`.
-        bias_out: `[N]`.
-        activation: As in `bias_activation`.
-        gated: Put `gated_activation` between the two.
+        bias_out: `[N]`, or None.
+        activation: `"identity"`, `"relu"`, `"gelu"` (with erf), `"gelu_tanh"` or `"silu"`.
+        gated: Put `gated_activation`, `activation(gate) * up`, between the two.
         gate_first: The gate's columns come first. Refused unless `gated`.
-        precision: As in `linear`.
-        implementation: As in `linear`.
+        precision: For float32, as in `jnp.dot`.
+        implementation: `"cuda"` (kernel or error), `"xla"` (reference), or None to choose.
 
     Returns:
         `[..., N]`, in the dtype of `x`.
+
+    Example:
+        ```python
+        x, up, gate = jnp.ones((2, 4)), 2 * jnp.eye(4), 3 * jnp.eye(4)
+        weight_in = jnp.concatenate([up, gate], axis=1)
+        y = jk.inference.mlp(x, weight_in, None, jnp.eye(4), activation="silu", gated=True)
+        assert jnp.allclose(y, 2 * jax.nn.silu(3.0), rtol=1e-3)
+        ```
     """
     implementation = arguments.implementation(implementation)
     activation, gated = checked_activation(activation), arguments.flag("gated", gated)

@@ -27,16 +27,23 @@ from jaxkern._mechanism.declaration import (
 from jaxkern._numerics import wide_dtype
 from jaxkern._ops.common import arguments, pointwise, rows
 from jaxkern._ops.gemm.reference import quantized_matmul as reference
-from jaxkern._ops.pointwise import activation
-from jaxkern._ops.pointwise.reference import activation as activation_reference
-from jaxkern._ops.quantization import quantization
-from jaxkern._ops.quantization.quantized_weight import QuantizedWeight, checked_leaves
-from jaxkern._ops.quantization.reference import quantization as quantization_reference
+from jaxkern._ops.pointwise import ACTIVATIONS, BIAS_ACTIVATION, ActivationOptions, activation_code
+from jaxkern._ops.quantization import (
+    DEQUANTIZE,
+    EQUAL_GROUPS,
+    QUANTIZED_AXES,
+    QuantizationOptions,
+    QuantizedWeight,
+    checked_leaves,
+    group_attributes,
+    unequal_group_size,
+    with_equal_groups,
+)
 
-# The kernel converts the weight anew for each tile of tokens. Past this many tokens of two bytes,
-# or half as many of four, one dequantized copy and XLA's product are cheaper.
+# The kernel dequantizes the weight anew for each M tile. Past this many tokens of two bytes,
+# or half as many of four, one dequantized copy and XLA's GEMM are cheaper.
 MOST_TOKENS = 256
-# What the kernel can use: the sums of eight blocks, and no more than a full GPU's blocks hold.
+# What the kernel can use: eight split-K partials, and no more than a full GPU's blocks hold.
 _MOST_SPLITS, _MOST_WORKSPACE = 8, 2**24
 
 
@@ -48,8 +55,8 @@ def _uncovered(operands: Shaped, options: reference.Options) -> str | None:
 
 
 def _attributes(options: reference.Options) -> dict[str, int]:
-    code = activation.activation_code(options.activation)
-    return quantization.attributes(options) | {"activation": code}
+    code = activation_code(options.activation)
+    return group_attributes(options) | {"activation": code}
 
 
 def _workspace(buffers: Shaped) -> int:
@@ -82,19 +89,19 @@ def _flatten(operands: Arrays) -> Arrays:
 
 
 def _through_dequantized(operands: Arrays, options: reference.Options, dtype: Any) -> jax.Array:
-    x, leaves = operands["x"], {name: operands[name] for name in quantization.AXES}
+    x, leaves = operands["x"], {name: operands[name] for name in QUANTIZED_AXES}
     entries = max(len(leaf) for leaf in leaves.values())
     leaves = {k: jnp.broadcast_to(leaf, (entries, *leaf.shape[1:])) for k, leaf in leaves.items()}
-    to_dtype = quantization_reference.Options(options.group_size, x.dtype)
-    weight = pairing.run_kernel(quantization.DEQUANTIZE, leaves, to_dtype, "weight")["weight"]
+    to_dtype = QuantizationOptions(options.group_size, x.dtype)
+    weight = pairing.run_kernel(DEQUANTIZE, leaves, to_dtype, "weight")["weight"]
 
-    finishing = {"x": reference.product(x, weight[:, None], options, dtype)}
+    epilogue = {"x": reference.matmul(x, weight[:, None], options, dtype)}
     if "bias" in operands:
-        finishing["bias"] = operands["bias"][:, None]
+        epilogue["bias"] = operands["bias"][:, None]
     elif options.activation == "identity":
-        return finishing["x"]
-    function = activation_reference.Options(options.activation)
-    return pairing.run_kernel(activation.BIAS, finishing, function, "out")["out"]
+        return epilogue["x"]
+    function = ActivationOptions(options.activation)
+    return pairing.run_kernel(BIAS_ACTIVATION, epilogue, function, "out")["out"]
 
 
 def _adapter(
@@ -118,9 +125,9 @@ def _row_parallel(mesh_axes: MeshAxes) -> list[tuple[Body, Body]]:
             is_first = jax.lax.axis_index(mesh_axes) == 0
             operands = operands | {"bias": jnp.where(is_first, operands["bias"], 0)}
         bare = dataclasses.replace(options, activation="identity")
-        own = quantization_reference.with_equal_groups(operands, bare, mesh_axes)
+        own = with_equal_groups(operands, bare, mesh_axes)
         total = jax.lax.psum(gemm(*own)["out"], mesh_axes)
-        return {"out": activation_reference.ACTIVATIONS[options.activation](total)}
+        return {"out": ACTIVATIONS[options.activation](total)}
 
     def kernel(operands: Arrays, options: reference.Options) -> Arrays:
         return pairing.run_kernel(SHARE, operands, options, "out")
@@ -128,11 +135,11 @@ def _row_parallel(mesh_axes: MeshAxes) -> list[tuple[Body, Body]]:
     return [(functools.partial(run, reference.forward), functools.partial(run, kernel))]
 
 
-_PRODUCT = primitive.register(
+_GEMM = primitive.register(
     Operation(
         name="quantized_matmul",
         forward=Pass("jaxkern_quantized_matmul", reference.forward, _workspace, adapter=_adapter),
-        axes={"x": "features", **quantization.AXES, "bias": "outputs", "out": "outputs"},
+        axes={"x": "features", **QUANTIZED_AXES, "bias": "outputs", "out": "outputs"},
         independent={"outputs"},
         exchange=Exchange("features", _row_parallel, {"out"}),
         broadcast={"values", "scales", "bias"},
@@ -141,9 +148,9 @@ _PRODUCT = primitive.register(
         attributes=_attributes,
     )
 )
-# One device's share of a sum stays in float32: in float16 it can overflow where the sum does not.
-SHARE = dataclasses.replace(_PRODUCT, results=lambda operands, options: {"out": jnp.float32})
-_EQUAL_GROUPS = dataclasses.replace(_PRODUCT, groups=quantization.EQUAL_GROUPS)
+# One device's partial sum stays in float32: in float16 it can overflow where the total does not.
+SHARE = dataclasses.replace(_GEMM, results=lambda operands, options: {"out": jnp.float32})
+_EQUAL_GROUPS = dataclasses.replace(_GEMM, groups=EQUAL_GROUPS)
 
 
 def checked_operands(
@@ -178,7 +185,7 @@ def _apply(
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
-def _product(
+def _matmul(
     operation: Operation, options: reference.Options, implementation: Implementation, given: Arrays
 ) -> jax.Array:
     """The reference's own derivative would keep the dequantized weight for the backward pass."""
@@ -204,11 +211,15 @@ def _jvp(
         return jax.jvp(lambda moved: function(operands | moved), (point,), (direction,))
 
     if options.activation != "identity":
-        # The activation's derivative needs the sums, which the fused kernel does not give.
+        # The activation's derivative needs its input, which the fused epilogue does not give.
         bare = dataclasses.replace(options, activation="identity")
-        sums = functools.partial(_product, _with_wide_result(operation), bare, implementation)
-        activate = jax.checkpoint(activation_reference.ACTIVATIONS[options.activation])
-        return along(moving, lambda arrays: activate(sums(arrays)).astype(arrays["x"].dtype))
+        preactivation = functools.partial(
+            _matmul, _with_wide_result(operation), bare, implementation
+        )
+        activate = jax.checkpoint(ACTIVATIONS[options.activation])
+        return along(
+            moving, lambda arrays: activate(preactivation(arrays)).astype(arrays["x"].dtype)
+        )
 
     terms = []
     for is_x in (True, False):
@@ -216,7 +227,7 @@ def _jvp(
             plain = dataclasses.replace(options, rounds_weight=is_x)
             function = jax.checkpoint(functools.partial(_apply, operation, plain, "xla"))
             terms.append(along(names, function)[1])
-    return _product(operation, options, implementation, operands), functools.reduce(jnp.add, terms)
+    return _matmul(operation, options, implementation, operands), functools.reduce(jnp.add, terms)
 
 
 @functools.cache
@@ -226,7 +237,7 @@ def _with_wide_result(operation: Operation) -> Operation:
     )
 
 
-def multiply(
+def fused_matmul(
     operands: Arrays,
     weight: QuantizedWeight,
     function: str,
@@ -235,10 +246,10 @@ def multiply(
 ) -> jax.Array:
     """`function(x @ weight + bias)`, from what `checked_operands` gave."""
     x = operands["x"]
-    group_size = quantization.unequal_group_size(x.shape[-1], weight.group_size)
+    group_size = unequal_group_size(x.shape[-1], weight.group_size)
     options = reference.Options(group_size, function, arguments.precision(precision, x.dtype))
-    operation = _EQUAL_GROUPS if group_size is None else _PRODUCT
-    return _product(operation, options, implementation, operands | checked_leaves("w", weight))
+    operation = _EQUAL_GROUPS if group_size is None else _GEMM
+    return _matmul(operation, options, implementation, operands | checked_leaves("w", weight))
 
 
 def quantized_matmul(
@@ -249,22 +260,49 @@ def quantized_matmul(
     precision: jax.lax.PrecisionLike = None,
     implementation: Implementation = None,
 ) -> jax.Array:
-    """`x @ dequantize(w) + bias`, summed in float32 or wider.
+    """`x @ dequantize(w) + bias`: a weight-only int8 GEMM, accumulated in float32 or wider.
 
-    Up to 256 rows of `x` (128 in float32), one kernel reads the int8 values and makes no copy of
-    them. With more, the weight is dequantized to the dtype of `x` for XLA's product.
+    What runs depends on `M`, the number of rows of `x` that share a weight on one device. Rows that
+    `vmap` adds count.
+
+    - **Up to 256 rows (128 in float32):** one kernel, with the bias in its epilogue. It writes no
+      copy of the weight. It multiplies exactly, accumulates and scales in float32, and rounds once.
+    - **More:** `dequantize` to the dtype of `x`, XLA's GEMM, then `bias_activation`. The rounding
+      is that of a dense layer in that dtype.
+
+    The same shapes and inputs give the same bits on one kind of GPU. A token's last bits may differ
+    between batch sizes.
+
+    `K`, `N` and the group size may be anything, with `K` and `N` below 2^30 in the kernels. They
+    take bfloat16, float16 and float32; float64 runs the reference, with a `FallbackWarning` on a
+    GPU.
+
+    `x`, the bias and the scales get gradients, from plain JAX. The backward pass keeps the int8
+    leaves and no copy of the weight: it dequantizes the weight when it gets there, and for the
+    gradient of `x` multiplies in the dtype of `x`, as a dense layer does.
+
+    Sharding the tokens or `N` needs no communication. Sharding `K` takes one all-reduce of float32
+    partial sums. Choose a group size that divides each device's rows: otherwise every call cuts the
+    groups down to the greatest common divisor of the two, which is slow if that is small.
 
     Args:
         x: `[..., K]`.
-        w: `[K, N]`.
+        w: One matrix, `[K, N]`. Slice a stack of layers with `scan`, `vmap` or `jax.tree.map`.
         bias: `[N]`, of any floating dtype.
-        precision: For float32, as in `jnp.dot`. The kernel always has full accuracy.
-        implementation: None runs the kernel on an NVIDIA GPU and the reference elsewhere.
-            `"xla"` always runs the reference. `"cuda"` runs the kernel or raises.
+        precision: For float32, as in `jnp.dot`. It changes nothing in the fused kernel.
+        implementation: `"cuda"` (kernel or error), `"xla"` (reference), or None to choose.
 
     Returns:
         `[..., N]`, in the dtype of `x`.
+
+    Example:
+        ```python
+        w = jk.quantize(jax.random.normal(jax.random.key(0), (64, 8)), group_size=32)
+        x = jnp.ones((2, 64))
+        expected = jnp.dot(x, jk.dequantize(w), precision="highest")
+        assert jnp.allclose(jk.quantized_matmul(x, w), expected, atol=1e-4)
+        ```
     """
     implementation = arguments.implementation(implementation)
     operands = checked_operands(x, "w", checked_leaves("w", w)["values"].shape, bias, "bias")
-    return multiply(operands, w, "identity", precision, implementation)
+    return fused_matmul(operands, w, "identity", precision, implementation)

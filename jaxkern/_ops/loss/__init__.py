@@ -1,1 +1,6 @@
-"""Cross entropy, of logits or straight from the last layer."""
+"""Cross entropy, of logits or fused with the LM head."""
+
+from jaxkern._ops.loss.cross_entropy import cross_entropy
+from jaxkern._ops.loss.linear_cross_entropy import linear_cross_entropy
+
+__all__ = ["cross_entropy", "linear_cross_entropy"]

@@ -1,6 +1,5 @@
 """`cross_entropy`: the public function and the declaration of its primitives."""
 
-import dataclasses
 import functools
 from typing import Any
 
@@ -96,13 +95,13 @@ CROSS_ENTROPY: Operation = primitive.register(
 )
 
 
-def for_piece(operation: Operation, mesh_axes: MeshAxes, classes: int) -> Operation:
-    """Either loss's operation on the caller's piece of the classes, if it is not all of them."""
+def for_shard(operation: Operation, mesh_axes: MeshAxes, classes: int) -> Operation:
+    """Either loss's operation on the caller's shard of the vocabulary, if it is not all of it."""
     is_whole = not mesh_axes or jax.lax.axis_size(mesh_axes) == 1 or classes == 0
     return operation if is_whole else operation.on_shard(mesh_axes)
 
 
-def sum_shares(loss: jax.Array, mesh_axes: MeshAxes) -> jax.Array:
+def all_reduce(loss: jax.Array, mesh_axes: MeshAxes) -> jax.Array:
     return jax.lax.psum(loss, mesh_axes) if mesh_axes else loss
 
 
@@ -153,26 +152,52 @@ def cross_entropy(
 ) -> jax.Array:
     """The loss of each row of logits against its label.
 
-    With `p = softmax(logits)` after the softcap, it is
-    `(1 - label_smoothing) * -log p[label] + label_smoothing * mean(-log p)`, plus
-    `z_loss * logsumexp(logits) ** 2`. A class at `-inf` does not exist: the softcap leaves it
-    there, and the mean leaves it out. A row whose cotangent is 0 gets a gradient of 0, whatever
-    it holds.
+    With `s = softcap * tanh(logits / softcap)` and `p = softmax(s)`, the loss is
+
+    ```text
+    (1 - label_smoothing) * -log(p[label])
+        + label_smoothing * mean(-log(p))
+        + z_loss * logsumexp(s) ** 2
+    ```
+
+    A class whose logit is `-inf` does not exist: the softcap leaves it there, and the mean leaves
+    it out. So a padded vocabulary gives the unpadded loss and gradient. A label that names such a
+    class has an infinite loss.
+
+    | Row | Loss | Gradient |
+    |---|---|---|
+    | Its label is `ignore_index` | 0 | 0, whatever the row holds |
+    | Its label is otherwise outside `[0, V)` | NaN | NaN, or 0 if its cotangent is 0 |
+    | It has no softmax: a NaN, `+inf` without a softcap, or only `-inf` | NaN | The same |
+
+    So `jnp.where(labels >= 0, loss, 0)` drops padding from the gradient too.
+
+    The kernels take bfloat16, float16 and float32, with `V` below 2^30.
+
+    Under vocabulary parallelism no device sees another's logits: the loss all-reduces three numbers
+    for each row (four with label smoothing), and the gradient none. The devices must divide `V`, so
+    pad it with `-inf` if they do not.
 
     Args:
         logits: `[..., V]`.
-        labels: `[...]`, integers. One outside `[0, V)` gives its row a loss and gradient of NaN.
-        ignore_index: Rows with this label give a loss and gradient of 0, whatever they hold.
+        labels: `[...]`, of any integer dtype.
+        ignore_index: The label of rows to leave out.
         label_smoothing: The share of the target to spread over all classes, in `[0, 1]`.
-        z_loss: The weight of the squared log of the softmax denominator.
-        softcap: Turns a logit `s` into `softcap * tanh(s / softcap)`.
+        z_loss: The weight of the squared log-sum-exp (LSE), at least 0.
+        softcap: A number from 1e-30 to 1e30, or None for no cap.
         axis_name: Inside `shard_map`, the mesh axes that split `V`. Their devices hold the same
             rows and labels, which count over all classes. Sharded `jit` needs no such argument.
-        implementation: None runs the kernel on an NVIDIA GPU and the reference elsewhere.
-            `"xla"` always runs the reference. `"cuda"` runs the kernel or raises.
+        implementation: `"cuda"` (kernel or error), `"xla"` (reference), or None to choose.
 
     Returns:
         The losses, `[...]`, in float32 or wider.
+
+    Example:
+        ```python
+        logits, labels = jnp.zeros((3, 8), jnp.bfloat16), jnp.array([1, 7, -100])
+        loss = jk.cross_entropy(logits, labels)
+        assert jnp.allclose(loss[:2], jnp.log(8)) and loss[2] == 0
+        ```
     """
     implementation = arguments.implementation(implementation)
     logits = arguments.floats("logits", logits)
@@ -182,6 +207,6 @@ def cross_entropy(
     )
     operands = {"logits": logits, "labels": labels}
     mesh_axes = arguments.manual_axes("axis_name", axis_name)
-    operation = for_piece(CROSS_ENTROPY, mesh_axes, logits.shape[-1])
+    operation = for_shard(CROSS_ENTROPY, mesh_axes, logits.shape[-1])
     (loss,) = pairing.apply(operation, operands, options, implementation, ("loss",))
-    return sum_shares(loss, mesh_axes)
+    return all_reduce(loss, mesh_axes)

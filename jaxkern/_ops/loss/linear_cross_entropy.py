@@ -20,7 +20,15 @@ from jaxkern._mechanism.declaration import (
 )
 from jaxkern._numerics import wide_dtype
 from jaxkern._ops.common import arguments
-from jaxkern._ops.loss import cross_entropy
+from jaxkern._ops.loss.cross_entropy import (
+    CROSS_ENTROPY,
+    all_reduce,
+    for_shard,
+    labels_and_options,
+    run_kernel,
+    split_kernels,
+    uncovered,
+)
 from jaxkern._ops.loss.reference import linear_cross_entropy as reference
 from jaxkern._ops.loss.reference import vocab_parallel
 from jaxkern._ops.loss.reference.cross_entropy import LossPass
@@ -37,7 +45,7 @@ def _bodies(plain: LossPass, kernel: LossPass) -> list[tuple[Body, Body]]:
 
 
 def _vocab_parallel(mesh_axes: MeshAxes) -> list[tuple[Body, Body]]:
-    plain, kernels = vocab_parallel.Passes(mesh_axes), cross_entropy.split_kernels(mesh_axes)
+    plain, kernels = vocab_parallel.Passes(mesh_axes), split_kernels(mesh_axes)
     return _bodies(plain.forward, kernels.forward)
 
 
@@ -47,12 +55,12 @@ def _logits_dtype(operands: Shaped) -> Any:
 
 
 def _uncovered(operands: Shaped, options: reference.Options) -> str | None:
-    return cross_entropy.uncovered(_logits_dtype(operands), operands["weight"].shape[-2])
+    return uncovered(_logits_dtype(operands), operands["weight"].shape[-2])
 
 
 _OPERANDS = {"x": "features", "weight": "classes features", "bias": "classes", "labels": ""}
-_LOSS_KERNEL = functools.partial(cross_entropy.run_kernel, outputs=("loss", "logits_grad"))
-_FORWARD, _BACKWARD = _bodies(cross_entropy.CROSS_ENTROPY.forward.reference, _LOSS_KERNEL)
+_LOSS_KERNEL = functools.partial(run_kernel, outputs=("loss", "logits_grad"))
+_FORWARD, _BACKWARD = _bodies(CROSS_ENTROPY.forward.reference, _LOSS_KERNEL)
 
 LINEAR_CROSS_ENTROPY = primitive.register(
     Operation(
@@ -129,42 +137,63 @@ def linear_cross_entropy(
 ) -> jax.Array:
     """The `cross_entropy` of `x @ weight.T + bias`, holding the logits of one chunk at a time.
 
-    The logits have the dtype of `x @ weight.T`, so cast a float32 weight to get 16-bit products.
+    This fuses the LM head with the loss. The logits have the dtype of `x @ weight.T`, so cast a
+    float32 weight to get bfloat16 GEMMs. The weight's gradient is accumulated in float32. Ignored
+    tokens, bad labels and classes at `-inf` count as in `cross_entropy`. The kernels take logits in
+    bfloat16, float16 and float32, with `V` below 2^30. Forward mode works under any
+    `implementation`.
+
+    Under vocabulary parallelism, `weight` and `bias` are sharded along `V`, and no device sees
+    another's logits or weights. The devices must divide `V`, so pad it with a bias of `-inf` if
+    they do not.
+
+    Under `vmap`, entries that share `weight` and `bias` share the chunks and one gradient, so they
+    take the memory of one batched call, and four GEMMs. `vmap` of `grad` gives each entry its own
+    gradient. Each step of a `scan` keeps its own gradient of the weight for the backward pass,
+    unless the step is under `jax.checkpoint` or has `reduction="none"`.
 
     Args:
         x: `[..., D]`.
         weight: `[V, D]`.
-        labels: `[...]`, integers.
+        labels: `[...]`, of any integer dtype.
         bias: `[V]`. A class at `-inf` does not exist.
-        token_weights: `[...]`. Multiplies each token's loss. A token of weight 0 adds nothing to
-            the loss or the gradients, whatever its label and its `x` hold.
-        reduction: `"none"`, `"sum"`, or `"mean"`, which divides the sum by the summed magnitudes of
-            the weights of the tokens that are not ignored, and gives 0 if all are 0. `"none"` has
-            to compute the logits again for the weight's gradient.
-        ignore_index: As in `cross_entropy`, like the next three.
-        label_smoothing: The share of the target to spread over all classes.
-        z_loss: The weight of the squared log of the softmax denominator.
-        softcap: Turns a logit `s` into `softcap * tanh(s / softcap)`.
-        chunk_size: Tokens per chunk on each device. By default a quarter of them, kept between
-            1,024 and 2,048. With gradients, a wider `D` takes the place of 2,048, up to 4,096.
-        precision: For float32 products, as in `jnp.dot`.
+        token_weights: `[...]`, of either sign. Multiplies each token's loss, and gets a gradient. A
+            token of weight 0 adds nothing to the loss or the other gradients, whatever its label
+            and its `x` hold. In that weight's own gradient, a loss that is not finite counts as 0.
+        reduction: `"none"`, `"sum"` or `"mean"`. The mean divides by the summed magnitudes of the
+            weights of the tokens that are not ignored, and is 0 if all are 0. With the weight's
+            gradient, `"none"` recomputes the logits and takes four GEMMs; the others take three.
+        ignore_index: The label of tokens to leave out.
+        label_smoothing: The share of the target to spread over all classes, in `[0, 1]`.
+        z_loss: The weight of the squared log-sum-exp (LSE), at least 0.
+        softcap: Turns a logit `s` into `softcap * tanh(s / softcap)`. From 1e-30 to 1e30, or None.
+        chunk_size: Tokens per chunk on each device. By default a quarter of them, at least 1,024
+            and at most 2,048. With gradients, a wider `D` takes the place of 2,048, up to 4,096:
+            logits no larger than the weight can borrow the memory of its gradient.
+        precision: For float32 GEMMs, as in `jnp.dot`.
         axis_name: Inside `shard_map`, the mesh axes that split `V` in `weight` and `bias`. Their
-            devices hold the same tokens and labels, which count over all classes.
-        implementation: None runs the kernel on an NVIDIA GPU and the reference elsewhere.
-            `"xla"` always runs the reference. `"cuda"` runs the kernel or raises.
+            devices hold the same tokens and labels, which count over all classes. Sharded `jit`
+            needs no such argument.
+        implementation: `"cuda"` (kernel or error), `"xla"` (reference), or None to choose.
 
     Returns:
         A scalar, or `[...]` under `"none"`, in float32 or wider.
+
+    Example:
+        ```python
+        x = jax.random.normal(jax.random.key(0), (6, 16))
+        weight = jax.random.normal(jax.random.key(1), (32, 16))
+        labels = jnp.arange(6)
+        loss = jk.linear_cross_entropy(x, weight, labels)
+        assert jnp.allclose(loss, jk.cross_entropy(x @ weight.T, labels).mean(), rtol=1e-3)
+        ```
     """
     implementation = arguments.implementation(implementation)
-    if not isinstance(reduction, str) or reduction not in ("none", "sum", "mean"):
-        raise ValueError(
-            f'reduction must be "none", "sum" or "mean", but got {reduction!r}. '
-            'Pass "none" for one loss per token.'
-        )
+    fix = 'Pass "none" for one loss per token'
+    arguments.choice("reduction", reduction, ("none", "sum", "mean"), fix)
     operands = _linear_operands(x, weight, bias)
     tokens = operands["x"].shape[:-1]
-    operands["labels"], loss_options = cross_entropy.labels_and_options(
+    operands["labels"], loss_options = labels_and_options(
         labels, tokens, ignore_index, label_smoothing, z_loss, softcap
     )
     precision = arguments.precision(precision, _logits_dtype(operands))
@@ -172,13 +201,11 @@ def linear_cross_entropy(
     counted = operands["labels"] != loss_options.ignore_index
     weights = _token_weights(token_weights, counted, wide_dtype(operands["x"], operands["weight"]))
     mesh_axes = arguments.manual_axes("axis_name", axis_name)
-    operation = cross_entropy.for_piece(
-        LINEAR_CROSS_ENTROPY, mesh_axes, operands["weight"].shape[-2]
-    )
+    operation = for_shard(LINEAR_CROSS_ENTROPY, mesh_axes, operands["weight"].shape[-2])
 
     if reduction == "mean":
         total = abs(weights).sum()
         weights = jnp.where(total == 0, 0, weights / jnp.where(total == 0, 1, total))
     reduced = 0 if reduction == "none" else len(tokens)
     loss = weighted_sum.apply(operation, operands, weights, reduced, options, implementation)
-    return cross_entropy.sum_shares(loss, mesh_axes)
+    return all_reduce(loss, mesh_axes)

@@ -1,1 +1,30 @@
 """Quantized weights and their stored format."""
+
+from jaxkern._ops.quantization.quantization import AXES as QUANTIZED_AXES
+from jaxkern._ops.quantization.quantization import (
+    DEQUANTIZE,
+    EQUAL_GROUPS,
+    dequantize,
+    quantize,
+    unequal_group_size,
+)
+from jaxkern._ops.quantization.quantization import attributes as group_attributes
+from jaxkern._ops.quantization.quantized_weight import QuantizedWeight, checked_leaves
+from jaxkern._ops.quantization.reference.quantization import Options as QuantizationOptions
+from jaxkern._ops.quantization.reference.quantization import dequantize as reference_dequantize
+from jaxkern._ops.quantization.reference.quantization import with_equal_groups
+
+__all__ = [
+    "DEQUANTIZE",
+    "EQUAL_GROUPS",
+    "QUANTIZED_AXES",
+    "QuantizationOptions",
+    "QuantizedWeight",
+    "checked_leaves",
+    "dequantize",
+    "group_attributes",
+    "quantize",
+    "reference_dequantize",
+    "unequal_group_size",
+    "with_equal_groups",
+]

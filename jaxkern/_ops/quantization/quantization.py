@@ -70,7 +70,9 @@ def _quantize_into(groups: int) -> Operation:
     return dataclasses.replace(_QUANTIZE, fixed_sizes={"groups": groups})
 
 
-def _with_groups_joined(launch: Launch, operands: Arrays, wanted: Shaped, options: Any) -> Arrays:
+def _with_groups_flattened(
+    launch: Launch, operands: Arrays, wanted: Shaped, options: Any
+) -> Arrays:
     weight = jax.lax.collapse(operands["weight"], -3, -1)
     values = jax.ShapeDtypeStruct(weight.shape, np.int8)
     results = launch({"weight": weight}, {**wanted, "values": values})
@@ -85,7 +87,7 @@ def _uncovered_groups(operands: Shaped, options: reference.Options) -> str | Non
 # With an axis for the groups, devices can split them.
 _QUANTIZE_EQUAL_GROUPS = dataclasses.replace(
     _QUANTIZE,
-    forward=Pass("jaxkern_quantize", reference.quantize_groups, adapter=_with_groups_joined),
+    forward=Pass("jaxkern_quantize", reference.quantize_groups, adapter=_with_groups_flattened),
     axes=dict.fromkeys(("weight", "values"), "groups rows outputs") | {"scales": AXES["scales"]},
     independent={"groups", "outputs"},
     uncovered=_uncovered_groups,
@@ -127,14 +129,34 @@ def quantize(
 ) -> QuantizedWeight:
     """Rounds a weight to int8, with the scale `max|w| / 127` for each group of rows in a column.
 
-    Ties round to even. A group of zeros gets the scale 0. One that holds a NaN or an infinity gets
-    that as its scale, and comes back as NaN.
+    Each value is `w / scale`, rounded to the nearest integer with ties to even. Scales are float32.
+
+    | A group that holds | Scale | Values | Dequantized |
+    |---|---|---|---|
+    | Only zeros, or only magnitudes below 1.5e-36 | 0 | 0 | 0 |
+    | A NaN or an infinity | NaN or `inf` | 0 | NaN |
+
+    The kernel takes bfloat16, float16 and float32, with `K` and `N` below 2^30. float64 runs the
+    reference, with a `FallbackWarning` on a GPU.
+
+    Sharding the leading axes or `N` needs no communication. Nor does sharding `K`, if the groups
+    are equal and the devices divide them; otherwise `K` is gathered.
 
     Args:
         weight: `[..., K, N]`, as in `x @ weight`.
-        group_size: How many rows share a scale. It need not divide `K`.
-        implementation: None runs the kernel on an NVIDIA GPU and the reference elsewhere.
-            `"xla"` always runs the reference. `"cuda"` runs the kernel or raises.
+        group_size: How many rows share a scale. It need not divide `K`, and may exceed it.
+        implementation: `"cuda"` (kernel or error), `"xla"` (reference), or None to choose.
+
+    Returns:
+        A `QuantizedWeight` that records the dtype of `weight`.
+
+    Example:
+        ```python
+        weight = jax.random.normal(jax.random.key(0), (64, 8))
+        w = jk.quantize(weight, group_size=32)
+        assert w.values.dtype == jnp.int8 and w.scales.shape == (2, 8)
+        assert abs(jk.dequantize(w) - weight).max() <= 0.501 * w.scales.max()
+        ```
     """
     implementation = arguments.implementation(implementation)
     weight, group_size = arguments.floats("weight", weight), checked_group_size(group_size)
@@ -157,12 +179,25 @@ def quantize(
 def dequantize(
     w: QuantizedWeight, dtype: DTypeLike | None = None, *, implementation: Implementation = None
 ) -> jax.Array:
-    """Each value times its group's scale, `[..., K, N]`.
+    """Multiplies each int8 value by its group's scale.
+
+    The kernel gives bfloat16, float16 or float32, with `K` and `N` below 2^30. float64 runs the
+    reference, with a `FallbackWarning` on a GPU. Any axis may be sharded with no communication.
 
     Args:
-        w: The quantized weight.
+        w: The quantized weight, `[..., K, N]`.
         dtype: The result's. By default, the dtype that was quantized.
-        implementation: As in `quantize`.
+        implementation: `"cuda"` (kernel or error), `"xla"` (reference), or None to choose.
+
+    Returns:
+        `[..., K, N]`.
+
+    Example:
+        ```python
+        w = jk.quantize(jnp.full((16, 4), 127, jnp.bfloat16))
+        assert jk.dequantize(w).dtype == jnp.bfloat16
+        assert (jk.dequantize(w, jnp.float32) == 127).all()
+        ```
     """
     implementation = arguments.implementation(implementation)
     operands = checked_leaves("w", w)

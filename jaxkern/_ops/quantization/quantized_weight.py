@@ -13,20 +13,33 @@ from jaxkern._ops.common import arguments
 
 _VERSION = 1
 _STORED = ("version", "values", "scales", "group_size", "dtype")
-_DTYPES = {x: jnp.dtype(x) for x in ("bfloat16", "float16", "float32", "float64")}
 
 
 @jax.tree_util.register_pytree_with_keys_class
 class QuantizedWeight:
     """A matrix whose element `[k, n]` is `values[k, n] * scales[k // group_size, n]`.
 
-    It is a pytree of the two arrays, so `scan` and `vmap` slice their leading axes.
+    It is a pytree with two leaves and two static fields, so `scan`, `vmap` and `jax.tree.map` slice
+    a stack of layers. There is no zero point, padding or reordering. Weights from another symmetric
+    quantizer need only this layout: values of -128 and negative scales are valid.
+
+    To shard it, give both leaves the same `PartitionSpec`. If the last group is short, do not split
+    the groups of `scales`. Inside `shard_map`, each device must hold whole groups.
 
     Args:
         values: int8, `[..., K, N]`.
         scales: float32, `[..., ceil(K / group_size), N]`.
-        group_size: How many rows of a column share a scale. The last group may be shorter.
+        group_size: How many rows of a column share a scale: at least 1, and it may exceed `K`. The
+            last group may be shorter.
         dtype: The dtype that was quantized, which `dequantize` gives by default.
+
+    Example:
+        ```python
+        # From [N, K] values with one scale for each output channel.
+        values, scales = jnp.ones((4, 16), jnp.int8), jnp.full(4, 0.5, jnp.float32)
+        w = jk.QuantizedWeight(values.T, scales[None], group_size=16, dtype=jnp.bfloat16)
+        assert w.shape == (16, 4) and (jk.dequantize(w) == 0.5).all()
+        ```
     """
 
     __module__ = "jaxkern"
@@ -34,17 +47,21 @@ class QuantizedWeight:
     def __init__(self, values: Any, scales: Any, *, group_size: int, dtype: DTypeLike) -> None:
         self.values, self.scales = values, scales
         self.group_size = checked_group_size(group_size)
-        self.dtype = _checked_dtype(dtype)
+        self.dtype = arguments.stored_float_dtype(
+            "dtype", dtype, "Pass the dtype that was quantized"
+        )
         # Other leaves, such as shardings, describe a weight and are checked only if used as one.
         if all(hasattr(x, "shape") and hasattr(x, "dtype") for x in (values, scales)):
             _check_leaves(values, scales, self.group_size)
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of `values`, `[..., K, N]`."""
         return tuple(self.values.shape)
 
     @property
     def ndim(self) -> int:
+        """The number of axes of `values`."""
         return len(self.shape)
 
     def __repr__(self) -> str:
@@ -54,7 +71,25 @@ class QuantizedWeight:
         )
 
     def to_arrays(self) -> dict[str, np.ndarray]:
-        """All four fields and a version as NumPy arrays, which npz and safetensors can hold."""
+        """All four fields and a version as NumPy arrays, which npz and safetensors can hold.
+
+        | Key | Type and shape | Holds |
+        |---|---|---|
+        | `version` | int32 `[]` | 1 |
+        | `values` | int8 `[..., K, N]` | The first leaf, row-major |
+        | `scales` | float32 `[..., ceil(K / group_size), N]` | The second leaf |
+        | `group_size` | int32 `[]` | At least 1; it may exceed `K` |
+        | `dtype` | uint8 `[length]` | In ASCII: `bfloat16`, `float16`, `float32` or `float64` |
+
+        Returns:
+            A flat dict with those keys, which `from_arrays` reads.
+
+        Example:
+            ```python
+            arrays = jk.quantize(jnp.ones((8, 4)), group_size=4).to_arrays()
+            assert arrays["version"] == 1 and arrays["scales"].shape == (2, 4)
+            ```
+        """
         leaves = checked_leaves("the weight", self)
         return {
             "version": np.array(_VERSION, np.int32),
@@ -65,7 +100,28 @@ class QuantizedWeight:
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, ArrayLike]) -> "QuantizedWeight":
-        """The weight that `to_arrays` gave, with its leaves on the default device."""
+        """Reads what `to_arrays` gave.
+
+        Args:
+            arrays: A mapping, such as an open npz file. Another version, and any missing or unknown
+                key, is refused.
+
+        Returns:
+            The weight, with its leaves on the default device.
+
+        Example:
+            ```python
+            import io
+
+            import numpy as np
+
+            w, file = jk.quantize(jnp.eye(8)), io.BytesIO()
+            np.savez(file, **w.to_arrays())
+            file.seek(0)
+            loaded = jk.QuantizedWeight.from_arrays(np.load(file))
+            assert (loaded.values == w.values).all()
+            ```
+        """
         if not isinstance(arrays, Mapping):
             raise TypeError(
                 f"arrays must be a mapping, but got {type(arrays).__name__}. Pass what to_arrays "
@@ -98,7 +154,7 @@ class QuantizedWeight:
         # Transformations put gradients, shards and placeholders here, so nothing is checked.
         weight = object.__new__(cls)
         weight.values, weight.scales = leaves
-        weight.group_size, weight.dtype = static[0], _DTYPES[static[1]]
+        weight.group_size, weight.dtype = static[0], arguments.FLOATS[static[1]]
         return weight
 
 
@@ -151,19 +207,6 @@ def _check_leaves(values: Any, scales: Any, group_size: int) -> None:
             f"{values.shape} and group_size={group_size}, but got {scales.shape}. Pass the group "
             "size that the weight was quantized with, and split K only between groups."
         )
-
-
-def _checked_dtype(value: Any) -> np.dtype:
-    try:
-        name = value if value is None else jnp.dtype(value).name
-    except (TypeError, ValueError, SyntaxError):
-        name = repr(value)
-    if name not in _DTYPES:
-        raise TypeError(
-            f"dtype must be bfloat16, float16, float32 or float64, but got {name}. Pass the dtype "
-            "that was quantized."
-        )
-    return _DTYPES[name]
 
 
 def _stored_integer(arrays: Mapping[str, ArrayLike], name: str) -> int:

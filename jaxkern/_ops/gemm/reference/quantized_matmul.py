@@ -1,4 +1,4 @@
-"""The product with an int8 weight, a bias and an activation, in plain JAX.
+"""The weight-only int8 GEMM with its epilogue, a bias and an activation, in plain JAX.
 
     x [..., K]     values [..., K, N]     scales [..., G, N]     bias, out [..., N]
 
@@ -12,14 +12,14 @@ import jax
 import jax.numpy as jnp
 
 from jaxkern._numerics import Arrays, wide_dtype
-from jaxkern._ops.pointwise.reference.activation import ACTIVATIONS
-from jaxkern._ops.quantization.reference import quantization
+from jaxkern._ops.pointwise import ACTIVATIONS
+from jaxkern._ops.quantization import QuantizationOptions, reference_dequantize
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
     group_size: int | None
-    """As in `quantization.Options`."""
+    """As in `QuantizationOptions`."""
     activation: str
     precision: Any
     rounds_weight: bool = False
@@ -29,15 +29,15 @@ class Options:
 def forward(operands: Arrays, options: Options) -> Arrays:
     wide = wide_dtype(*operands.values())
     dtype = operands["x"].dtype if options.rounds_weight else wide
-    weight = quantization.dequantize(operands, quantization.Options(options.group_size, wide))
-    out = product(operands["x"].astype(dtype), weight["weight"].astype(dtype), options, dtype)
+    weight = reference_dequantize(operands, QuantizationOptions(options.group_size, wide))
+    out = matmul(operands["x"].astype(dtype), weight["weight"].astype(dtype), options, dtype)
     out = out.astype(wide)
     if "bias" in operands:
         out += operands["bias"]
     return {"out": ACTIVATIONS[options.activation](out)}
 
 
-def product(x: jax.Array, weight: jax.Array, options: Options, dtype: Any) -> jax.Array:
+def matmul(x: jax.Array, weight: jax.Array, options: Options, dtype: Any) -> jax.Array:
     """Each row of `x` by its matrix, which is never repeated for the rows that share it."""
     # Without it, the reference would follow whatever precision is the default at lowering.
     precision = options.precision or jax.lax.Precision.DEFAULT

@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxkern import _numerics
+from jaxkern._mechanism import padding
 from jaxkern._numerics import Arrays
-from jaxkern._ops.common import padding
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,7 +84,7 @@ def gradient(operands: Arrays, is_target: jax.Array, options: Options) -> jax.Ar
     if options.softcap is not None:
         grad *= 1 - jnp.square(jnp.where(exists, logits / options.softcap, -1))
     factor = jnp.where(bad, jnp.nan, 1).astype(grad.dtype)
-    return grad * jnp.where(ignored, 0, padding.product(row["loss_grad"], factor))
+    return grad * jnp.where(ignored, 0, padding.multiply(row["loss_grad"], factor))
 
 
 def capped(logits: jax.Array, options: Options) -> jax.Array:
@@ -96,7 +96,7 @@ def capped(logits: jax.Array, options: Options) -> jax.Array:
 
 def z_loss(log_total: jax.Array, options: Options) -> jax.Array:
     # The slope of a plain square overflows in a padded row that is filled with the lowest float.
-    return options.z_loss * padding.product(log_total, log_total)
+    return options.z_loss * padding.multiply(log_total, log_total)
 
 
 def _widened(x: jax.Array, left_out: jax.Array) -> jax.Array:

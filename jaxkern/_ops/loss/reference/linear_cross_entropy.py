@@ -16,16 +16,16 @@ import jax
 import jax.numpy as jnp
 
 from jaxkern import _numerics
+from jaxkern._mechanism import padding
 from jaxkern._numerics import Arrays
-from jaxkern._ops.common import padding
 from jaxkern._ops.loss.reference import cross_entropy
 from jaxkern._ops.loss.reference.cross_entropy import LossPass
 
-# From one chunk's arrays to its results for each token, and its terms of sums over the tokens.
+# From one chunk's arrays to its results for each token, and its partial sums over the tokens.
 Step = Callable[[Arrays], tuple[Arrays, Arrays]]
 
 # Each chunk reads the weight, and with gradients also rewrites the weight's float32 gradient.
-# Larger chunks hide more of that traffic behind the products.
+# Larger chunks hide more of that traffic behind the GEMMs.
 _SMALLEST_CHUNK, _USUAL_CHUNK, _LARGEST_CHUNK = 1024, 2048, 4096
 _CHUNK_STEP = 256
 
@@ -113,7 +113,7 @@ def backward(operands: Arrays, options: Options, loss_pass: LossPass) -> Arrays:
     settings = {"precision": options.precision, "preferred_element_type": wide}
 
     def weight_grad(logits_grad: jax.Array, x: jax.Array) -> jax.Array:
-        # Pooled axes have size 1, and contracting them would only complicate the product.
+        # Pooled axes have size 1, and contracting them would only complicate the GEMM.
         axes = sorted(summed["weight"].difference(layout.pooled))
         kept = [axis for axis in range(token_axis) if axis not in axes]
         dimensions = (([*axes, token_axis],) * 2, (kept, kept))
@@ -200,7 +200,7 @@ def _over_chunks(
     def chunk(start: Any, length: int) -> Arrays:
         return {x: jax.lax.dynamic_slice_in_dim(tokens[x], start, length, axis) for x in tokens}
 
-    # The last chunk, which may be ragged, goes first: its terms start the sums in place of zeros.
+    # The last chunk, which may be ragged, goes first: it starts the accumulators in place of zeros.
     whole_chunks = (count - 1) // size
     done = whole_chunks * size
     last, sums = step(chunk(done, count - done))
@@ -210,10 +210,10 @@ def _over_chunks(
     }
 
     def add_chunk(index: jax.Array, state: tuple[Arrays, Arrays]) -> tuple[Arrays, Arrays]:
-        (results, sums), (new, terms) = state, step(chunk(index * size, size))
+        (results, sums), (new, partials) = state, step(chunk(index * size, size))
         update = jax.lax.dynamic_update_slice_in_dim
         results = {name: update(results[name], x, index * size, axis) for name, x in new.items()}
-        return results, {name: sums[name] + x for name, x in terms.items()}
+        return results, {name: sums[name] + x for name, x in partials.items()}
 
     # A real loop, because XLA may overlap unrolled chunks and hold all their logits at once.
     return jax.lax.fori_loop(0, whole_chunks, add_chunk, (results, sums))

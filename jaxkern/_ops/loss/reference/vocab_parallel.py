@@ -1,9 +1,9 @@
-"""Cross entropy on one device's piece of the classes, which exchanges a few numbers for each row.
+"""Vocabulary parallelism: cross entropy on one shard, which all-reduces a few numbers a row.
 
     logits [..., V / devices]     labels, loss, maximum, log_sum, class_count [...]
 
 The labels count over all classes, and the statistics are those of whole rows. `loss` is this
-device's share of a sum over the devices. The passes over the piece are arguments, so on a GPU this
+device's partial sum. The passes over the shard are arguments, so on a GPU this
 same code runs around the kernels.
 """
 
@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxkern import _numerics
+from jaxkern._mechanism import padding
 from jaxkern._numerics import Arrays
-from jaxkern._ops.common import padding
 from jaxkern._ops.loss.reference import cross_entropy
 from jaxkern._ops.loss.reference.cross_entropy import LossPass, Options
 
@@ -22,13 +22,13 @@ from jaxkern._ops.loss.reference.cross_entropy import LossPass, Options
 _IGNORED = -1
 
 
-class _Piece:
+class _Shard:
     """What each row's label means to one device."""
 
     def __init__(self, operands: Arrays, options: Options, mesh_axes: tuple[str, ...]) -> None:
         self.logits, labels = operands["logits"], operands["labels"]
         self.device, self.devices = jax.lax.axis_index(mesh_axes), jax.lax.axis_size(mesh_axes)
-        # The passes need a label inside the piece, so the other devices take the same column.
+        # The passes need a label inside the shard, so the other devices take the same column.
         owner, self.column = jnp.divmod(labels, jnp.int32(self.logits.shape[-1]))
         self.owns_label = owner == self.device
         self.ignored = labels == options.ignore_index
@@ -51,24 +51,24 @@ class _Piece:
 
 @dataclasses.dataclass(frozen=True)
 class Passes:
-    """Both passes over classes that `mesh_axes` split into equal pieces, in order."""
+    """Both passes over classes that `mesh_axes` split into equal shards, in order."""
 
     mesh_axes: tuple[str, ...]
     piece_forward: LossPass = cross_entropy.forward
     piece_backward: LossPass = cross_entropy.backward
 
     def forward(self, operands: Arrays, options: Options) -> Arrays:
-        """The share of the loss, and each row's statistics. Given `loss_grad`, the gradient too."""
-        piece, smoothing = _Piece(operands, options, self.mesh_axes), options.label_smoothing
-        # Under full smoothing, the piece's loss is `log_sum - mean(logits - maximum)`.
+        """The partial loss, and each row's statistics. Given `loss_grad`, the gradient too."""
+        shard, smoothing = _Shard(operands, options, self.mesh_axes), options.label_smoothing
+        # Under full smoothing, the shard's loss is `log_sum - mean(logits - maximum)`.
         own_options = Options(_IGNORED, 1.0 if smoothing else 0.0, 0.0, options.softcap)
-        own = self.piece_forward(piece.operands, own_options)
+        own = self.piece_forward(shard.operands, own_options)
 
-        # A piece may be all -inf, as the padding of a vocabulary is.
+        # A shard may be all -inf, as the padding of a vocabulary is.
         empty = jnp.isneginf(own["log_sum"])
         own_maximum = jnp.where(empty, -jnp.inf, jax.lax.stop_gradient(own["maximum"]))
-        # A piece tells the others of a bad row through the maximum.
-        own_bad = jnp.isnan(own["log_sum"]) | piece.out_of_range
+        # A shard tells the others of a bad row through the maximum.
+        own_bad = jnp.isnan(own["log_sum"]) | shard.out_of_range
         maximum = jax.lax.pmax(jnp.where(own_bad, jnp.inf, own_maximum), self.mesh_axes)
         bad = ~jnp.isfinite(maximum)
         maximum = jnp.where(bad, 0, maximum)
@@ -80,10 +80,10 @@ class Passes:
         common, results = log_sum, {}
         if options.z_loss:
             common += cross_entropy.z_loss(maximum + log_sum, options)
-        loss = jnp.where(piece.device == 0, common, 0)
+        loss = jnp.where(shard.device == 0, common, 0)
         if smoothing < 1:
-            picked = cross_entropy.capped(padding.cleared(piece.picked, bad), options)
-            loss += (1 - smoothing) * jnp.where(piece.owns_label, maximum - picked, 0)
+            picked = cross_entropy.capped(padding.cleared(shard.picked, bad), options)
+            loss += (1 - smoothing) * jnp.where(shard.owns_label, maximum - picked, 0)
         if smoothing:
             count = results["class_count"] = jax.lax.psum(own["class_count"], self.mesh_axes)
             mean = padding.cleared(own["log_sum"] - own["loss"], bad) + shift
@@ -91,7 +91,7 @@ class Passes:
             loss -= smoothing * share * jnp.where(empty, 0, mean)
 
         results |= {
-            "loss": jnp.where(piece.ignored, 0, padding.spoiled(loss, bad)),
+            "loss": jnp.where(shard.ignored, 0, padding.spoiled(loss, bad)),
             "maximum": maximum,
             "log_sum": padding.spoiled(log_sum, bad),
         }
@@ -101,12 +101,12 @@ class Passes:
 
     def backward(self, operands: Arrays, options: Options) -> Arrays:
         """Exchanges nothing. `loss_grad` must be the same on each device."""
-        piece = _Piece(operands, options, self.mesh_axes)
+        shard = _Shard(operands, options, self.mesh_axes)
         operands = {name: x for name, x in operands.items() if name != "loss"}
         # Given the whole row's statistics, all is right but the label's column.
         own_options = dataclasses.replace(options, ignore_index=_IGNORED)
-        own = self.piece_backward(operands | piece.operands, own_options)
+        own = self.piece_backward(operands | shard.operands, own_options)
         column = cross_entropy.gradient(
-            operands | {"logits": piece.picked[..., None]}, piece.owns_label[..., None], options
+            operands | {"logits": shard.picked[..., None]}, shard.owns_label[..., None], options
         )
-        return {"logits_grad": piece.with_column(own["logits_grad"], column)}
+        return {"logits_grad": shard.with_column(own["logits_grad"], column)}
