@@ -76,40 +76,99 @@ def dot_product_attention(  # type: ignore[misc]  # The overloads abbreviate the
     precision: jax.lax.PrecisionLike = None,
     reproducible: bool = False,
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
-    """Softmax attention, with the arguments of `jax.nn.dot_product_attention` and more.
+    """Fused softmax attention, with the arguments of `jax.nn.dot_product_attention` and more.
 
-    Query `i` stands at position `p = i + query_offset`. It sees key `j` if every option given
-    allows it. A query that sees no key gives 0, a residual of `-inf` and zero gradients.
+    Query `i` stands at position `p = i + query_offset`. Its weight for key `j` is found so:
+
+    1. `s = scale * dot(q, k)`
+    2. `s = softcap * tanh(s / softcap)`
+    3. `s += bias - alibi_slopes[h] * abs(p - j)`
+    4. The key is masked unless `mask`, causality, the window, the lengths and the segments all
+       allow it.
+    5. Softmax over the visible keys, with `exp(sinks[h])` added to the denominator.
+    6. Dropout, with the survivors divided by `1 - dropout_rate`.
+
+    Any size may be 0. Arrays and `scale` may be traced; the other options are Python values.
+    `query`, `key`, `value`, `scale`, `bias`, `alibi_slopes` and `sinks` get gradients. As in
+    `jax.nn`, the bias, the mask and the lengths may have a batch axis of size 1 when the inputs
+    have none. Finite scores of any size give finite results, as accurate as float32 scores allow.
+
+    | Difference | jaxkern | `jax.nn` |
+    |---|---|---|
+    | A fully masked query | 0, LSE `-inf` (or its sink), zero gradients | Mean value under `mask` |
+    | NaN past a length, or in an entry with no queries or no keys | Reaches nothing | Spreads |
+    | The LSE | float32 or wider, differentiable | The input's dtype, no gradient |
+    | `E` different from `D` | Allowed | Refused |
+    | Batch axes | Any number | At most one |
+    | `implementation` | `None`, `"cuda"`, `"xla"` | `None`, `"cudnn"`, `"xla"` |
+
+    **Kernels.** They take every option in any combination, forward and backward, and skip the
+    tiles that causality, lengths, windows, segments or a mask hide. bfloat16 and float16 run on
+    `wgmma` on Hopper. float32, and other GPUs from Ampere on, run portable `mma.sync` kernels.
+    Those are tested only on the H100, where `JAXKERN_PORTABLE=1` forces them.
+
+    **Limits.** The reference, which holds all `T x S` scores, runs with a warning for float64, for
+    `D` or `E` above 256, and for a bias or mask whose batch axes and heads form more than seven
+    alternating runs of broadcast and full axes. A call is refused if a length exceeds `2**29`, or
+    `batch * heads * ceil(length / 64)` exceeds `2**27` on one device, for queries or for keys.
+
+    **Copies.** A bias or mask is never expanded along its broadcast axes. These cost a copy:
+
+    - `D`, `E` or the last axis of a bias is no multiple of 8. Those arrays are padded to one.
+    - A bias is in neither the inputs' dtype nor float32. It is cast to float32.
+    - The gradient of a bias that is broadcast along the queries, or the keys, takes float32
+      partial sums with up to 128 rows, or 64 columns, in place of that axis.
+
+    On Hopper, a bias with a row for each query is fastest in the inputs' own 16-bit dtype, at head
+    sizes up to 128. In float32 it takes slower kernels.
 
     Args:
         query: `[..., T, H, D]`, with any number of batch axes.
-        key: `[..., S, K, D]`, where `K` divides `H`.
-        value: `[..., S, K, E]`.
-        bias: Added to the scores. Broadcasts to `[..., H, T, S]`; `-inf` hides a key.
-        mask: True where a key is visible. Broadcasts to `[..., H, T, S]`.
-        scale: Multiplies `q.k`; `D ** -0.5` by default. May be traced.
-        is_causal: Hides the keys with `j > p`.
-        query_seq_lengths: `[...]`. Queries from this index on see nothing.
-        key_value_seq_lengths: `[...]`. Keys from this index on are hidden.
-        local_window_size: `(left, right)`, or one int for both. Hides the keys outside
-            `p - left <= j <= p + right`.
-        implementation: None runs the kernel on an NVIDIA GPU and the reference elsewhere.
-            `"xla"` always runs the reference. `"cuda"` runs the kernel or raises.
-        return_residual: Also return the log of the softmax denominator.
-        query_offset: An int, a traced scalar or `[...]`. `S - T` aligns the last query and key.
-        segment_ids: `[..., T]`, or a pair `([..., T], [..., S])`. Only equal ids see each other.
-        softcap: Turns a scaled score `s` into `softcap * tanh(s / softcap)`, before the bias.
-        alibi_slopes: `[H]`. Subtracts `alibi_slopes[h] * abs(p - j)` from the scores.
-        sinks: `[H]`. One more logit in each denominator, with no value.
+        key: `[..., S, K, D]`, in the dtype of `query`. `K` divides `H`, and query head `h` uses KV
+            head `h // (H // K)`, which gives GQA and MQA.
+        value: `[..., S, K, E]`, in the dtype of `query`.
+        bias: Added to the scores. Broadcasts to `[..., H, T, S]`; `-inf` masks a key.
+        mask: Boolean, True where a key is visible. Broadcasts to `[..., H, T, S]`.
+        scale: Multiplies `q.k`; `D ** -0.5` by default. May be traced, zero or negative.
+        is_causal: Masks the keys with `j > p`.
+        query_seq_lengths: Integers `[...]` for a padded varlen batch, clamped to `[0, T]`. Queries
+            from this index on see nothing.
+        key_value_seq_lengths: Likewise, clamped to `[0, S]`. Keys from this index on are masked.
+        local_window_size: A sliding window, `(left, right)` or one int for both. Masks the keys
+            outside `p - left <= j <= p + right`.
+        implementation: `"cuda"` for the kernels, `"xla"` for the reference, or None to choose.
+        return_residual: Also return the log-sum-exp (LSE), the log of the softmax denominator.
+        query_offset: An int, a traced scalar or `[...]`, of either sign and clamped to int32.
+            `S - T` aligns the last query with the last key.
+        segment_ids: For packed varlen sequences, `[..., T]` or a pair `([..., T], [..., S])`. Only
+            equal ids see each other. Any integers, in any order.
+        softcap: The cap of step 2, from 1e-30 to 1e30.
+        alibi_slopes: `[H]`, the ALiBi slopes of step 3.
+        sinks: `[H]`, attention sinks. One more logit in each denominator, with no value.
         dropout_rate: The share of probabilities to drop, in `[0, 1)`.
-        dropout_rng: A JAX key, typed or raw.
+        dropout_rng: A JAX key, typed or raw. The pattern depends only on it and on `(b, h, i, j)`,
+            with the batch axes flattened into `b`, so it is the same on every back end and under
+            sharded `jit`. Inside `vmap` and `shard_map` the indices are those of the array that the
+            call sees, so fold the mapped index into the key.
         broadcast_dropout: Use one dropout pattern for all batch entries and heads.
-        precision: For float32 inputs, as in `jnp.dot`: TF32 on a GPU, unless `"highest"`.
-        reproducible: Make the backward pass give the same bits on every run.
+        precision: For float32 inputs only, as in `jnp.dot`; by default
+            `jax.default_matmul_precision`. The kernels use TF32 for None, `"default"`, `"high"` and
+            a dot algorithm of one pass over TF32 or narrower operands. They keep float32 accuracy
+            for `"highest"`, a pair that holds it, and any other dot algorithm.
+        reproducible: Make the backward pass deterministic, bit for bit. The forward always is.
 
     Returns:
         The output, `[..., T, H, E]`, in the dtype of `query`. With `return_residual`, a pair of
-        that and the residual, `[..., T, H]`, in float32 or wider.
+            that and the LSE, `[..., T, H]`, in float32 or wider.
+
+    Example:
+        ```python
+        query = jax.random.normal(jax.random.key(0), (2, 16, 4, 32))  # [B, T, H, D]
+        key, value = jax.random.normal(jax.random.key(1), (2, 2, 16, 2, 32))  # GQA: 2 KV heads.
+        out = jk.dot_product_attention(query, key, value, is_causal=True)
+        expected = jax.nn.dot_product_attention(query, key, value, is_causal=True)
+        assert jnp.allclose(out, expected, atol=1e-2)
+        ```
     """
     inputs = check.query_key_value(query, key, value)
     out, lse = attention_call.attend(

@@ -46,21 +46,43 @@ def merge_attention(
     *,
     implementation: Implementation = None,
 ) -> tuple[jax.Array, jax.Array]:
-    """Attention over two sets of keys, from what `return_residual=True` gave for each.
+    """Combines attention over two sets of keys by their log-sum-exp (LSE), as split-KV does.
 
-    A side whose residual is `-inf` saw no key. It adds nothing, whatever its output holds, and its
-    gradients are 0. Two such sides give 0 and `-inf`.
+    It takes what `return_residual=True` gave for the same queries over each set. All four arrays
+    get gradients. The kernels take bfloat16, float16 and float32.
+
+    A side whose LSE is `-inf` saw no key. It adds nothing, whatever its output holds, and its
+    gradients are 0. Two such sides give 0 and `-inf`. Pass `sinks` to only one of the two calls,
+    or they count twice.
+
+    A merge is only as exact as its arguments, whereas one call or `ring_attention` keeps their
+    rounding errors:
+
+    - The sides' shares come from float32 LSEs, so scores or biases of 1e6 on both sides move them
+      by some percent, and -1e9 rounds away how many keys each side had. Mask keys with `mask` or
+      `-inf`.
+    - JAX adds the two sides' query gradients in the query's dtype, and an offset that the keys
+      share cancels only in that sum. At 30 times the keys' spread, bfloat16 leaves an error of
+      3.5%. Subtract one mean key from both sides.
 
     Args:
-        out_a: `[..., T, H, E]`.
-        residual_a: `[..., T, H]`, the log of the softmax denominator.
-        out_b: With the shape and dtype of `out_a`.
-        residual_b: With the shape of `residual_a`.
-        implementation: None runs the kernel on an NVIDIA GPU and the reference elsewhere.
-            `"xla"` always runs the reference. `"cuda"` runs the kernel or raises.
+        out_a: `[..., T, H, E]`, the output over the first set of keys.
+        residual_a: `[..., T, H]`, its LSE.
+        out_b: The output over the second set, with the shape and dtype of `out_a`.
+        residual_b: Its LSE, with the shape of `residual_a`.
+        implementation: `"cuda"` for the kernels, `"xla"` for the reference, or None to choose.
 
     Returns:
-        The output, in the dtype of `out_a`, and the residual, in float32 or wider.
+        The output over both sets, in the dtype of `out_a`, and its LSE, in float32 or wider.
+
+    Example:
+        ```python
+        q, k, v = jax.random.normal(jax.random.key(0), (3, 16, 2, 32))
+        first = jk.dot_product_attention(q, k[:10], v[:10], return_residual=True)
+        second = jk.dot_product_attention(q, k[10:], v[10:], return_residual=True)
+        out, lse = jk.merge_attention(*first, *second)
+        assert jnp.allclose(out, jk.dot_product_attention(q, k, v), atol=1e-2)
+        ```
     """
     implementation = arguments.implementation(implementation)
     given = zip(_OPERANDS, (out_a, residual_a, out_b, residual_b), strict=True)

@@ -77,30 +77,49 @@ def ring_attention(  # type: ignore[misc]  # The overloads abbreviate the option
     reproducible: bool = False,
     implementation: Implementation = None,
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
-    """Attention over a sequence that `shard_map` splits, with no device holding all of it.
+    """Context parallelism: attention over a sequence that no device holds in full.
 
-    Device `n` of the axis holds shard `n` of the sequence. The result is its shard of what
+    Call it inside a `jax.shard_map` that splits the sequence over one mesh axis, so that device
+    `n` holds the `n`th contiguous shard. The result is that device's shard of what
     `dot_product_attention` gives for the whole, and the options mean the same as there.
+
+    The whole sequence must have a fixed length below `2**31`. A query, key or value that is not
+    split over the axis is refused; under `check_vma=False` that mistake cannot be seen.
 
     Args:
         query: This device's shard, `[..., T, H, D]`.
-        key: This device's shard, `[..., S, K, D]`, where `K` divides `H`.
+        key: This device's shard, `[..., S, K, D]`. `K` divides `H`, and `S` may differ from `T`.
         value: This device's shard, `[..., S, K, E]`.
         axis_name: The mesh axis that splits the sequence.
         scale: Multiplies `q.k`; `D ** -0.5` by default. May be traced.
-        is_causal: Hides the keys after a query, by their positions in the whole sequence.
-        local_window_size: `(left, right)`, or one int for both. It may span several pieces.
+        is_causal: Masks the keys after a query, by their positions in the whole sequence.
+        local_window_size: A sliding window over the whole sequence, `(left, right)` or one int for
+            both. It may span several shards.
         segment_ids: This device's shard, `[..., T]`, or a pair `([..., T], [..., S])`.
-        softcap: Turns a scaled score `s` into `softcap * tanh(s / softcap)`.
-        return_residual: Also return the log of the softmax denominator.
-        precision: For float32 inputs, as in `jnp.dot`: TF32 on a GPU, unless `"highest"`.
-        reproducible: Make the backward pass give the same bits on every run.
-        implementation: None runs the kernels on an NVIDIA GPU and the reference elsewhere.
-            `"xla"` always runs the reference. `"cuda"` runs the kernels or raises.
+        softcap: Replaces a scaled score `s` by `softcap * tanh(s / softcap)`.
+        return_residual: Also return the log-sum-exp (LSE), the log of the softmax denominator.
+        precision: For float32 inputs, as in `jnp.dot`. TF32 on a GPU, unless `"highest"`.
+        reproducible: Make the backward pass deterministic, bit for bit.
+        implementation: `"cuda"` for the kernels, `"xla"` for the reference, or None to choose.
 
     Returns:
         The output, `[..., T, H, E]`, in the dtype of `query`. With `return_residual`, a pair of
-        that and the residual, `[..., T, H]`, in float32 or wider.
+            that and the LSE, `[..., T, H]`, in float32 or wider.
+
+    Example:
+        ```python
+        mesh, split = jax.make_mesh((jax.device_count(),), ("seq",)), jax.P("seq")
+        whole = tuple(jax.random.normal(jax.random.key(0), (3, 8 * mesh.size, 2, 32)))
+        shards = jax.device_put(whole, jax.NamedSharding(mesh, split))
+
+        @jax.jit
+        @jax.shard_map(mesh=mesh, in_specs=split, out_specs=split)
+        def attend(q, k, v):
+            return jk.ring_attention(q, k, v, axis_name="seq", is_causal=True)
+
+        expected = jk.dot_product_attention(*whole, is_causal=True)
+        assert jnp.allclose(jax.device_get(attend(*shards)), expected, atol=1e-2)
+        ```
     """
     implementation = arguments.implementation(implementation)
     return_residual = arguments.flag("return_residual", return_residual)

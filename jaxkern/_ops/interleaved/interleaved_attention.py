@@ -48,17 +48,33 @@ def self_attention(
 def self_attention(
     qkv: ArrayLike, *, heads: int, **options: Any
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
-    """Fused self-attention that reads one packed projection, and writes its gradient, in place.
+    """Fused self-attention over one packed, time-first QKV projection.
+
+    It runs on the kernels of `jaxkern.dot_product_attention`, with their limits, and never holds
+    the scores. They read `qkv`, and write its gradient, with no transposed copy. A copy is made
+    only if `D` is no multiple of 8, or if there are axes before time, as under `vmap`.
+
+    For `merge_attention`, reshape the output to `[..., S, B, H, D]`, and swap `S` and `B` in it or
+    in the log-sum-exp (LSE).
 
     Args:
         qkv: `[..., S, B, H*3*D]`, with the last axis ordered `(H, 3, D)`.
         heads: `H`.
-        **options: Those of `jaxkern.dot_product_attention`, `bias` and `mask` included. Their
-            arrays are batch-first as there, with the batch axes `[..., B]`.
+        **options: Every option of `jaxkern.dot_product_attention`, with `bias`, `mask` and
+            `implementation`. Their arrays stay batch-first, with the batch axes `[..., B]`, so a
+            mask broadcasts to `[..., B, H, S, S]`.
 
     Returns:
-        The output, `[..., S, B, H*D]`. With `return_residual`, a pair of that and the residual,
-        `[..., B, S, H]`.
+        The output, `[..., S, B, H*D]`. With `return_residual`, a pair of that and the LSE,
+            `[..., B, S, H]`.
+
+    Example:
+        ```python
+        qkv = jax.random.normal(jax.random.key(0), (10, 2, 4 * 3 * 16))  # S=10, B=2, H=4, D=16
+        out = jk.interleaved.self_attention(qkv, heads=4)
+        weights = jk.softmax(jk.interleaved.selfatt_qk(qkv, heads=4))
+        assert jnp.allclose(out, jk.interleaved.selfatt_valatt(qkv, weights, heads=4), atol=1e-2)
+        ```
     """
     qkv = packed.split_heads("qkv", qkv, heads, 3)
     return _attend(SELF_ATTENTION, {"qkv": qkv}, qkv.shape[-5], qkv, options)
@@ -84,18 +100,29 @@ def cross_attention(
 def cross_attention(
     q: ArrayLike, kv: ArrayLike, *, heads: int, **options: Any
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
-    """Fused attention of time-first queries over packed keys and values, with no transposed copy.
+    """Fused attention of time-first queries over packed keys and values.
+
+    What `self_attention` says of kernels, copies and `merge_attention` holds here too.
 
     Args:
-        q: `[..., T, B, H*D]`.
-        kv: `[..., S, B, H*2*D]`, with the last axis ordered `(H, 2, D)`.
+        q: `[..., T, B, H*D]`, with the last axis ordered `(H, D)`.
+        kv: `[..., S, B, H*2*D]`, with the last axis ordered `(H, 2, D)`, in the dtype of `q`.
         heads: `H`.
-        **options: Those of `jaxkern.dot_product_attention`, `bias` and `mask` included. Their
-            arrays are batch-first as there, with the batch axes `[..., B]`.
+        **options: Every option of `jaxkern.dot_product_attention`, with `bias`, `mask` and
+            `implementation`. Their arrays stay batch-first, with the batch axes `[..., B]`, so a
+            mask broadcasts to `[..., B, H, T, S]`.
 
     Returns:
-        The output, `[..., T, B, H*D]`. With `return_residual`, a pair of that and the residual,
-        `[..., B, T, H]`.
+        The output, `[..., T, B, H*D]`. With `return_residual`, a pair of that and the log-sum-exp
+            (LSE), `[..., B, T, H]`.
+
+    Example:
+        ```python
+        q = jax.random.normal(jax.random.key(0), (6, 2, 4 * 16))  # T=6, B=2, H=4, D=16
+        kv = jax.random.normal(jax.random.key(1), (10, 2, 4 * 2 * 16))  # S=10
+        out = jk.interleaved.cross_attention(q, kv, heads=4, key_value_seq_lengths=jnp.full(2, 7))
+        assert jnp.allclose(out, jk.interleaved.cross_attention(q, kv[:7], heads=4), atol=1e-2)
+        ```
     """
     query, kv = packed.query_and_kv(q, kv, heads)
     return _attend(CROSS_ATTENTION, {"query": query, "kv": kv}, query.shape[-4], kv, options)

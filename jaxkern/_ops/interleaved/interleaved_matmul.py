@@ -77,14 +77,29 @@ def selfatt_qk(
     precision: PrecisionLike = None,
     implementation: Implementation = None,
 ) -> jax.Array:
-    """The scores `q.k / sqrt(D)` of self-attention, as `[..., B*H, S, S]` with row `b*H + h`.
+    """The scores `q.k / sqrt(D)` of self-attention: MXNet's `interleaved_matmul_selfatt_qk`.
+
+    The kernels take bfloat16, float16 and float32, and any head size. They read the packed layout,
+    and write its gradient, with no transposed copy.
 
     Args:
         qkv: `[..., S, B, H*3*D]`, with the last axis ordered `(H, 3, D)`.
         heads: `H`.
-        precision: For float32 inputs, as in `jnp.dot`: TF32 on a GPU, unless `"highest"`.
-        implementation: None runs the kernel on an NVIDIA GPU and the reference elsewhere.
-            `"xla"` always runs the reference. `"cuda"` runs the kernel or raises.
+        precision: For float32 inputs, as in `dot_product_attention`. TF32 on a GPU, unless
+            `"highest"`.
+        implementation: `"cuda"` for the kernels, `"xla"` for the reference, or None to choose.
+
+    Returns:
+        `[..., B*H, S, S]`, with row `b*H + h`.
+
+    Example:
+        ```python
+        qkv = jax.random.normal(jax.random.key(0), (10, 2, 4 * 3 * 16))  # S=10, B=2, H=4, D=16
+        scores = jk.interleaved.selfatt_qk(qkv, heads=4)
+        q, k, v = jnp.unstack(qkv.reshape(10, 2, 4, 3, 16), axis=3)
+        expected = jnp.einsum("tbhd,sbhd->bhts", q, k) / 16**0.5
+        assert jnp.allclose(scores, expected.reshape(8, 10, 10), atol=1e-2)
+        ```
     """
     operands = {"packed": packed.split_heads("qkv", qkv, heads, 3)}
     return _flatten_rows(_apply(_SELFATT_QK, operands, "scores", precision, implementation))
@@ -98,12 +113,28 @@ def encdec_qk(
     precision: PrecisionLike = None,
     implementation: Implementation = None,
 ) -> jax.Array:
-    """The scores `q.k / sqrt(D)` of cross-attention, as `[..., B*H, T, S]` with row `b*H + h`.
+    """The scores `q.k / sqrt(D)` of cross-attention: MXNet's `interleaved_matmul_encdec_qk`.
+
+    The kernels take bfloat16, float16 and float32, and any head size. They read the packed layout,
+    and write its gradient, with no transposed copy.
 
     Args:
-        q: `[..., T, B, H*D]`.
-        kv: `[..., S, B, H*2*D]`, with the last axis ordered `(H, 2, D)`.
-        heads, precision, implementation: As for `selfatt_qk`.
+        q: `[..., T, B, H*D]`, with the last axis ordered `(H, D)`.
+        kv: `[..., S, B, H*2*D]`, with the last axis ordered `(H, 2, D)`, in the dtype of `q`.
+        heads: `H`.
+        precision: For float32 inputs, as in `dot_product_attention`. TF32 on a GPU, unless
+            `"highest"`.
+        implementation: `"cuda"` for the kernels, `"xla"` for the reference, or None to choose.
+
+    Returns:
+        `[..., B*H, T, S]`, with row `b*H + h`.
+
+    Example:
+        ```python
+        q, kv = jnp.ones((6, 2, 4 * 16)), jnp.ones((10, 2, 4 * 2 * 16))  # B=2, H=4, D=16
+        scores = jk.interleaved.encdec_qk(q, kv, heads=4)
+        assert scores.shape == (2 * 4, 6, 10) and jnp.allclose(scores, 16 / 16**0.5)
+        ```
     """
     query, kv = packed.query_and_kv(q, kv, heads)
     operands = {"packed": kv, "query": query}
@@ -118,12 +149,29 @@ def selfatt_valatt(
     precision: PrecisionLike = None,
     implementation: Implementation = None,
 ) -> jax.Array:
-    """`weights @ v` for self-attention, as `[..., S, B, H*D]`.
+    """`weights @ v` for self-attention: MXNet's `interleaved_matmul_selfatt_valatt`.
+
+    The kernels take bfloat16, float16 and float32, and any head size. They read the packed layout,
+    and write its gradient, with no transposed copy.
 
     Args:
         qkv: `[..., S, B, H*3*D]`, with the last axis ordered `(H, 3, D)`.
         weights: `[..., B*H, S, S]` with row `b*H + h`, in the dtype of `qkv`.
-        heads, precision, implementation: As for `selfatt_qk`.
+        heads: `H`.
+        precision: For float32 inputs, as in `dot_product_attention`. TF32 on a GPU, unless
+            `"highest"`.
+        implementation: `"cuda"` for the kernels, `"xla"` for the reference, or None to choose.
+
+    Returns:
+        `[..., S, B, H*D]`, with the last axis ordered `(H, D)`.
+
+    Example:
+        ```python
+        qkv = jax.random.normal(jax.random.key(0), (10, 2, 4 * 3 * 16))  # S=10, B=2, H=4, D=16
+        weights = jk.softmax(jk.interleaved.selfatt_qk(qkv, heads=4))
+        out = jk.interleaved.selfatt_valatt(qkv, weights, heads=4)
+        assert jnp.allclose(out, jk.interleaved.self_attention(qkv, heads=4), atol=1e-2)
+        ```
     """
     operands = _with_weights("qkv", packed.split_heads("qkv", qkv, heads, 3), weights)
     return _flatten_heads(_apply(_SELFATT_VALATT, operands, "out", precision, implementation))
@@ -137,12 +185,30 @@ def encdec_valatt(
     precision: PrecisionLike = None,
     implementation: Implementation = None,
 ) -> jax.Array:
-    """`weights @ v` for cross-attention, as `[..., T, B, H*D]`.
+    """`weights @ v` for cross-attention: MXNet's `interleaved_matmul_encdec_valatt`.
+
+    The kernels take bfloat16, float16 and float32, and any head size. They read the packed layout,
+    and write its gradient, with no transposed copy.
 
     Args:
         kv: `[..., S, B, H*2*D]`, with the last axis ordered `(H, 2, D)`.
         weights: `[..., B*H, T, S]` with row `b*H + h`, in the dtype of `kv`.
-        heads, precision, implementation: As for `selfatt_qk`.
+        heads: `H`.
+        precision: For float32 inputs, as in `dot_product_attention`. TF32 on a GPU, unless
+            `"highest"`.
+        implementation: `"cuda"` for the kernels, `"xla"` for the reference, or None to choose.
+
+    Returns:
+        `[..., T, B, H*D]`, with the last axis ordered `(H, D)`.
+
+    Example:
+        ```python
+        q = jax.random.normal(jax.random.key(0), (6, 2, 4 * 16))  # T=6, B=2, H=4, D=16
+        kv = jax.random.normal(jax.random.key(1), (10, 2, 4 * 2 * 16))  # S=10
+        weights = jk.softmax(jk.interleaved.encdec_qk(q, kv, heads=4))
+        out = jk.interleaved.encdec_valatt(kv, weights, heads=4)
+        assert jnp.allclose(out, jk.interleaved.cross_attention(q, kv, heads=4), atol=1e-2)
+        ```
     """
     operands = _with_weights("kv", packed.split_heads("kv", kv, heads, 2), weights)
     return _flatten_heads(_apply(_ENCDEC_VALATT, operands, "out", precision, implementation))

@@ -79,24 +79,42 @@ def append_kv(
     page_table: ArrayLike | None = None,
     implementation: Implementation = None,
 ) -> tuple[jax.Array, jax.Array]:
-    """Writes new keys and values to the caches: in place, if they are donated or a loop's carry.
+    """Writes new keys and values to a KV cache: in place, if it is donated or a loop's carry.
 
-    A token whose slot or page number is out of range is dropped. If a table sends two tokens to
-    one slot, it is left with any mix of their features.
+    | Layout | Each cache | Slot `s` of sequence `b` |
+    |---|---|---|
+    | Contiguous | `[..., capacity, K, D]` | `cache[b, s]` |
+    | Paged | `[pages, page_size, K, D]` | `cache[page_table[b, s // page_size], s % page_size]` |
+
+    Any page size works. A token is dropped if its slot is negative or beyond the capacity, or its
+    page number is out of range. If a table sends two new tokens to one slot, that slot is left
+    with any mix of their features.
+
+    The kernel takes bfloat16, float16 and float32, and fewer than `2**30` slots in a cache,
+    elements in a slot, sequences and new tokens. Derivatives are plain JAX.
 
     Args:
         key_cache: `[..., capacity, K, D]`, or `[pages, page_size, K, D]` beside `page_table`.
         value_cache: With the shape and dtype of `key_cache`.
         key: `[..., T, K, D]`, in the dtype of the caches.
         value: With the shape and dtype of `key`.
-        past_lengths: `[...]` or a scalar. The slot of each sequence's first new token.
-        new_lengths: `[...]` or a scalar. Tokens from this index on are not written.
-        page_table: `[..., max_pages]`. Slot `s` lies in page `page_table[..., s // page_size]`.
-        implementation: None runs the kernel on an NVIDIA GPU and the reference elsewhere.
-            `"xla"` always runs the reference. `"cuda"` runs the kernel or raises.
+        past_lengths: The slot of each sequence's first new token. Integers `[...]` or a scalar, and
+            may be traced.
+        new_lengths: How many of the `T` tokens are real, by default all, in the same form. The rest
+            are not written.
+        page_table: Integers `[..., max_pages]`, the block table of a paged cache.
+        implementation: `"cuda"` for the kernels, `"xla"` for the reference, or None to choose.
 
     Returns:
-        Both caches.
+        The new `key_cache` and `value_cache`.
+
+    Example:
+        ```python
+        empty = jnp.zeros((2, 8, 1, 4))  # [B, capacity, K, D]
+        new = jnp.ones((2, 2, 1, 4))  # Two tokens for each sequence.
+        keys, values = jk.append_kv(empty, empty, new, new, past_lengths=jnp.array([0, 3]))
+        assert keys[1, :, 0, 0].tolist() == [0, 0, 0, 1, 1, 0, 0, 0]
+        ```
     """
     implementation = arguments.implementation(implementation)
     rows = {"key": arguments.floats("key", key), "value": arguments.floats("value", value)}

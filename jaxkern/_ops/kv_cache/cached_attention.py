@@ -85,36 +85,49 @@ def cached_attention(
     sinks: ArrayLike | None = None,
     implementation: Implementation = None,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """A layer's attention for a prompt, a later chunk of one, or a token.
+    """A layer's attention over its KV cache, for prefill, chunked prefill or a decode step.
 
     It splits `qkv`, applies `rope` to the queries and keys, and then does what `append_kv` and
-    `decode_attention` do. A token's rope position is its slot minus `starts`.
+    `decode_attention` do, with their layouts, limits and treatment of what is out of range. A
+    token's position for `rope` is its slot minus `starts`. Derivatives are plain JAX.
 
     Args:
-        qkv: `[..., T, (H + 2K) * D]`: all query heads, then the keys', then the values'. In the
-            dtype of the caches, which give `K` and `D`.
+        qkv: `[..., T, (H + 2K) * D]`, in the dtype of the caches, which give `K` and `D`. By
+            default it holds all query heads, then the keys', then the values'.
         key_cache: `[..., capacity, K, D]`, or `[pages, page_size, K, D]` beside `page_table`.
         value_cache: With the shape and dtype of `key_cache`.
         past_lengths: `[...]` or a scalar. The slot of each sequence's first new token.
         heads: `H`, a multiple of `K`.
-        groups: As in `rope_qkv`: `qkv` has this many pieces, each with its share of all three.
-        rotary_dim: How many of each head's leading features turn. It must be even.
+        groups: As in `rope_qkv`, `qkv` has this many pieces, each with its share of all three.
+        rotary_dim: How many of each head's leading features are rotated. It must be even. With 0,
+            none is, and the `rope_` options are refused.
         rope_base: `rope`'s `base`.
         rope_frequencies: `rope`'s `frequencies`, `[rotary_dim / 2]`.
         rope_interleaved: `rope`'s `interleaved`.
         new_lengths: `[...]` or a scalar. Tokens from this index on are not written, and give 0.
         starts: `[...]` or a scalar. Slots before this one are left padding.
-        page_table: `[..., max_pages]`.
-        scale: As in `decode_attention`, like the next four.
-        local_window_size: Hides the slots more than `left` before a query's own.
-        softcap: Caps the scores.
-        alibi_slopes: `[H]`.
-        sinks: `[H]`.
-        implementation: None runs the kernels on an NVIDIA GPU and the reference elsewhere.
-            `"xla"` always runs the reference. `"cuda"` runs the kernels or raises.
+        page_table: `[..., max_pages]`. Slot `s` lies in page `page_table[..., s // page_size]`.
+        scale: Multiplies `q.k`; `D ** -0.5` by default. May be traced.
+        local_window_size: A sliding window. Masks the slots more than `left` before a query's own.
+        softcap: Replaces a scaled score `s` by `softcap * tanh(s / softcap)`.
+        alibi_slopes: `[H]`, as in `decode_attention`.
+        sinks: `[H]`, as in `decode_attention`.
+        implementation: `"cuda"` for the kernels, `"xla"` for the reference, or None to choose.
 
     Returns:
-        The output, `[..., T, H * D]`, and both caches.
+        `(out, key_cache, value_cache)`, with `out` as `[..., T, H * D]`.
+
+    Example:
+        ```python
+        qkv = jax.random.normal(jax.random.key(0), (1, 6, (4 + 2 * 2) * 16))  # H=4, K=2, D=16
+        empty = jnp.zeros((1, 8, 2, 16))
+        attend = jax.jit(lambda *args: jk.inference.cached_attention(*args, heads=4, rotary_dim=16))
+
+        _, keys, values = attend(qkv[:, :5], empty, empty, 0)  # Prefill five tokens.
+        last, keys, values = attend(qkv[:, 5:], keys, values, 5)  # Decode the sixth.
+        whole, _, _ = attend(qkv, empty, empty, 0)
+        assert jnp.allclose(last, whole[:, 5:], atol=1e-4)
+        ```
     """
     implementation = arguments.implementation(implementation)
     qkv = arguments.floats("qkv", qkv)

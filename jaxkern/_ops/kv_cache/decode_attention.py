@@ -119,33 +119,51 @@ def decode_attention(  # type: ignore[misc]  # The overloads abbreviate the opti
     return_residual: bool = False,
     implementation: Implementation = None,
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
-    """Causal attention of each sequence's newest tokens over its cache, which already holds them.
+    """Causal attention of each sequence's newest tokens over a KV cache that already holds them.
+
+    It serves decode, with a split-KV kernel, and prefill, with those of `dot_product_attention`.
+    The cache is contiguous or paged, as `append_kv` describes.
 
     Query `i` stands at slot `p = lengths - new_lengths + i` and sees the slots from `starts` to
     `p`. Slots and page numbers that no query sees may hold anything. A query that sees nothing
-    gives 0. A sequence with a length or a needed page number out of range gives NaN.
+    gives 0. A length that is negative or beyond the capacity, or a page number in use that is out
+    of range, gives NaN for that sequence alone.
+
+    The kernels take bfloat16, float16 and float32, head sizes up to 256, fewer than `2**30` slots
+    in a cache and elements in a slot, and fewer than `2**30` queries and `2**34` slots over all
+    sequences. Derivatives are plain JAX.
 
     Args:
         query: `[..., T, H, D]`, in the dtype of the caches.
-        key_cache: `[..., capacity, K, D]`, or `[pages, page_size, K, D]` beside `page_table`.
-            `K` divides `H`.
+        key_cache: `[..., capacity, K, D]`, or `[pages, page_size, K, D]` beside `page_table`. `K`
+            divides `H`, which gives GQA and MQA.
         value_cache: With the shape and dtype of `key_cache`.
-        lengths: `[...]` or a scalar. The slots in use, those of the new tokens included.
-        new_lengths: `[...]` or a scalar, `T` by default. Queries from this index on see nothing.
-        starts: `[...]` or a scalar. Slots before this one are left padding.
+        lengths: The slots in use, those of the new tokens included. Integers `[...]` or a scalar,
+            and may be traced, like the next two.
+        new_lengths: How many of the `T` tokens are real, by default all. The rest see no key.
+        starts: The slots before this one are left padding.
         page_table: `[..., max_pages]`. Slot `s` lies in page `page_table[..., s // page_size]`.
         scale: Multiplies `q.k`; `D ** -0.5` by default. May be traced.
-        local_window_size: `(left, right)`, or one int for both. Hides the slots before `p - left`.
-        softcap: Turns a scaled score `s` into `softcap * tanh(s / softcap)`.
+        local_window_size: A sliding window, `(left, right)` or one int for both. Masks the slots
+            before `p - left`; `right` has no effect.
+        softcap: Replaces a scaled score `s` by `softcap * tanh(s / softcap)`.
         alibi_slopes: `[H]`. Subtracts `alibi_slopes[h] * (p - j)` from the score of slot `j`.
-        sinks: `[H]`. One more logit in each denominator, with no value.
-        return_residual: Also return the log of the softmax denominator.
-        implementation: None runs the kernel on an NVIDIA GPU and the reference elsewhere.
-            `"xla"` always runs the reference. `"cuda"` runs the kernel or raises.
+        sinks: `[H]`, attention sinks. One more logit in each denominator, with no value.
+        return_residual: Also return the log-sum-exp (LSE), the log of the softmax denominator.
+        implementation: `"cuda"` for the kernels, `"xla"` for the reference, or None to choose.
 
     Returns:
-        The output, with the shape and dtype of `query`. With `return_residual`, a pair of that
-        and the residual, `[..., T, H]`, in float32 or wider.
+        The output, with the shape and dtype of `query`. With `return_residual`, a pair of that and
+            the LSE, `[..., T, H]`, in float32 or wider.
+
+    Example:
+        ```python
+        keys, values = jax.random.normal(jax.random.key(0), (2, 2, 16, 2, 32))  # Capacity 16.
+        query = jax.random.normal(jax.random.key(1), (2, 1, 4, 32))  # One token a sequence.
+        out = jk.decode_attention(query, keys, values, lengths=jnp.array([5, 9]))
+        expected = jk.dot_product_attention(query[0], keys[0, :5], values[0, :5])
+        assert jnp.allclose(out[0], expected, atol=1e-2)
+        ```
     """
     implementation = arguments.implementation(implementation)
     return_residual = arguments.flag("return_residual", return_residual)

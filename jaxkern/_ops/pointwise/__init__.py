@@ -1,7 +1,7 @@
 """Activations, rotary position embeddings (RoPE) and residual sums."""
 
-from jaxkern._ops.pointwise.activation import BIAS as BIAS_ACTIVATION
 from jaxkern._ops.pointwise.activation import (
+    BIAS_ACTIVATION,
     activation_code,
     bias_activation,
     checked_activation,

@@ -45,7 +45,7 @@ def _workspace(buffers: Shaped, parts: int) -> int:
     return parts * _extension.kernels.column_sums_workspace(groups, rows_per_group, width)
 
 
-BIAS = primitive.register(
+BIAS_ACTIVATION = primitive.register(
     Operation(
         name="bias_activation",
         forward=Pass("jaxkern_bias_activation_forward", reference.bias_forward),
@@ -105,22 +105,32 @@ def bias_activation(
 ) -> jax.Array:
     """`activation(x + bias)`, computed in float32 or wider and rounded once.
 
+    Both arrays get gradients. The kernels take bfloat16, float16 and float32. With a bias, they
+    take fewer than `2**26` elements in a row, and as few biases under `vmap`.
+
     Args:
         x: `[..., W]`.
         bias: `[W]`, of any floating dtype.
-        activation: `"identity"`, `"relu"`, `"gelu"` (with erf), `"gelu_tanh"` or `"silu"`.
-        implementation: None runs the kernel on an NVIDIA GPU and the reference elsewhere.
-            `"xla"` always runs the reference. `"cuda"` runs the kernel or raises.
+        activation: `"identity"`, `"relu"`, `"gelu"` (with erf), `"gelu_tanh"` (the default of
+            `jax.nn.gelu`) or `"silu"`.
+        implementation: `"cuda"` for the kernels, `"xla"` for the reference, or None to choose.
 
     Returns:
-        An array like `x`.
+        An array with the shape and dtype of `x`.
+
+    Example:
+        ```python
+        x, bias = jax.random.normal(jax.random.key(0), (4, 64)), jnp.full(64, 0.5)
+        out = jk.bias_activation(x, bias, activation="gelu_tanh")
+        assert jnp.allclose(out, jax.nn.gelu(x + bias), atol=1e-5)
+        ```
     """
     implementation = arguments.implementation(implementation)
     options = reference.Options(checked_activation(activation))
     operands = {"x": arguments.floats("x", x)}
     if bias is not None:
         operands["bias"] = pointwise.per_feature("bias", bias, "x", operands["x"])
-    return pairing.apply(BIAS, operands, options, implementation, ("out",))[0]
+    return pairing.apply(BIAS_ACTIVATION, operands, options, implementation, ("out",))[0]
 
 
 def _in_halves(array: jax.Array) -> jax.Array:
@@ -139,17 +149,32 @@ def gated_activation(
 ) -> jax.Array:
     """`activation(gate) * up`: SwiGLU with `"silu"`, and GEGLU with either GELU.
 
+    It is computed in float32 or wider and rounded once, and every array gets a gradient. The
+    kernels take bfloat16, float16 and float32. With packed halves, they take fewer than `2**26`
+    elements in a row, and as few biases under `vmap`.
+
     Args:
-        gate: `[..., W]` beside `up`. Alone it is `[..., 2 * W]`, and holds `up` in the first half
-            of its last axis and the gate in the second.
+        gate: `[..., W]` beside `up`. Alone it is packed, `[..., 2 * W]`, and holds `up` in the
+            first half of its last axis and the gate in the second.
         up: Has the shape of `gate`.
-        bias: `[2 * W]`, added to the one array. Refused beside `up`.
-        activation: As in `bias_activation`.
-        gate_first: The one array starts with the gate. Refused beside `up`.
-        implementation: As in `bias_activation`.
+        bias: `[2 * W]`, of any floating dtype, added to the packed array. Refused beside `up`.
+        activation: `"identity"`, `"relu"`, `"gelu"` (with erf), `"gelu_tanh"` (the default of
+            `jax.nn.gelu`) or `"silu"`.
+        gate_first: The packed array starts with the gate. Refused beside `up`.
+        implementation: `"cuda"` for the kernels, `"xla"` for the reference, or None to choose.
 
     Returns:
         `[..., W]`, in the dtype of `gate`.
+
+    Example:
+        ```python
+        gate, up = jax.random.normal(jax.random.key(0), (2, 4, 64))
+        out = jk.gated_activation(gate, up, activation="silu")
+        assert jnp.allclose(out, jax.nn.silu(gate) * up, atol=1e-5)
+
+        packed = jnp.concatenate([up, gate], -1)
+        assert jnp.allclose(out, jk.gated_activation(packed, activation="silu"), atol=1e-5)
+        ```
     """
     implementation = arguments.implementation(implementation)
     activation, gate = checked_activation(activation), arguments.floats("gate", gate)

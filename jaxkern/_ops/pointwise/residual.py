@@ -88,21 +88,35 @@ def residual_add_bias(
 ) -> jax.Array:
     """The sum that ends a transformer block, in float32 or wider and rounded once.
 
+    | `layout` | Result |
+    |---|---|
+    | `"pre_norm"` | `hidden + (residual + attention + attention_bias + bias) / shards` |
+    | `"parallel"` | `hidden + attention + (residual + attention_bias + bias) / shards` |
+    | `"post_norm"` | `hidden + residual + bias`; the other arguments are refused |
+
+    None counts as 0. The kernel takes bfloat16, float16 and float32, and with a bias fewer than
+    `2**26` elements in a row. Derivatives are plain JAX.
+
     Args:
         hidden: `[..., D]`, the MLP's result.
-        residual: Has the shape of `hidden`, and any floating dtype.
-        attention: Likewise. None counts as 0, here and in the biases.
-        attention_bias: `[D]`.
-        bias: `[D]`.
-        layout: `"pre_norm"` is `hidden + (residual + attention + attention_bias + bias) / shards`.
-            `"parallel"` is `hidden + attention + (residual + attention_bias + bias) / shards`.
-            `"post_norm"` is `hidden + residual + bias`, and refuses the rest.
-        shards: How many devices' results will be summed. It divides what each holds in full.
-        implementation: None runs the kernel on an NVIDIA GPU and the reference elsewhere.
-            `"xla"` always runs the reference. `"cuda"` runs the kernel or raises.
+        residual: The residual stream, with the shape of `hidden` and any floating dtype.
+        attention: Attention's result, likewise.
+        attention_bias: `[D]`, the bias of attention's output projection.
+        bias: `[D]`, the bias of the MLP's output projection.
+        layout: Where the block has its norms, as above.
+        shards: The number of tensor-parallel devices whose results will be summed. It divides what
+            each holds in full.
+        implementation: `"cuda"` for the kernels, `"xla"` for the reference, or None to choose.
 
     Returns:
-        An array like `hidden`.
+        An array with the shape and dtype of `hidden`.
+
+    Example:
+        ```python
+        hidden, residual = jnp.ones((2, 8)), jnp.full((2, 8), 4.0)
+        out = jk.inference.residual_add_bias(hidden, residual, layout="pre_norm", shards=2)
+        assert (out == 1 + 4 / 2).all()
+        ```
     """
     implementation = arguments.implementation(implementation)
     options = _options(layout, shards, attention, attention_bias)
@@ -145,15 +159,25 @@ def moe_residual_mix(
 ) -> jax.Array:
     """`residual * residual_weight + mlp_output * mlp_weight`, in float32 or wider, rounded once.
 
+    The kernel takes bfloat16, float16 and float32. Derivatives are plain JAX.
+
     Args:
         residual: `[..., D]`.
         mlp_output: Has the shape of `residual`, and any floating dtype.
         residual_weight: Per feature, `[D]`, or per token, `[..., 1]`.
         mlp_weight: Likewise, and of either kind.
-        implementation: As in `residual_add_bias`.
+        implementation: `"cuda"` for the kernels, `"xla"` for the reference, or None to choose.
 
     Returns:
-        An array like `residual`.
+        An array with the shape and dtype of `residual`.
+
+    Example:
+        ```python
+        residual, mlp_output = jnp.zeros((2, 8)), jnp.ones((2, 8))
+        share = jnp.array([[0.25], [0.75]])  # One weight for each token.
+        out = jk.inference.moe_residual_mix(residual, mlp_output, 1 - share, share)
+        assert out[:, 0].tolist() == [0.25, 0.75]
+        ```
     """
     implementation = arguments.implementation(implementation)
     residual = arguments.floats("residual", residual)

@@ -195,24 +195,35 @@ def rope(
     interleaved: bool = False,
     implementation: Implementation = None,
 ) -> jax.Array:
-    """Rotary position embeddings: turns pair `i` of each head by `position * frequencies[i]`.
+    """Rotary position embeddings: rotates pair `i` of each head by `position * frequencies[i]`.
 
     The angles are not rounded to float32, so they are as accurate at position 1,000,000 as at 1.
+    NumPy's float64 `frequencies` and `positions` keep their accuracy too, even without
+    `jax_enable_x64`. Close over such an array: as an argument of `jax.jit`, or in `jnp.asarray`,
+    JAX rounds it to float32 first.
+
+    Every floating array gets a gradient. The kernels take bfloat16, float16 and float32, and head
+    sizes up to 4,096.
 
     Args:
         x: `[..., T, H, D]`.
         positions: `[..., T]` or `[T]`. Integers or floats, of either sign.
-        base: Pair `i` has the frequency `base ** (-2 * i / rotary_dim)`.
-        frequencies: `[rotary_dim / 2]`, in place of `base`. NumPy's float64 keeps its accuracy,
-            here and in `positions`, even where JAX has only float32.
-        rotary_dim: How many of the leading features turn, by default all. It must be even.
+        base: RoPE's theta. Pair `i` has the frequency `base ** (-2 * i / rotary_dim)`.
+        frequencies: `[rotary_dim / 2]`, in place of `base`. Pass only one of the two.
+        rotary_dim: How many of the leading features are rotated, by default all. It must be even.
         interleaved: The pairs are `(2i, 2i + 1)`, as in GPT-J, and not `(i, i + rotary_dim / 2)`,
             as in GPT-NeoX and Hugging Face's Llama.
-        implementation: None runs the kernel on an NVIDIA GPU and the reference elsewhere.
-            `"xla"` always runs the reference. `"cuda"` runs the kernel or raises.
+        implementation: `"cuda"` for the kernels, `"xla"` for the reference, or None to choose.
 
     Returns:
-        An array like `x`.
+        An array with the shape and dtype of `x`.
+
+    Example:
+        ```python
+        x, positions = jax.random.normal(jax.random.key(0), (8, 2, 32)), 1_000_000 + jnp.arange(8)
+        rotated = jk.rope(x, positions)
+        assert jnp.allclose(jk.rope(rotated, -positions), x, atol=1e-4)
+        ```
     """
     implementation = arguments.implementation(implementation)
     x = arguments.floats("x", x)

@@ -83,26 +83,42 @@ def rope_qkv(
     interleaved: bool = False,
     implementation: Implementation = None,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Splits one projection into queries, keys and values, and applies `rope` to the first two.
+    """Splits a QKV projection into queries, keys and values, and applies `rope` to the first two.
 
-    That takes one pass over memory, and so does the gradient. XLA would copy each slice first.
+    That takes one pass over memory, forward and backward, where XLA would copy each slice first.
+    Accuracy, gradients, and the kernels' dtypes and limits are as in `rope`.
+
+    | `groups` | The last axis of `qkv` holds |
+    |---|---|
+    | 1 | All query heads, then the keys', then the values' |
+    | `K` | Each KV head's queries, then its key and its value, as in Megatron-LM and Falcon |
+    | Any divisor of `H` and `K` | So many equal pieces, each in the first order |
 
     Args:
-        qkv: `[..., T, (H + 2K) * D]`: all query heads, then the keys', then the values'.
-        positions: As in `rope`.
-        heads: `H`.
-        key_heads: `K`, by default `H`.
-        groups: The last axis has this many equal pieces, each with its share of the query heads,
-            the keys' and the values'. Devices that hold whole groups exchange nothing.
-        base: As in `rope`, like the rest.
-        frequencies: `[rotary_dim / 2]`, in place of `base`.
-        rotary_dim: How many of each head's leading features turn, by default all.
-        interleaved: The pairs are `(2i, 2i + 1)`.
-        implementation: None runs the kernel on an NVIDIA GPU and the reference elsewhere.
-            `"xla"` always runs the reference. `"cuda"` runs the kernel or raises.
+        qkv: `[..., T, (H + 2K) * D]`.
+        positions: `[..., T]` or `[T]`. Integers or floats, of either sign.
+        heads: `H`, the number of query heads.
+        key_heads: `K`, the number of KV heads, which is smaller under GQA. By default `H`.
+        groups: The order of the last axis, as above. Devices that hold whole groups exchange
+            nothing.
+        base: RoPE's theta. Pair `i` has the frequency `base ** (-2 * i / rotary_dim)`.
+        frequencies: `[rotary_dim / 2]`, in place of `base`. Pass only one of the two.
+        rotary_dim: How many of each head's leading features are rotated, by default all. It must be
+            even.
+        interleaved: The pairs are `(2i, 2i + 1)`, and not `(i, i + rotary_dim / 2)`.
+        implementation: `"cuda"` for the kernels, `"xla"` for the reference, or None to choose.
 
     Returns:
         The query, `[..., T, H, D]`, and the key and the value, `[..., T, K, D]`.
+
+    Example:
+        ```python
+        qkv = jax.random.normal(jax.random.key(0), (8, (4 + 2 * 2) * 16))  # T=8, H=4, K=2, D=16
+        query, key, value = jk.rope_qkv(qkv, jnp.arange(8), heads=4, key_heads=2)
+        heads = qkv.reshape(8, -1, 16)
+        assert jnp.allclose(key, jk.rope(heads[:, 4:6], jnp.arange(8)), atol=1e-5)
+        assert (value == heads[:, 6:]).all()
+        ```
     """
     implementation = arguments.implementation(implementation)
     qkv = arguments.floats("qkv", qkv)

@@ -47,27 +47,37 @@ def attention_softmax(
     alibi_slopes: ArrayLike | None = None,
     implementation: Implementation = None,
 ) -> jax.Array:
-    """The attention weights for given scores, with the options of `dot_product_attention`.
+    """Scale, bias, masks and softmax of attention scores, in one pass.
 
-    Query `i` stands at position `p = i + query_offset`. The softmax is that of
-    `scale * scores + bias - alibi_slopes[h] * abs(p - j)` over the keys `j` that it sees. A query
-    that sees none gives 0.
+    The arguments mean what they do in `dot_product_attention`. Query `i` stands at position
+    `p = i + query_offset`. The softmax is that of
+    `scale * scores + bias - alibi_slopes[h] * abs(p - j)` over the keys `j` that it sees. A fully
+    masked query gives 0.
+
+    The kernels take every option, with the dtypes and limits of `softmax`; `bias` and `mask` count
+    as its `where`. The gradient of `bias`, `alibi_slopes` or a traced `scale` needs a float32
+    temporary of the scores' shape.
 
     Args:
         scores: `[..., H, T, S]`, with any number of batch axes.
-        bias: Broadcasts to the scores; `-inf` hides a key.
-        mask: True where a key is visible. Broadcasts to the scores.
+        bias: Broadcasts to the scores; `-inf` masks a key.
+        mask: Boolean, True where a key is visible. Broadcasts to the scores.
         scale: Multiplies the scores. May be traced.
-        is_causal: Hides the keys with `j > p`.
-        local_window_size: `(left, right)`, or one int for both. Hides the keys outside
-            `p - left <= j <= p + right`.
+        is_causal: Masks the keys with `j > p`.
+        local_window_size: A sliding window, `(left, right)` or one int for both. Masks the keys
+            outside `p - left <= j <= p + right`.
         query_offset: An int, a traced scalar or `[...]`. `S - T` aligns the last query and key.
-        alibi_slopes: `[H]`.
-        implementation: None runs the kernel on an NVIDIA GPU and the reference elsewhere.
-            `"xla"` always runs the reference. `"cuda"` runs the kernel or raises.
+        alibi_slopes: `[H]`, the ALiBi slopes.
+        implementation: `"cuda"` for the kernels, `"xla"` for the reference, or None to choose.
 
     Returns:
-        An array like `scores`.
+        The attention weights, with the shape and dtype of `scores`.
+
+    Example:
+        ```python
+        weights = jk.attention_softmax(jnp.zeros((1, 2, 2)), is_causal=True)
+        assert weights.tolist() == [[[1, 0], [0.5, 0.5]]]
+        ```
     """
     implementation = arguments.implementation(implementation)
     x = arguments.floats("scores", scores)

@@ -143,21 +143,35 @@ def layer_norm(  # type: ignore[misc]  # The overloads abbreviate the options.
 ) -> jax.Array | tuple[jax.Array, ...]:
     """`(x - mean) / sqrt(variance + epsilon) * scale + bias`, over the axes from `begin_axis` on.
 
-    A row whose sum of squares overflows float32, or float64 if an argument has that, gives NaN.
+    The variance stays accurate when the mean is far larger than the spread, and a constant row
+    gives exactly `bias`. A row whose sum of squares overflows gives NaN, as does its gradient. In
+    float32 and the 16-bit dtypes that takes elements of about `2e19 / sqrt(width)`. Weight
+    gradients are reduced in a fixed order, so they repeat bit for bit.
+
+    The kernels take bfloat16, float16, float32 and float64 in any mix, and fewer than `2**30`
+    elements in a row. Under `vmap` they take fewer than `2**29` mapped weights, with at most four
+    separate runs of leading axes that they are not broadcast along.
 
     Args:
         x: An array with at least one axis.
-        scale: Has the shape of the normalized axes, or is flat.
+        scale: Has the shape of the normalized axes, or is flat. Any floating dtype.
         bias: Like `scale`.
         begin_axis: The first of the normalized axes.
         epsilon: Added to the variance.
-        return_stats: Also return the mean and the variance.
-        implementation: None runs the kernel on an NVIDIA GPU and the reference elsewhere.
-            `"xla"` always runs the reference. `"cuda"` runs the kernel or raises.
+        return_stats: Also return the mean and the variance. They have the shape of the leading
+            axes, are float32 or wider, and are differentiable. The variance is biased and lacks
+            `epsilon`. An empty row gives 0 for both.
+        implementation: `"cuda"` for the kernels, `"xla"` for the reference, or None to choose.
 
     Returns:
-        An array like `x`. With `return_stats`, `(y, mean, variance)`: the last two have the shape
-        of the leading axes, in float32 or wider. The variance is biased and lacks `epsilon`.
+        An array `y` with the shape and dtype of `x`. With `return_stats`, `(y, mean, variance)`.
+
+    Example:
+        ```python
+        x = 5 + 3 * jax.random.normal(jax.random.key(0), (4, 64))
+        y, mean, variance = jk.layer_norm(x, jnp.ones(64), jnp.zeros(64), return_stats=True)
+        assert jnp.allclose(y.std(-1), 1, atol=1e-4) and jnp.allclose(mean, x.mean(-1))
+        ```
     """
     stats = ("mean", "variance") if arguments.flag("return_stats", return_stats) else ()
     weights = {"scale": scale, "bias": bias}
@@ -175,7 +189,27 @@ def rms_norm(
     epsilon: float = 1e-6,
     implementation: Implementation = None,
 ) -> jax.Array:
-    """`x / sqrt(mean(x ** 2) + epsilon) * scale`. The arguments are those of `layer_norm`."""
+    """`x / sqrt(mean(x ** 2) + epsilon) * scale`, over the axes from `begin_axis` on.
+
+    Overflow, the weight's gradient, and the kernels' dtypes and limits are as in `layer_norm`.
+
+    Args:
+        x: An array with at least one axis.
+        scale: Has the shape of the normalized axes, or is flat. Any floating dtype.
+        begin_axis: The first of the normalized axes.
+        epsilon: Added to the mean square.
+        implementation: `"cuda"` for the kernels, `"xla"` for the reference, or None to choose.
+
+    Returns:
+        An array with the shape and dtype of `x`.
+
+    Example:
+        ```python
+        x = jax.random.normal(jax.random.key(0), (4, 64))
+        y = jk.rms_norm(x, jnp.full(64, 2.0))
+        assert jnp.allclose((y**2).mean(-1), 4, atol=1e-3)
+        ```
+    """
     weights = {"scale": scale}
     return _norm(RMS_NORM, ("out",), x, None, weights, begin_axis, epsilon, implementation)[0]
 
@@ -192,18 +226,29 @@ def add_layer_norm(
 ) -> tuple[jax.Array, jax.Array]:
     """`total = x + residual + input_bias` and its layer norm over the last axis, in one pass.
 
+    Accuracy, overflow, and the kernels' dtypes and limits are as in `layer_norm`.
+
     Args:
         x: `[..., W]`.
-        residual: Has the shape of `x`, and any floating dtype.
-        scale: `[W]`.
+        residual: The residual stream, with the shape of `x` and any floating dtype. So a float32
+            stream can run under bfloat16 activations.
+        scale: `[W]`, of any floating dtype, like the next two.
         bias: `[W]`, added after the norm.
         input_bias: `[W]`, added before it.
         epsilon: Added to the variance.
-        implementation: As in `layer_norm`.
+        implementation: `"cuda"` for the kernels, `"xla"` for the reference, or None to choose.
 
     Returns:
         `(normed, total)`. `total` has the dtype of `residual`. `normed` is the norm of `total` as
-        it is returned, in the dtype of `x`.
+            it is returned, in the dtype of `x`.
+
+    Example:
+        ```python
+        x, residual = jax.random.normal(jax.random.key(0), (2, 4, 64))
+        normed, total = jk.add_layer_norm(x, residual)
+        assert jnp.allclose(total, x + residual)
+        assert jnp.allclose(normed, jk.layer_norm(total), atol=1e-5)
+        ```
     """
     weights = {"scale": scale, "bias": bias, "input_bias": input_bias}
     normed, total = _norm(
@@ -220,7 +265,29 @@ def add_rms_norm(
     epsilon: float = 1e-6,
     implementation: Implementation = None,
 ) -> tuple[jax.Array, jax.Array]:
-    """`(rms_norm(total, scale), total)` with `total = x + residual`, as in `add_layer_norm`."""
+    """`total = x + residual` and its RMS norm over the last axis, in one pass.
+
+    Overflow, the weight's gradient, and the kernels' dtypes and limits are as in `layer_norm`.
+
+    Args:
+        x: `[..., W]`.
+        residual: The residual stream, with the shape of `x` and any floating dtype.
+        scale: `[W]`, of any floating dtype.
+        epsilon: Added to the mean square.
+        implementation: `"cuda"` for the kernels, `"xla"` for the reference, or None to choose.
+
+    Returns:
+        `(normed, total)`. `total` has the dtype of `residual`. `normed` is the norm of `total` as
+            it is returned, in the dtype of `x`.
+
+    Example:
+        ```python
+        x = jax.random.normal(jax.random.key(0), (4, 64), jnp.bfloat16)
+        stream = jnp.ones((4, 64), jnp.float32)
+        normed, stream = jk.add_rms_norm(x, stream, jnp.ones(64))
+        assert (normed.dtype, stream.dtype) == (jnp.bfloat16, jnp.float32)
+        ```
+    """
     normed, total = _norm(
         ADD_RMS_NORM, ("out", "total"), x, residual, {"scale": scale}, -1, epsilon, implementation
     )

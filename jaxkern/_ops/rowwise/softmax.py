@@ -129,17 +129,32 @@ def softmax(
     dtype: DTypeLike | None = None,
     implementation: Implementation = None,
 ) -> jax.Array:
-    """`exp(x) / sum(exp(x))` along an axis. A row with nothing visible, or all `-inf`, gives 0.
+    """`exp(x) / sum(exp(x))` along any axes.
+
+    A row that is fully masked, or all `-inf`, counts as masked throughout, and gives 0.
+
+    The kernels take bfloat16, float16, float32 and float64 in any mix, and fewer than `2**30`
+    elements in a row, and in the axes after `axis` together. `where` may have at most four
+    separate runs of leading axes that it is not broadcast along. It is not expanded in memory,
+    except over the reduced axes, or those after them, when it varies along only some of them.
 
     Args:
         x: Floats, integers or booleans. A scalar is a row of one.
-        axis: An axis, several, or None for all. Only axes that are not adjacent need a transpose.
-        where: True where an entry takes part. Broadcasts to the shape of `x`. The others give 0
-            and get a gradient of 0.
-        dtype: The result's. By default that of a floating `x`, float64 for 64-bit integers, and
-            else float32.
-        implementation: None runs the kernel on an NVIDIA GPU and the reference elsewhere.
-            `"xla"` always runs the reference. `"cuda"` runs the kernel or raises.
+        axis: An axis, several, or None for all. Only axes that are not adjacent cost a transpose.
+        where: Boolean, True where an entry takes part. Broadcasts to `x`. A masked entry gives 0
+            and gets a gradient of 0, even if it or its cotangent is NaN.
+        dtype: The result's, such as float32 from bfloat16 inputs. By default that of a floating
+            `x`, float64 for 64-bit integers, and else float32.
+        implementation: `"cuda"` for the kernels, `"xla"` for the reference, or None to choose.
+
+    Returns:
+        The probabilities, with the shape of `x`.
+
+    Example:
+        ```python
+        where = jnp.array([[True, True, False], [False, False, False]])
+        assert jk.softmax(jnp.ones((2, 3)), where=where).tolist() == [[0.5, 0.5, 0], [0, 0, 0]]
+        ```
     """
     return _softmax(x, axis, where, dtype, implementation, log=False)
 
@@ -152,5 +167,28 @@ def log_softmax(
     dtype: DTypeLike | None = None,
     implementation: Implementation = None,
 ) -> jax.Array:
-    """The log of `softmax`, with its arguments. Hidden entries and empty rows give `-inf`."""
+    """`x - logsumexp(x)` along any axes.
+
+    A row that is fully masked, or all `-inf`, counts as masked throughout, and gives `-inf`. The
+    kernels' dtypes and limits are those of `softmax`.
+
+    Args:
+        x: Floats, integers or booleans. A scalar is a row of one.
+        axis: An axis, several, or None for all. Only axes that are not adjacent cost a transpose.
+        where: Boolean, True where an entry takes part. Broadcasts to `x`. A masked entry gives
+            `-inf` and gets a gradient of 0, even if it or its cotangent is NaN.
+        dtype: The result's, such as float32 from bfloat16 inputs. By default that of a floating
+            `x`, float64 for 64-bit integers, and else float32.
+        implementation: `"cuda"` for the kernels, `"xla"` for the reference, or None to choose.
+
+    Returns:
+        The log-probabilities, with the shape of `x`.
+
+    Example:
+        ```python
+        logits = jax.random.normal(jax.random.key(0), (4, 100), jnp.bfloat16)
+        log_probs = jk.log_softmax(logits, dtype=jnp.float32)
+        assert jnp.allclose(jnp.exp(log_probs).sum(-1), 1, atol=1e-5)
+        ```
+    """
     return _softmax(x, axis, where, dtype, implementation, log=True)
