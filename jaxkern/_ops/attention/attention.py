@@ -78,7 +78,7 @@ def dot_product_attention(  # type: ignore[misc]  # The overloads abbreviate the
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
     """Fused softmax attention, with the arguments of `jax.nn.dot_product_attention` and more.
 
-    Query `i` stands at position `p = i + query_offset`. Its weight for key `j` is found so:
+    Query `i` stands at position `p = i + query_offset`. These steps give its weight for key `j`:
 
     1. `s = scale * dot(q, k)`
     2. `s = softcap * tanh(s / softcap)`
@@ -88,6 +88,8 @@ def dot_product_attention(  # type: ignore[misc]  # The overloads abbreviate the
     5. Softmax over the visible keys, with `exp(sinks[h])` added to the denominator.
     6. Dropout, with the survivors divided by `1 - dropout_rate`.
 
+    A query that sees no key gives 0, an LSE of `-inf` (or its sink) and zero gradients.
+
     Any size may be 0. Arrays and `scale` may be traced; the other options are Python values.
     `query`, `key`, `value`, `scale`, `bias`, `alibi_slopes` and `sinks` get gradients. As in
     `jax.nn`, the bias, the mask and the lengths may have a batch axis of size 1 when the inputs
@@ -95,9 +97,9 @@ def dot_product_attention(  # type: ignore[misc]  # The overloads abbreviate the
 
     | Difference | jaxkern | `jax.nn` |
     |---|---|---|
-    | A fully masked query | 0, LSE `-inf` (or its sink), zero gradients | Mean value under `mask` |
+    | A query that `mask` leaves no key | 0 | The mean of all values |
     | NaN past a length, or in an entry with no queries or no keys | Reaches nothing | Spreads |
-    | The LSE | float32 or wider, differentiable | The input's dtype, no gradient |
+    | The log-sum-exp (LSE) | float32 or wider, differentiable | The input's dtype, no gradient |
     | `E` different from `D` | Allowed | Refused |
     | Batch axes | Any number | At most one |
     | `implementation` | `None`, `"cuda"`, `"xla"` | `None`, `"cudnn"`, `"xla"` |

@@ -78,7 +78,7 @@ _GATED = primitive.register(
         results=pointwise.out_like("gate"),
         saved=lambda operands, options: operands,
         recomputes=True,
-        required={"gate_grad", "up_grad", "packed_grad", "out_grad"},
+        required={"gate_grad", "up_grad", "out_grad"},
         uncovered=lambda operands, options: pointwise.uncovered(operands, ()),
         attributes=_attributes,
     )
@@ -91,6 +91,7 @@ _PACKED = primitive.register(
         hands_on={"halves": "width"},
         broadcast={"bias"},
         results=pointwise.out_like("packed"),
+        required={"packed_grad", "out_grad"},
         uncovered=lambda operands, options: pointwise.uncovered(operands, ("bias",), trailing=2),
     )
 )

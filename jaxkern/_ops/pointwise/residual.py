@@ -159,7 +159,8 @@ def moe_residual_mix(
 ) -> jax.Array:
     """`residual * residual_weight + mlp_output * mlp_weight`, in float32 or wider, rounded once.
 
-    The kernel takes bfloat16, float16 and float32. Derivatives are plain JAX.
+    The kernel takes bfloat16, float16 and float32, and fewer than `2**26` elements in a row.
+    Derivatives are plain JAX.
 
     Args:
         residual: `[..., D]`.
