@@ -8,6 +8,8 @@ from typing import Any, Literal, NamedTuple
 import jax
 import numpy as np
 
+from jaxkern._mechanism import validation
+
 Implementation = Literal["cuda", "xla"] | None
 Arrays = dict[str, jax.Array]
 Shape = tuple[int, ...]
@@ -73,7 +75,8 @@ class Operation:
     """A forward pass, and most often a backward pass, over named arrays with named axes.
 
     All arrays of a call start with the same number of batch axes, which are independent. The
-    gradient or cotangent of `x` is called `x_grad`.
+    gradient or cotangent of `x` is called `x_grad`. A declaration whose fields disagree with
+    `axes`, or with each other, raises `ValueError`.
     """
 
     name: str
@@ -91,10 +94,10 @@ class Operation:
     devices. Every other axis stays whole, but for that of `exchange`."""
     exchange: Exchange | None = None
     groups: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    """Axes each of whose entries serves a run of entries of an independent axis."""
+    """Axes each of whose entries serves a run of a splittable axis, as KV heads do in GQA."""
     hands_on: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """Whole axes, and the next axis, which takes their mesh axes. A reshape from one split axis
-    leaves some on each, and the devices can then swap pieces in place of gathering."""
+    leaves some on each, and the devices can then do an all-to-all in place of an all-gather."""
     broadcast: Collection[str] = ()
     """Operands whose axes of size 1 reach the passes as they are, and whose gradients have the
     same shape. Those of other operands are expanded first."""
@@ -119,6 +122,18 @@ class Operation:
     flat: "Operation | None" = None
     """The operation that this one spreads over more axes. See `flattening`."""
 
+    def __post_init__(self) -> None:
+        validation.check(self)
+
+    @property
+    def arrays(self) -> set[str]:
+        """The names of all operands and results but the gradients."""
+        return {name for name in self.axes if not name.endswith(GRAD)}
+
+    @property
+    def gradients(self) -> set[str]:
+        return {name + GRAD for name in self.arrays}
+
     @property
     def passes(self) -> tuple[Pass, ...]:
         return (self.forward,) if self.backward is None else (self.forward, self.backward)
@@ -135,9 +150,12 @@ class Operation:
         named = self.named_axes(name)
         return (*(f"batch{i}" for i in range(ndim - len(named))), *named)
 
+    @staticmethod
+    def is_batch_axis(axis: str) -> bool:
+        return axis.removeprefix("batch").isdigit()
+
     def can_split(self, axis: str) -> bool:
-        is_batch = axis.removeprefix("batch").isdigit()
-        return is_batch or axis in self.independent or self.exchanges(axis)
+        return self.is_batch_axis(axis) or axis in self.independent or self.exchanges(axis)
 
     def exchanges(self, axis: str) -> bool:
         return self.exchange is not None and axis == self.exchange.axis

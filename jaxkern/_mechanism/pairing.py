@@ -13,7 +13,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad
 
 from jaxkern import _jax_internals
-from jaxkern._mechanism import dispatch, partitioning, primitive, reverse_only
+from jaxkern._mechanism import dispatch, partitioning, primitive, reverse_only, validation
 from jaxkern._mechanism.declaration import GRAD, Arrays, Call, Implementation, Operation, Result
 from jaxkern._numerics import wide_dtype
 
@@ -46,11 +46,9 @@ def forward_call(
     implementation: Implementation,
     outputs: Collection[str],
 ) -> Call:
-    results = tuple(
-        Result(name, np.dtype(dtype))
-        for name, dtype in operation.results(operands, options).items()
-        if name in outputs
-    )
+    dtypes = operation.results(operands, options)
+    validation.check_names(operation, "results", dtypes)
+    results = tuple(Result(name, np.dtype(x)) for name, x in dtypes.items() if name in outputs)
     names = operation.in_order(operands)
     return Call(operation, operation.forward, names, results, options, implementation)
 
@@ -102,6 +100,7 @@ def _forward(
     operation, operands = call.operation, call.named([primal.value for primal in primals])
     outputs = [result.name for result in call.results]
     saved = operation.saved(operands, call.options)
+    validation.check_names(operation, "saved", saved)
     call = forward_call(operation, operands, call.options, call.implementation, {*outputs, *saved})
     arrays = operands | _by_name(call, primitive.bind(call, *operands.values()))
     arrays = with_checkpoint_names(operation, arrays)
