@@ -252,8 +252,8 @@ def test_an_old_jax_is_refused_before_it_is_used(monkeypatch, package, version):
 
 
 def test_a_jax_without_a_private_name_is_refused(monkeypatch):
-    monkeypatch.delattr("jax._src.interpreters.partial_eval.dce_rules")
-    with pytest.raises(ImportError, match=r'does not work with jax.*dce_rules.*pip install "jax=='):
+    monkeypatch.delattr("jax._src.core.get_axis_env")
+    with pytest.raises(ImportError, match=r'does not work with jax.*axis_env.*pip install "jax=='):
         runpy.run_path(_jax_internals.__file__)
 
 
