@@ -1,12 +1,11 @@
 """benchmarks/decode_step.py, on a model small enough for a test."""
 
-import functools
 import json
 
 import pytest
 
 import decode_step
-from harness import recording
+from harness import timing
 from harness.results import FORWARD, OURS
 
 SMALL = decode_step.Shape(
@@ -15,13 +14,12 @@ SMALL = decode_step.Shape(
 
 
 @pytest.fixture
-def run(monkeypatch, tmp_path, quick_compiles):
-    machine = {"gpu": "card", "versions": {}, "suites": {}}
-    monkeypatch.setattr(recording, "describe_machine", lambda: machine)
+def run(monkeypatch, tmp_path, fake_machine, quick_compiles):
+    monkeypatch.setattr(timing, "REPEATS", 1)
     monkeypatch.setattr(decode_step, "Shape", lambda: SMALL)
     monkeypatch.setattr(decode_step, "STEPS", 1)
-    output = str(tmp_path / "run.json")
-    return functools.partial(decode_step.main, ["--batches", "3", "--output", output])
+    arguments = ["--batches", "3", "--output", str(tmp_path / "run.json")]
+    return lambda *options: decode_step.main([*arguments, *options])
 
 
 def test_both_kinds_of_weights_agree_with_plain_jax_and_are_timed(run, tmp_path, implementation):
@@ -42,4 +40,4 @@ def test_a_step_that_misses_some_keys_fails_the_run(run, monkeypatch):
 
     monkeypatch.setattr(decode_step, "our_step", short_sighted)
     with pytest.raises(SystemExit, match="jaxkern failed on bfloat16 weights, batch 3; int8"):
-        run()
+        run("--peers")

@@ -12,7 +12,7 @@ import lowering
 import merge
 import report
 import train_step
-from harness import recording, tables, timing
+from harness import tables, timing, trial
 from harness.results import OURS, TRAINING
 from models import llama_loss
 from models.llama_loss import OUR_OPS, Shape
@@ -23,10 +23,10 @@ SMALL = Shape(
 
 
 @pytest.fixture
-def run(monkeypatch, tmp_path, quick_compiles):
-    machine = {"gpu": "card", "versions": {}, "suites": {}}
-    monkeypatch.setattr(recording, "describe_machine", lambda: machine)
+def run(monkeypatch, tmp_path, fake_machine, quick_compiles):
+    monkeypatch.setattr(timing, "REPEATS", 1)
     monkeypatch.setattr(train_step, "Shape", lambda: SMALL)
+    monkeypatch.setattr(train_step, "STEPS_IN_A_ROW", 1)
     return lambda *options: train_step.main([*options, "--output", str(tmp_path / "run.json")])
 
 
@@ -34,35 +34,42 @@ def saved_rows(folder):
     return json.loads((folder / "run.json").read_text())["suites"][train_step.SUITE]
 
 
-@pytest.mark.parametrize("layout", train_step.LAYOUTS)
 def test_both_contenders_match_the_oracle_and_reach_a_page(
-    run, tmp_path, implementation, monkeypatch, layout
+    run, tmp_path, implementation, monkeypatch
 ):
     if not implementation:
         monkeypatch.setitem(train_step.CONTENDERS, "cuDNN", llama_loss.plain_ops("xla"))
     # Real CUPTI would stay attached for the rest of the suite.
     launches = [timing.Kernel(*each) for each in [("norm", 1.0), ("gemm", 1.5), ("norm", 2.0)]]
     monkeypatch.setattr(timing, "trace_kernels", lambda program, arguments: launches)
-    run("--recompute", "activation", "--qkv", layout, "--kernels")
-    (row,) = saved_rows(tmp_path)
-    ours, plain = (row["outcomes"][TRAINING][name] for name in (OURS, "cuDNN"))
-    assert (ours.get("reason"), plain.get("reason")) == (None, None)
-    of_layers = {*llama_loss.Layer._fields, "query", "key", "value"} - {"qkv"}
-    assert ours["errors"].keys() == {"loss", "embedding", "final_norm", *of_layers}
-    for name in ours["errors"].keys() - {"loss"}:
-        assert 0 < ours["errors"][name] < 2 * plain["errors"][name], name
-    assert min(ours["ms"], ours["temporary_bytes"], ours["compile_seconds"]) > 0
-    assert ours["kernels"] == [["2 x norm", 3.0], ["1 x gemm", 1.5]]
+
+    def without_warming_up(function, shapes, compile_program=trial.compile_program, **options):
+        # The one-layer program only fills the autotuner's cache, and is never run.
+        if len(shapes[0].layers) == SMALL.layers:
+            return compile_program(function, shapes, **options)
+
+    monkeypatch.setattr(trial, "compile_program", without_warming_up)
+    run("--recompute", "activation", "--kernels")
+    for row in saved_rows(tmp_path):
+        ours, plain = (row["outcomes"][TRAINING][name] for name in (OURS, "cuDNN"))
+        assert (ours.get("reason"), plain.get("reason")) == (None, None)
+        of_layers = {*llama_loss.Layer._fields, "query", "key", "value"} - {"qkv"}
+        assert ours["errors"].keys() == {"loss", "embedding", "final_norm", *of_layers}
+        for name in ours["errors"].keys() - {"loss"}:
+            assert 0 < ours["errors"][name] < 2 * plain["errors"][name], name
+        assert min(ours["ms"], ours["temporary_bytes"], ours["compile_seconds"]) > 0
+        assert ours["kernels"] == [["2 x norm", 3.0], ["1 x gemm", 1.5]]
 
     (folder := tmp_path / "measured").mkdir()
     kept, page = folder / "kept.json", tmp_path / "page.md"
-    kept.write_text(json.dumps({"gpu": "card", "versions": {}, "suites": {}}))
+    kept.write_text(json.dumps({"gpu": "Test card", "versions": {}, "suites": {}}))
     kinds = ("steps", "fastest", "memory", "accuracy")
     page.write_text("".join(f"<!-- {kind} train-step -->\n<!-- end -->\n" for kind in kinds))
     merge.main([str(tmp_path / "run.json"), "--into", str(kept)])
     report.main(["--results", str(folder), "--page", str(page)])
-    title = f"| 2 x 64 tokens, {layout} qkv, activation recomputed |"
-    assert page.read_text().count(title) == len(kinds) + 1
+    for layout in train_step.LAYOUTS:
+        title = f"| 2 x 64 tokens, {layout} qkv, activation recomputed |"
+        assert page.read_text().count(title) == len(kinds) + 1
 
 
 @pytest.mark.host
