@@ -13,8 +13,8 @@ from jax.lax import DotAlgorithm, DotAlgorithmPreset, Precision
 import jaxkern as jk
 from attention_options import EVERY_OPTION, OPTIONS, with_options
 from attention_trial import both_passes, inputs, with_residual_grad
-from contract_rows import both_passes as both_passes_of
 from lowering import custom_calls, lower, parse
+from registry.contract_row import both_passes as both_passes_of
 
 pytestmark = [pytest.mark.host, pytest.mark.usefixtures("extension")]
 

@@ -10,10 +10,9 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 
 import jaxkern as jk
-from contract_rows import both_passes, every_row, every_row_few_on_gpu
+from registry.contract_row import both_passes
+from registry.marks import every_row, every_row_few_on_gpu
 from rounding import ENOUGH_ELEMENTS, EXACT_ROUNDING, assert_as_accurate, assert_same
-
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 
 @functools.cache

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 import jaxkern as jk
-from contract_rows import every_row
 from lowering import custom_calls, lower
+from registry.marks import every_row
 from rounding import assert_same
 
-pytestmark = [pytest.mark.host, pytest.mark.usefixtures("quick_compiles", "extension")]
+pytestmark = [pytest.mark.host, pytest.mark.usefixtures("extension")]
 
 X = np.linspace(-1, 2, 8, dtype=np.float32)
 SOFTMAX = ["jaxkern_softmax_forward"]

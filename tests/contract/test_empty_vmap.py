@@ -6,10 +6,9 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jaxkern as jk
-from contract_rows import both_passes, every_row
 from meshes import EXPLICIT, make_mesh, place
-
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+from registry.contract_row import both_passes
+from registry.marks import every_row
 
 
 @pytest.mark.host

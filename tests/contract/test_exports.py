@@ -14,16 +14,18 @@ import jax.numpy as jnp
 import pytest
 
 import jaxkern as jk
-from export_cases import CASES, FOLDER
 from jaxkern import _extension
 from jaxkern._mechanism import primitive
 from jaxkern._ops.attention import attention_buffers
 from lowering import custom_calls, lower, parse
+from registry import EXPORTS
+from registry.export_case import FOLDER
 from rounding import assert_same
 
-every_case = pytest.mark.parametrize("name", CASES)
-ADVICE = "this breaks exported programs; see docs/architecture.md#exported-programs"
-HANDLERS = sorted((Path(__file__).parents[2] / "cc").glob("*/*handlers.cc"))
+every_case = pytest.mark.parametrize("name", EXPORTS)
+ADVICE = "this breaks exported programs; see docs/internals/architecture.md#exported-programs"
+CC = Path(__file__).parents[2] / "cc"
+HANDLERS = sorted(CC.glob("*/*handlers.cc"))
 DTYPES = {
     "i1": jnp.bool_,
     "i8": jnp.int8,
@@ -80,12 +82,12 @@ def stored(name):
 @functools.cache
 def stored_calls(name):
     """Read from a program that calls the artifact, as a user's would."""
-    return read_calls(lower(stored(name).call, CASES[name].arguments()))
+    return read_calls(lower(stored(name).call, EXPORTS[name].arguments()))
 
 
 @pytest.mark.host
 def test_every_artifact_has_a_case():
-    assert {path.stem for path in FOLDER.iterdir()} == set(CASES)
+    assert {path.stem for path in FOLDER.iterdir()} == set(EXPORTS)
 
 
 @pytest.mark.host
@@ -105,14 +107,17 @@ def test_a_stored_program_loads_and_fits_the_handlers(name):
 
 def names_by_target():
     names = {}
-    for call in (call for name in CASES for call in stored_calls(name)):
+    for call in (call for name in EXPORTS for call in stored_calls(name)):
         names.setdefault(call.target, set()).update(call.attributes, call.buffers)
     return names
 
 
 def words_of(path):
     """Prefixes and suffixes, such as "new_" and "_grad", do not match."""
-    return set(re.findall(r'"([a-z]+(?:_[a-z]+)*)"', path.read_text()))
+    text = path.read_text()
+    # Handlers of two families may read the same buffers through one header.
+    text += "".join((CC / x).read_text() for x in re.findall(r'#include "(\w+/buffers\.h)"', text))
+    return set(re.findall(r'"([a-z]+(?:_[a-z]+)*)"', text))
 
 
 @pytest.mark.host
@@ -139,14 +144,14 @@ def test_every_name_that_a_handler_reads_is_stored():
             missing[path.name] = words - targets.union(*(names[x] for x in targets))
     assert seen == set(names)
     missing = {file: words for file, words in missing.items() if words}
-    assert missing == {}, "add a case that uses these to export_cases.py"
+    assert missing == {}, "add a case that uses these to the registry"
 
 
 @pytest.mark.gpu
 @every_case
 def test_a_stored_program_matches_the_reference(name):
-    arguments = CASES[name].arguments()
+    arguments = EXPORTS[name].arguments()
     actual = jax.jit(stored(name).call)(arguments)
     dtypes = [x.dtype for x in jax.tree.leaves((arguments, actual))]
     narrowest = jnp.bfloat16 if jnp.bfloat16 in dtypes else jnp.float32
-    assert_same(actual, CASES[name].program("xla")(arguments), narrowest)
+    assert_same(actual, EXPORTS[name].program("xla")(arguments), narrowest)

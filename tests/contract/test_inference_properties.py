@@ -4,14 +4,11 @@ import functools
 
 import jax
 import numpy as np
-import pytest
 
 import jaxkern as jk
 from cache_trial import DTYPES, check_decode, normal
 from quantized_oracle import ACTIVATIONS, assert_linear, random_weight
 from random_seeds import each_seed
-
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 
 @each_seed(12, without_gpu=8)

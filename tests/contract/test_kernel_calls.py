@@ -6,8 +6,8 @@ from pathlib import Path
 import jax
 import pytest
 
-from kernel_calls import CALLS
 from lowering import custom_calls
+from registry import CALLS
 
 pytestmark = [pytest.mark.host, pytest.mark.usefixtures("extension")]
 

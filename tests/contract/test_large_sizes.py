@@ -10,9 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import kernel_problems as make
 from kernel_paths import on_path
-from kernel_problems import BF16, F32
+from registry.families import (
+    attention,
+    gemm,
+    interleaved,
+    kv_cache,
+    loss,
+    pointwise,
+    quantization,
+    rowwise,
+)
+from registry.kernel_call import BF16, F32
 from rounding import assert_same
 
 pytestmark = pytest.mark.gpu
@@ -80,15 +89,15 @@ def entry(names, draw, *arguments, axis=0, **options):
 
 def prompt(capacity, D):
     """Its copies share their pages, and are gathered into dense keys of the whole capacity."""
-    return make.decode([17, capacity, 29], T=17, H=2, D=D, page_size=16, capacity=capacity)
+    return kv_cache.decode([17, capacity, 29], T=17, H=2, D=D, page_size=16, capacity=capacity)
 
 
 def interleaved_attention(S, D):
-    return make.interleaved("self_attention", S, S, D, BF16, is_causal=True)
+    return interleaved.interleaved("self_attention", S, S, D, BF16, is_causal=True)
 
 
 def masked_attention(T, S):
-    return make.attention(T, S, 8, "mask", B=3, H=1, bias=("BHTS", BF16))
+    return attention.attention(T, S, 8, "mask", B=3, H=1, bias=("BHTS", BF16))
 
 
 MERGED, PROMPT = "out_a residual_a out_b residual_b", "query lengths page_table"
@@ -98,18 +107,23 @@ TWO_PATHS = ("masked_attention", "interleaved_attention", "mapped_product")
 MANY_ENTRIES = {
     "masked_attention": entry(MASKED, masked_attention, 3, 5),
     "interleaved_attention": entry("qkv", interleaved_attention, 3, 8, axis=1),
-    "softmax": entry("x", make.softmax, "softmax", (7, 1031), BF16),
-    "strided_softmax": entry("x", lambda: make.softmax("softmax", (7, 5, 3), BF16, axis=1)),
-    "scores": entry("scores", make.scores, (1, 7, 3, 33), BF16, is_causal=True, axis=1),
-    "loss": entry("logits labels", make.loss, (7, 1031), BF16),
-    "activation": entry("x", make.activation, (7, 2051), BF16),
+    "softmax": entry("x", rowwise.softmax, "softmax", (7, 1031), BF16),
+    "strided_softmax": entry("x", lambda: rowwise.softmax("softmax", (7, 5, 3), BF16, axis=1)),
+    "scores": entry("scores", rowwise.scores, (1, 7, 3, 33), BF16, is_causal=True, axis=1),
+    "loss": entry("logits labels", loss.loss, (7, 1031), BF16),
+    "activation": entry("x", pointwise.activation, (7, 2051), BF16),
     "cached_attention": entry(
-        "qkv key_cache value_cache past_lengths", make.cached, [0, 38, 17], 8, BF16, rotary_dim=4
+        "qkv key_cache value_cache past_lengths",
+        kv_cache.cached,
+        [0, 38, 17],
+        8,
+        BF16,
+        rotary_dim=4,
     ),
     "prompt": entry(PROMPT, prompt, 33, 8),
-    "quantize": entry("weight", make.quantize, (3, 9, 8), F32, 4),
-    "dequantize": entry("weight", make.dequantize, (3, 9, 8), BF16, 4),
-    "mapped_product": entry("x weight", make.mapped_product, 3, 2, 9, 8),
+    "quantize": entry("weight", quantization.quantize, (3, 9, 8), F32, 4),
+    "dequantize": entry("weight", quantization.dequantize, (3, 9, 8), BF16, 4),
+    "mapped_product": entry("x weight", gemm.mapped_matmul, 3, 2, 9, 8),
 }
 
 
@@ -124,16 +138,18 @@ def test_more_than_65535_entries(implementation, draw, names, axis, path):
 MANY_ELEMENTS = {
     "masked_attention": entry(MASKED, masked_attention, 261, 520),
     "interleaved_attention": entry("qkv", interleaved_attention, 67, 64, axis=1),
-    "merge": entry(MERGED, make.merge, 136, BF16),
-    "norm_with_weights": entry("x residual", make.norm, "add_layer_norm", (7, 4099), BF16),
-    "activation": entry("x", make.activation, (7, 4099), BF16),
-    "gated": entry("gate up", make.gated, (7, 4099), BF16),
-    "gated_packed": entry("gate", make.packed, (7, 4104), BF16),
-    "rope": entry("x positions", make.rope, (7, 5, 3, 72), BF16),
-    "rope_qkv": entry("qkv positions", make.rope_qkv, (7, 5), (7, 1, 72), BF16),
-    "residual": entry("hidden residual attention", make.residual, (7, 4099), BF16, "parallel"),
-    "mix": entry("residual mlp_output residual_weight", make.mix, (7, 4099), BF16, (True, False)),
-    "mapped_product": entry("x weight", make.mapped_product, 3, 131, 128, 136),
+    "merge": entry(MERGED, attention.merge, 136, BF16),
+    "norm_with_weights": entry("x residual", rowwise.norm, "add_layer_norm", (7, 4099), BF16),
+    "activation": entry("x", pointwise.activation, (7, 4099), BF16),
+    "gated": entry("gate up", pointwise.gated, (7, 4099), BF16),
+    "gated_packed": entry("gate", pointwise.packed, (7, 4104), BF16),
+    "rope": entry("x positions", pointwise.rope, (7, 5, 3, 72), BF16),
+    "rope_qkv": entry("qkv positions", pointwise.rope_qkv, (7, 5), (7, 1, 72), BF16),
+    "residual": entry("hidden residual attention", pointwise.residual, (7, 4099), BF16, "parallel"),
+    "mix": entry(
+        "residual mlp_output residual_weight", pointwise.mix, (7, 4099), BF16, (True, False)
+    ),
+    "mapped_product": entry("x weight", gemm.mapped_matmul, 3, 131, 128, 136),
 }
 
 

@@ -11,11 +11,12 @@ from jax.sharding import PartitionSpec as P
 
 import jaxkern as jk
 from attention_trial import both_passes, inputs
-from contract_rows import both_passes as both_passes_of
-from contract_rows import rows_with_kernels
 from jaxkern import _extension
 from jaxkern._mechanism import dispatch
 from lowering import custom_calls, lower, parse
+from registry import ROWS
+from registry.contract_row import both_passes as both_passes_of
+from registry.marks import rows_with_kernels
 from rounding import assert_same
 
 pytestmark = [pytest.mark.host, pytest.mark.usefixtures("extension")]
@@ -27,14 +28,20 @@ def fake_gpu(capability):
     )
 
 
-@rows_with_kernels
+@pytest.fixture
+def row(request):
+    """One function judges the GPU and the driver for all, so each case takes one operation."""
+    return next(row for row in ROWS if row.name == request.param)
+
+
 @pytest.mark.parametrize(
-    ("capability", "driver", "cause"),
+    ("row", "capability", "driver", "cause"),
     [
-        ("7.5", 13000, "Some GPU has 7.5"),
-        ("9.0", 11080, "driver supports only CUDA 11.8"),
-        ("9.0", None, "not built"),
+        ("attention", "7.5", 13000, "Some GPU has 7.5"),
+        ("cached_attention", "9.0", 11080, "driver supports only CUDA 11.8"),
+        ("quantized_linear", "9.0", None, "not built"),
     ],
+    indirect=["row"],
 )
 def test_unfit_machine_warns_or_raises(row, extension, monkeypatch, capability, driver, cause):
     monkeypatch.setattr(_extension, "local_gpus", lambda: [fake_gpu(capability)])
@@ -48,15 +55,18 @@ def test_unfit_machine_warns_or_raises(row, extension, monkeypatch, capability, 
         lower(row.bound("cuda"), *row.arguments())
 
 
-@rows_with_kernels
-@pytest.mark.parametrize("capability", ["8.0", "8.9", "10.0", "12.0"])
+@pytest.mark.parametrize(
+    ("row", "capability"),
+    [("attention", "8.0"), ("layer_norm", "8.9"), ("quantized_linear", "10.0"), ("rope", "12.0")],
+    indirect=["row"],
+)
 def test_other_generations_run_the_kernels(row, extension, monkeypatch, capability):
     monkeypatch.setattr(_extension, "local_gpus", lambda: [fake_gpu(capability)])
     monkeypatch.setattr(extension, "driver_version", lambda: 13000)
     assert row.custom_calls[0] in custom_calls(lower(row.bound(None), *row.arguments()))
 
 
-@rows_with_kernels
+@pytest.mark.parametrize("row", ["cached_attention"], indirect=True)
 def test_driver_of_the_same_major_version_is_enough(row, extension, monkeypatch):
     monkeypatch.setattr(_extension, "local_gpus", lambda: [fake_gpu("9.0")])
     monkeypatch.setattr(extension, "cuda_version", 13020)

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from dirty_memory import compile_over_dirt
-from kernel_calls import CALLS
 from kernel_paths import WITHOUT_GRAPHS, on_path
+from registry import CALLS
 from rounding import assert_same
 
 pytestmark = pytest.mark.gpu

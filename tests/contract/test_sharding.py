@@ -13,7 +13,6 @@ from jax.sharding import PartitionSpec as P
 
 import jaxkern as jk
 from attention_trial import inputs
-from contract_rows import ROWS, both_passes, every_row, rows_with_kernels
 from meshes import (
     AUTO,
     EXPLICIT,
@@ -24,9 +23,12 @@ from meshes import (
     partitioned_with_kernels,
     place,
 )
+from registry import ROWS
+from registry.contract_row import both_passes
+from registry.marks import every_row, rows_with_kernels
 from rounding import assert_same
 
-pytestmark = [pytest.mark.host, pytest.mark.usefixtures("quick_compiles")]
+pytestmark = pytest.mark.host
 
 HEADS = P("data", None, "model")
 GATHERS = ("all-gather", "all-to-all", "collective-permute")

@@ -9,12 +9,10 @@ from jax.sharding import PartitionSpec as P
 
 import jaxkern as jk
 import pointwise_trial as trial
-from contract_rows import both_passes
 from meshes import auto_or_explicit, make_mesh, place
 from pointwise_trial import BF16, F16, F32, FLOATS
+from registry.contract_row import both_passes
 from rounding import assert_same
-
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

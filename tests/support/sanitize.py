@@ -13,8 +13,8 @@ from pathlib import Path
 
 import jax
 
-from kernel_calls import CALLS
 from kernel_paths import WITHOUT_GRAPHS, on_path
+from registry import CALLS
 
 OUR_KERNELS = ["--kernel-name", "kns=jaxkern"]
 TOOLS = {
@@ -116,7 +116,7 @@ def main(argv=None):
         parser.error("compute-sanitizer is not on PATH. It comes with the CUDA toolkit")
     names = [name for name in CALLS if re.search(flags.calls, name)]
     if not names:
-        parser.error(f"no call matches {flags.calls!r}. They are named in kernel_calls.py")
+        parser.error(f"no call matches {flags.calls!r}. They are named in registry/families")
 
     flags.logs.mkdir(parents=True, exist_ok=True)
     shares = min(max(flags.jobs // len(flags.tools), 1), len(names))

@@ -8,8 +8,9 @@ import sys
 
 import jax
 
-from export_cases import CASES, FOLDER
 from jaxkern._jax_version import OLDEST
+from registry import EXPORTS
+from registry.export_case import FOLDER
 
 
 def main():
@@ -18,7 +19,7 @@ def main():
     # Or the artifacts would hold this machine's paths.
     jax.config.update("jax_traceback_in_locations_limit", 0)
     FOLDER.mkdir(exist_ok=True)
-    for name, case in CASES.items():
+    for name, case in EXPORTS.items():
         path = FOLDER / f"{name}.bin"
         if not path.exists():
             path.write_bytes(case.export().serialize())

@@ -1,0 +1,102 @@
+"""The entries of the conversions to and from int8 weights."""
+
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec as P
+
+import jaxkern as jk
+from quantized_oracle import random_weight
+from registry.contract_row import Row
+from registry.entry import Entry
+from registry.export_case import bf16, forward_only
+from registry.int8_weights import GROUP_SIZE, stored_weight, weight_from_scales
+from registry.kernel_call import BF16, F16, F32, Problem, call, normals
+
+_COLUMNS = P("data", None, "model")
+
+
+def _quantize(weight, *, implementation):
+    # Groups of one row keep the shape, so that a `scan` can carry the scales.
+    return (64 * jk.quantize(weight, group_size=1, implementation=implementation).scales,)
+
+
+def _dequantize(scales, *, implementation):
+    weight = weight_from_scales(scales, GROUP_SIZE * scales.shape[-2])
+    return (jk.dequantize(weight, implementation=implementation)[..., 1::GROUP_SIZE, :],)
+
+
+def _values_and_scales(weight, **options):
+    quantized = jk.quantize(weight, **options)
+    return quantized.values, quantized.scales
+
+
+def _dequantize_parts(values, scales, *, group_size, **options):
+    weight = jk.QuantizedWeight(values, scales, group_size=group_size, dtype=jnp.bfloat16)
+    return jk.dequantize(weight, **options)
+
+
+def quantize(shape, dtype, group_size):
+    return Problem(jk.quantize, normals(dtype, weight=shape), {"group_size": group_size})
+
+
+def dequantize(shape, dtype, group_size):
+    def function(weight, **options):
+        return jk.dequantize(weight, **options)
+
+    return Problem(function, {"weight": random_weight(shape, group_size, dtype)}, {})
+
+
+ENTRIES = [
+    Entry(
+        jk.quantize,
+        contract=[
+            Row(
+                "quantize",
+                _quantize,
+                shapes=((2, 3, 8),),
+                dtypes=(jnp.float32,),
+                specs=(_COLUMNS,),
+                result_specs=(_COLUMNS,),
+                custom_calls=("jaxkern_quantize",),
+            )
+        ],
+        exports={
+            "quantize": forward_only(
+                _values_and_scales, {"weight": bf16(64, 16)}, {"group_size": 32}
+            ),
+            "quantize_short_group": forward_only(
+                _values_and_scales, {"weight": bf16(40, 16)}, {"group_size": 32}
+            ),
+        },
+        sanitizer=[
+            call("quantize_vectors", quantize, (2, 131, 264), BF16, 128),
+            call("quantize_odd", quantize, (67, 33), F32, 5),
+        ],
+    ),
+    Entry(
+        jk.dequantize,
+        contract=[
+            Row(
+                "dequantize",
+                _dequantize,
+                shapes=((2, 3, 8),),
+                dtypes=(jnp.float32,),
+                specs=(_COLUMNS,),
+                result_specs=(_COLUMNS,),
+                custom_calls=("jaxkern_dequantize",),
+                kernel_shard=(1, 12, 4),
+            )
+        ],
+        exports={
+            "dequantize": forward_only(
+                _dequantize_parts, stored_weight(64, 32), {"group_size": 32}
+            ),
+            "dequantize_short_group": forward_only(
+                _dequantize_parts, stored_weight(40, 32), {"group_size": 32}
+            ),
+        },
+        sanitizer=[
+            call("dequantize_vectors", dequantize, (2, 131, 264), F16, 128),
+            call("dequantize_odd", dequantize, (67, 33), F32, 5),
+        ],
+    ),
+]
