@@ -4,11 +4,15 @@ import os
 
 # Several test processes share one GPU and the cores, and none of them needs tuned XLA code.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# The CPU's older code generator compiles a small program in a quarter of the time.
 os.environ.setdefault(
-    "XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_cpu_parallel_codegen_split_count=1"
+    "XLA_FLAGS",
+    "--xla_gpu_autotune_level=0 --xla_cpu_parallel_codegen_split_count=1"
+    " --xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters",
 )
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
+import gc
 import types
 import zlib
 
@@ -16,6 +20,7 @@ import jax
 import numpy as np
 import pytest
 
+from case_sample import sample
 from jaxkern import _extension
 from jaxkern.__main__ import report
 
@@ -25,7 +30,19 @@ if jax.config.jax_platforms and "cpu" not in jax.config.jax_platforms:
 pytest.register_assert_rewrite("rounding", "attention_trial", "attention_stand_in", "row_trial")
 
 
+def pytest_addoption(parser):
+    text = "run one in N of each test function's cases, at least one, and always the same"
+    parser.addoption("--sample", type=int, metavar="N", help=text)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers(config):
+    """A process keeps the GPU memory that it once took, so the large tests must share one."""
+    return 0 if "not large" not in config.option.markexpr and _extension.local_gpus() else None
+
+
 def pytest_configure(config):
+    config.addinivalue_line("markers", "optimized: compiled for the CPU with LLVM's optimizations")
     config.addinivalue_line("markers", "large: takes up to 30 GB of the GPU, so runs best alone")
     config.addinivalue_line("markers", "gpu: needs the kernels, and is skipped without them")
     config.addinivalue_line("markers", "host: runs on the CPU even where there is a GPU")
@@ -37,6 +54,20 @@ def pytest_itemcollected(item):
     if marker := item.get_closest_marker("random"):
         draw = f"{item.path.name} {item.originalname} {item.callspec.params['seed']}"
         item.user_properties.append(("random", (draw, *marker.args)))
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if one_in := config.option.sample:
+        kept = sample(items, one_in)
+        config.hook.pytest_deselected(items=[x for x in items if x not in kept])
+        items[:] = [x for x in items if x in kept]
+
+
+def pytest_collection_finish():
+    # Tracing makes many short-lived objects, and each full collection walks all of JAX's caches.
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 100)
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -97,10 +128,11 @@ def _placement(request, implementation):
         yield
 
 
-@pytest.fixture
-def quick_compiles(implementation):
+@pytest.fixture(autouse=True)
+def quick_compiles(request, implementation):
     """Halves the time to compile for the CPU, which is nearly all that a small program takes."""
-    jax.config.update("jax_disable_most_optimizations", implementation is None)
+    is_quick = implementation is None and not request.node.get_closest_marker("optimized")
+    jax.config.update("jax_disable_most_optimizations", is_quick)
     yield
     jax.config.update("jax_disable_most_optimizations", False)
 

@@ -1,18 +1,14 @@
 """The kernels' index arithmetic and launch plans, compiled for the CPU from `host/`."""
 
-import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
 
-TESTS = Path(__file__).parents[1]
-CC = TESTS.parent / "cc"
+from host_program import CC, needs_linux, run_on_host
 
-pytestmark = [
-    pytest.mark.host,
-    pytest.mark.skipif(not shutil.which("nvcc"), reason="needs CUDA's headers, which nvcc finds"),
-]
+HOST = Path(__file__).parents[1] / "host"
+
+pytestmark = [pytest.mark.host, needs_linux]
 
 
 @pytest.mark.parametrize(
@@ -27,8 +23,5 @@ pytestmark = [
     ],
 )
 def test_arithmetic_matches_brute_force(name, sources, tmp_path):
-    program = tmp_path / name
-    flags = ["-std=c++20", "-cudart=none", f"-I{CC}", "-o", program]
-    subprocess.run(["nvcc", *flags, TESTS / "host" / f"{name}.cc", *sources], check=True)
-    result = subprocess.run([program], capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+    """Each program exits with an error at its first mismatch."""
+    run_on_host([HOST / f"{name}.cc", *sources], tmp_path)

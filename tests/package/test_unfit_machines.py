@@ -3,7 +3,6 @@
 import importlib.metadata
 import os
 import runpy
-import shutil
 import subprocess
 import sys
 import types
@@ -16,6 +15,7 @@ import numpy as np
 import pytest
 
 import jaxkern as jk
+from host_program import CC, needs_linux, run_on_host
 from jaxkern import _extension, _jax_internals, _jax_version, _plugins
 from jaxkern.__main__ import report
 from lowering import custom_calls, lower
@@ -280,12 +280,11 @@ int main() {
 """
 
 
-@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc on PATH")
+@needs_linux
 def test_a_launch_from_an_exported_program_names_the_fix(tmp_path):
     (tmp_path / "main.cc").write_text(LAUNCH_ERRORS)
-    sources = ["main.cc", ROOT / "cc" / "common" / "runtime.cc"]
-    subprocess.run(["nvcc", "-std=c++20", f"-I{ROOT / 'cc'}", *sources], cwd=tmp_path, check=True)
-    driver, ptx, gpu, other = subprocess.check_output([tmp_path / "a.out"], text=True).splitlines()
+    sources = [tmp_path / "main.cc", CC / "common" / "runtime.cc"]
+    driver, ptx, gpu, other = run_on_host(sources, tmp_path).splitlines()
     assert UPDATE in driver
     assert UPDATE in ptx
     assert "8.0 (Ampere) or later" in gpu
