@@ -18,7 +18,7 @@ from attention_options import EVERY_OPTION, with_options
 from attention_trial import both_passes, exact, inputs
 from kernel_paths import WITHOUT_GRAPHS, for_kernels
 
-pytestmark = pytest.mark.usefixtures("attention_path", "quick_compiles")
+pytestmark = pytest.mark.usefixtures("attention_path")
 
 SHARED_OFFSET_BOUND, PEAKED_BOUND = 0.01, 0.006
 _CHANGE_THE_SUM = ("sinks", "dropout", "softcap")
@@ -47,6 +47,7 @@ def offset_inputs(T=256, **sizes):
     return like_activations(inputs(T, **{"batch": (1,)} | sizes), "offsets")
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("kind", ["offsets", "outliers"])
 @pytest.mark.parametrize(("D", "K"), [(64, 2), *for_kernels((90, 1), (128, 2), (192, 2), (256, 1))])
 def test_what_the_keys_share_cancels(run, kind, D, K):
@@ -185,6 +186,7 @@ def test_offset_keys_in_a_packed_projection(run):
     assert errors(run, arrays, function=packed, is_causal=True)["query_grad"] < SHARED_OFFSET_BOUND
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("has_bias", [False, True])
 @pytest.mark.parametrize("D", [128, *for_kernels(64)])
 def test_peaked_rows(run, D, has_bias):
@@ -196,6 +198,7 @@ def test_peaked_rows(run, D, has_bias):
     assert max(errors(run, arrays, is_causal=True).values()) < PEAKED_BOUND
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.float32])
 def test_dominant_key_keeps_its_gradient(run, dtype):
     zeros = np.zeros((1, 2, 1, 8), dtype)

@@ -17,7 +17,7 @@ from attention_trial import both_passes, check, inputs, run_on_cpu
 from jaxkern._mechanism import dispatch
 from rounding import assert_same
 
-pytestmark = [pytest.mark.host, pytest.mark.usefixtures("extension", "quick_compiles")]
+pytestmark = [pytest.mark.host, pytest.mark.usefixtures("extension")]
 
 
 @pytest.fixture(autouse=True)

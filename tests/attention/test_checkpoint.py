@@ -100,7 +100,7 @@ def test_policy_saves_nothing_else():
 
 
 @pytest.mark.parametrize("attend", [plain, biased])
-def test_policy_changes_no_gradient(implementation, quick_compiles, attend):
+def test_policy_changes_no_gradient(implementation, attend):
     attend = functools.partial(attend, implementation=implementation, reproducible=True)
     saved, recomputed = (
         jax.jit(lambda x, policy=policy: jax.vjp(jax.checkpoint(attend, policy=policy), x)[1](x))(X)

@@ -13,7 +13,8 @@ from attention_trial import check, inputs, run
 from kernel_paths import for_kernels
 from rounding import assert_same
 
-pytestmark = pytest.mark.usefixtures("attention_path", "quick_compiles")
+# A fused multiply-add, which only an optimizing compiler makes, can undo a cancellation.
+pytestmark = [pytest.mark.optimized, pytest.mark.usefixtures("attention_path")]
 
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 

@@ -12,8 +12,6 @@ import jaxkern as jk
 from lowering import custom_calls, lower, parse
 from rounding import EXACT_ROUNDING, Exact, assert_accurate, assert_same
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 ARGUMENTS = ("out_a", "residual_a", "out_b", "residual_b")
 FORWARD, BACKWARD = "jaxkern_merge_attention_forward", "jaxkern_merge_attention_backward"

@@ -10,7 +10,7 @@ from attention_trial import assert_results, check, exact, inputs, run_on_cpu, wi
 from jaxkern._ops.attention.reference import attention as reference
 from rounding import assert_same
 
-pytestmark = [pytest.mark.host, pytest.mark.usefixtures("quick_compiles")]
+pytestmark = pytest.mark.host
 
 B, T, S, H = 3, 7, 9, 4
 _rng = np.random.default_rng(0)

@@ -15,7 +15,6 @@ from attention_trial import both_passes, inputs, run, with_residual_grad
 from ring_trial import AXIS, SEQUENCE, assert_right, check, mesh_of, over_mesh, run_under_vmap
 from rounding import assert_same
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 host = pytest.mark.host
 
 
@@ -167,7 +166,7 @@ def test_eager_with_no_batch_axis_and_strict_promotion():
 
 
 def test_snippet_in_the_docs_runs():
-    text = (Path(__file__).parents[2] / "docs/ring-attention.md").read_text(encoding="utf-8")
+    text = (Path(__file__).parents[2] / "docs/guide/ring-attention.md").read_text(encoding="utf-8")
     (snippet,) = re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
     exec(snippet, {})
 

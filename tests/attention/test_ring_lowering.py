@@ -109,7 +109,7 @@ def test_transfers_and_kernels_of_a_step_are_independent(is_causal):
     assert sent == [2, 4]
 
 
-def test_memory_does_not_grow_with_the_ring(quick_compiles):
+def test_memory_does_not_grow_with_the_ring():
     def temporary_bytes(size):
         function, arrays = program(size, is_causal=True)
         return jax.jit(function).lower(arrays).compile().memory_analysis().temp_size_in_bytes

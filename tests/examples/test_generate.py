@@ -26,8 +26,6 @@ from serving.display import Display
 from serving.text import TextStream, Tokenizer
 from serving_trial import every_logit, generated, relative_error
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 PROMPTS = [list(text) for text in (b"A", b"Unequal lengths, this one the most", b"and padding")]
 
 

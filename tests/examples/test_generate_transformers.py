@@ -15,7 +15,6 @@ from serving.command_line import MODEL
 from serving.text import Tokenizer
 from serving_trial import every_logit, generated, relative_error
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 downloads = pytest.mark.skipif(
     os.environ.get("JAXKERN_DOWNLOAD_MODELS") != "1", reason="needs JAXKERN_DOWNLOAD_MODELS=1"
 )

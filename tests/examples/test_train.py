@@ -100,7 +100,7 @@ def test_a_run_finishes_under_an_ascii_locale(tmp_path):
 
 
 @pytest.mark.host
-def test_eight_devices_take_the_step_of_one(quick_compiles):
+def test_eight_devices_take_the_step_of_one():
     """With plain descent, since Adam would hide a wrong scale of the gradients."""
     windows = np.random.default_rng(0).integers(256, size=(TINY.batch, TINY.context + 1))
 

@@ -67,7 +67,7 @@ def run_processes(folder, *arguments_of_each):
     return statuses, [log.read_text(encoding="utf-8") for log in logs]
 
 
-def test_two_processes_have_the_losses_of_one(tmp_path, quick_compiles):
+def test_two_processes_have_the_losses_of_one(tmp_path):
     arguments = ["--losses", "losses.json"]
     statuses, outputs = run_processes(tmp_path, arguments, arguments)
     assert statuses == [0, 0], "\n".join(outputs)

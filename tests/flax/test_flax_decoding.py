@@ -25,8 +25,6 @@ from flax_trial import (
     libraries,
 )
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 WINDOW = {"local_window_size": (2, 0)}
 IDS = np.array([[0, 0, 1, 1, 1, 2], [5, 5, 5, 2**40, 2**40, 2**40]])
 OPTIONS = {

@@ -29,7 +29,7 @@ from flax_trial import (
 )
 from lowering import custom_calls, lower, parse
 
-pytestmark = [pytest.mark.host, pytest.mark.usefixtures("extension", "quick_compiles")]
+pytestmark = [pytest.mark.host, pytest.mark.usefixtures("extension")]
 
 
 def lower_training(api, kind, settings, x=X, **call):

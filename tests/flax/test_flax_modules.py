@@ -33,8 +33,6 @@ from flax_trial import (
     run,
 )
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 
 def assert_matches_flax(api, kind, settings, inputs=(X,), **call):
     ours, flax_own = (build(library, kind, **settings) for library in libraries(api))

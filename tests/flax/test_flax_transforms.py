@@ -24,7 +24,7 @@ from flax_trial import (
 )
 from lowering import custom_calls, lower
 
-pytestmark = [pytest.mark.host, pytest.mark.usefixtures("quick_compiles")]
+pytestmark = pytest.mark.host
 
 LAYERS = 2
 KERNELS = {f"jaxkern_{x}_{way}" for x in ("norm", "attention") for way in ("forward", "backward")}

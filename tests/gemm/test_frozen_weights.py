@@ -12,8 +12,6 @@ import quantized_oracle as oracle
 from lowering import lower
 from quantized_oracle import normal, random_weight
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 LAYERS, M, K = 4, 3, 128
 BLOCKS = {
     "quantized_matmul": lambda x, w, **o: jk.quantized_matmul(x, w, **o),

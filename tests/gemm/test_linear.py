@@ -26,8 +26,6 @@ from meshes import (
 from quantized_oracle import ACTIVATIONS, assert_linear, normal, random_weight
 from rounding import EXACT_ROUNDING, Exact, assert_accurate, assert_same
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 both_kinds = pytest.mark.parametrize("quantized", [False, True], ids=["dense", "int8"])
 

@@ -19,8 +19,6 @@ from lowering import custom_calls, lower, parse
 from quantized_oracle import assert_linear, normal, random_weight
 from rounding import assert_same
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 PRODUCT = "jaxkern_quantized_matmul"
 gpu = functools.partial(pytest.param, marks=pytest.mark.gpu)

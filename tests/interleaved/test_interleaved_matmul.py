@@ -15,8 +15,6 @@ import jaxkern as jk
 from lowering import custom_calls, lower, parse
 from rounding import EXACT_ROUNDING, assert_accurate, assert_same
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 ARGUMENTS = {
     "selfatt_qk": ("qkv",),

@@ -10,8 +10,6 @@ import pytest
 import jaxkern as jk
 from cache_trial import appended, assert_same_bits, call, normal, shuffled_table
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 BF16 = jnp.bfloat16
 paging = pytest.mark.parametrize("page_size", [None, 4], ids=["contiguous", "paged"])
 

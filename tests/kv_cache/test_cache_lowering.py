@@ -16,7 +16,7 @@ from lowering import custom_calls, lower, parse
 from meshes import auto_or_explicit, collectives, make_mesh, partitioned_with_kernels, place
 from rounding import assert_same
 
-pytestmark = [pytest.mark.host, pytest.mark.usefixtures("extension", "quick_compiles")]
+pytestmark = [pytest.mark.host, pytest.mark.usefixtures("extension")]
 
 attend = functools.partial(jk.inference.cached_attention, heads=8, rotary_dim=16)
 

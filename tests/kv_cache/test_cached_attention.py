@@ -22,8 +22,6 @@ from cache_trial import (
 )
 from rounding import assert_accurate, assert_same
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 BF16, F16, F32 = DTYPES
 paging = pytest.mark.parametrize("page_size", [None, 8], ids=["contiguous", "paged"])
 attend = jk.inference.cached_attention

@@ -11,10 +11,8 @@ import pytest
 import jaxkern as jk
 from cache_trial import DTYPES, assert_same_bits, check_decode, decode, problem, store
 from jaxkern._mechanism import dispatch
-from jaxkern._ops.kv_cache import prompt
+from jaxkern._ops.kv_cache import prefill
 from rounding import assert_same
-
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 BF16, F16, F32 = DTYPES
 paging = pytest.mark.parametrize("page_size", [None, 16], ids=["contiguous", "paged"])
@@ -214,7 +212,7 @@ def test_float64_runs_the_reference():
     np.testing.assert_allclose(out, expected, rtol=0, atol=1e-14)
 
 
-PROMPTS = {
+PREFILLS = {
     "plain": {},
     "padded": {"new_lengths": [140, 0, 99, 140]},
     "starts": {"starts": [3, 0, 130, 7]},
@@ -225,8 +223,8 @@ PROMPTS = {
 
 
 @pytest.fixture
-def as_prompt(implementation):
-    """Runs the way of long prompts: where there are no kernels, with references in their place."""
+def as_prefill(implementation):
+    """Runs the prefill path: where there are no kernels, with references in their place."""
     run_kernel = dispatch.run_kernel
 
     def adapter_alone(call, *operands):
@@ -234,7 +232,7 @@ def as_prompt(implementation):
         return (run_kernel if is_outer else dispatch.run_reference)(call, *operands)
 
     def run(_, **arguments):
-        assert prompt.is_prompt(arguments["query"])
+        assert prefill.is_prefill(arguments["query"])
         if implementation is not None:
             return decode(implementation, **arguments)
         with mock.patch.multiple(dispatch, use_kernel=lambda *_: True, run_kernel=adapter_alone):
@@ -243,18 +241,18 @@ def as_prompt(implementation):
     return run
 
 
-@pytest.mark.parametrize("case", PROMPTS)
-def test_long_prompt(as_prompt, case):
-    check_decode("cuda", [140, 150, 200, 260], as_prompt, T=140, D=16, **PROMPTS[case])
+@pytest.mark.parametrize("case", PREFILLS)
+def test_prefill(as_prefill, case):
+    check_decode("cuda", [140, 150, 200, 260], as_prefill, T=140, D=16, **PREFILLS[case])
 
 
-def test_long_prompt_in_float32_keeps_its_accuracy(as_prompt):
-    check_decode("cuda", [140, 150, 200, 260], as_prompt, T=140, D=5, dtype=F32, page_size=16)
+def test_prefill_in_float32_keeps_its_accuracy(as_prefill):
+    check_decode("cuda", [140, 150, 200, 260], as_prefill, T=140, D=5, dtype=F32, page_size=16)
 
 
 @paging
-def test_a_bad_prompt_spoils_its_sequence_alone(as_prompt, page_size):
-    check_bad_sequences(as_prompt, "cuda", page_size, T=80)
+def test_a_bad_prefill_spoils_its_sequence_alone(as_prefill, page_size):
+    check_bad_sequences(as_prefill, "cuda", page_size, T=80)
 
 
 @pytest.mark.gpu

@@ -35,7 +35,6 @@ def arguments(axes, dtype=F32):
 EXAMPLES, MODELS, BIASES, WEIGHTS = (0, None, None), (None, 0, 0), (0, None, 0), (0, 0, None)
 
 
-@pytest.mark.usefixtures("quick_compiles")
 @pytest.mark.parametrize(
     ("axes", "reduction", "dtype"),
     [
@@ -56,7 +55,6 @@ def test_any_arguments_may_be_shared(implementation, axes, reduction, dtype):
     assert_same(actual, expected, dtype)
 
 
-@pytest.mark.usefixtures("quick_compiles")
 def test_forward_mode_and_its_gradient(implementation):
     x, weight, bias, labels = arguments([EXAMPLES])
 

@@ -18,8 +18,6 @@ from row_trial import (
     without_padded_classes,
 )
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 BF16, F16, F32, _ = FLOATS
 OPTIONS = {"label_smoothing": 0.1, "z_loss": 0.03, "softcap": 5.0}
 

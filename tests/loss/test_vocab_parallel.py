@@ -39,8 +39,6 @@ from row_trial import (
     without_padded_classes,
 )
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 BF16, F16, F32, _ = FLOATS
 OPTIONS = {"label_smoothing": 0.2, "z_loss": 0.03, "softcap": 3.0}
 SPECS = {"logits": P("data", "model"), "weight": P("model"), "bias": P("model")}

@@ -11,8 +11,6 @@ import pointwise_trial as trial
 import row_trial
 from pointwise_trial import ACTIVATIONS, BF16, F16, F32, FLOATS
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 SMOOTH = ("gelu", "gelu_tanh", "silu")
 
 

@@ -7,8 +7,6 @@ import pytest
 import jaxkern as jk
 from lowering import lower, parse
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 D = 32
 FREQUENCIES = 5e5 ** -(np.arange(D // 2) / (D // 2)) / 1.1
 WHOLE = np.array([3, 1_000_000, -12_345_678])

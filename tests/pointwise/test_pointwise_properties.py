@@ -1,13 +1,10 @@
 """Seeded random shapes, dtypes and options of the pointwise functions, against the oracle."""
 
 import numpy as np
-import pytest
 
 import pointwise_trial as trial
 from pointwise_trial import ACTIVATIONS, F32, FLOATS
 from random_seeds import each_seed
-
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 CASES = 16
 

@@ -9,8 +9,6 @@ import jaxkern as jk
 import pointwise_trial as trial
 from pointwise_trial import BF16, F16, F32, FLOATS
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 KINDS_OF_WEIGHTS = list(itertools.product([False, True], repeat=2))
 
 

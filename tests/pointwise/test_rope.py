@@ -8,8 +8,6 @@ import jaxkern as jk
 import pointwise_trial as trial
 from pointwise_trial import BF16, F16, F32, FLOATS
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_pairings_and_partial_turns(dtype, implementation):

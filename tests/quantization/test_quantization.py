@@ -23,8 +23,6 @@ from meshes import (
 )
 from quantized_oracle import normal, random_weight
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 gpu = functools.partial(pytest.param, marks=pytest.mark.gpu)
 
