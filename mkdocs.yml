@@ -1,6 +1,7 @@
 site_name: jaxkern
 site_description: Fused CUDA kernels for transformers, as JAX functions
 site_dir: build/site
+exclude_docs: "*.py*"
 
 theme:
   name: material
@@ -21,6 +22,7 @@ plugins:
           paths: [.]
           options:
             allow_inspection: false
+            extensions: [docs/prefer_functions.py]
             docstring_style: google
             docstring_section_style: list
             show_root_heading: true

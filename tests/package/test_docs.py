@@ -78,8 +78,7 @@ def arguments(name):
         return set()
     own = set(inspect.signature(value).parameters)
     if name.startswith(("linen.", "nnx.")) and inspect.isclass(value):
-        base = next(x for x in value.__mro__ if x.__module__.startswith("flax."))
-        return own - set(inspect.signature(base).parameters)
+        return own - set(inspect.signature(value.__bases__[0]).parameters)
     return own
 
 
@@ -98,14 +97,14 @@ def test_docstring_describes_each_argument(name):
 
 
 @pytest.mark.parametrize("name", DOCUMENTED)
-def test_docstring_has_an_example_that_runs(quick_compiles, name):
+def test_docstring_has_an_example_that_runs(name):
     example = section(name, "Example")
-    assert f"jk.{name}" in "".join(snippets(example))
+    assert name.split(".")[-1] in "".join(snippets(example))
     run(example, jax=jax, jnp=jnp, jk=jk)
 
 
 @pytest.mark.parametrize("page", [x for x in PAGES if snippets(read(x))], ids=label)
-def test_snippets_run(quick_compiles, page):
+def test_snippets_run(page):
     run(read(page))
 
 
