@@ -136,10 +136,10 @@ JK_DEVICE void write_sums(const Sums<T>& sums, Outbox<T>& outbox, const Gemm& ge
 // Counts through the chunks of each tile of a strip.
 struct Step {
   int column;
-  int turn = 0;
+  int chunk = 0;
 
   JK_DEVICE void advance(int chunks) {
-    if (++turn == chunks) turn = 0, column += kTileColumns;
+    if (++chunk == chunks) chunk = 0, column += kTileColumns;
   }
 };
 
@@ -163,7 +163,7 @@ JK_DEVICE void multiply_strip(const Plan& plan, int64_t outer, int64_t inner, un
   // want each square of W at the same time, and one of them finds it in L2.
   const int delay = first_row / kChunk<T> % chunks;
   const auto left_stage = [&](Step step, int stage) {
-    return chunks <= kStages ? step.turn : stage;
+    return chunks <= kStages ? step.chunk : stage;
   };
 
   Sums<T> sums;
@@ -181,7 +181,7 @@ JK_DEVICE void multiply_strip(const Plan& plan, int64_t outer, int64_t inner, un
       __syncthreads();
     }
     if (loading.column < end_column) {
-      const int k = (loading.turn - delay + (loading.turn < delay ? chunks : 0)) * kChunk<T>;
+      const int k = (loading.chunk - delay + (loading.chunk < delay ? chunks : 0)) * kChunk<T>;
       if (loading.column == first_column) {
         shared.left[left_stage(loading, stage)].load(left, gemm.left.row_stride, first_row,
                                                      gemm.rows, k, gemm.depth);
@@ -192,7 +192,7 @@ JK_DEVICE void multiply_strip(const Plan& plan, int64_t outer, int64_t inner, un
     }
     sm80::commit_copies();
     if (round < kStages) continue;
-    if (summing.turn == chunks - 1) {
+    if (summing.chunk == chunks - 1) {
       write_sums(sums, shared.outboxes[warp], gemm, result, first_row + warp_row, summing.column);
       repeat<kSlabs<T>>([&](int slab) { sums[slab].clear(); });
     }

@@ -19,11 +19,11 @@ struct Params {
 template <int kLength>
 struct Couple {
   int first, second;  // Where they start. The second may lie past the head.
-  bool angles;
+  bool is_rotated;
 
   JK_DEVICE Couple(const Rotation& rotation, int index, int threads_per_head)
-      : first(index * kLength), angles(first < rotation.pairs) {
-    if (!angles) {
+      : first(index * kLength), is_rotated(first < rotation.pairs) {
+    if (!is_rotated) {
       second = first + threads_per_head * kLength;
       first += rotation.pairs;
     } else if (kLength == 1) {
@@ -33,7 +33,7 @@ struct Couple {
     }
   }
 
-  JK_DEVICE void angle(float (&x)[2 * kLength], const Angle* angles, bool interleaved) const {
+  JK_DEVICE void rotate(float (&x)[2 * kLength], const Angle* angles, bool interleaved) const {
     const auto rotate_pair = [&](int a, int b, int pair) {
       const float2 rotated = angles[pair](x[a], x[b]);
       x[a] = rotated.x, x[b] = rotated.y;
@@ -122,10 +122,10 @@ __global__ void __launch_bounds__(kThreads, 4) rope_append(const __grid_constant
   __syncthreads();
 
   for_each_head([&](int i, int head) {
-    if (couple.angles && head < problem.heads + key_heads) {
+    if (couple.is_rotated && head < problem.heads + key_heads) {
       float x[2 * kLength];
       first[i].to(x), second[i].to(x + kLength);
-      couple.angle(x, angles, problem.rotation.interleaved);
+      couple.rotate(x, angles, problem.rotation.interleaved);
       first[i] = Piece::from(x), second[i] = Piece::from(x + kLength);
     }
     if (T* target = target_of<T>(problem, token, row, head)) {

@@ -4,7 +4,7 @@
 #include "common/tile.cuh"
 #include "common/vector.cuh"
 #include "kv_cache/caches.h"
-#include "sm80/async_copy.cuh"
+#include "sm80/tile_copy.cuh"
 
 namespace jaxkern::kv_cache {
 
@@ -27,22 +27,31 @@ struct ScatteredRows {
   }
 };
 
+}  // namespace jaxkern::kv_cache
+
 // Warps that want the same rows run side by side, so those need no long stay in the cache either.
-template <class T, int kRows, int kColumns>
-JK_DEVICE void copy_pieces(Tile<T, kRows, kColumns>& tile, ScatteredRows<T> source) {
-  constexpr int kPiecesPerRow = kPanelRowBytes / kPieceBytes;
-  const int own_row = lane_index() / kPiecesPerRow;
-  const int own_column = lane_index() % kPiecesPerRow * (kPieceBytes / sizeof(T));
-#pragma unroll
-  for (int row = 0; row < kRows; row += kWarpSize / kPiecesPerRow) {
-    const auto [start, columns] = source[row + own_row];
-#pragma unroll
-    for (int column = 0; column < kColumns; column += tile.kPanelColumns) {
-      sm80::stream_or_clear_async(tile.address(row / 8 * 8, column, row % 8 + own_row, own_column),
-                                  start + own_column + column, column < columns - own_column);
-    }
+template <class T>
+class jaxkern::sm80::PieceReader<jaxkern::kv_cache::ScatteredRows<T>> {
+  using Source = kv_cache::ScatteredRows<T>;
+
+ public:
+  JK_DEVICE PieceReader(Source source, int own_row, int own_column)
+      : source_(source), own_row_(own_row), own_column_(own_column) {}
+
+  JK_DEVICE void seek(int row, int) { row_ = source_[row + own_row_]; }
+
+  JK_DEVICE void copy(uint32_t target, int, int column) const {
+    stream_or_clear_async(target, row_.start + own_column_ + column,
+                          column < row_.columns - own_column_);
   }
-}
+
+ private:
+  Source source_;
+  int own_row_, own_column_;
+  typename Source::Row row_;
+};
+
+namespace jaxkern::kv_cache {
 
 template <class T, int kRows, int kColumns>
 JK_DEVICE void copy_elements(Tile<T, kRows, kColumns>& tile, ScatteredRows<T> source) {
@@ -67,7 +76,8 @@ JK_DEVICE void copy_elements(Tile<T, kRows, kColumns>& tile, ScatteredRows<T> so
 // A cache cannot be padded without a copy, so rows that are not whole pieces go through registers.
 template <class T, int kRows, int kColumns>
 JK_DEVICE void copy_rows(Tile<T, kRows, kColumns>& tile, ScatteredRows<T> source) {
-  if (source.columns % (kPieceBytes / sizeof(T)) == 0) return copy_pieces(tile, source);
+  if (source.columns % (kPieceBytes / sizeof(T)) == 0)
+    return sm80::copy_tile<kWarpSize>(tile, source);
   copy_elements(tile, source);
 }
 
