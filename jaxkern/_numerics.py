@@ -19,12 +19,21 @@ def mean(x: jax.Array) -> jax.Array:
     return x.sum(-1, keepdims=True) if x.shape[-1] == 0 else x.mean(-1, keepdims=True)
 
 
+@jax.custom_jvp
 def distance(x: jax.Array, maximum: jax.Array) -> jax.Array:
     """`x - maximum`, in a form that no compiler fuses with a multiplication that gave `x`.
 
     That would leave a huge number's rounding error in the difference.
     """
     return jnp.where(x > maximum, maximum, x) - maximum
+
+
+@distance.defjvp
+def _distance_jvp(
+    primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]
+) -> tuple[jax.Array, jax.Array]:
+    """XLA may find the largest `x` again with another last bit, which must keep its gradient."""
+    return distance(*primals), tangents[0] - tangents[1]
 
 
 def log_sum_exp(x: jax.Array, axis: int) -> tuple[jax.Array, jax.Array]:
