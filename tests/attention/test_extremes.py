@@ -13,8 +13,9 @@ from attention_trial import check, inputs, run
 from kernel_paths import for_kernels
 from rounding import assert_same
 
+pytestmark = pytest.mark.usefixtures("attention_path")
 # A fused multiply-add, which only an optimizing compiler makes, can undo a cancellation.
-pytestmark = [pytest.mark.optimized, pytest.mark.usefixtures("attention_path")]
+optimized = pytest.mark.optimized
 
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 
@@ -41,6 +42,7 @@ def assert_equal_weights(actual, arrays):
         *for_kernels(*((c, BF16) for c in (3.9, 4.1, 300, 1000, 3e4, -1e5, 1e18))),
     ],
 )
+@optimized
 def test_equal_scores_get_equal_weights(implementation, c, dtype):
     arrays = equal_scores(c, dtype)
     actual = run(arrays, implementation=implementation)
@@ -61,12 +63,14 @@ def test_equal_scores_get_equal_weights(implementation, c, dtype):
         ),
     ],
 )
+@optimized
 def test_equal_huge_scores_in_every_kernel(implementation, sizes, options):
     arrays = equal_scores(1e5, BF16, **sizes)
     assert_equal_weights(run(arrays, implementation=implementation, **options), arrays)
 
 
 @pytest.mark.parametrize("c", [1e5, *for_kernels(3000)])
+@optimized
 def test_equal_huge_scores_round_a_ring(implementation, c):
     # The pieces' shares differ, since the first has fewer visible keys for some queries.
     arrays = equal_scores(c, BF16)
@@ -86,6 +90,7 @@ def test_equal_huge_scores_round_a_ring(implementation, c):
         ),
     ],
 )
+@optimized
 def test_both_passes_pick_the_same_key_among_huge_scores(implementation, dtype, D, options):
     arrays = inputs(150, D=D, dtype=dtype)
     arrays |= {name: arrays[name] * dtype(1e5) for name in ("query", "key")}
@@ -97,6 +102,7 @@ def test_both_passes_pick_the_same_key_among_huge_scores(implementation, dtype, 
         np.testing.assert_allclose(actual["value_grad"].astype(float).sum(1), 150, rtol=1e-3)
 
 
+@optimized
 def test_rows_of_huge_and_of_ordinary_scores_side_by_side(implementation):
     arrays = inputs(200, D=128)
     ordinary = run(arrays, implementation=implementation)
@@ -174,12 +180,14 @@ def test_query_that_sees_no_key_gets_zeros_beside_nan(implementation, options, h
 
 
 @pytest.mark.host
+@optimized
 def test_the_reference_averages_huge_values():
     zeros = jnp.zeros((1, 8, 1, 8), BF16)
     assert (jk.dot_product_attention(zeros, zeros, zeros + 1e38) == BF16(1e38)).all()
 
 
 @pytest.mark.parametrize("c", [3000, 1e5])
+@optimized
 def test_decoding_equal_huge_scores(implementation, c):
     arrays = equal_scores(c, BF16, T=1, S=700, D=96)
     decode = functools.partial(jk.decode_attention, implementation=implementation)
@@ -189,6 +197,7 @@ def test_decoding_equal_huge_scores(implementation, c):
 
 
 @pytest.mark.parametrize("score", [1e10, 3.3e12, -1e30])
+@optimized
 def test_attention_softmax_of_equal_huge_scores(implementation, score):
     def softmax(scores):
         return jk.attention_softmax(scores, scale=0.3, implementation=implementation)
@@ -202,6 +211,7 @@ def test_attention_softmax_of_equal_huge_scores(implementation, score):
 @pytest.mark.host
 @pytest.mark.parametrize("choice", [None, "xla"])
 @pytest.mark.parametrize("dtype", [BF16, F16])
+@optimized
 def test_heads_first_inputs_on_a_cpu(dtype, choice):
     arrays = inputs(128, H=4, dtype=dtype)
 

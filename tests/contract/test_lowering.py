@@ -63,6 +63,7 @@ def test_unfit_machine_warns_or_raises(row, extension, monkeypatch, capability, 
 def test_other_generations_run_the_kernels(row, extension, monkeypatch, capability):
     monkeypatch.setattr(_extension, "local_gpus", lambda: [fake_gpu(capability)])
     monkeypatch.setattr(extension, "driver_version", lambda: 13000)
+    monkeypatch.setattr(extension, "load_kernels", lambda device: None)
     assert row.custom_calls[0] in custom_calls(lower(row.bound(None), *row.arguments()))
 
 
@@ -71,6 +72,7 @@ def test_driver_of_the_same_major_version_is_enough(row, extension, monkeypatch)
     monkeypatch.setattr(_extension, "local_gpus", lambda: [fake_gpu("9.0")])
     monkeypatch.setattr(extension, "cuda_version", 13020)
     monkeypatch.setattr(extension, "driver_version", lambda: 13000)
+    monkeypatch.setattr(extension, "load_kernels", lambda device: None)
     forward = {name for name in row.custom_calls if not name.endswith("_backward")}
     assert set(custom_calls(lower(row.bound("cuda"), *row.arguments()))) == forward
 
