@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -35,7 +36,11 @@ def loss_of(function):
 def check_second_derivative(row, implementation, differentiate):
     """Roundings compound here, so the judge is the same derivative in float64."""
     # Enough draws that even a scalar's error is no matter of luck.
-    draws = [row.arguments(seed) for seed in range(4 * ENOUGH_ELEMENTS)]
+    count = 4 * ENOUGH_ELEMENTS
+    if implementation is None:
+        # On the CPU these take seconds, and large arguments give as many elements in fewer.
+        count = max(count // min(map(math.prod, row.shapes)), 16)
+    draws = [row.arguments(seed) for seed in range(count)]
 
     def run(implementation, draws, **compiler_options):
         function = differentiate(loss_of(row.bound(implementation)))
