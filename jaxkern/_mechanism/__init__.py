@@ -1,1 +1,1 @@
-"""Turns an operation's declaration into JAX primitives. See docs/architecture.md."""
+"""Turns an operation's declaration into JAX primitives. See docs/internals/architecture.md."""

@@ -55,7 +55,7 @@ def test_the_code_in_a_fix_runs(function, name, shape, dtype):
 @pytest.mark.parametrize(
     ("function", "shape", "dtype", "expected"),
     [
-        (rope, (8,), float, "one for each pair that turns"),
+        (rope, (8,), float, "one for each pair that rotates"),
         (rope, (3, 4), float, "not a table of angles"),
         (attend("sinks"), (2,), float, "jnp.repeat"),
         (attend("scale"), (4,), float, "multiply the queries"),

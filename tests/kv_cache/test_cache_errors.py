@@ -92,8 +92,8 @@ def test_append_kv(changes, message):
         ({"rotary_dim": 10}, "between 0 and the head size, 8, but got 10"),
         ({"rotary_dim": 8, "rope_frequencies": zeros(8)}, r"rope_frequencies .* shape \(4,\)"),
         ({"rope_frequencies": zeros(4)}, "rotary_dim=0"),
-        ({"rope_base": 5e5}, "need features to turn"),
-        ({"rope_interleaved": True}, "need features to turn"),
+        ({"rope_base": 5e5}, "need features to rotate"),
+        ({"rope_interleaved": True}, "need features to rotate"),
     ],
 )
 def test_cached_attention(changes, message):

@@ -155,8 +155,8 @@ def cached_attention(
     )
     if options.rotary_dim == 0 and options != RopeOptions(0):
         raise ValueError(
-            "rope_base and rope_interleaved need features to turn, but got rotary_dim=0. "
-            f"Pass rotary_dim={head_size} to turn whole heads, or leave them out."
+            "rope_base and rope_interleaved need features to rotate, but got rotary_dim=0. "
+            f"Pass rotary_dim={head_size} to rotate whole heads, or leave them out."
         )
     shared = {"query_heads": jnp.asarray(np.arange(heads, dtype=np.int32).reshape(key_heads, -1))}
     shared |= frequencies

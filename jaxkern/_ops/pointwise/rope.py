@@ -129,9 +129,9 @@ def _frequencies(name: str, value: Any, rotary_dim: int, head_size: int) -> Arra
     if len(given) != 1:
         fix = arguments.shape_fix(name, given, (pairs,), fix)
     elif 2 * given[0] <= head_size:
-        fix = f"To turn the first {2 * given[0]} features, pass rotary_dim={2 * given[0]}"
+        fix = f"To rotate the first {2 * given[0]} features, pass rotary_dim={2 * given[0]}"
     else:
-        fix = "Pass one for each pair that turns, and not one for each feature"
+        fix = "Pass one for each pair that rotates, and not one for each feature"
     raise ValueError(
         f"{name} must have the shape {(pairs,)}, one for each pair of rotary_dim={rotary_dim} "
         f"features, but got {given}. {fix}."
@@ -147,7 +147,7 @@ def checked_rotation(
     if rotary_dim % 2 or not 0 <= rotary_dim <= head_size:
         raise ValueError(
             f"rotary_dim must be even and between 0 and the head size, {head_size}, but got "
-            f"{rotary_dim}. Pass the number of leading features to turn, twice that of the pairs."
+            f"{rotary_dim}. Pass the number of leading features to rotate, twice that of the pairs."
         )
     if arguments.number(f"{prefix}base", base) <= 0:
         raise ValueError(
