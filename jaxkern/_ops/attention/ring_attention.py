@@ -212,7 +212,7 @@ def _kv_shard(operands: Arrays) -> Arrays:
 
 
 def _widen(part: Arrays) -> Arrays:
-    out = part["out"].astype(part["residual"].dtype) + part.get("out_low", 0)
+    out = sum(part[x].astype(part["residual"].dtype) for x in ("out", "out_low") if x in part)
     return {"out": out, "residual": part["residual"], "residual_low": part["residual_low"]}
 
 
@@ -283,6 +283,8 @@ def _backward(
     ring: Ring, implementation: Implementation, saved: tuple[Arrays, Arrays], cotangents: Arrays
 ) -> tuple[dict[str, jax.Array | None]]:
     operands, results = saved
+    if not ring.queries or not ring.keys:
+        return (dict.fromkeys(operands),)
     # The blocks' parts of the query gradient add up only if all take it about the same keys.
     known = results | {"given_keys": reference.typical_keys(operands)}
 

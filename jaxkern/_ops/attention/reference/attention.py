@@ -73,8 +73,8 @@ def forward(operands: Arrays, options: Options) -> Arrays:
     step = 2 * jax.lax.reduce_precision(row_sum, jnp.finfo(row_sum.dtype).nexp, mantissa_bits=0)
     out = _pv_matmul(_drop(exps / step[..., None], operands, options), value, options)
     out /= (row_sum / step * (1 - options.dropout_rate)).mT[..., None]
-    # A weight of zero stops no NaN, whether in a value or in these rows' cotangent.
-    out = jnp.where(softmax.sees_keys.mT[..., None], out, 0)
+    # A weight of zero stops no NaN, whether in a value or in these rows' cotangent. A sink's shows.
+    out = jnp.where((softmax.sees_keys | jnp.isnan(row_sum)).mT[..., None], out, 0)
     out, out_low = round_keeping_error(out, operands["query"].dtype)
     return {
         "out": out,
@@ -138,6 +138,8 @@ def score_grads(operands: Arrays, options: Options) -> ScoreGrads:
     grouped = _group(dropped, -3, value), _group(out_grad, -2, value)
 
     def to_inputs(of_scores: jax.Array) -> Arrays:
+        # Over empty arrays JAX makes constants, which have forgotten `shard_map`'s varying axes.
+        of_scores = of_scores if of_scores.size else scores
         return {f"{name}_grad": grad for name, grad in scores_vjp(of_scores)[0].items()}
 
     return ScoreGrads(
