@@ -359,17 +359,22 @@ class Consumer {
     Step step;
     step.first_query = block.index * D::kQueries;
     Scores products, grads;
+    // Read again at each step, for want of a register. With a cap, the read would spill.
+    const bool is_shifted =
+        Config::kHasCap ? is_shifted_
+                        : problem.adds_to_scores() || has_shifts(params_.workspace.statistics);
     shared_.query_ring.wait(query_at_);
     start_scores(products, grads, /*adds_to_grads=*/false);
     Patch<Rows::kKeys> patch = patch_at(step.first_query);
     patch.batch = fresh(patch.batch), patch.first_row = fresh(patch.first_row);
     // The widest that does not spill.
-    constexpr int kPart = Config::kHasCap || D::kScoreColumns > 64 ? 32 : 64;
+    constexpr int kPart =
+        Config::kHasCap || (Config::kStagesBias && D::kScoreColumns > 64) ? 32 : 64;
     const auto differentiate = [&](auto bias) {
       finish<0>(products, grads);
       Differentiation<Config::kHasCap ? Cap::kSumsExcess : Cap::kNeverHasOne>{
-          problem,     params_.workspace.mask_bits, work_.band, work_.scale,
-          is_shifted_, params_.workspace.excess}
+          problem,    params_.workspace.mask_bits, work_.band, work_.scale,
+          is_shifted, params_.workspace.excess}
           .template run_in_parts<T, kPart>(
               patch, block.is_mixed, statistics(), products, grads, bias,
               [&](int column, auto part, auto& weights, auto& score_grads) {

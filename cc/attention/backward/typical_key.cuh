@@ -80,26 +80,32 @@ class TypicalKeys {
   }
 
  private:
-  // Outwards from the first query's position, so that as a rule all 16 share the same two.
+  // Outwards from the first query's position, so that as a rule all 16 share the same two. Each
+  // lane of a quad tries another key.
   JK_DEVICE void find_seen_keys(const Problem& problem, int batch, int head, int first_query) {
-    constexpr int kTries = 4 * kSlabRows;
+    // If all queries see the same keys, the head's typical key is one of those already.
+    const bool varies = problem.query_segments || problem.mask.rows > 1 || problem.bias.rows > 1;
+    const int tries = varies ? 2 * kSlabRows + 4 : 4;
     const Band band = Band::of(problem, batch);
     const int64_t position = int64_t{first_query} + problem.query_offset[batch];
+    const auto offset = [](int attempt) { return attempt % 2 ? -1 - attempt / 2 : attempt / 2; };
 #pragma unroll 1
-    for (int attempt = 0; attempt < kTries; ++attempt) {
+    for (int attempt = 0; attempt < tries; attempt += 4) {
       bool is_looking = false;
       repeat<2>([&](int half) {
         const int query = first_query + fragment_row(half);
         Range keys = band.columns_of(query);
         keys.begin = max(keys.begin, 0);
         const int start = max(min(position, int64_t{keys.end - 1}), int64_t{keys.begin});
-        const int key = start + (attempt % 2 ? -1 - attempt / 2 : attempt / 2);
+        const int key = start + offset(attempt + lane_in_quad());
+        const bool sees = keys.contains(key) && is_visible<T>(problem, batch, head, query, key);
+        uint32_t found = __ballot_sync(kAllLanes, sees) >> 4 * quad_index() & 15;
         auto& [first, second] = seen_[half];
-        if (first == second && keys.contains(key) &&
-            is_visible<T>(problem, batch, head, query, key)) {
-          second = key;
-          if (first < 0) first = key;
-        }
+        repeat<2>([&](int) {
+          if (found && first == second) second = start + offset(attempt + __ffs(found) - 1);
+          if (first < 0) first = second;
+          found &= found - 1;
+        });
         is_looking |= first == second && keys.size() > 1;
       });
       if (!__any_sync(kAllLanes, is_looking)) break;
