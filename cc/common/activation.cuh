@@ -25,6 +25,14 @@ struct Logistic {
   static JK_DEVICE Distribution at(float x) { return logistic(x * kLog2E); }
 };
 
+struct SteepLogistic {
+  static JK_DEVICE Distribution at(float x) {
+    constexpr float kSlope = 1.702f;
+    const Distribution unit = logistic(x * (kSlope * kLog2E));
+    return {unit.below, unit.density * kSlope};
+  }
+};
+
 // (1 + tanh(u)) / 2 is the logistic function of 2u, which does not cancel where tanh nears -1.
 struct TanhNormal {
   static JK_DEVICE Distribution at(float x) {
@@ -66,6 +74,20 @@ struct Relu {
   static JK_DEVICE float gradient(float x, float out_grad) { return x > 0 ? out_grad : 0; }
 };
 
+struct SquaredRelu {
+  static JK_DEVICE float value(float x) { return x < 0 ? 0 : x * x; }
+  static JK_DEVICE float gradient(float x, float out_grad) { return x <= 0 ? 0 : 2 * x * out_grad; }
+};
+
+struct Sigmoid {
+  static JK_DEVICE float value(float x) { return Logistic::at(x).below; }
+  static JK_DEVICE float gradient(float x, float out_grad) {
+    // From the side where the density does not cancel.
+    const float tail = Logistic::at(-fabsf(x)).below;
+    return out_grad * fmaf(-tail, tail, tail);
+  }
+};
+
 // x times the probability that a draw from `Law` lies below x. The bounds keep an infinity from
 // meeting a zero. They drop a NaN, but the probability still has it.
 template <class Law>
@@ -84,7 +106,46 @@ JK_DEVICE void with_activation(Activation activation, Run run) {
   if (activation == Activation::kRelu) return run.template operator()<Relu>();
   if (activation == Activation::kGelu) return run.template operator()<SelfGated<Normal>>();
   if (activation == Activation::kGeluTanh) return run.template operator()<SelfGated<TanhNormal>>();
-  return run.template operator()<SelfGated<Logistic>>();
+  if (activation == Activation::kSilu) return run.template operator()<SelfGated<Logistic>>();
+  if (activation == Activation::kSigmoid) return run.template operator()<Sigmoid>();
+  if (activation == Activation::kRelu2) return run.template operator()<SquaredRelu>();
+  return run.template operator()<SelfGated<SteepLogistic>>();
+}
+
+// Each gate has `value(gate, up)`, and `gradients(gate, up, out_grad)` with respect to both.
+struct GateGradients {
+  float gate, up;
+};
+
+template <class Function>
+struct Gate {
+  static JK_DEVICE float value(float gate, float up) { return Function::value(gate) * up; }
+  static JK_DEVICE GateGradients gradients(float gate, float up, float out_grad) {
+    return {Function::gradient(gate, out_grad * up), out_grad * Function::value(gate)};
+  }
+};
+
+// gpt-oss's. A value at a limit keeps its gradient, and the comparisons pass a NaN on.
+struct ClampedSwiglu {
+  using Inner = Gate<SelfGated<SteepLogistic>>;
+  static constexpr float kLimit = 7;
+
+  static JK_DEVICE float capped(float gate) { return gate > kLimit ? kLimit : gate; }
+  static JK_DEVICE float shifted(float up) { return (up < -kLimit ? -kLimit : capped(up)) + 1; }
+
+  static JK_DEVICE float value(float gate, float up) {
+    return Inner::value(capped(gate), shifted(up));
+  }
+  static JK_DEVICE GateGradients gradients(float gate, float up, float out_grad) {
+    const GateGradients inner = Inner::gradients(capped(gate), shifted(up), out_grad);
+    return {gate > kLimit ? 0 : inner.gate, fabsf(up) > kLimit ? 0 : inner.up};
+  }
+};
+
+template <class Run>
+JK_DEVICE void with_gate(Activation activation, Run run) {
+  if (activation == Activation::kClampedSwiglu) return run.template operator()<ClampedSwiglu>();
+  with_activation(activation, [&]<class Function>() { run.template operator()<Gate<Function>>(); });
 }
 
 // In place, with one branch for all the values.

@@ -37,9 +37,9 @@ struct GatedForward {
   Activation activation;
 
   JK_DEVICE void operator()(auto each) const {
-    with_activation(activation, [&]<class F>() {
+    with_gate(activation, [&]<class G>() {
       each([](float gate, float up, float gate_bias = -0.f, float up_bias = -0.f) {
-        return std::array{F::value(gate + gate_bias) * (up + up_bias)};
+        return std::array{G::value(gate + gate_bias, up + up_bias)};
       });
     });
   }
@@ -55,10 +55,10 @@ struct GatedBackward {
   Activation activation;
 
   JK_DEVICE void operator()(auto each) const {
-    with_activation(activation, [&]<class F>() {
+    with_gate(activation, [&]<class G>() {
       each([](float gate, float up, float out_grad, float gate_bias = -0.f, float up_bias = -0.f) {
-        gate += gate_bias, up += up_bias;
-        return std::array{F::gradient(gate, out_grad * up), out_grad * F::value(gate)};
+        const GateGradients grads = G::gradients(gate + gate_bias, up + up_bias, out_grad);
+        return std::array{grads.gate, grads.up};
       });
     });
   }

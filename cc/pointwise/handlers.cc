@@ -83,8 +83,8 @@ class Reader {
   Shape shape_;
 };
 
-Activation activation(const Call& call) {
-  return activation_from(call.attribute<int64_t>("activation"));
+Activation activation(const Call& call, bool is_gate = false) {
+  return activation_from(call.attribute<int64_t>("activation"), is_gate);
 }
 
 template <bool kIsBackward>
@@ -102,7 +102,7 @@ void gated_activation(const Call& call) {
   require(call.find("packed") || !(call.find("bias") || call.find("bias_grad")),
           "a bias must come with a packed array");
   const Reader reader(call, kIsBackward ? "out_grad" : "out", {"bias", "bias_grad"});
-  const GatedActivation operands = {reader.shape(), activation(call),
+  const GatedActivation operands = {reader.shape(), activation(call, /*is_gate=*/true),
                                     reader.gate_and_up("packed", "gate", "up"),
                                     reader.packed_bias()};
   if (!kIsBackward) return launch_forward(operands, reader.rows("out"), call.stream());

@@ -6,8 +6,9 @@ from jaxkern._ops.pointwise.activation import (
     bias_activation,
     checked_activation,
     gated_activation,
+    in_halves,
 )
-from jaxkern._ops.pointwise.reference.activation import ACTIVATIONS
+from jaxkern._ops.pointwise.reference.activation import ACTIVATIONS, GATES
 from jaxkern._ops.pointwise.reference.activation import Options as ActivationOptions
 from jaxkern._ops.pointwise.reference.rope import DEFAULT_BASE as DEFAULT_ROPE_BASE
 from jaxkern._ops.pointwise.reference.rope import Options as RopeOptions
@@ -21,6 +22,7 @@ __all__ = [
     "ACTIVATIONS",
     "BIAS_ACTIVATION",
     "DEFAULT_ROPE_BASE",
+    "GATES",
     "ActivationOptions",
     "RopeOptions",
     "activation_code",
@@ -29,6 +31,7 @@ __all__ = [
     "checked_groups",
     "checked_rotation",
     "gated_activation",
+    "in_halves",
     "moe_residual_mix",
     "reference_rope",
     "residual_add_bias",

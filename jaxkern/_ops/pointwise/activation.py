@@ -13,13 +13,19 @@ from jaxkern._mechanism import pairing, partitioning, primitive
 from jaxkern._mechanism.declaration import Implementation, Operation, Pass, Shaped
 from jaxkern._ops.common import arguments, pointwise, rows
 from jaxkern._ops.pointwise.reference import activation as reference
-from jaxkern._ops.pointwise.reference.activation import ACTIVATIONS
+from jaxkern._ops.pointwise.reference.activation import ACTIVATIONS, GATES
 
 
-def checked_activation(value: Any) -> str:
-    if isinstance(value, str) and value in ACTIVATIONS:
+def checked_activation(value: Any, gated: bool = False) -> str:
+    choices = GATES if gated else ACTIVATIONS
+    if isinstance(value, str) and value in choices:
         return value
-    names = ", ".join(f'"{name}"' for name in ACTIVATIONS)
+    if isinstance(value, str) and value in GATES:
+        raise ValueError(
+            f'The activation "{value}" needs a gate, but this call has none. Use it in '
+            "gated_activation, or in an MLP with gated=True."
+        )
+    names = ", ".join(f'"{name}"' for name in choices)
     raise (ValueError if isinstance(value, str) else TypeError)(
         f"activation must be one of {names}, but got {value!r}. Pass one of these names; "
         '"gelu_tanh" is the default of jax.nn.gelu.'
@@ -28,7 +34,7 @@ def checked_activation(value: Any) -> str:
 
 def activation_code(name: str) -> int:
     """What stands for the activation in a custom call."""
-    return list(ACTIVATIONS).index(name)
+    return list(GATES).index(name)
 
 
 def _attributes(options: reference.Options) -> dict[str, bool | int | float]:
@@ -112,8 +118,9 @@ def bias_activation(
     Args:
         x: `[..., W]`.
         bias: `[W]`, of any floating dtype.
-        activation: `"identity"`, `"relu"`, `"gelu"` (with erf), `"gelu_tanh"` (the default of
-            `jax.nn.gelu`) or `"silu"`.
+        activation: `"identity"`, `"relu"`, `"relu2"` (its square), `"sigmoid"`, `"silu"`, `"gelu"`
+            (with erf), `"gelu_tanh"` (the default of `jax.nn.gelu`) or `"quick_gelu"`
+            (`x * sigmoid(1.702 * x)`).
         implementation: `"cuda"` for the kernels, `"xla"` for the reference, or None to choose.
 
     Returns:
@@ -134,7 +141,7 @@ def bias_activation(
     return pairing.apply(BIAS_ACTIVATION, operands, options, implementation, ("out",))[0]
 
 
-def _in_halves(array: jax.Array) -> jax.Array:
+def in_halves(array: jax.Array) -> jax.Array:
     """`[..., 2W]` as `[..., 2, W]`. Devices that split it swap pieces, to pair gate with up."""
     return partitioning.unflatten(array, -1, (2, array.shape[-1] // 2), split=1)
 
@@ -159,8 +166,8 @@ def gated_activation(
             first half of its last axis and the gate in the second.
         up: Has the shape of `gate`.
         bias: `[2 * W]`, of any floating dtype, added to the packed array. Refused beside `up`.
-        activation: `"identity"`, `"relu"`, `"gelu"` (with erf), `"gelu_tanh"` (the default of
-            `jax.nn.gelu`) or `"silu"`.
+        activation: One of `bias_activation`'s, or gpt-oss's `"clamped_swiglu"`:
+            `(clip(up, -7, 7) + 1) * quick_gelu(min(gate, 7))`.
         gate_first: The packed array starts with the gate. Refused beside `up`.
         implementation: `"cuda"` for the kernels, `"xla"` for the reference, or None to choose.
 
@@ -178,7 +185,7 @@ def gated_activation(
         ```
     """
     implementation = arguments.implementation(implementation)
-    activation, gate = checked_activation(activation), arguments.floats("gate", gate)
+    activation, gate = checked_activation(activation, gated=True), arguments.floats("gate", gate)
     gate_first = arguments.flag("gate_first", gate_first)
     if up is not None:
         if bias is not None or gate_first:
@@ -197,8 +204,8 @@ def gated_activation(
             "without up, the last axis of gate must be even, since it holds both halves, but got "
             f"the shape {gate.shape}. Pass up as an array of its own, or both concatenated."
         )
-    operands = {"packed": _in_halves(gate)}
+    operands = {"packed": in_halves(gate)}
     if bias is not None:
-        operands["bias"] = _in_halves(pointwise.per_feature("bias", bias, "gate", gate))
+        operands["bias"] = in_halves(pointwise.per_feature("bias", bias, "gate", gate))
     options = reference.Options(activation, gate_first)
     return pairing.apply(_PACKED, operands, options, implementation, ("out",))[0]

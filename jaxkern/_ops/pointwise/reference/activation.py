@@ -17,9 +17,11 @@ import jax.numpy as jnp
 from jaxkern._numerics import Arrays, wide_dtype
 
 Activation = Callable[[jax.Array], jax.Array]
+Gate = Callable[[jax.Array, jax.Array], jax.Array]
 
 # Beyond this, every smooth activation equals ReLU, in float64 too.
 _SATURATED = 1024
+_LIMIT = 7
 
 
 def _relu(x: jax.Array) -> jax.Array:
@@ -47,14 +49,39 @@ def _tanh_normal(x: jax.Array) -> jax.Array:
     return jax.nn.sigmoid(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x))
 
 
+def _sigmoid(x: jax.Array) -> jax.Array:
+    # From the side where the derivative does not cancel.
+    tail = jax.nn.sigmoid(jnp.where(x > 0, -x, x))
+    return jnp.where(x > 0, 1 - tail, tail)
+
+
 ACTIVATIONS: dict[str, Activation] = {
     "identity": lambda x: x,
     "relu": _relu,
     "gelu": _self_gated(_normal),
     "gelu_tanh": _self_gated(_tanh_normal),
     "silu": _self_gated(jax.nn.sigmoid),
+    "sigmoid": _sigmoid,
+    "quick_gelu": _self_gated(lambda x: jax.nn.sigmoid(1.702 * x)),
+    "relu2": lambda x: jnp.square(jnp.where(x <= 0, 0, x)),
 }
-"""For float32 or wider. A name's place here is its code in the custom calls, so add at the end."""
+"""For float32 or wider."""
+
+
+def _clamped_swiglu(gate: jax.Array, up: jax.Array) -> jax.Array:
+    """gpt-oss's. A value at a limit keeps its whole gradient, as in PyTorch."""
+    gate = jnp.where(gate > _LIMIT, _LIMIT, gate)
+    up = jnp.where(up > _LIMIT, _LIMIT, jnp.where(up < -_LIMIT, -_LIMIT, up))
+    return ACTIVATIONS["quick_gelu"](gate) * (up + 1)
+
+
+def _gating(activation: Activation) -> Gate:
+    return lambda gate, up: activation(gate) * up
+
+
+GATES: dict[str, Gate] = {name: _gating(x) for name, x in ACTIVATIONS.items()}
+"""Of the gate and up. A name's place here is its code in the custom calls, so add at the end."""
+GATES["clamped_swiglu"] = _clamped_swiglu
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,14 +115,12 @@ def _gate_and_up(operands: Arrays, options: Options) -> tuple[jax.Array, jax.Arr
 
 
 def gated_forward(operands: Arrays, options: Options) -> Arrays:
-    gate, up = _gate_and_up(operands, options)
-    return {"out": ACTIVATIONS[options.activation](gate) * up}
+    return {"out": GATES[options.activation](*_gate_and_up(operands, options))}
 
 
 def gated_backward(operands: Arrays, options: Options) -> Arrays:
-    gate, up = _gate_and_up(operands, options)
-    activated, pull_back = jax.vjp(ACTIVATIONS[options.activation], gate)
-    (gate_grad,), up_grad = pull_back(operands["out_grad"] * up), operands["out_grad"] * activated
+    out, pull_back = jax.vjp(GATES[options.activation], *_gate_and_up(operands, options))
+    gate_grad, up_grad = pull_back(operands["out_grad"].astype(out.dtype))
     if "packed" not in operands:
         return {"gate_grad": gate_grad, "up_grad": up_grad}
     grad = jnp.stack((gate_grad, up_grad) if options.gate_first else (up_grad, gate_grad), -2)
