@@ -6,7 +6,9 @@
 #include "attention/attention.h"
 #include "common/modules.h"
 #include "ffi/targets.h"
+#include "gemm/gemm.h"
 #include "kv_cache/decode.h"
+#include "moe/moe.h"
 #include "pointwise/pointwise.h"
 #include "rowwise/rowwise.h"
 
@@ -41,9 +43,11 @@ NB_MODULE(_kernels, module) {
     add(ffi::initialize<"attention">, ffi::attention_targets());
     add(ffi::initialize<"attention">, ffi::merge_targets());
     add(ffi::initialize<"gemm">, ffi::gemm_targets());
+    add(ffi::initialize<"gemm">, ffi::weight_only_targets());
     add(ffi::initialize<"interleaved">, ffi::interleaved_targets());
     add(ffi::initialize<"kv_cache">, ffi::kv_cache_targets());
     add(ffi::initialize<"loss">, ffi::loss_targets());
+    add(ffi::initialize<"moe">, ffi::moe_targets());
     add(ffi::initialize<"pointwise">, ffi::pointwise_targets());
     add(ffi::initialize<"pointwise">, ffi::rope_targets());
     add(ffi::initialize<"quantization">, ffi::quantization_targets());
@@ -79,6 +83,10 @@ NB_MODULE(_kernels, module) {
             kv_cache::checked_decode_sizes(batch, tokens, heads, key_heads, head_size));
       },
       "batch"_a, "tokens"_a, "heads"_a, "key_heads"_a, "head_size"_a);
+
+  module.def("gemm_workspace", gemm::workspace_bytes, "entries"_a, "groups"_a);
+  module.def("sort_workspace", moe::sort_workspace_bytes, "entries"_a, "assignments"_a,
+             "experts"_a);
 
   module.def(
       "column_sums_workspace",

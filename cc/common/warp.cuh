@@ -42,6 +42,27 @@ JK_DEVICE float quad_sum(float value) {
   return value + __shfl_xor_sync(kAllLanes, value, 2);
 }
 
+// The sum of the lanes up to and with this one.
+JK_DEVICE int warp_prefix_sum(int value) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const int lower = __shfl_up_sync(kAllLanes, value, distance);
+    if (lane_index() >= distance) value += lower;
+  }
+  return value;
+}
+
+// Takes one number from each lane at a time, and gives each the sum of all before its own.
+struct RunningSum {
+  int total = 0;
+
+  JK_DEVICE int add(int value) {
+    const int through = total + warp_prefix_sum(value);
+    total = __shfl_sync(kAllLanes, through, kWarpSize - 1);
+    return through - value;
+  }
+};
+
 // Two sums over a pair of lanes for one exchange: the lower lane gets a's, and the upper one b's.
 JK_DEVICE float pair_sum_of_either(float a, float b, int distance) {
   const bool is_upper = threadIdx.x & distance;

@@ -8,6 +8,7 @@
 #include <cuda_runtime_api.h>
 
 #include <algorithm>
+#include <array>
 #include <functional>
 #include <numeric>
 #include <optional>
@@ -33,6 +34,12 @@ inline int64_t product(Axes axes) {
   return std::accumulate(axes.begin(), axes.end(), int64_t{1}, std::multiplies());
 }
 
+// Kernels count with int, and may add two sizes.
+inline int checked_size(int64_t size) {
+  require(size >= 1 && size < 1 << 30, "an axis must have 1 to 2^30 - 1 entries, not ", size);
+  return size;
+}
+
 // Looks buffers and attributes up by name. What is missing or of the wrong kind is an exception.
 class Call {
  public:
@@ -45,6 +52,16 @@ class Call {
   // An operand or a result: no name is both.
   std::optional<Buffer> find(std::string_view name) const;
   Buffer get(std::string_view name) const;
+
+  // Of a buffer that must have this many axes, none of them empty.
+  template <size_t kRank>
+  std::array<int, kRank> sizes(std::string_view name) const {
+    const Axes axes = axes_of(get(name));
+    require(axes.size() == kRank, name, " must have ", kRank, " axes, not ", axes.size());
+    std::array<int, kRank> sizes;
+    std::ranges::transform(axes, sizes.begin(), checked_size);
+    return sizes;
+  }
 
   // The data of a buffer that must have this type and size, since a kernel will rely on both.
   void* data(std::string_view name, DataType type, int64_t elements) const;

@@ -1,44 +1,205 @@
+// The grouped GEMM's custom calls, one for each epilogue. They share these buffers:
+//
+//   lhs [rows, K]    rhs [matrices, K, N], or transposed    group_sizes [entries, groups]
+//   lhs_rows, rhs_rows, out_rows [rows]    bias [matrices, N] in float32
+//
+// A gate's and up's columns are one buffer `x` of twice the width, or two: `x` and `x_up`.
 #include "ffi/targets.h"
-#include "gemm/weight_only/gemm.h"
-#include "quantization/buffers.h"
+#include "gemm/gemm.h"
 
 namespace jaxkern::ffi {
 namespace {
 
 using namespace gemm;
 
-void quantized_matmul(const Call& call) {
-  Gemm problem = {};
-  const WeightShape shape = problem.shape = weight_shape(call);
-  problem.entries = size_along(call, "x", 3);
-  problem.tokens = size_along(call, "x", 2);
-  const int64_t all_tokens = int64_t{problem.entries} * problem.tokens;
-  problem.x = call.floats("x", all_tokens * shape.rows);
-  problem.out = call.floats("out", all_tokens * shape.columns);
-  require(problem.out.type == problem.x.type || problem.out.type == ElementType::kFloat32,
-          "out must have the dtype of x, or float32");
-  problem.activation = activation_from(call.attribute<int64_t>("activation"));
+class Reader {
+ public:
+  explicit Reader(const Call& call) : call_(call) {
+    const auto [rows, columns] = call.sizes<2>("lhs");
+    problem_.type = call.floats("lhs", int64_t{rows} * columns).type;
+    require(!call.has_float64(), "no buffer may be float64");
+    problem_.highest_precision = call.attribute_or("highest_precision", false);
 
-  // Sets the stride of an array that holds one entry or all, and gives the size that it must have.
-  const auto measure = [&](const char* name, int64_t one_entry, int64_t& stride) {
-    const std::optional<Buffer> buffer = call.find(name);
-    stride = buffer && int64_t(buffer->element_count()) > one_entry ? one_entry : 0;
-    return one_entry + stride * (problem.entries - 1);
-  };
-  problem.values = static_cast<int8_t*>(call.data(
-      "values", DataType::S8, measure("values", shape.value_count(), problem.values_stride)));
-  problem.scales = static_cast<float*>(call.data(
-      "scales", DataType::F32, measure("scales", shape.scale_count(), problem.scales_stride)));
-  problem.bias = call.floats_or_none("bias", measure("bias", shape.columns, problem.bias_stride));
+    rows_ = call.find("lhs_rows") ? call.sizes<1>("lhs_rows")[0] : rows;
+    Groups& groups = problem_.groups;
+    if (call.find("group_sizes")) {
+      const auto [entries, count] = call.sizes<2>("group_sizes");
+      groups.entries = entries, groups.count = count;
+      groups.sizes = integers("group_sizes", checked_size(int64_t{entries} * count));
+    }
+    require(rows_ % groups.entries == 0, "the entries must have equally many rows");
+    groups.rows = rows_ / groups.entries;
+    groups.clears_rest = call.attribute_or("clears_rest", false);
+  }
 
-  const Buffer workspace = call.get("workspace");
-  launch_gemm(problem, workspace.untyped_data(), workspace.size_bytes(), call.stream());
+  // rows @ weights.
+  const Problem& multiply(Layout layout, bool is_gated = false) {
+    const auto [matrices, rows, columns] = call_.sizes<3>("rhs");
+    const int own_columns = is_gated && !call_.find("rhs_up") ? columns / 2 : columns;
+    problem_.layout = layout;
+    problem_.groups.share_weights = matrices == problem_.groups.count;
+    problem_.k = layout == Layout::kNN ? rows : own_columns;
+    problem_.n = layout == Layout::kNN ? own_columns : rows;
+    problem_.a = operand("lhs", problem_.k, is_gated && layout == Layout::kNT);
+    problem_.b = {read("rhs", int64_t{problem_.groups.matrices()} * rows, own_columns, is_gated)};
+    return problem_;
+  }
+
+  // rows.T @ rows.
+  const Problem& sum_over_rows() {
+    problem_.layout = Layout::kTN;
+    problem_.m = call_.sizes<2>("lhs")[1];
+    problem_.n = call_.sizes<2>("rhs")[1];
+    problem_.a = operand("lhs", problem_.m);
+    problem_.b = operand("rhs", problem_.n);
+    return problem_;
+  }
+
+  int rows() const { return rows_; }
+
+  // Of the operands' type, unless another is given.
+  Matrices read(const std::string& name, int64_t rows, int columns, bool is_pair = false,
+                std::optional<ElementType> type = {}) const {
+    require(columns % 8 == 0, name, " must have a multiple of 8 columns, not ", columns);
+    const auto data = [&](const std::string& buffer, int64_t width) {
+      const Array array = call_.floats(buffer, rows * width);
+      require(array.type == type.value_or(problem_.type), buffer, " has the wrong dtype");
+      return static_cast<char*>(array.data);
+    };
+    if (!is_pair) return {{data(name, columns)}, columns};
+    if (call_.find(name + "_up"))
+      return {{data(name, columns), data(name + "_up", columns)}, columns};
+    char* first = data(name, 2 * int64_t{columns});
+    char* second = first + int64_t{columns} * size_of(type.value_or(problem_.type));
+    if (!call_.attribute<bool>("gate_first")) std::swap(first, second);
+    return {{first, second}, 2 * columns};
+  }
+
+  // One row for each of the GEMM's, and N columns.
+  Matrices result(const char* name, bool is_pair = false) const {
+    return read(name, rows_, problem_.n, is_pair);
+  }
+
+  Matrices bias(int columns, bool is_pair = false) const {
+    if (!call_.find("bias")) return {};
+    return read("bias", problem_.groups.matrices(), columns, is_pair, ElementType::kFloat32);
+  }
+
+  const int* integers(const char* name, int64_t count) const {
+    return static_cast<int*>(call_.data_or_null(name, DataType::S32, count));
+  }
+
+  float* floats(const char* name, int64_t count, bool is_optional = true) const {
+    if (is_optional && !call_.find(name)) return nullptr;
+    return static_cast<float*>(call_.data(name, DataType::F32, count));
+  }
+
+  void launch(const auto& epilogue) const {
+    const Groups& groups = problem_.groups;
+    launch_gemm(problem_, epilogue,
+                {call_.workspace(workspace_bytes(groups.entries, groups.count)), call_.stream()});
+  }
+
+ private:
+  Operand operand(const std::string& name, int columns, bool is_pair = false) const {
+    const int* indices = integers((name + "_rows").c_str(), rows_);
+    require(!indices || !is_pair, "the rows of a pair cannot be gathered");
+    return {read(name, indices ? call_.sizes<2>(name)[0] : rows_, columns, is_pair), indices};
+  }
+
+  const Call& call_;
+  Problem problem_ = {};
+  int rows_;
+};
+
+Store plain_result(const Call& call, const Reader& reader, int64_t rows, int columns) {
+  Store store;
+  store.is_float32 = call.get("out").element_type() == DataType::F32;
+  const auto type = store.is_float32 ? std::optional(ElementType::kFloat32) : std::nullopt;
+  store.out = reader.read("out", rows, columns, false, type);
+  return store;
+}
+
+// With `transposed`, pairs of lhs and rhs add their products.
+void matmul(const Call& call) {
+  Reader reader(call);
+  const bool is_transposed = call.attribute<bool>("transposed");
+  const Problem& problem = is_transposed
+                               ? reader.multiply(Layout::kNT, call.find("rhs_up").has_value())
+                               : reader.multiply(Layout::kNN);
+  Store store = plain_result(call, reader, reader.rows(), problem.n);
+  store.bias = reader.bias(problem.n);
+  store.row_indices = reader.integers("out_rows", reader.rows());
+  require(!store.row_indices || !store.is_float32 || problem.type == ElementType::kFloat32,
+          "scattered rows must have the operands' dtype");
+  reader.launch(store);
+}
+
+// rhs [rows, N] -> out [matrices, K, N]
+void weight_grad(const Call& call) {
+  Reader reader(call);
+  const Problem& problem = reader.sum_over_rows();
+  const int rows = checked_size(int64_t{problem.groups.matrices()} * problem.m);
+  reader.launch(plain_result(call, reader, rows, problem.n));
+}
+
+void activation(const Call& call) {
+  Reader reader(call);
+  const bool is_gated = call.attribute<bool>("gated");
+  const Problem& problem = reader.multiply(Layout::kNN, is_gated);
+  reader.launch(Activate{
+      .activation = activation_from(call.attribute<int64_t>("activation"), is_gated),
+      .is_gated = is_gated,
+      .out = reader.result("out"),
+      .bias = reader.bias(problem.n, is_gated),
+      .preactivation =
+          call.find("preactivation") ? reader.result("preactivation", is_gated) : Matrices{},
+      .row_indices = reader.integers("out_rows", reader.rows())});
+}
+
+void activation_grad(const Call& call) {
+  Reader reader(call);
+  const bool is_gated = call.attribute<bool>("gated");
+  const int segments = ceil_div(reader.multiply(Layout::kNT).n, kSegmentColumns);
+  reader.launch(ActivationGrad{
+      .activation = activation_from(call.attribute<int64_t>("activation"), is_gated),
+      .preactivation = reader.result("preactivation", is_gated),
+      .preactivation_grad = reader.result("preactivation_grad", is_gated),
+      .activated = reader.result("activated"),
+      .factors = reader.floats("factors", reader.rows()),
+      .factors_grad = reader.floats("factors_grad", int64_t{reader.rows()} * segments),
+      .segments = segments,
+      .row_indices = reader.integers("out_rows", reader.rows())});
+}
+
+void logits(const Call& call) {
+  Reader reader(call);
+  const Problem& problem = reader.multiply(Layout::kNT);
+  const int rows = reader.rows(), width = round_up(problem.n, kSegmentColumns);
+  const int64_t segments = int64_t{rows} * (width / kSegmentColumns);
+  const bool has_counts = call.find("counts").has_value();
+  reader.launch(Logits{.bias = reader.bias(width),
+                       .softcap = float(call.attribute_or("softcap", 0.0)),
+                       .scale = float(call.attribute<double>("scale")),
+                       .labels = static_cast<int*>(call.data("labels", DataType::S32, rows)),
+                       .label_logits = reader.floats("label_logits", rows, false),
+                       .maxima = reader.floats("maxima", segments, false),
+                       .sums = reader.floats("sums", segments, false),
+                       .moments = reader.floats("moments", segments),
+                       .offset_sums = reader.floats("offset_sums", segments, !has_counts),
+                       .counts = reader.floats("counts", segments),
+                       .offsets = call.find("offsets")
+                                      ? reader.read("offsets", rows, round_up(problem.n, 8))
+                                      : Matrices{}});
 }
 
 }  // namespace
 
 std::vector<Target> gemm_targets() {
-  return {target<"jaxkern_quantized_matmul", quantized_matmul>()};
+  return {target<"jaxkern_gemm", matmul>(), target<"jaxkern_gemm_weight_grad", weight_grad>(),
+          target<"jaxkern_gemm_activation", activation>(),
+          target<"jaxkern_gemm_activation_grad", activation_grad>(),
+          target<"jaxkern_gemm_logits", logits>()};
 }
 
 }  // namespace jaxkern::ffi

@@ -1,5 +1,6 @@
 #include "ffi/targets.h"
 #include "loss/cross_entropy.h"
+#include "loss/logits_grad.h"
 
 namespace jaxkern::ffi {
 namespace {
@@ -35,11 +36,36 @@ void cross_entropy(const Call& call) {
       params, shape, {call.stream(), call.workspace(workspace_bytes(shape))});
 }
 
+// `offsets` has the dtype of `logits_grad`, so that the two can be one buffer.
+void logits_grad(const Call& call) {
+  const auto [rows, width] = call.sizes<2>("offsets");
+  const int segment = checked_size(call.attribute<int64_t>("segment"));
+  require(width % 8 == 0 && segment % 8 == 0, "rows and segments must be multiples of 8 wide");
+  const auto floats = [&, rows = int64_t{rows}](const char* name, int columns) {
+    return call.data(name, DataType::F32, rows * columns);
+  };
+  const Array offsets = call.floats("offsets", int64_t{rows} * width);
+  const LogitsGrad params = {
+      .rows = rows,
+      .width = width,
+      .segment_columns = segment,
+      .offsets = offsets.data,
+      .maxima = static_cast<float*>(floats("maxima", ceil_div(width, segment))),
+      .labels = static_cast<int*>(call.data("labels", DataType::S32, rows)),
+      .terms = static_cast<RowTerms*>(floats("terms", sizeof(RowTerms) / sizeof(float))),
+      .inverse_cap = float(call.attribute<double>("inverse_cap")),
+      .grad = call.floats("logits_grad", int64_t{rows} * width)};
+  require(offsets.type == params.grad.type && !call.has_float64(),
+          "offsets and their gradient must have one dtype, of 16 or 32 bits");
+  launch_logits_grad(params, call.stream());
+}
+
 }  // namespace
 
 std::vector<Target> loss_targets() {
   return {target<"jaxkern_cross_entropy_forward", cross_entropy<false>>(),
-          target<"jaxkern_cross_entropy_backward", cross_entropy<true>>()};
+          target<"jaxkern_cross_entropy_backward", cross_entropy<true>>(),
+          target<"jaxkern_logits_grad", logits_grad>()};
 }
 
 }  // namespace jaxkern::ffi

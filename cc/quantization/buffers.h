@@ -6,12 +6,6 @@
 
 namespace jaxkern::ffi {
 
-inline int checked_size(int64_t size) {
-  require(size >= 1 && size < quantization::kTooLong,
-          "an axis must have 1 to 2^30 - 1 entries, not ", size);
-  return size;
-}
-
 // The size of an axis, counted from the end.
 inline int size_along(const Call& call, const char* name, size_t axis) {
   const auto sizes = call.get(name).dimensions();

@@ -8,9 +8,6 @@
 
 namespace jaxkern::quantization {
 
-// Rows and columns are counted in 32 bits.
-inline constexpr int64_t kTooLong = 1 << 30;
-
 struct WeightShape {
   int rows;
   int columns;

@@ -40,6 +40,14 @@ JK_DEVICE void stream_or_clear_async(uint32_t target, const void* source, bool e
                : "memory");
 }
 
+// The same for bytes whose neighbours come next. Those reach the L2 cache in the same DRAM access.
+JK_DEVICE void copy_or_clear_with_neighbours_async(uint32_t target, const void* source,
+                                                   bool exists) {
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
+               "r"(exists ? 16 : 0)
+               : "memory");
+}
+
 // Closes a group: this thread's copies since the last one.
 JK_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

@@ -182,10 +182,11 @@ JK_DEVICE uint4 right_words(const Tile<T, kRows, kColumns>& b, int k, int column
 }
 
 // d += a @ b[:, first_column:], a sum over the rows of `b`, with a = left_of(slab, k).
-template <class Math, int kSlabs, int kColumns, class LeftOf, class B>
+template <bool kUnrolls = true, class Math, int kSlabs, int kColumns, class LeftOf, class B>
 JK_DEVICE void gemm_nn(Math, Fragment<kColumns> (&d)[kSlabs], LeftOf left_of, const B& b,
                        int first_column = 0) {
-#pragma unroll
+  constexpr int kUnrolled = kUnrolls ? B::kRows : 1;
+#pragma unroll kUnrolled
   for (int k = 0; k < B::kRows; k += kMmaK<typename Math::Element>) {
     typename Math::Left left[kSlabs];
     repeat<kSlabs>([&](int slab) { left[slab] = Math::left(left_of(slab, k)); });

@@ -44,6 +44,12 @@ class Barrier {
         : "memory");
   }
 
+  // Once all of this thread's cp.async so far have landed.
+  JK_DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
+                 : "memory");
+  }
+
   JK_DEVICE void arrive_expecting(uint32_t bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
                  "r"(bytes)
@@ -165,6 +171,9 @@ class Ring {
     return filled_[at.stage];
   }
 
+  // For a writer that knows the stage to be free.
+  JK_DEVICE Barrier& filled(Position at) { return filled_[at.stage]; }
+
   JK_DEVICE void wait(Position at) { filled_[at.stage].wait(at.lap_parity); }
 
   JK_DEVICE void release(Position at) {
@@ -193,11 +202,20 @@ class Mailbox {
     at.advance();
   }
 
-  JK_DEVICE Message receive(Position& at) {
+  // The message stays in place until every reader has discarded it.
+  JK_DEVICE const Message& peek(Position at) {
     ring_.wait(at);
-    const Message message = messages_[at.stage];
+    return messages_[at.stage];
+  }
+
+  JK_DEVICE void discard(Position& at) {
     ring_.release(at);
     at.advance();
+  }
+
+  JK_DEVICE Message receive(Position& at) {
+    const Message message = peek(at);
+    discard(at);
     return message;
   }
 

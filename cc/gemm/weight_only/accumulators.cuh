@@ -3,7 +3,7 @@
 
 #include "gemm/weight_only/operands.cuh"
 
-namespace jaxkern::gemm {
+namespace jaxkern::gemm::weight_only {
 
 inline constexpr int kWarpSlabs = kBlockColumns / kSlabColumns / (kThreads / kWarpSize);
 
@@ -58,4 +58,4 @@ class Accumulators {
   Fragment<kTokens> slabs_[kWarpSlabs];
 };
 
-}  // namespace jaxkern::gemm
+}  // namespace jaxkern::gemm::weight_only

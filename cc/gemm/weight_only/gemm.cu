@@ -5,7 +5,7 @@
 #include "gemm/weight_only/gemm_kernel.cuh"
 #include "gemm/weight_only/mma_sm80.cuh"
 
-namespace jaxkern::gemm {
+namespace jaxkern::gemm::weight_only {
 namespace {
 
 constexpr int kMaxSplits = 8;  // The largest cluster that every GPU with clusters has.
@@ -84,4 +84,4 @@ void launch_gemm(const Gemm& problem, void* workspace, size_t workspace_bytes,
   }
 }
 
-}  // namespace jaxkern::gemm
+}  // namespace jaxkern::gemm::weight_only

@@ -6,7 +6,7 @@
 #include "common/activation.h"
 #include "quantization/quantization.h"
 
-namespace jaxkern::gemm {
+namespace jaxkern::gemm::weight_only {
 
 using quantization::WeightShape;
 
@@ -29,4 +29,4 @@ struct Gemm {
 // needs a float32 copy of `out`.
 void launch_gemm(const Gemm& problem, void* workspace, size_t workspace_bytes, cudaStream_t stream);
 
-}  // namespace jaxkern::gemm
+}  // namespace jaxkern::gemm::weight_only

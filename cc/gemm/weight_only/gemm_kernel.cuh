@@ -12,7 +12,7 @@
 #include "sm80/pipeline.cuh"
 #include "sm90/pipeline.cuh"
 
-namespace jaxkern::gemm {
+namespace jaxkern::gemm::weight_only {
 
 struct Params {
   Gemm problem;
@@ -219,4 +219,4 @@ Kernel kernel_for() {
 // For Hopper, 16-bit tokens, and a regular weight.
 Kernel warpgroup_kernel(ElementType type);
 
-}  // namespace jaxkern::gemm
+}  // namespace jaxkern::gemm::weight_only

@@ -3,7 +3,7 @@
 #include "gemm/weight_only/gemm_kernel.cuh"
 #include "sm90/wgmma.cuh"
 
-namespace jaxkern::gemm {
+namespace jaxkern::gemm::weight_only {
 namespace {
 
 template <class T>
@@ -42,4 +42,4 @@ Kernel warpgroup_kernel(ElementType type) {
                                        : kernel_for<WarpgroupMma<bfloat16>>();
 }
 
-}  // namespace jaxkern::gemm
+}  // namespace jaxkern::gemm::weight_only

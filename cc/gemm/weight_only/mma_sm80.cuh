@@ -6,7 +6,7 @@
 #include "gemm/weight_only/accumulators.cuh"
 #include "sm80/mma.cuh"
 
-namespace jaxkern::gemm {
+namespace jaxkern::gemm::weight_only {
 
 template <class T, int kTileTokens, bool kRegular>
 class WarpMma {
@@ -107,4 +107,4 @@ class WarpMma {
   ScaleReader group_;
 };
 
-}  // namespace jaxkern::gemm
+}  // namespace jaxkern::gemm::weight_only

@@ -6,7 +6,7 @@
 
 #include "gemm/weight_only/stage.cuh"
 
-namespace jaxkern::gemm {
+namespace jaxkern::gemm::weight_only {
 
 inline constexpr int kSlabColumns = 16;
 inline constexpr int kTokensAtOnce = 8;
@@ -112,4 +112,4 @@ struct KSlice {
   }
 };
 
-}  // namespace jaxkern::gemm
+}  // namespace jaxkern::gemm::weight_only

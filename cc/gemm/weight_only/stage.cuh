@@ -6,7 +6,7 @@
 #include "quantization/quantization.h"
 #include "sm80/async_copy.cuh"
 
-namespace jaxkern::gemm {
+namespace jaxkern::gemm::weight_only {
 
 using quantization::WeightShape;
 
@@ -203,4 +203,4 @@ class StageReader {
   int tokens_, columns_;
 };
 
-}  // namespace jaxkern::gemm
+}  // namespace jaxkern::gemm::weight_only

@@ -1,0 +1,12 @@
+#include "gemm/epilogue/activate.cuh"
+#include "gemm/epilogue/activation_grad.cuh"
+#include "gemm/epilogue/logits.cuh"
+#include "gemm/mainloop_sm80.cuh"
+
+namespace jaxkern::gemm::portable {
+
+template void launch_kernel<Layout::kNN>(const Problem&, const Activate&, Launch);
+template void launch_kernel<Layout::kNT>(const Problem&, const ActivationGrad&, Launch);
+template void launch_kernel<Layout::kNT>(const Problem&, const Logits&, Launch);
+
+}  // namespace jaxkern::gemm::portable
