@@ -38,6 +38,12 @@ def attention_workspace(
 def decode_workspace(batch: int, tokens: int, heads: int, key_heads: int, head_size: int) -> int:
     """Bytes of scratch memory for split-KV decoding, whatever the lengths and the capacity."""
 
+def gemm_workspace(entries: int, groups: int) -> int:
+    """Bytes of scratch memory for the tile scheduler of a grouped GEMM."""
+
+def sort_workspace(entries: int, assignments: int, experts: int) -> int:
+    """Bytes of scratch memory for sorting each entry's assignments by expert."""
+
 def column_sums_workspace(groups: int, rows_per_group: int, width: int) -> int:
     """Bytes of scratch memory for the gradient of a bias. A group's rows share one."""
 

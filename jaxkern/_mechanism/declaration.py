@@ -16,6 +16,7 @@ Shape = tuple[int, ...]
 MeshAxes = tuple[str, ...]
 # Anything with a shape and a dtype, by name.
 Shaped = Mapping[str, Any]
+Attributes = Mapping[str, bool | int | float]
 # Gives a pass's results, from its operands and the options.
 Body = Callable[[Arrays, Any], Arrays]
 # Makes a pass's custom call, from its operands and the shapes of its results.
@@ -38,12 +39,28 @@ class Pass:
     workspace: Callable[[Shaped], int] | None = None
     """Bytes of scratch memory that the kernel needs for one device's operands and results."""
     aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    """Results that the kernel may write over an operand."""
+    """Results that the kernel may write over an operand of the same dtype."""
     composite: Body | None = None
     """For a pass with no custom call of its own: the reference, built on others' kernels."""
     adapter: Adapter | None = None
     """For a custom call whose buffers are not the pass's arrays: converts both ways, on each
     device, around the launch."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Kernel:
+    """A custom call that is only one step of composite passes, and so needs no primitive."""
+
+    name: str
+    reference: Body
+    """The same in plain JAX, which lets one function be a pass's reference and its composite."""
+    attributes: Callable[[Any], Attributes] = lambda options: {}
+    workspace: Callable[[Shaped], int] | None = None
+    aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+
+# Gives a kernel's results in the shapes wanted, from its operands and options.
+Runner = Callable[[Kernel, Arrays, Shaped, Any], Arrays]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -98,6 +115,9 @@ class Operation:
     hands_on: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """Whole axes, and the next axis, which takes their mesh axes. A reshape from one split axis
     leaves some on each, and the devices can then do an all-to-all in place of an all-gather."""
+    pools: str | None = None
+    """An independent axis, the first of every array but the `broadcast` ones. It takes in the axis
+    of a `vmap` that maps none of those, so that the entries share one GEMM and one gradient."""
     broadcast: Collection[str] = ()
     """Operands whose axes of size 1 reach the passes as they are, and whose gradients have the
     same shape. Those of other operands are expanded first."""
@@ -117,8 +137,12 @@ class Operation:
     """Gradients that the backward pass does not give itself."""
     uncovered: Callable[[Shaped, Any], str | None]
     """Why no kernel covers these operands and options, or None if one does."""
-    attributes: Callable[[Any], Mapping[str, bool | int | float]]
+    attributes: Callable[[Any], Attributes] = lambda options: {}
     """The options as attributes of the custom calls."""
+    kernels: Sequence[Kernel] = ()
+    """Those that the composite passes run."""
+    narrowed: Callable[[Any, Collection[str]], Any] = lambda options, wanted: options
+    """The options for a pass in plain JAX or a composite, given the names of the results wanted."""
     flat: "Operation | None" = None
     """The operation that this one spreads over more axes. See `flattening`."""
 
@@ -137,6 +161,10 @@ class Operation:
     @property
     def passes(self) -> tuple[Pass, ...]:
         return (self.forward,) if self.backward is None else (self.forward, self.backward)
+
+    @property
+    def custom_calls(self) -> list[Pass | Kernel]:
+        return [*(x for x in self.passes if x.composite is None), *self.kernels]
 
     def on_shard(self, mesh_axes: MeshAxes) -> "Operation":
         """The operation on one shard of its exchanged axis, which can be split further."""

@@ -11,7 +11,7 @@ from jax.interpreters import mlir
 
 from jaxkern import _extension, _jax_internals
 from jaxkern._mechanism import flattening
-from jaxkern._mechanism.declaration import Arrays, Call, Result, Shaped
+from jaxkern._mechanism.declaration import Arrays, Attributes, Call, Kernel, Pass, Result, Shaped
 
 _ATTRIBUTE_TYPES: dict[type, type] = {bool: bool, int: np.int64, float: np.float64}
 
@@ -46,9 +46,10 @@ def finish(result: Result, value: jax.Array) -> jax.Array:
 def _run_plain(
     call: Call, function: Callable[[Arrays, Any], Arrays], operands: Sequence[jax.Array]
 ) -> list[jax.Array]:
+    options = call.operation.narrowed(call.options, [result.name for result in call.results])
     # Operands may mix dtypes, even for a caller who has made promotion strict.
     with jax.numpy_dtype_promotion("standard"):
-        results = function(call.named(operands), call.options)
+        results = function(call.named(operands), options)
     return [finish(result, results[result.name]) for result in call.results]
 
 
@@ -66,29 +67,45 @@ def run_kernel(call: Call, *operands: jax.Array) -> list[jax.Array]:
         call.named(operands),
         dict(zip(names, call.result_shapes(operands), strict=True)),
     )
-    launch, adapter = functools.partial(_launch, call), call.direction.adapter
+    attributes, adapter = call.operation.attributes(call.options), call.direction.adapter
+    launch = functools.partial(_launch, call.direction, attributes)
     results = adapter(launch, arrays, wanted, call.options) if adapter else launch(arrays, wanted)
     return [results[name] for name in names]
 
 
-def _launch(call: Call, operands: Arrays, wanted: Shaped) -> Arrays:
+def on_gpu(kernel: Kernel, operands: Arrays, wanted: Shaped, options: Any) -> Arrays:
+    """A `Runner` for composite passes."""
+    matched = _jax_internals.match_varying_axes(list(operands.values()))
+    operands = dict(zip(operands, matched, strict=True))
+    results = _launch(kernel, kernel.attributes(options), operands, wanted)
+    # Under `shard_map`, a custom call's results have forgotten that they vary.
+    _, *varying = _jax_internals.match_varying_axes([matched[0], *(results[x] for x in wanted)])
+    return dict(zip(wanted, varying, strict=True))
+
+
+def in_plain_jax(kernel: Kernel, operands: Arrays, wanted: Shaped, options: Any) -> Arrays:
+    """A `Runner` for references."""
+    results = kernel.reference(operands, options)
+    return {name: results[name].astype(x.dtype) for name, x in wanted.items()}
+
+
+def _launch(
+    target: Pass | Kernel, attributes: Attributes, operands: Arrays, wanted: Shaped
+) -> Arrays:
     shapes = dict(wanted)
-    if call.direction.workspace is not None:
-        scratch = call.direction.workspace(operands | shapes)
+    if target.workspace is not None:
+        scratch = target.workspace(operands | shapes)
         shapes["workspace"] = jax.ShapeDtypeStruct((scratch,), np.uint8)
     aliases = {
         list(operands).index(operand): list(shapes).index(result)
-        for result, operand in call.direction.aliases.items()
-        if result in shapes
+        for result, operand in target.aliases.items()
+        if result in shapes and shapes[result].dtype == operands[operand].dtype
     }
-    attributes = {
-        name: _ATTRIBUTE_TYPES[type(value)](value)
-        for name, value in call.operation.attributes(call.options).items()
-    }
+    typed = {name: _ATTRIBUTE_TYPES[type(value)](value) for name, value in attributes.items()}
     # Naming the buffers spares absent ones a placeholder, and keeps old exports loadable.
-    results = jax.ffi.ffi_call(
-        call.direction.name, list(shapes.values()), input_output_aliases=aliases
-    )(*operands.values(), operands=",".join(operands), results=",".join(shapes), **attributes)
+    results = jax.ffi.ffi_call(target.name, list(shapes.values()), input_output_aliases=aliases)(
+        *operands.values(), operands=",".join(operands), results=",".join(shapes), **typed
+    )
     return dict(zip(shapes, results, strict=True))
 
 

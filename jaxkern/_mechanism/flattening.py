@@ -23,19 +23,27 @@ _PART = "_part"
 
 @functools.cache
 def spread(operation: Operation, **counts: int) -> Operation:
-    """The operation with each named axis replaced by that many. No result may sum over one."""
+    """The operation with each named axis replaced by that many. No result may have size 1 there."""
     if all(count == 1 for count in counts.values()):
         return operation
 
     def parts(axes: Any) -> list[str]:
-        return [f"{axis}{_PART}{i}" for axis in axes for i in range(counts.get(axis, 1))]
+        named = {axis: [f"{axis}{_PART}{i}" for i in range(n)] for axis, n in counts.items()}
+        return [part for axis in axes for part in named.get(axis, [axis])]
 
     return dataclasses.replace(
         operation,
         axes={name: " ".join(parts(axes.split())) for name, axes in operation.axes.items()},
         independent=parts(operation.independent),
+        pools=None,
         flat=operation,
     )
+
+
+def with_one_more(operation: Operation, axis: str) -> Operation:
+    """For an operation that spreads no other axis."""
+    parts = {x for own in operation.axes.values() for x in own.split() if x.startswith(axis)}
+    return spread(operation.flat or operation, **{axis: len(parts) + 1})
 
 
 def _shapes(call: Call, operands: Sequence[Any]) -> list[tuple[Shape, Shape]]:

@@ -105,10 +105,7 @@ class Split:
 
     def move(self, name: str, operand: jax.Array) -> jax.Array:
         """The operand where this split needs it along Explicit axes."""
-        if jax.typeof(operand).sharding == (sharding := self.sharding(name)):
-            return operand
-        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-            return jax.sharding.reshard(operand, sharding)
+        return moved_to(operand, self.sharding(name))
 
     def run_shard(self, function: Function, *operands: jax.Array) -> list[jax.Array]:
         """One device's part of the call, with the all-reduces that its results need."""
@@ -171,6 +168,14 @@ def _mesh_axes(spec: PartitionSpec) -> list[MeshAxes]:
 def explicit_axes(array: jax.Array) -> list[MeshAxes]:
     """The Explicit mesh axes that split each axis."""
     return _mesh_axes(jax.typeof(array).sharding.spec)
+
+
+def moved_to(array: jax.Array, sharding: NamedSharding | None) -> jax.Array:
+    """Along Explicit axes. None leaves it where it is."""
+    if sharding is None or jax.typeof(array).sharding == sharding:
+        return array
+    with jax.sharding.use_abstract_mesh(sharding.mesh.abstract_mesh):
+        return jax.sharding.reshard(array, sharding)
 
 
 def unflatten(array: jax.Array, axis: int, sizes: Shape, split: int = 0) -> jax.Array:

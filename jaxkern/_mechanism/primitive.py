@@ -12,7 +12,7 @@ from jax.interpreters import ad, batching, mlir, xla
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jaxkern import _jax_internals
-from jaxkern._mechanism import dispatch, empty_vmap, partitioning
+from jaxkern._mechanism import dispatch, empty_vmap, flattening, partitioning
 from jaxkern._mechanism.declaration import Call, Operation
 
 # Each pass has a twin for calls that Auto axes may split. Only the twin needs real devices to be
@@ -71,8 +71,7 @@ def export_checks() -> list[jax.export.DisabledSafetyCheck]:
         assert exported.platforms == ("cuda",)
         ```
     """
-    passes = (direction for x in operations for direction in x.passes)
-    names = dict.fromkeys(direction.name for direction in passes if direction.composite is None)
+    names = dict.fromkeys(x.name for operation in operations for x in operation.custom_calls)
     return [jax.export.DisabledSafetyCheck.custom_call(name) for name in names]
 
 
@@ -113,19 +112,41 @@ def _abstract_eval(*avals: Any, call: Call) -> list[Any]:
     return results
 
 
+def batched(
+    call: Call, axis: Any, operands: Sequence[jax.Array], dims: Sequence[int | None]
+) -> tuple[Call, list[jax.Array], int]:
+    """The call and operands that take in `vmap`'s axis, and where the results then have it.
+
+    It becomes one more leading batch axis or, where it can, one more part of the pooled axis.
+    """
+    operation = call.operation
+    pooled = (operation.flat or operation).pools
+    mapped = {name for name, dim in call.named(dims).items() if dim is not None}
+    pools = (
+        pooled and call.direction is operation.forward and mapped.isdisjoint(operation.broadcast)
+    )
+    place = operands[0].ndim - (dims[0] is not None) - len(operation.named_axes(call.operands[0]))
+    place = place if pools else 0
+
+    def moved(name: str, operand: jax.Array, dim: int | None) -> jax.Array:
+        if dim is None and name in operation.broadcast:
+            return operand if pools else jnp.expand_dims(operand, 0)
+        in_front = batching.bdim_at_front(operand, dim, axis.size, axis.explicit_mesh_axis)
+        return jnp.moveaxis(in_front, 0, place)
+
+    arrays = [moved(*x) for x in zip(call.operands, operands, dims, strict=True)]
+    if pooled and pools:
+        call = dataclasses.replace(call, operation=flattening.with_one_more(operation, pooled))
+    return call, arrays, place
+
+
 def _batch(
     axis: Any, operands: Sequence[jax.Array], dims: Sequence[int | None], *, call: Call
 ) -> tuple[list[jax.Array], list[int | None]]:
-    """The mapped axis becomes one more leading batch axis."""
     if all(dim is None for dim in dims):
         return bind(call, *operands), [None] * len(call.results)
-    batched = [
-        jnp.expand_dims(operand, 0)
-        if dim is None and name in call.operation.broadcast
-        else batching.bdim_at_front(operand, dim, axis.size, axis.explicit_mesh_axis)
-        for name, operand, dim in zip(call.operands, operands, dims, strict=True)
-    ]
-    return bind(call, *batched), [0] * len(call.results)
+    call, arrays, dim = batched(call, axis, operands, dims)
+    return bind(call, *arrays), [dim] * len(call.results)
 
 
 def _jvp(

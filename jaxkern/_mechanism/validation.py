@@ -48,6 +48,7 @@ def _axis_names(operation: "Operation") -> Iterator[str]:
         "fixed_sizes": operation.fixed_sizes,
         "independent": operation.independent,
         "exchange.axis": [operation.exchange.axis] if operation.exchange else [],
+        "pools": [operation.pools] if operation.pools else [],
         "groups": itertools.chain(*operation.groups.items()),
         "hands_on": itertools.chain(*operation.hands_on.items()),
     }
@@ -83,6 +84,12 @@ def _sharding(operation: "Operation") -> Iterator[str]:
                 yield f"{field} maps {source!r}, which devices may split by itself"
             if not operation.can_split(target):
                 yield f"{field} maps to {target!r}, which devices may not split"
+    if pooled := operation.pools:
+        if pooled not in operation.independent:
+            yield f"pools names {pooled!r}, which is not independent"
+        for name in sorted(operation.arrays.difference(operation.broadcast)):
+            if operation.named_axes(name)[:1] != (pooled,):
+                yield f"pools needs {pooled!r} to be the first axis of {name!r}"
     for (giver, taker), name in itertools.product(operation.hands_on.items(), operation.axes):
         own = operation.named_axes(name)
         if giver in own and (giver, taker) not in itertools.pairwise(own):

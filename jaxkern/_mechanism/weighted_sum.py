@@ -19,7 +19,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxkern._mechanism import padding, pairing, primitive
+from jaxkern._mechanism import padding, pairing, primitive, tangent
 from jaxkern._mechanism.declaration import GRAD, Arrays, Call, Implementation, Operation, Result
 from jaxkern._numerics import wide_dtype
 
@@ -68,22 +68,14 @@ def _backward_call(forward: Call) -> Call:
 
 
 def _run_backward(
-    forward: Call, operands: Sequence[jax.Array], cotangent: jax.Array, results: Sequence[Result]
+    forward: Call, operands: Arrays, cotangent: jax.Array, results: Sequence[Result]
 ) -> list[jax.Array]:
-    summed = tuple((x.name, x.summed) for x in pairing.gradients_of(forward, operands))
+    arrays = list(operands.values())
+    summed = tuple((x.name, x.summed) for x in pairing.gradients_of(forward, arrays))
     options: Any = forward.options
     options = dataclasses.replace(options, summed=summed)
     call = dataclasses.replace(_backward_call(forward), results=tuple(results), options=options)
-    return primitive.bind(call, *operands, cotangent)
-
-
-def _gradients(call: Call, operands: Sequence[jax.Array], moving: Sequence[int]) -> list[Result]:
-    gradients = {x.name: x for x in pairing.gradients_of(call, operands)}
-    return [gradients[call.operands[i] + GRAD] for i in moving]
-
-
-def _nonzero(tangents: Sequence[Any]) -> dict[int, jax.Array]:
-    return {i: x for i, x in enumerate(tangents) if not isinstance(x, ad.Zero)}
+    return primitive.bind(call, *arrays, cotangent)
 
 
 def _jvp(
@@ -91,22 +83,22 @@ def _jvp(
 ) -> tuple[jax.Array, Any]:
     """Finds the value anew, which leaves the one that was given as dead code."""
     (_, weights, *operands), (_, weights_tangent, *rest) = primals, tangents
-    moved, kept = _nonzero(rest), weights.ndim - reduced
+    moved, kept = tangent.nonzero(rest), weights.ndim - reduced
     terms = []
     if not moved:
         (result,) = primitive.bind(call, *operands)
     elif all(x.shape[:kept] == weights.shape[:kept] for x in moved.values()):
         # Narrow gradients could underflow before the factor, perhaps a loss scale, reaches them.
-        gradients = _gradients(call, operands, tuple(moved))
+        gradients = tangent.gradients(call, operands, tuple(moved))
         wide = [dataclasses.replace(x, dtype=wide_dtype(x)) for x in gradients]
-        result, *grads = _run_backward(call, operands, weights, [*call.results, *wide])
-        for grad, tangent in zip(grads, moved.values(), strict=True):
-            partials = padding.multiply(grad, tangent.astype(grad.dtype))
+        result, *grads = _run_backward(call, call.named(operands), weights, [*call.results, *wide])
+        for grad, direction in zip(grads, moved.values(), strict=True):
+            partials = padding.multiply(grad, direction.astype(grad.dtype))
             terms.append(_sum_last(partials, partials.ndim - kept).astype(result.dtype))
     else:
         (result,) = primitive.bind(call, *operands)
-        tangent = _tangent.bind(*operands, *moved.values(), call=call, moving=tuple(moved))
-        terms.append(_sum_last(padding.multiply(tangent, weights), reduced))
+        change = tangent.bind(call, operands, {}, moved, _run_backward)
+        terms.append(_sum_last(padding.multiply(change, weights), reduced))
     if not isinstance(weights_tangent, ad.Zero):
         partials = padding.multiply(_without_padding(result, weights), weights_tangent)
         terms.append(_sum_last(partials, reduced))
@@ -136,63 +128,3 @@ _differentiable.def_abstract_eval(lambda value, *_, **parameters: value)
 ad.primitive_jvps[_differentiable] = _jvp
 batching.fancy_primitive_batchers[_differentiable] = _batch
 mlir.register_lowering(_differentiable, lambda ctx, value, *_, **parameters: [value])
-
-
-def _reference_tangent(*arrays: jax.Array, call: Call, moving: tuple[int, ...]) -> jax.Array:
-    operands, tangents = arrays[: len(call.operands)], arrays[len(call.operands) :]
-
-    def reference(*values: jax.Array) -> jax.Array:
-        moved = dict(zip(moving, values, strict=True))
-        return primitive.trace_reference(call, *(moved.get(i, x) for i, x in enumerate(operands)))[
-            0
-        ]
-
-    return jax.jvp(reference, tuple(operands[i] for i in moving), tangents)[1]
-
-
-def _tangent_type(*avals: Any, call: Call, moving: tuple[int, ...]) -> Any:
-    def forward(*operands: jax.Array) -> jax.Array:
-        return primitive.bind(call, *operands)[0]
-
-    return jax.make_jaxpr(forward)(*avals[: len(call.operands)]).out_avals[0]
-
-
-def _transpose_tangent(
-    cotangent: Any, *arrays: Any, call: Call, moving: tuple[int, ...]
-) -> list[jax.Array | None]:
-    operands, tangents = arrays[: len(call.operands)], arrays[len(call.operands) :]
-    if isinstance(cotangent, ad.Zero):
-        return [None] * len(arrays)
-    grads = _run_backward(call, operands, cotangent, _gradients(call, operands, moving))
-    pairs = zip(grads, tangents, strict=True)
-    return [None] * len(operands) + [x if ad.is_undefined_primal(y) else None for x, y in pairs]
-
-
-def _jvp_of_tangent(
-    arrays: Sequence[jax.Array], tangents: Sequence[Any], **parameters: Any
-) -> tuple[jax.Array, jax.Array]:
-    moving = _nonzero(tangents)
-
-    def function(moved: dict[int, jax.Array]) -> jax.Array:
-        return _reference_tangent(*(moved.get(i, x) for i, x in enumerate(arrays)), **parameters)
-
-    return jax.jvp(function, ({i: arrays[i] for i in moving},), (moving,))
-
-
-def _batch_tangent(
-    axis: Any, arrays: Sequence[jax.Array], dims: Sequence[int | None], **parameters: Any
-) -> tuple[jax.Array, int | None]:
-    if all(dim is None for dim in dims):
-        return _tangent.bind(*arrays, **parameters), None
-    return jax.vmap(functools.partial(_reference_tangent, **parameters), tuple(dims))(*arrays), 0
-
-
-# The result's tangent, from the operands and the tangents of those that move. Its transpose is the
-# backward pass, and every other use goes through the reference.
-_tangent = Primitive("jaxkern_tangent")
-_tangent.def_impl(_reference_tangent)
-_tangent.def_abstract_eval(_tangent_type)
-ad.primitive_jvps[_tangent] = _jvp_of_tangent
-ad.primitive_transposes[_tangent] = _transpose_tangent
-batching.fancy_primitive_batchers[_tangent] = _batch_tangent
-mlir.register_lowering(_tangent, mlir.lower_fun(_reference_tangent, multiple_results=False))
