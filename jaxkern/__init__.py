@@ -15,9 +15,10 @@ from jaxkern._ops.attention import (
     ring_attention,
     save_attention,
 )
-from jaxkern._ops.gemm import quantized_matmul
+from jaxkern._ops.gemm import linear, mlp, quantized_matmul, ragged_dot
 from jaxkern._ops.kv_cache import append_kv, decode_attention
-from jaxkern._ops.loss import cross_entropy, linear_cross_entropy
+from jaxkern._ops.loss import cross_entropy, linear_cross_entropy, linear_log_probs
+from jaxkern._ops.moe import moe_mlp
 from jaxkern._ops.pointwise import bias_activation, gated_activation, rope, rope_qkv
 from jaxkern._ops.quantization import QuantizedWeight, dequantize, quantize
 from jaxkern._ops.rowwise import (
@@ -55,11 +56,16 @@ __all__ = [
     "inference",
     "interleaved",
     "layer_norm",
+    "linear",
     "linear_cross_entropy",
+    "linear_log_probs",
     "log_softmax",
     "merge_attention",
+    "mlp",
+    "moe_mlp",
     "quantize",
     "quantized_matmul",
+    "ragged_dot",
     "ring_attention",
     "rms_norm",
     "rope",

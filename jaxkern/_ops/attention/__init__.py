@@ -2,7 +2,7 @@
 
 from jaxkern._ops.attention.attention import ATTENTION, dot_product_attention
 from jaxkern._ops.attention.attention_buffers import adapt_time_first
-from jaxkern._ops.attention.attention_call import attend, exceeds_tf32
+from jaxkern._ops.attention.attention_call import attend
 from jaxkern._ops.attention.attention_call import declare as declare_attention
 from jaxkern._ops.attention.attention_checkpoint import ATTENTION_CHECKPOINT_NAMES, save_attention
 from jaxkern._ops.attention.merge import merge_attention
@@ -19,7 +19,6 @@ __all__ = [
     "attend",
     "declare_attention",
     "dot_product_attention",
-    "exceeds_tf32",
     "merge_attention",
     "reference_backward",
     "reference_forward",

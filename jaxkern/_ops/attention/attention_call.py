@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.lax import DotAlgorithm, DotAlgorithmPreset, Precision
 from jax.typing import ArrayLike
 
 from jaxkern._mechanism import pairing, primitive
@@ -23,6 +22,7 @@ from jaxkern._ops.attention import attention_buffers, attention_checkpoint
 from jaxkern._ops.attention.reference.attention import Options
 from jaxkern._ops.common import arguments
 from jaxkern._ops.common import attention_arguments as check
+from jaxkern._ops.common.matmul import exceeds_tf32
 
 Reference = Callable[[Arrays, Options], Arrays]
 
@@ -41,8 +41,6 @@ _SHARED_AXES = {
     "dropout_seeds": "heads words",
 }
 _ROW_AXES = dict.fromkeys(("residual", "residual_low", "scale_grad"), "queries heads")
-
-_TF32_MANTISSA_BITS = 10
 
 
 def declare(
@@ -116,18 +114,6 @@ def _attributes(options: Options) -> dict[str, bool | int | float]:
         "highest_precision": exceeds_tf32(options.precision) or None,
     }
     return {name: value for name, value in values.items() if value is not None}
-
-
-def exceeds_tf32(precision: Any) -> bool:
-    """Whether a canonical precision asks for more bits of an operand than TF32 keeps."""
-    if isinstance(precision, DotAlgorithmPreset):
-        return "_X" in precision.name or precision.name.startswith(("F32", "F64"))
-    if isinstance(precision, DotAlgorithm):
-        types = (precision.lhs_precision_type, precision.rhs_precision_type)
-        is_wide = any(jnp.finfo(x).nmant > _TF32_MANTISSA_BITS for x in types)
-        return is_wide or precision.num_primitive_operations > 1
-    # On a GPU, `jnp.dot` takes HIGH for TF32 too.
-    return isinstance(precision, tuple) and Precision.HIGHEST in precision
 
 
 def attend(

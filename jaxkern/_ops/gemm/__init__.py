@@ -1,6 +1,32 @@
-"""Weight-only quantized GEMMs, and the blocks that are built on matmuls."""
+"""Dense, grouped and weight-only quantized GEMMs, and the layers that are built on them."""
 
-from jaxkern._ops.gemm.linear import linear, mlp, norm_linear
+from jaxkern._ops.gemm.kernels import ALIGNMENT, KERNELS, Gemms, rivals_xla, uncovered, workspace
+from jaxkern._ops.gemm.layers import checked_layers, kept_names
+from jaxkern._ops.gemm.layers import declare as declare_layers
+from jaxkern._ops.gemm.linear import linear, norm_linear
+from jaxkern._ops.gemm.mlp import mlp
 from jaxkern._ops.gemm.quantized_matmul import quantized_matmul
+from jaxkern._ops.gemm.ragged_dot import ragged_dot
+from jaxkern._ops.gemm.reference.kernels import SEGMENT, named, parts_of
+from jaxkern._ops.gemm.reference.kernels import Options as GemmOptions
 
-__all__ = ["linear", "mlp", "norm_linear", "quantized_matmul"]
+__all__ = [
+    "ALIGNMENT",
+    "KERNELS",
+    "SEGMENT",
+    "GemmOptions",
+    "Gemms",
+    "checked_layers",
+    "declare_layers",
+    "kept_names",
+    "linear",
+    "mlp",
+    "named",
+    "norm_linear",
+    "parts_of",
+    "quantized_matmul",
+    "ragged_dot",
+    "rivals_xla",
+    "uncovered",
+    "workspace",
+]

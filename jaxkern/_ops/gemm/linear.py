@@ -1,56 +1,72 @@
-"""`linear`, `norm_linear` and `mlp`, whose weights are arrays or quantized."""
+"""`linear` and `norm_linear`, whose weight is an array or quantized."""
 
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
-from jaxkern._mechanism.declaration import Arrays, Implementation
-from jaxkern._mechanism.partitioning import explicit_axes
+from jaxkern._mechanism import linearization
+from jaxkern._mechanism.declaration import Arrays, Implementation, MeshAxes
+from jaxkern._mechanism.partitioning import explicit_axes, moved_to
 from jaxkern._ops.common import arguments
+from jaxkern._ops.gemm import fused, layers
 from jaxkern._ops.gemm.quantized_matmul import checked_operands, fused_matmul
-from jaxkern._ops.pointwise import bias_activation, checked_activation, gated_activation
-from jaxkern._ops.quantization import QuantizedWeight, checked_leaves
+from jaxkern._ops.gemm.reference import dense
+from jaxkern._ops.gemm.reference.kernels import Options
+from jaxkern._ops.pointwise import bias_activation, checked_activation
+from jaxkern._ops.quantization import QuantizedWeight
 from jaxkern._ops.rowwise import layer_norm, rms_norm
 
 Weight = ArrayLike | QuantizedWeight
 
 
-def _checked(x: Any, weight: Any, bias: Any, suffix: str = "") -> tuple[Arrays, Any]:
-    """`x` with any bias, and the weight. `suffix` ends the names of the last two."""
-    name = "weight" + suffix
-    if isinstance(weight, QuantizedWeight):
-        shape = checked_leaves(name, weight)["values"].shape
-    else:
-        weight = arguments.floats(name, weight)
-        shape = weight.shape
-    return checked_operands(x, name, shape, bias, "bias" + suffix), weight
+def split_columns(x: jax.Array, weight: jax.Array) -> MeshAxes:
+    """The Explicit axes that split the weight's columns, and not the tokens too as in FSDP."""
+    taken = {axis for axes in explicit_axes(x)[:-1] for axis in axes}
+    return tuple(axis for axis in explicit_axes(weight)[-1] if axis not in taken)
 
 
-def _dense_matmul(x: jax.Array, weight: jax.Array, precision: Any) -> jax.Array:
-    """Along Explicit axes JAX must be told how to split the result. The tokens stay where they
-    are, as beside an int8 weight, and devices that split `K` all-reduce their partial sums."""
-    *tokens, features = explicit_axes(x)
-    taken = {axis for axes in tokens for axis in axes}
-    columns = tuple(axis for axis in explicit_axes(weight)[1] if axis not in taken)
-    if not taken and not features:
+def result_sharding(x: jax.Array, weight: jax.Array) -> NamedSharding | None:
+    """Along Explicit axes JAX must be told how to split a product. The tokens stay where they are,
+    as beside an int8 weight, and devices that split `K` all-reduce their partial sums."""
+    (*tokens, features), columns = explicit_axes(x), split_columns(x, weight)
+    if not any((*tokens, features, columns)):
+        return None
+    mesh = jax.typeof(weight if columns else x).sharding.mesh
+    return NamedSharding(mesh, PartitionSpec(*(axes or None for axes in (*tokens, columns))))
+
+
+def _by_xla(x: jax.Array, weight: jax.Array, precision: Any) -> jax.Array:
+    if (sharding := result_sharding(x, weight)) is None:
         return jnp.dot(x, weight, precision=precision)
-    sharding = jax.typeof(x).sharding.update(spec=PartitionSpec(*tokens, columns))
     with jax.sharding.use_abstract_mesh(sharding.mesh):
         return jnp.dot(x, weight, precision=precision, out_sharding=sharding)
 
 
-def _linear(
-    operands: Arrays, weight: Any, activation: str, precision: Any, implementation: Implementation
+def apply_linear(
+    x: jax.Array,
+    weight: Any,
+    bias: jax.Array | None,
+    activation: str,
+    precision: Any,
+    implementation: Implementation,
 ) -> jax.Array:
+    """For arguments that have been checked."""
+    operands: Arrays = {"x": x} if bias is None else {"x": x, "bias": bias}
     if isinstance(weight, QuantizedWeight):
         return fused_matmul(operands, weight, activation, precision, implementation)
-    x, bias = operands["x"], operands.get("bias")
-    out = _dense_matmul(x, weight.astype(x.dtype), arguments.precision(precision, x.dtype))
+    weight, precision = weight.astype(x.dtype), arguments.precision(precision, x.dtype)
     if bias is None and activation == "identity":
-        return out
+        return _by_xla(x, weight, precision)
+    if fused.pays(x, [weight], [weight] if bias is None else [weight, bias]):
+        options = dense.Options(Options(precision, activation), fused.FEWEST_TILES)
+        out = linearization.apply(
+            fused.LINEAR, operands | {"weight": weight}, options, implementation
+        )
+        return moved_to(out, result_sharding(x, weight))
+    out = _by_xla(x, weight, precision)
     return bias_activation(out, bias, activation=activation, implementation=implementation)
 
 
@@ -65,12 +81,14 @@ def linear(
 ) -> jax.Array:
     """`activation(x @ weight + bias)`.
 
+    An array is cast to the dtype of `x`. On Hopper, a large 16-bit product whose sizes are
+    multiples of 8 has the bias and the activation in its GEMM's epilogue. Any other is XLA's,
+    whatever `implementation` says, and one kernel then applies the two. Either way the activation
+    starts from a preactivation in the dtype of `x`, and the backward pass keeps only that.
+
     A `QuantizedWeight` runs as in `quantized_matmul`, with the activation in the GEMM's epilogue,
     or after the all-reduce if `K` is sharded. When that call is differentiated, the activation runs
     in XLA, on the float32 accumulators.
-
-    An array is cast to the dtype of `x` and multiplied by XLA, whatever `implementation` says. One
-    kernel then applies the bias and the activation.
 
     The kernels take bfloat16, float16 and float32. float64 runs the reference, with a
     `FallbackWarning` on a GPU.
@@ -79,7 +97,7 @@ def linear(
         x: `[..., K]`.
         weight: One matrix, `[K, N]`: a `QuantizedWeight` or an array.
         bias: `[N]`, of any floating dtype.
-        activation: `"identity"`, `"relu"`, `"gelu"` (with erf), `"gelu_tanh"` or `"silu"`.
+        activation: One of `bias_activation`'s.
         precision: For float32, as in `jnp.dot`.
         implementation: `"cuda"` (kernel or error), `"xla"` (reference), or None to choose.
 
@@ -90,13 +108,17 @@ def linear(
         ```python
         x, weight = jnp.array([[1.0, -2.0]]), jnp.eye(2)
         for w in (weight, jk.quantize(weight)):
-            y = jk.inference.linear(x, w, activation="relu")
+            y = jk.linear(x, w, activation="relu")
             assert jnp.allclose(y, jnp.array([[1.0, 0.0]]))
         ```
     """
     implementation = arguments.implementation(implementation)
     activation = checked_activation(activation)
-    return _linear(*_checked(x, weight, bias), activation, precision, implementation)
+    weight = layers.checked_weight("weight", weight)
+    operands = checked_operands(x, "weight", weight.shape, bias, "bias")
+    return apply_linear(
+        operands["x"], weight, operands.get("bias"), activation, precision, implementation
+    )
 
 
 def norm_linear(
@@ -145,72 +167,3 @@ def norm_linear(
             'norm="rms" has no bias, but norm_bias was given. Pass None for it, or norm="layer".'
         )
     return linear(normed, weight, bias, precision=precision, implementation=implementation), normed
-
-
-def mlp(
-    x: ArrayLike,
-    weight_in: Weight,
-    bias_in: ArrayLike | None,
-    weight_out: Weight,
-    bias_out: ArrayLike | None = None,
-    *,
-    activation: str,
-    gated: bool = False,
-    gate_first: bool = False,
-    precision: jax.lax.PrecisionLike = None,
-    implementation: Implementation = None,
-) -> jax.Array:
-    """Two `linear` layers, with an activation or a gate between them.
-
-    Each weight is a `QuantizedWeight`, or an array, which is cast to the dtype of `x`. With
-    `gated=True` and `activation="silu"`, this is SwiGLU.
-
-    Args:
-        x: `[..., K]`.
-        weight_in: `[K, W]`. If `gated`, it is `[K, 2 * W]`: the columns of `up`, then the gate's.
-        bias_in: One number for each column of `weight_in`, or None.
-        weight_out: `[W, N]`.
-        bias_out: `[N]`, or None.
-        activation: `"identity"`, `"relu"`, `"gelu"` (with erf), `"gelu_tanh"` or `"silu"`.
-        gated: Put `gated_activation`, `activation(gate) * up`, between the two.
-        gate_first: The gate's columns come first. Refused unless `gated`.
-        precision: For float32, as in `jnp.dot`.
-        implementation: `"cuda"` (kernel or error), `"xla"` (reference), or None to choose.
-
-    Returns:
-        `[..., N]`, in the dtype of `x`.
-
-    Example:
-        ```python
-        x, up, gate = jnp.ones((2, 4)), 2 * jnp.eye(4), 3 * jnp.eye(4)
-        weight_in = jnp.concatenate([up, gate], axis=1)
-        y = jk.inference.mlp(x, weight_in, None, jnp.eye(4), activation="silu", gated=True)
-        assert jnp.allclose(y, 2 * jax.nn.silu(3.0), rtol=1e-3)
-        ```
-    """
-    implementation = arguments.implementation(implementation)
-    activation, gated = checked_activation(activation), arguments.flag("gated", gated)
-    if arguments.flag("gate_first", gate_first) and not gated:
-        raise ValueError(
-            "gate_first applies only to a gated MLP, but gated is False. Pass gated=True, or leave "
-            "gate_first out."
-        )
-    operands, first = _checked(x, weight_in, bias_in, "_in")
-    if not gated:
-        hidden = _linear(operands, first, activation, precision, implementation)
-    elif first.shape[1] % 2:
-        raise ValueError(
-            f"weight_in of a gated MLP must be [K, 2 * W], but got {first.shape}. Concatenate the "
-            "up and gate weights along their columns."
-        )
-    else:
-        bias = operands.pop("bias", None)
-        hidden = gated_activation(
-            _linear(operands, first, "identity", precision, implementation),
-            bias=bias,
-            activation=activation,
-            gate_first=gate_first,
-            implementation=implementation,
-        )
-    second = _checked(hidden, weight_out, bias_out, "_out")
-    return _linear(*second, "identity", precision, implementation)

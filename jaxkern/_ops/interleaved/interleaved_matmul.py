@@ -12,8 +12,8 @@ from jax.typing import ArrayLike
 from jaxkern._mechanism import pairing, primitive
 from jaxkern._mechanism.declaration import Arrays, Implementation, Operation, Pass, Shape, Shaped
 from jaxkern._mechanism.partitioning import explicit_axes
-from jaxkern._ops.attention import exceeds_tf32
 from jaxkern._ops.common import arguments, rows
+from jaxkern._ops.common.matmul import exceeds_tf32
 from jaxkern._ops.interleaved import packed
 from jaxkern._ops.interleaved.reference import interleaved_matmul as reference
 

@@ -48,10 +48,16 @@ def _results(operands: Shaped, options: reference.Options) -> dict[str, Any]:
 
 
 def run_kernel(
-    operands: Arrays, options: reference.Options, outputs: tuple[str, ...], backward: bool = False
+    operands: Arrays,
+    options: reference.Options,
+    outputs: tuple[str, ...],
+    backward: bool = False,
+    grad_dtype: Any = None,
 ) -> Arrays:
     """One of the kernels on one device's arrays, for a composite pass."""
     dtypes = _results(operands, options)
+    if grad_dtype is not None and "logits_grad" in dtypes:
+        dtypes["logits_grad"] = grad_dtype
     results = tuple(Result(name, dtypes[name]) for name in outputs if name in dtypes)
     direction, names = CROSS_ENTROPY.passes[backward], CROSS_ENTROPY.in_order(operands)
     call = Call(CROSS_ENTROPY, direction, names, results, options, "cuda")
@@ -59,11 +65,13 @@ def run_kernel(
     return {x.name: y for x, y in zip(results, dispatch.run_kernel(call, *arrays), strict=True)}
 
 
-def split_kernels(mesh_axes: MeshAxes) -> vocab_parallel.Passes:
+def split_kernels(mesh_axes: MeshAxes, grad_dtype: Any = None) -> vocab_parallel.Passes:
     return vocab_parallel.Passes(
         mesh_axes,
         functools.partial(run_kernel, outputs=_PER_ROW),
-        functools.partial(run_kernel, outputs=("logits_grad",), backward=True),
+        functools.partial(
+            run_kernel, outputs=("logits_grad",), backward=True, grad_dtype=grad_dtype
+        ),
     )
 
 

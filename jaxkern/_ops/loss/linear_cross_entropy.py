@@ -1,13 +1,14 @@
 """`linear_cross_entropy`: the public function and the declaration of its primitives."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxkern._mechanism import primitive, weighted_sum
+from jaxkern._mechanism import dispatch, primitive, weighted_sum
 from jaxkern._mechanism.declaration import (
     Arrays,
     Body,
@@ -16,10 +17,11 @@ from jaxkern._mechanism.declaration import (
     MeshAxes,
     Operation,
     Pass,
-    Shaped,
 )
 from jaxkern._numerics import wide_dtype
 from jaxkern._ops.common import arguments
+from jaxkern._ops.gemm import ALIGNMENT, rivals_xla
+from jaxkern._ops.loss import head
 from jaxkern._ops.loss.cross_entropy import (
     CROSS_ENTROPY,
     all_reduce,
@@ -27,40 +29,44 @@ from jaxkern._ops.loss.cross_entropy import (
     labels_and_options,
     run_kernel,
     split_kernels,
-    uncovered,
 )
 from jaxkern._ops.loss.reference import linear_cross_entropy as reference
-from jaxkern._ops.loss.reference import vocab_parallel
+from jaxkern._ops.loss.reference import segments, vocab_parallel
 from jaxkern._ops.loss.reference.cross_entropy import LossPass
+from jaxkern._ops.loss.reference.head_kernels import KERNELS
 
 Reduction = Literal["none", "sum", "mean"]
 
 
-def _bodies(plain: LossPass, kernel: LossPass) -> list[tuple[Body, Body]]:
-    """Both passes, around cross entropy's forward pass in plain JAX and in its kernels."""
+def _on_gpu(
+    loss_kernel: Callable[[Any], LossPass], mesh_axes: MeshAxes, operands: Arrays, options: Any
+) -> Arrays:
+    """Where XLA's GEMM is much the faster, it writes float32 logits for the loss kernel."""
+    weight = operands["weight"]
+    if rivals_xla(weight.dtype) and weight.shape[-1] % ALIGNMENT == 0:
+        return segments.Head(dispatch.on_gpu, mesh_axes).cross_entropy(operands, options)
+    return reference.through_logits(loss_kernel(weight.dtype), operands, options)
+
+
+def _bodies(mesh_axes: MeshAxes = ()) -> list[tuple[Body, Body]]:
+    def loss_kernel(dtype: Any) -> LossPass:
+        if mesh_axes:
+            return split_kernels(mesh_axes, dtype).forward
+        return functools.partial(run_kernel, outputs=("loss", "logits_grad"), grad_dtype=dtype)
+
+    plain = (
+        vocab_parallel.Passes(mesh_axes).forward if mesh_axes else CROSS_ENTROPY.forward.reference
+    )
+    plain_head = functools.partial(reference.through_logits, plain)
+    gpu_head = functools.partial(_on_gpu, loss_kernel, mesh_axes)
     return [
-        (functools.partial(body, loss_pass=plain), functools.partial(body, loss_pass=kernel))
+        (functools.partial(body, head=plain_head), functools.partial(body, head=gpu_head))
         for body in (reference.forward, reference.backward)
     ]
 
 
-def _vocab_parallel(mesh_axes: MeshAxes) -> list[tuple[Body, Body]]:
-    plain, kernels = vocab_parallel.Passes(mesh_axes), split_kernels(mesh_axes)
-    return _bodies(plain.forward, kernels.forward)
-
-
-def _logits_dtype(operands: Shaped) -> Any:
-    with jax.numpy_dtype_promotion("standard"):
-        return jnp.promote_types(operands["x"].dtype, operands["weight"].dtype)
-
-
-def _uncovered(operands: Shaped, options: reference.Options) -> str | None:
-    return uncovered(_logits_dtype(operands), operands["weight"].shape[-2])
-
-
 _OPERANDS = {"x": "features", "weight": "classes features", "bias": "classes", "labels": ""}
-_LOSS_KERNEL = functools.partial(run_kernel, outputs=("loss", "logits_grad"))
-_FORWARD, _BACKWARD = _bodies(CROSS_ENTROPY.forward.reference, _LOSS_KERNEL)
+_FORWARD, _BACKWARD = _bodies()
 
 LINEAR_CROSS_ENTROPY = primitive.register(
     Operation(
@@ -70,33 +76,16 @@ LINEAR_CROSS_ENTROPY = primitive.register(
             "jaxkern_linear_cross_entropy_backward", _BACKWARD[0], composite=_BACKWARD[1]
         ),
         axes=_OPERANDS | {"loss": ""},
-        exchange=Exchange("classes", _vocab_parallel),
+        exchange=Exchange("classes", _bodies),
         broadcast={"weight", "bias"},
         results=lambda operands, _: {"loss": wide_dtype(operands["x"], operands["weight"])},
         saved=lambda operands, options: _OPERANDS,
         recomputes=True,
         required={"loss_grad"},
-        uncovered=_uncovered,
-        attributes=lambda options: {},
+        uncovered=head.uncovered,
+        kernels=KERNELS,
     )
 )
-
-
-def _linear_operands(x: Any, weight: Any, bias: Any) -> Arrays:
-    x, weight = arguments.floats("x", x), arguments.floats("weight", weight)
-    arguments.require_axes("x", x, 1, "[..., D]")
-    if weight.ndim != 2 or weight.shape[1] != x.shape[-1]:
-        raise ValueError(
-            f"weight must be [V, D] for x of shape [..., D], but got {weight.shape} and {x.shape}. "
-            "Transpose a weight that is laid out as [D, V]."
-        )
-    shared = {"weight": weight}
-    if bias is not None:
-        shared["bias"] = arguments.reals("bias", bias)
-        fix = "Give each row of weight a bias, with -inf for classes that are padding"
-        meaning = "one number per class"
-        arguments.require_shape("bias", shared["bias"], weight.shape[:1], meaning, fix)
-    return {"x": x} | {name: arguments.with_batch_axes(shared[name], x.ndim - 1) for name in shared}
 
 
 def _token_weights(value: Any, counted: jax.Array, dtype: Any) -> jax.Array:
@@ -108,14 +97,6 @@ def _token_weights(value: Any, counted: jax.Array, dtype: Any) -> jax.Array:
     fix = "Give each label a weight; for weights per class, pass class_weights[labels]"
     arguments.require_shape("token_weights", value, counted.shape, "one weight per token", fix)
     return jnp.where(counted, value.astype(dtype), 0)
-
-
-def _chunk_size(value: Any) -> int | None:
-    if value is not None and arguments.integer("chunk_size", value) < 1:
-        raise ValueError(
-            f"chunk_size must be positive, but got {value}. Pass a number of tokens, or None."
-        )
-    return None if value is None else int(value)
 
 
 def linear_cross_entropy(
@@ -137,9 +118,10 @@ def linear_cross_entropy(
 ) -> jax.Array:
     """The `cross_entropy` of `x @ weight.T + bias`, holding the logits of one chunk at a time.
 
-    This fuses the LM head with the loss. The logits have the dtype of `x @ weight.T`, so cast a
-    float32 weight to get bfloat16 GEMMs. The weight's gradient is accumulated in float32. Ignored
-    tokens, bad labels and classes at `-inf` count as in `cross_entropy`. The kernels take logits in
+    This fuses the LM head with the loss. The GEMMs take the dtype of `x @ weight.T`, so cast a
+    float32 weight to get bfloat16 ones. The loss comes from their float32 accumulators, and no
+    logit is rounded to 16 bits first. The weight's gradient is accumulated in float32. Ignored
+    tokens, bad labels and classes at `-inf` count as in `cross_entropy`. The kernels take
     bfloat16, float16 and float32, with `V` below 2^30. Forward mode works under any
     `implementation`.
 
@@ -191,13 +173,18 @@ def linear_cross_entropy(
     implementation = arguments.implementation(implementation)
     fix = 'Pass "none" for one loss per token'
     arguments.choice("reduction", reduction, ("none", "sum", "mean"), fix)
-    operands = _linear_operands(x, weight, bias)
+    operands = head.checked_operands(x, weight, bias)
     tokens = operands["x"].shape[:-1]
+    operands |= {
+        k: arguments.with_batch_axes(y, len(tokens)) for k, y in operands.items() if k != "x"
+    }
     operands["labels"], loss_options = labels_and_options(
         labels, tokens, ignore_index, label_smoothing, z_loss, softcap
     )
-    precision = arguments.precision(precision, _logits_dtype(operands))
-    options = reference.Options(loss_options, len(tokens), _chunk_size(chunk_size), precision)
+    precision = arguments.precision(precision, head.gemm_dtype(operands))
+    options = reference.Options(
+        loss_options, len(tokens), head.checked_chunk_size(chunk_size), precision
+    )
     counted = operands["labels"] != loss_options.ignore_index
     weights = _token_weights(token_weights, counted, wide_dtype(operands["x"], operands["weight"]))
     mesh_axes = arguments.manual_axes("axis_name", axis_name)

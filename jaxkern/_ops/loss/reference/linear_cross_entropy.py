@@ -4,7 +4,7 @@
 
 The last `token_axes` leading axes are the tokens, on which `weight` and `bias` have size 1. Those
 before them come from `vmap`, and entries that share the weights share the chunks too. Both passes
-take cross entropy's forward pass as an argument, so on a GPU this same code runs around its kernel.
+take the step from a chunk to its loss as an argument, so on a GPU this code runs around a kernel.
 """
 
 import dataclasses
@@ -42,8 +42,27 @@ class Options:
     token_axes: int
     chunk_size: int | None
     precision: Any
+    temperature: float = 1.0
     summed: tuple[tuple[str, tuple[int, ...]], ...] = ()
     """For the backward pass: each gradient, with the axes to sum it over, counted from the end."""
+
+
+# From a chunk's `x` and `labels`, the weight and any bias, to results for each token. Given their
+# cotangents, it also gives `logits_grad`.
+Head = Callable[[Arrays, Options], Arrays]
+
+
+def through_logits(loss_pass: LossPass, operands: Arrays, options: Options) -> Arrays:
+    """A head that writes the logits, in float32 or wider."""
+    weight = operands["weight"]
+    x, wide = operands["x"].astype(weight.dtype), _numerics.wide_dtype(weight)
+    logits = jnp.einsum(
+        "...nd,...vd->...nv", x, weight, precision=options.precision, preferred_element_type=wide
+    )
+    logits = logits + operands["bias"][..., None, :] if "bias" in operands else logits
+    given = {name: operands[name] for name in ("labels", "loss_grad") if name in operands}
+    results = loss_pass({"logits": logits} | given, options.loss)
+    return {name: results[name] for name in ("loss", "logits_grad") if name in results}
 
 
 class _Layout:
@@ -55,15 +74,16 @@ class _Layout:
         self.beside_tokens = range(self.mapped - len(pooled), self.mapped)
 
     def flatten(self, operands: Arrays) -> tuple[Arrays, Arrays]:
-        """The tokens' arrays with one token axis; the weights with none, in the logits' dtype."""
+        """The tokens' arrays with one token axis; the weight and the bias with none."""
         dtype = jnp.promote_types(operands["x"].dtype, operands["weight"].dtype)
+        dtypes = {"weight": dtype, "bias": jnp.promote_types(dtype, jnp.float32)}
         mapped = [1 if i in self.pooled else self.shape[i] for i in range(self.mapped)]
         count = math.prod([*(self.shape[i] for i in self.pooled), *self.shape[self.mapped :]])
         tokens, shared = {}, {}
         for name, x in operands.items():
             own = x.shape[len(self.shape) :]
             if name in _SHARED:
-                shared[name] = x.reshape(x.shape[: self.mapped] + own).astype(dtype)
+                shared[name] = x.reshape(x.shape[: self.mapped] + own).astype(dtypes[name])
             else:
                 x = jnp.moveaxis(x, self.pooled, self.beside_tokens)
                 tokens[name] = x.reshape(*mapped, count, *own)
@@ -79,7 +99,7 @@ class _Layout:
         return jnp.expand_dims(x, range(self.mapped, len(self.shape)))
 
 
-def forward(operands: Arrays, options: Options, loss_pass: LossPass) -> Arrays:
+def forward(operands: Arrays, options: Options, head: Head) -> Arrays:
     mapped = range(operands["labels"].ndim - options.token_axes)
     shapes = [operands[name].shape for name in _SHARED if name in operands]
     pooled = [axis for axis in mapped if all(shape[axis] == 1 for shape in shapes)]
@@ -89,15 +109,13 @@ def forward(operands: Arrays, options: Options, loss_pass: LossPass) -> Arrays:
     # Differentiating this function must not keep the logits either.
     @jax.checkpoint
     def step(chunk: Arrays) -> tuple[Arrays, Arrays]:
-        x, labels = _finite_tokens(chunk, options)
-        results = loss_pass({"logits": _logits(x, shared, options), "labels": labels}, options.loss)
-        return {"loss": results["loss"]}, {}
+        return head(_with_finite_tokens(chunk, options) | shared, options), {}
 
     results, _ = _over_chunks(step, tokens, options.chunk_size, _USUAL_CHUNK)
-    return {"loss": layout.restore_tokens(results["loss"])}
+    return {name: layout.restore_tokens(x) for name, x in results.items()}
 
 
-def backward(operands: Arrays, options: Options, loss_pass: LossPass) -> Arrays:
+def backward(operands: Arrays, options: Options, head: Head) -> Arrays:
     """The gradients, summed over the tokens, and the loss, which comes with them for free."""
     summed = _summed_mapped_axes(operands, options)
     layout = _Layout(operands["labels"], options, set.intersection(*summed.values()))
@@ -109,7 +127,7 @@ def backward(operands: Arrays, options: Options, loss_pass: LossPass) -> Arrays:
     unit = None
     if weight.dtype == jnp.float16:
         unit = _float16_unit(tokens, options, (*set.union(*summed.values()), token_axis))
-        tokens["loss_grad"] /= unit
+        tokens |= {name: x / unit for name, x in _cotangents(tokens).items()}
     settings = {"precision": options.precision, "preferred_element_type": wide}
 
     def weight_grad(logits_grad: jax.Array, x: jax.Array) -> jax.Array:
@@ -120,9 +138,8 @@ def backward(operands: Arrays, options: Options, loss_pass: LossPass) -> Arrays:
         return jnp.expand_dims(jax.lax.dot_general(logits_grad, x, dimensions, **settings), axes)
 
     def step(chunk: Arrays) -> tuple[Arrays, Arrays]:
-        x, labels = _finite_tokens(chunk, options)
-        given = {"labels": labels, "loss_grad": chunk["loss_grad"]}
-        results = loss_pass({"logits": _logits(x, shared, options)} | given, options.loss)
+        chunk = _with_finite_tokens(chunk, options)
+        x, results = chunk["x"], head(chunk | shared, options)
         logits_grad = results["logits_grad"].astype(weight.dtype)
         sums = {"weight_grad": weight_grad(logits_grad, x.astype(weight.dtype))}
         if "bias" in shared:
@@ -151,25 +168,23 @@ def _summed_mapped_axes(operands: Arrays, options: Options) -> dict[str, set[int
     }
 
 
-def _finite_tokens(chunk: Arrays, options: Options) -> tuple[jax.Array, jax.Array]:
-    """`x` and the labels. A NaN in `x` would reach the weight's gradient even from padding, so
-    such a token gets zeros, and a label out of range that keeps its loss NaN."""
+def _with_finite_tokens(chunk: Arrays, options: Options) -> Arrays:
+    """A NaN in `x` would reach the weight's gradient even from padding, so such a token gets
+    zeros, and a label out of range that keeps its loss NaN."""
     ignore_index = options.loss.ignore_index
     ignored, bad = chunk["labels"] == ignore_index, ~jnp.isfinite(chunk["x"]).all(-1)
     x = jnp.where(ignored[..., None], 0, padding.cleared(chunk["x"], bad[..., None]))
-    return x, jnp.where(bad & ~ignored, -2 if ignore_index == -1 else -1, chunk["labels"])
+    labels = jnp.where(bad & ~ignored, -2 if ignore_index == -1 else -1, chunk["labels"])
+    return chunk | {"x": x, "labels": labels}
 
 
-def _logits(x: jax.Array, shared: Arrays, options: Options) -> jax.Array:
-    weight = shared["weight"]
-    x = x.astype(weight.dtype)
-    logits = jnp.einsum("...nd,...vd->...nv", x, weight, precision=options.precision)
-    return logits + shared["bias"][..., None, :] if "bias" in shared else logits
+def _cotangents(tokens: Arrays) -> Arrays:
+    return {name: x for name, x in tokens.items() if name.endswith("_grad")}
 
 
 def _float16_unit(tokens: Arrays, options: Options, axes: tuple[int, ...]) -> jax.Array:
     """The unit in which to measure cotangents so that the logits' gradient does not underflow."""
-    size = abs(jax.lax.stop_gradient(tokens["loss_grad"]))
+    size = sum(abs(jax.lax.stop_gradient(x)) for x in _cotangents(tokens).values())
     counts = jnp.isfinite(size) & (tokens["labels"] != options.loss.ignore_index)
     unit = jnp.where(counts, size, 0).max(axes, keepdims=True, initial=0) / _FLOAT16_COTANGENT
     return jnp.where(unit >= jnp.finfo(unit.dtype).tiny, unit, 1)

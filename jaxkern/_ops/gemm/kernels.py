@@ -1,0 +1,159 @@
+"""The grouped GEMM's custom calls, as the passes that build on them use them."""
+
+import dataclasses
+import math
+import os
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxkern import _extension
+from jaxkern._mechanism.declaration import Arrays, Attributes, Kernel, Runner, Shaped
+from jaxkern._numerics import wide_dtype
+from jaxkern._ops.common import pointwise
+from jaxkern._ops.common.matmul import exceeds_tf32
+from jaxkern._ops.gemm.reference import kernels as reference
+from jaxkern._ops.gemm.reference.kernels import SEGMENT, Options, Parts, named, parts_of
+from jaxkern._ops.pointwise import activation_code
+
+# Rows are copied 16 bytes at a time, and the epilogues work on 8 columns.
+ALIGNMENT = 8
+_TOO_MANY = 2**30
+
+
+def workspace(buffers: Shaped) -> int:
+    entries, groups = buffers["group_sizes"].shape if "group_sizes" in buffers else (1, 1)
+    return _extension.kernels.gemm_workspace(entries, groups)
+
+
+def _attributes(options: Options) -> Attributes:
+    flags = {x: getattr(options, x) for x in ("gated", "gate_first", "transposed", "clears_rest")}
+    return flags | {
+        "activation": activation_code(options.activation),
+        "highest_precision": exceeds_tf32(options.precision),
+    }
+
+
+KERNELS = _MATMUL, _WEIGHT_GRAD, _ACTIVATION, _ACTIVATION_GRAD = (
+    Kernel("jaxkern_gemm", reference.matmul, _attributes, workspace),
+    Kernel("jaxkern_gemm_weight_grad", reference.weight_grad, _attributes, workspace),
+    Kernel("jaxkern_gemm_activation", reference.activation, _attributes, workspace),
+    Kernel("jaxkern_gemm_activation_grad", reference.activation_grad, _attributes, workspace),
+)
+
+
+def rivals_xla(dtype: Any) -> bool:
+    """Whether a dense GEMM runs the Hopper kernel, which is assumed where there is no GPU."""
+    is_hopper = all(gpu.compute_capability == "9.0" for gpu in _extension.local_gpus())
+    return dtype.itemsize == 2 and is_hopper and os.environ.get("JAXKERN_PORTABLE") != "1"
+
+
+def uncovered(operands: Shaped, options: Any = None) -> str | None:
+    for name, operand in operands.items():
+        if max(math.prod(operand.shape[:-1]), *operand.shape) + ALIGNMENT > _TOO_MANY:
+            return (
+                f"the kernels take fewer than 2**30 rows and columns, but {name} has the shape "
+                f"{operand.shape}"
+            )
+    return pointwise.too_wide_a_dtype(operands)
+
+
+@dataclasses.dataclass(frozen=True)
+class Gemms:
+    """GEMMs over one set of groups. Every array has a leading axis of entries, which weights may
+    share, and then rows or groups. `*_rows` are flat, and gather or scatter through all entries."""
+
+    run: Runner
+    options: Options
+    sizes: jax.Array
+    """`[entries, groups]`."""
+    is_dense: bool = False
+    """Whether one group has all rows."""
+
+    @classmethod
+    def dense(cls, run: Runner, options: Options, x: jax.Array) -> "Gemms":
+        return cls(run, options, jnp.full((len(x), 1), x.shape[1], jnp.int32), is_dense=True)
+
+    def matmul(
+        self, lhs: Parts, rhs: Parts, bias: jax.Array | None = None, dtype: Any = None, **more: Any
+    ) -> jax.Array:
+        """With `transposed=True`, pairs add their products."""
+        operands = (
+            named("lhs", lhs) | named("rhs", rhs) | self._bias(() if bias is None else (bias,))
+        )
+        columns = rhs[0].shape[-2 if more.get("transposed") else -1]
+        wanted = {"out": ((lhs[0].shape[1], columns), dtype or lhs[0].dtype)}
+        return self._call(_MATMUL, operands, wanted, **more)["out"]
+
+    def weight_grad(
+        self, lhs: jax.Array, rhs: jax.Array, dtype: Any = None, **rows: jax.Array
+    ) -> jax.Array:
+        shape = self.sizes.shape[1], lhs.shape[-1], rhs.shape[-1]
+        operands, wanted = {"lhs": lhs, "rhs": rhs}, {"out": (shape, dtype or lhs.dtype)}
+        return self._call(_WEIGHT_GRAD, operands, wanted, **rows)["out"]
+
+    def bias_grad(
+        self, grad: jax.Array, factors: jax.Array | None = None, **rows: jax.Array
+    ) -> jax.Array:
+        """Each group's sum of its rows, as the gradient of a weight whose input is the factor."""
+        shape = (*(grad.shape[:2] if factors is None else factors.shape), ALIGNMENT)
+        lhs = jnp.broadcast_to(1 if factors is None else factors[..., None], shape)
+        return self.weight_grad(lhs.astype(grad.dtype), grad, wide_dtype(grad), **rows)[:, :, 0]
+
+    def activation(
+        self, lhs: jax.Array, rhs: Parts, bias: Parts, keeps: bool, **more: Any
+    ) -> tuple[jax.Array, Parts]:
+        """The result and, if it `keeps` that, the preactivation."""
+        rows, columns = self._rows(lhs, more), rhs[0].shape[-1]
+        width = columns // 2 if self.options.gated and len(rhs) == 1 else columns
+        wanted = {"out": ((rows, width), lhs.dtype)}
+        wanted |= named("preactivation", [((rows, columns), lhs.dtype)] * (len(rhs) * keeps))
+        operands = {"lhs": lhs} | named("rhs", rhs) | self._bias(bias)
+        results = self._call(_ACTIVATION, operands, wanted, **more)
+        return results["out"], parts_of(results, "preactivation")
+
+    def activation_grad(
+        self,
+        out_grad: jax.Array,
+        weight: jax.Array,
+        preactivation: Parts,
+        factors: jax.Array | None = None,
+        **rows: jax.Array,
+    ) -> tuple[Parts, jax.Array, jax.Array | None]:
+        """For `factors * activation(preactivation) @ weight`: the preactivation's gradient, the
+        weight's input, and the factors' gradient."""
+        count, width, dtype = self._rows(out_grad, rows), weight.shape[-2], out_grad.dtype
+        operands = {"lhs": out_grad, "rhs": weight} | named("preactivation", preactivation)
+        wanted = named("preactivation_grad", [(x.shape[1:], dtype) for x in preactivation])
+        wanted["activated"] = (count, width), dtype
+        if factors is not None:
+            operands["factors"] = factors
+            wanted["factors_grad"] = (count, -(-width // SEGMENT)), factors.dtype
+        results = self._call(_ACTIVATION_GRAD, operands, wanted, transposed=True, **rows)
+        dots = None if factors is None else results["factors_grad"].sum(-1)
+        return parts_of(results, "preactivation_grad"), results["activated"], dots
+
+    @staticmethod
+    def _bias(parts: Parts) -> Arrays:
+        return named("bias", [x.astype(wide_dtype(x)) for x in parts])
+
+    def _rows(self, lhs: jax.Array, more: dict[str, Any]) -> int:
+        """Of an entry."""
+        if "lhs_rows" not in more:
+            return lhs.shape[1]
+        return more["lhs_rows"].shape[0] // max(len(self.sizes), 1)
+
+    def _call(self, kernel: Kernel, operands: Arrays, wanted: Any, **more: Any) -> Arrays:
+        """`wanted` has one entry's shapes and the dtypes. `more` has row indices and options."""
+        entries = len(self.sizes)
+        flat = {name: jax.lax.collapse(x, 0, 2) for name, x in operands.items()}
+        flat |= {name: more.pop(name) for name in list(more) if name.endswith("_rows")}
+        if not self.is_dense or entries != 1:
+            flat["group_sizes"] = self.sizes
+        shapes = {
+            name: jax.ShapeDtypeStruct((entries * shape[0], *shape[1:]), dtype)
+            for name, (shape, dtype) in wanted.items()
+        }
+        results = self.run(kernel, flat, shapes, dataclasses.replace(self.options, **more))
+        return {name: results[name].reshape(entries, *shape) for name, (shape, _) in wanted.items()}

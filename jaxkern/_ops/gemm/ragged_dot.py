@@ -1,0 +1,132 @@
+"""`ragged_dot`: the public function and the declaration of its primitives."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxkern._mechanism import linearization, primitive
+from jaxkern._mechanism.declaration import (
+    Arrays,
+    Body,
+    Exchange,
+    Implementation,
+    MeshAxes,
+    Operation,
+    Pass,
+)
+from jaxkern._numerics import wide_dtype
+from jaxkern._ops.common import arguments
+from jaxkern._ops.gemm import kernels, passes
+from jaxkern._ops.gemm.reference import ragged_dot as reference
+
+_AXES = {
+    "lhs": "rows features",
+    "rhs": "groups features outputs",
+    "bias": "groups outputs",
+    "group_sizes": "groups",
+    "out": "rows outputs",
+}
+_WEIGHTS = ("rhs", "bias")
+_BODIES = [passes.bodies(x, _AXES, _WEIGHTS) for x in (reference.forward, reference.backward)]
+
+
+def _row_parallel(mesh_axes: MeshAxes) -> list[tuple[Body, Body]]:
+    def on_own_rows(body: Body, operands: Arrays, options: Any) -> Arrays:
+        return body(reference.own_sizes(operands, mesh_axes), options)
+
+    wrap = functools.partial(functools.partial, on_own_rows)
+    return [(wrap(plain), wrap(composite)) for plain, composite in _BODIES]
+
+
+_RAGGED_DOT = primitive.register(
+    Operation(
+        name="ragged_dot",
+        forward=Pass("jaxkern_ragged_dot_forward", _BODIES[0][0], composite=_BODIES[0][1]),
+        backward=Pass("jaxkern_ragged_dot_backward", _BODIES[1][0], composite=_BODIES[1][1]),
+        axes=_AXES,
+        independent={"outputs"},
+        exchange=Exchange("rows", _row_parallel),
+        broadcast=_WEIGHTS,
+        results=lambda operands, options: {"out": options.dtype},
+        recomputes=True,
+        required={"out_grad"},
+        uncovered=kernels.uncovered,
+        kernels=kernels.KERNELS,
+    )
+)
+
+
+def _checked(lhs: Any, rhs: Any, group_sizes: Any, bias: Any) -> Arrays:
+    lhs, rhs = arguments.floats("lhs", lhs), arguments.floats("rhs", rhs)
+    if lhs.ndim != 2 or rhs.ndim != 3 or lhs.shape[1] != rhs.shape[1]:
+        raise ValueError(
+            f"lhs and rhs must be [M, K] and [G, K, N], but got {lhs.shape} and {rhs.shape}. "
+            "Flatten the rows of lhs, and transpose matrices that are laid out as [N, K]."
+        )
+    sizes = arguments.saturated_int32("group_sizes", group_sizes)
+    fix = "Give each matrix a size, with 0 for an empty group"
+    arguments.require_shape("group_sizes", sizes, rhs.shape[:1], "one for each matrix of rhs", fix)
+    with jax.numpy_dtype_promotion("standard"):
+        dtype = jnp.promote_types(lhs.dtype, rhs.dtype)
+    operands = {"lhs": lhs.astype(dtype), "rhs": rhs.astype(dtype), "group_sizes": sizes}
+    if bias is not None:
+        operands["bias"] = arguments.reals("bias", bias)
+        meaning, fix = "a row for each matrix of rhs", "Pass the biases of the same layers as rhs"
+        arguments.require_shape("bias", operands["bias"], rhs.shape[::2], meaning, fix)
+    return operands
+
+
+def ragged_dot(
+    lhs: ArrayLike,
+    rhs: ArrayLike,
+    group_sizes: ArrayLike,
+    precision: jax.lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    *,
+    bias: ArrayLike | None = None,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """A grouped GEMM, as `jax.lax.ragged_dot`: group `g` multiplies its rows by `rhs[g]`.
+
+    The sizes stay on the device, may be 0 and need no alignment. Rows past the last group give 0,
+    get a gradient of 0 and reach nothing, whatever they hold. A negative size, or a sum above `M`,
+    makes the result and the gradients NaN.
+
+    The kernels take bfloat16, float16 and float32, and sum in float32 and in a fixed order. `K` and
+    `N` cost a padded copy unless they are multiples of 8. A float32 result of 16-bit operands makes
+    the backward pass slower, since its cotangent is not rounded to 16 bits.
+
+    Devices may split `M` or `N`. They gather `K` and the groups: `moe_mlp` leaves experts in place.
+
+    Args:
+        lhs: `[M, K]`, sorted by group.
+        rhs: `[G, K, N]`.
+        group_sizes: `[G]`, of any integer dtype. Group `g` owns the next `group_sizes[g]` rows.
+        precision: For float32, as in `jnp.dot`. TF32 on a GPU, unless `"highest"`.
+        preferred_element_type: The result's dtype. By default, that of `lhs @ rhs[g]`.
+        bias: `[G, N]`, of any floating dtype.
+        implementation: `"cuda"` (kernel or error), `"xla"` (reference), or None to choose.
+
+    Returns:
+        `[M, N]`.
+
+    Example:
+        ```python
+        lhs, rhs = jnp.ones((4, 8)), jnp.stack([jnp.ones((8, 8)), 2 * jnp.ones((8, 8))])
+        out = jk.ragged_dot(lhs, rhs, jnp.array([1, 2]))
+        assert out[:, 0].tolist() == [8, 16, 16, 0]
+        ```
+    """
+    implementation = arguments.implementation(implementation)
+    operands = _checked(lhs, rhs, group_sizes, bias)
+    own = dtype = operands["lhs"].dtype
+    if preferred_element_type is not None:
+        dtype = arguments.float_dtype("preferred_element_type", preferred_element_type)
+    if dtype == jnp.float64:
+        operands |= {name: operands[name].astype(dtype) for name in ("lhs", "rhs")}
+    summed = own if dtype == own else wide_dtype(operands["lhs"])
+    options = reference.Options(arguments.precision(precision, own), summed)
+    return linearization.apply(_RAGGED_DOT, operands, options, implementation).astype(dtype)
