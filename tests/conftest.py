@@ -88,16 +88,16 @@ def pytest_terminal_summary(terminalreporter):
 # Last, so that a test's two paths are neighbours and can share their expected results.
 @pytest.hookimpl(trylast=True)
 def pytest_generate_tests(metafunc):
-    if "attention_path" in metafunc.fixturenames and (gpus := _extension.local_gpus()):
+    if "kernel_path" in metafunc.fixturenames and (gpus := _extension.local_gpus()):
         has_wgmma = gpus[0].compute_capability == "9.0"
         both = has_wgmma and os.environ.get("JAXKERN_PORTABLE") != "1"
         paths = ["hopper", "portable"] if both else ["portable"]
-        metafunc.parametrize("attention_path", paths, indirect=True)
+        metafunc.parametrize("kernel_path", paths, indirect=True)
 
 
 @pytest.fixture
-def attention_path(request, monkeypatch):
-    """Runs a test on each family of attention kernels that the GPU has, or once without one.
+def kernel_path(request, monkeypatch):
+    """Runs a test on each family of kernels that the GPU has, or once without one.
 
     The test must compile its own programs, or without graphs: one may replay the other path.
     """
@@ -151,6 +151,8 @@ def extension(monkeypatch):
             ),
             decode_workspace=lambda *sizes: int(np.dot(sizes, (11, 7, 5, 3, 1))),
             column_sums_workspace=lambda *sizes: int(np.dot(sizes, (13, 3, 1))),
+            gemm_workspace=lambda entries, groups: 20 * entries * groups + 60,
+            sort_workspace=lambda *sizes: int(np.dot(sizes, (5, 3, 1))),
             row_workspace=lambda rows, width: 3 * rows + width,
             norm_backward_workspace=lambda *sizes: int(np.dot(sizes, (7, 5, 3, 1))),
             strided_softmax_workspace=lambda *sizes: int(np.dot(sizes, (5, 3, 1))),

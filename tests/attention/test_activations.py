@@ -18,7 +18,7 @@ from attention_options import EVERY_OPTION, with_options
 from attention_trial import both_passes, exact, inputs
 from kernel_paths import WITHOUT_GRAPHS, for_kernels
 
-pytestmark = pytest.mark.usefixtures("attention_path")
+pytestmark = pytest.mark.usefixtures("kernel_path")
 
 SHARED_OFFSET_BOUND, PEAKED_BOUND = 0.01, 0.006
 _CHANGE_THE_SUM = ("sinks", "dropout", "softcap")

@@ -9,7 +9,7 @@ from attention_options import BROADCASTS, broadcast_shape
 from attention_trial import assert_results, both_passes, check, exact, inputs, run, run_on_cpu
 from rounding import MULTIPLE
 
-pytestmark = pytest.mark.usefixtures("attention_path")
+pytestmark = pytest.mark.usefixtures("kernel_path")
 
 gpu = pytest.mark.gpu
 HEAD_SIZES = (64, 128, 256)

@@ -10,7 +10,7 @@ import pytest
 import jaxkern as jk
 from attention_trial import both_passes, check, inputs, run
 
-pytestmark = pytest.mark.usefixtures("attention_path")
+pytestmark = pytest.mark.usefixtures("kernel_path")
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from attention_trial import check, inputs, run
 from kernel_paths import for_kernels
 from rounding import assert_same
 
-pytestmark = pytest.mark.usefixtures("attention_path")
+pytestmark = pytest.mark.usefixtures("kernel_path")
 # A fused multiply-add, which only an optimizing compiler makes, can undo a cancellation.
 optimized = pytest.mark.optimized
 

@@ -8,7 +8,7 @@ import pytest
 from attention_options import EVERY_OPTION, NARROW, OPTIONS, with_options
 from attention_trial import EDGES, both_passes, check, inputs
 
-pytestmark = pytest.mark.usefixtures("attention_path")
+pytestmark = pytest.mark.usefixtures("kernel_path")
 
 gpu = pytest.mark.gpu
 HEAD_SIZES = (64, 128, 256)

@@ -9,7 +9,7 @@ import jaxkern as jk
 from attention_trial import TILE_ROWS, check, inputs, run, with_residual_grad
 from rounding import assert_same
 
-pytestmark = pytest.mark.usefixtures("attention_path")
+pytestmark = pytest.mark.usefixtures("kernel_path")
 
 gpu = pytest.mark.gpu
 causal_or_full = pytest.mark.parametrize("is_causal", [False, True], ids=["full", "causal"])

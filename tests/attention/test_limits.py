@@ -8,7 +8,7 @@ import pytest
 from attention_trial import assert_results, both_passes, check, exact, inputs, run, run_on_cpu
 from rounding import assert_same
 
-pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("attention_path")]
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("kernel_path")]
 
 
 @pytest.mark.parametrize("axis", [0, 2], ids=["batch", "heads"])

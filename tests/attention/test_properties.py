@@ -36,7 +36,7 @@ def draw(rng, dtype, widest=256, kind=None):
     return arrays, options
 
 
-@pytest.mark.usefixtures("attention_path")
+@pytest.mark.usefixtures("kernel_path")
 @each_seed(32, without_gpu=6)
 def test_random_call(implementation, seed):
     dtype = (jnp.bfloat16, jnp.float16)[seed % 2]
@@ -44,7 +44,7 @@ def test_random_call(implementation, seed):
     check(arrays, implementation, **options)
 
 
-@pytest.mark.usefixtures("attention_path")
+@pytest.mark.usefixtures("kernel_path")
 @each_seed(24, without_gpu=6)
 def test_random_call_on_inputs_like_activations(implementation, seed):
     dtype, kind = (jnp.bfloat16, jnp.float16)[seed % 2], KINDS[seed % len(KINDS)]
@@ -52,7 +52,7 @@ def test_random_call_on_inputs_like_activations(implementation, seed):
     check(arrays, implementation, **options)
 
 
-@pytest.mark.usefixtures("attention_path")
+@pytest.mark.usefixtures("kernel_path")
 @each_seed(8)
 def test_random_call_with_a_bias_for_every_score(implementation, seed):
     # Hopper has kernels of its own for these, which the draws above seldom reach.

@@ -185,7 +185,7 @@ def test_mesh_of_one_device(implementation):
         ({"local_window_size": (170, 30)}, True),
     ],
 )
-def test_all_blocks_on_one_device(implementation, attention_path, options, has_segments):
+def test_all_blocks_on_one_device(implementation, kernel_path, options, has_segments):
     arrays = with_residual_grad(inputs(4 * 136, H=2, K=1))
     arrays |= {"segment_ids": segments(4 * 136)} if has_segments else {}
     actual = run_under_vmap(4, arrays, implementation=implementation, **options)

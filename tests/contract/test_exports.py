@@ -25,7 +25,7 @@ from rounding import assert_same
 every_case = pytest.mark.parametrize("name", EXPORTS)
 ADVICE = "this breaks exported programs; see docs/internals/architecture.md#exported-programs"
 CC = Path(__file__).parents[2] / "cc"
-HANDLERS = sorted(CC.glob("*/*handlers.cc"))
+HANDLERS = sorted(CC.rglob("*handlers.cc"))
 DTYPES = {
     "i1": jnp.bool_,
     "i8": jnp.int8,
@@ -69,8 +69,8 @@ def needed_workspace(call):
         return attention_buffers._workspace(buffers, sizes, buffers["out"].dtype, options)
     if call.target == "jaxkern_quantized_matmul":
         return 0  # It splits the product as far as its workspace allows.
-    passes = (direction for x in primitive.operations for direction in x.passes)
-    size_of = next(x for x in passes if x.name == call.target).workspace
+    targets = (target for x in primitive.operations for target in x.custom_calls)
+    size_of = next(x for x in targets if x.name == call.target).workspace
     return size_of(buffers) if size_of else 0
 
 
@@ -130,7 +130,7 @@ def test_every_stored_name_is_still_read():
     """A handler would take an optional buffer or attribute under its old name for absent."""
     for target, names in names_by_target().items():
         (words,) = (words for words in map(words_of, HANDLERS) if target in words)
-        stems = {x.removeprefix("new_").removesuffix("_grad") for x in names - words}
+        stems = {re.sub("^new_|_(grad|up|rows)$", "", x) for x in names - words}
         assert stems - words <= {"workspace"}, f"{target}: {ADVICE}"
 
 
@@ -141,7 +141,7 @@ def test_every_name_that_a_handler_reads_is_stored():
         words = words_of(path)
         if targets := words & set(names):
             seen |= targets
-            missing[path.name] = words - targets.union(*(names[x] for x in targets))
+            missing[path.relative_to(CC)] = words - targets.union(*(names[x] for x in targets))
     assert seen == set(names)
     missing = {file: words for file, words in missing.items() if words}
     assert missing == {}, "add a case that uses these to the registry"

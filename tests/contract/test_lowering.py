@@ -99,13 +99,13 @@ def export(function, *arguments, platforms=("cuda",)):
 def test_export_for_two_platforms_runs_the_reference_on_the_cpu(row):
     function, arguments = both_passes_of(row.bound(None)), row.arguments()
     exported = export(function, *arguments, platforms=("cpu", "cuda"))
-    assert set(custom_calls(exported.mlir_module())) == set(row.custom_calls)
+    assert set(custom_calls(exported.mlir_module())) == {*row.custom_calls, *row.backward_calls}
     assert_same(exported.call(*arguments), jax.jit(function)(*arguments), row.dtype)
 
 
 @rows_with_kernels
 def test_export_needs_the_checks(row):
-    with pytest.raises(ValueError, match=row.custom_calls[0]):
+    with pytest.raises(ValueError, match="|".join(row.custom_calls)):
         jax.export.export(jax.jit(row.bound(None)), platforms=["cuda"])(*row.arguments())
 
 
@@ -124,7 +124,7 @@ def test_export_over_devices_hands_the_kernel_one_shard(row, manual):
         text = export(both_passes_of(function), *shapes).mlir_module()
     text = re.sub(r" loc\(.*", "", text)
     first = shapes[0].sharding.shard_shape(shapes[0].shape)
-    for name in row.custom_calls:
+    for name in row.calls_with_known_shards:
         shard = "x".join(map(str, row.shard_read_by(name) or first))
         assert next(iter(parse(text, name)[1].values())).startswith(f"{shard}x")
 

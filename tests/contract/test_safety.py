@@ -50,6 +50,10 @@ REPEATED = (
     "dequantize_vectors",
     "int8_1_token",
     "int8_64_tokens",
+    "ragged_several_waves",
+    "moe_pair",
+    "moe_many_chunks",
+    "log_probs",
 )
 EAGER = ("attention_reproducible_64", "norm_cluster", "decode_64", "int8_1_token")
 

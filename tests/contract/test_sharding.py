@@ -87,11 +87,11 @@ def test_auto_axes_hand_each_kernel_a_shard_and_sum_only_shared_gradients(extens
     mesh = make_mesh(AUTO)
     placed = place(mesh, row.arguments(), row.specs)
     # Without a backward kernel, the gradients are plain JAX, which XLA splits as it likes.
-    inference = not row.custom_calls[0].endswith("_forward")
+    inference = not (row.backward_calls or row.custom_calls[0].endswith("_forward"))
     function = row.bound(None) if inference else both_passes(row.bound(None))
     text = partitioned_with_kernels(function, *placed)
     shards = [x.sharding.shard_shape(x.shape) for x in placed]
-    for name in row.custom_calls:
+    for name in row.calls_with_known_shards:
         assert (row.shard_read_by(name) or shards[0]) in first_operands(text, name)
     used = {axis for spec in row.specs for axis in spec if axis}
     shared = [x for x, spec in zip(shards, row.specs, strict=True) if used - set(spec)]

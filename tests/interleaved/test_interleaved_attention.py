@@ -11,7 +11,7 @@ from attention_options import EVERY_OPTION, NARROW, with_options
 from attention_trial import check, inputs
 
 gpu = pytest.mark.gpu
-both_paths = pytest.mark.usefixtures("attention_path")
+both_paths = pytest.mark.usefixtures("kernel_path")
 each_function = pytest.mark.parametrize(
     "function", [self_attention, cross_attention], ids=["self", "cross"]
 )

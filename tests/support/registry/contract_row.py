@@ -22,12 +22,18 @@ class Row:
     result_specs: tuple[P, ...]
     custom_calls: tuple[str, ...] = ()
     """The forward calls and then any backward call, or nothing if no kernel covers the row."""
+    backward_calls: tuple[str, ...] = ()
+    """Those of a backward pass of several kernels. Only the first call's shard is then known."""
     result_dtype: object = None
     """The first result's, if not the first argument's."""
     kernel_shard: tuple[int, ...] | None = None
     """The shape that the first custom call reads under `specs`, if not the first argument's."""
     backward_shard: tuple[int, ...] | None = None
     """The same for the backward call, where that differs."""
+
+    @property
+    def calls_with_known_shards(self):
+        return self.custom_calls[:1] if self.backward_calls else self.custom_calls
 
     def shard_read_by(self, name):
         return (name.endswith("_backward") and self.backward_shard) or self.kernel_shard

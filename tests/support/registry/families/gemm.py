@@ -1,18 +1,22 @@
-"""The entries of the matmuls with int8 weights, and the blocks built on them."""
+"""The entries of the dense, grouped and int8 GEMMs, and the blocks built on them."""
 
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import PartitionSpec as P
 
+import gemm_trial
 import jaxkern as jk
+from jaxkern._ops.gemm import fused
 from quantized_oracle import random_weight
 from registry.contract_row import Row
 from registry.entry import Entry
-from registry.export_case import bf16, f32, forward_only
+from registry.export_case import Export, bf16, f32, forward_only, ints
 from registry.int8_weights import stored_weight, weight_from_scales
-from registry.kernel_call import BF16, F16, F32, Problem, both_paths, call, normal, normals
+from registry.kernel_call import BF16, F16, F32, Problem, both_paths, call, normal, normals, trained
 
 _BY_TOKEN = P("data", "model")
 
@@ -40,7 +44,74 @@ def mapped_matmul(entries, M, K, N):
     return Problem(function, arrays, {})
 
 
+def _ragged_dot(lhs, rhs, bias, *, implementation):
+    def each(lhs):
+        # Made from an argument, the sizes are mapped and split along with it.
+        first = (lhs[:, 0] > 0).sum()
+        sizes = jnp.stack([first, 0 * first, (len(lhs) - first) // 2])
+        return jk.ragged_dot(
+            lhs, rhs / 3, sizes, "highest", bias=bias, implementation=implementation
+        )
+
+    return (jax.vmap(each)(lhs),)
+
+
+def _fused_mlp(x, weight_in, weight_out, bias_in, *, implementation):
+    options = {"activation": "silu", "gated": True, "precision": "highest"}
+    layers = weight_in / 3, bias_in, weight_out / 3
+    # In float32, since XLA's CPU back end crashes on some 16-bit all-reduces.
+    with mock.patch.multiple(fused, pays=lambda *_: True, FEWEST_TILES=0):
+        return (jk.mlp(x, *layers, **options, implementation=implementation),)
+
+
+def ragged(*arguments, bias=True, **options):
+    return trained(jk.ragged_dot, gemm_trial.ragged(*arguments, bias=bias), options)
+
+
+def bad_sizes(*sizes):
+    problem = ragged([9, 20], 16, 16, BF16)
+    problem.arrays["group_sizes"] = np.array(sizes, np.int32)
+    return problem
+
+
+def fused_mlp(*arguments, **options):
+    function = gemm_trial.at_any_size(gemm_trial.mlp)
+    return trained(function, gemm_trial.dense(*arguments, bias=True), options)
+
+
 ENTRIES = [
+    Entry(
+        jk.ragged_dot,
+        contract=[
+            Row(
+                "ragged_dot",
+                _ragged_dot,
+                shapes=((2, 6, 8), (3, 8, 8), (3, 8)),
+                dtypes=(jnp.float32,) * 3,
+                specs=(P("data"), P(), P()),
+                result_specs=(P("data"),),
+                custom_calls=("jaxkern_gemm",),
+                backward_calls=("jaxkern_gemm_weight_grad",),
+                kernel_shard=(6, 8),
+            )
+        ],
+        exports={
+            "ragged_dot": Export(
+                jk.ragged_dot,
+                {"lhs": bf16(9, 8), "rhs": bf16(3, 8, 16), "bias": f32(3, 16)}
+                | {"group_sizes": ints(3, 0, 5)},
+            )
+        },
+        sanitizer=[
+            both_paths("ragged", ragged, [130, 0, 3, 70], 136, 264, BF16, 5),
+            both_paths("ragged_several_waves", ragged, [5] * 150, 8, 264, F16),
+            call("ragged_wide_result", ragged, [70, 9], 72, 40, BF16, preferred_element_type=F32),
+            call("ragged_tf32", ragged, [130, 9], 40, 136, F32),
+            call("ragged_highest", ragged, [130, 9], 13, 21, F32, precision="highest"),
+            both_paths("ragged_negative_size", bad_sizes, -1, 20),
+            call("ragged_too_many_rows", bad_sizes, 2**31 - 1, 2**31 - 1),
+        ],
+    ),
     Entry(
         jk.inference.linear,
         contract=[
@@ -76,12 +147,30 @@ ENTRIES = [
     Entry(jk.quantized_matmul, built_from=(jk.inference.linear,)),
     Entry(jk.inference.norm_linear, built_from=(jk.layer_norm, jk.rms_norm, jk.inference.linear)),
     Entry(
-        jk.inference.mlp,
-        built_from=(
-            jk.inference.norm_linear,
-            jk.inference.linear,
-            jk.bias_activation,
-            jk.gated_activation,
-        ),
+        jk.mlp,
+        contract=[
+            Row(
+                "mlp",
+                _fused_mlp,
+                shapes=((2, 4, 8), (8, 16), (8, 8), (16,)),
+                dtypes=(jnp.float32,) * 4,
+                specs=(_BY_TOKEN, P(), P(), P()),
+                result_specs=(_BY_TOKEN,),
+                custom_calls=("jaxkern_gemm_activation",),
+                backward_calls=("jaxkern_gemm_activation_grad",),
+                kernel_shard=(2, 8),
+            )
+        ],
+        exports={
+            "mlp": Export(
+                gemm_trial.at_any_size(gemm_trial.mlp),
+                {"x": bf16(3, 8), "weight_in": bf16(8, 32), "weight_out": bf16(16, 8)},
+                {"activation": "clamped_swiglu", "gated": True},
+            )
+        },
+        sanitizer=[
+            both_paths("mlp_gated", fused_mlp, 150, 72, 136, BF16, activation="silu", gated=True),
+            call("mlp_ungated", fused_mlp, 70, 24, 264, F16, "ungated", activation="gelu"),
+        ],
     ),
 ]

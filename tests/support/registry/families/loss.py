@@ -4,17 +4,19 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import PartitionSpec as P
 
 import jaxkern as jk
 import row_trial
 from registry.contract_row import Row, both_calls
 from registry.entry import Entry
-from registry.export_case import ACTIVATIONS, Export, bf16, ints
-from registry.kernel_call import BF16, F16, F32, both_paths, call, from_trial
+from registry.export_case import ACTIVATIONS, Export, bf16, f32, ints
+from registry.kernel_call import BF16, F16, F32, both_paths, call, from_trial, normals, trained
 
 _BY_TOKEN = P("data", "model")
 _LOSS = {"ignore_index": 1, "label_smoothing": 0.1, "z_loss": 0.01}
+_HEAD = {"x": bf16(3, 8), "weight": bf16(16, 8), "bias": f32(16), "labels": ints(0, 1, 15)}
 
 
 def _labels(x):
@@ -38,6 +40,18 @@ def _token_losses(x, weight, bias, *, implementation, reduction="none"):
 def _sequence_losses(x, weight, bias, *, implementation):
     mean = functools.partial(_token_losses, implementation=implementation, reduction="mean")
     return jax.vmap(mean, (0, None, None))(x, weight, bias)
+
+
+def _log_probs(x, weight, bias, *, implementation):
+    options = {"ignore_index": 1, "temperature": 0.8, "softcap": 9.0, "precision": "highest"}
+    return jk.linear_log_probs(
+        x, weight / 4, _labels(x), bias=bias, implementation=implementation, **options
+    )
+
+
+def head(function, T, D, V, dtype, **options):
+    arrays = normals(dtype, x=(T, D), weight=(V, D), bias=(V,))
+    return trained(function, arrays | {"labels": np.arange(-1, T - 1) * 7 % (V + 2)}, options)
 
 
 loss = from_trial(row_trial.cross_entropy)
@@ -112,8 +126,35 @@ ENTRIES = [
                 jk.linear_cross_entropy,
                 {"x": ACTIVATIONS, "weight": bf16(16, 32), "labels": ints([0, 1, 15], [7, 7, 2])},
                 _LOSS,
-            )
+            ),
+            "linear_cross_entropy_epilogue": Export(
+                jk.linear_cross_entropy, _HEAD, _LOSS | {"softcap": 9.0}
+            ),
         },
-        sanitizer=[both_paths("loss_with_gradient_in_place", linear_loss, (5, 8), 70_001, F32)],
+        sanitizer=[
+            both_paths("loss_with_gradient_in_place", linear_loss, (5, 8), 70_001, F32),
+            call("loss_epilogue", head, jk.linear_cross_entropy, 70, 24, 300, F16, **_LOSS),
+        ],
+    ),
+    Entry(
+        jk.linear_log_probs,
+        contract=[
+            Row(
+                "linear_log_probs",
+                _log_probs,
+                shapes=((2, 4, 8), (11, 8), (11,)),
+                dtypes=(jnp.float32,) * 3,
+                specs=(_BY_TOKEN, P(), P()),
+                result_specs=(_BY_TOKEN, _BY_TOKEN),
+                custom_calls=("jaxkern_gemm_logits",),
+                backward_calls=("jaxkern_logits_grad",),
+                kernel_shard=(2, 8),
+            )
+        ],
+        exports={"linear_log_probs": Export(jk.linear_log_probs, _HEAD, {"temperature": 2.0})},
+        sanitizer=[
+            both_paths("log_probs", head, jk.linear_log_probs, 150, 72, 1001, BF16, softcap=9.0),
+            call("log_probs_float32", head, jk.linear_log_probs, 9, 13, 130, F32),
+        ],
     ),
 ]
