@@ -12,7 +12,7 @@ from harness import timing, trial
 from harness.case import Case, K, with_gradients
 from harness.results import FORWARD, OURS
 from spinner import Spinner
-from suites import attention, attention_options, kv_cache, rowwise
+from suites import attention, attention_options, gemm, kv_cache, rowwise
 
 _CALLS = 20
 
@@ -23,6 +23,7 @@ def cases() -> list[Case]:
         attention.case("attention", "16k", (1, 16 * K, 16, 128), causal=True),
         attention.case("attention", "8 waves", (3, 44 * 128, 8, 128), causal=False),
         attention_options.learned_bias("attention", (8, 2 * K, 16, 64), shared=True),
+        gemm.ragged_dot("8 waves", 44 * K, 2048, 768, 1),
         kv_cache.decode("batch 64, 4k", [4 * K] * 64, 4 * K),
         rowwise.layer_norm((64 * K, 4 * K)),
         rowwise.cross_entropy((4 * K, 128 * K)),

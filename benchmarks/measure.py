@@ -11,6 +11,7 @@ from harness.results import BASELINES, COPY, OURS, PEERS
 from suites import (
     attention,
     attention_options,
+    gemm,
     interleaved,
     kv_cache,
     pointwise,
@@ -18,7 +19,16 @@ from suites import (
     rowwise,
 )
 
-_FAMILIES = (attention, attention_options, interleaved, rowwise, pointwise, kv_cache, quantization)
+_FAMILIES = (
+    attention,
+    attention_options,
+    interleaved,
+    rowwise,
+    pointwise,
+    kv_cache,
+    quantization,
+    gemm,
+)
 SUITES = {name: cases for family in _FAMILIES for name, cases in family.SUITES.items()}
 # The tables printed at the end, where `summary` does not say most about a suite.
 OVERVIEWS = {
@@ -27,6 +37,9 @@ OVERVIEWS = {
     "attention-models": [tables.times],
     "attention-options": [tables.times],
     "attention-portable": [tables.times],
+    "experts": [tables.speed, tables.memory, tables.accuracy],
+    "experts-decoding": [tables.times],
+    "mlp": [tables.times, tables.memory],
     "interleaved": [tables.times, tables.bandwidth],
     "rows-linear-loss": [tables.summary, tables.memory],
     "rows-shapes": [tables.families],

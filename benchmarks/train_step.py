@@ -57,7 +57,7 @@ def _by_kind(result: Step) -> dict[str, list[jax.Array]]:
     loss, grads = result[0], llama_loss.with_qkv_apart(result[1])
     kinds = {"loss": [loss], "embedding": [grads.embedding], "final_norm": [grads.final_norm]}
     for layer in grads.layers:
-        named = layer._asdict()
+        named = {name: x for name, x in layer._asdict().items() if x is not None}
         named |= zip(("query", "key", "value"), named.pop("qkv"), strict=True)
         for name, grad in named.items():
             kinds.setdefault(name, []).append(grad)

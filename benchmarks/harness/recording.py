@@ -15,7 +15,14 @@ def describe_machine() -> Run:
     device = jax.devices()[0]
     if device.platform != "gpu":
         sys.exit(f"error: the benchmark needs an NVIDIA GPU, but JAX runs on {device.platform}")
-    wanted = ("jaxkern", "jax", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13", "flash-attn3-jax")
+    wanted = (
+        "jaxkern",
+        "jax",
+        "nvidia-cudnn-cu12",
+        "nvidia-cudnn-cu13",
+        "flash-attn3-jax",
+        "tokamax",
+    )
     versions = {
         name: package.version
         for name in wanted

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple, NotRequired, TypedDict
 
 OURS = "jaxkern"
-PEERS = ("cuDNN", "FA3", "XLA")
+PEERS = ("cuDNN", "FA3", "XLA", "Tokamax Mosaic", "Tokamax Triton")
 # jaxkern's own causal kernel: beside a call that gets the same values from a dense mask, and
 # beside one with another option, whose values differ.
 CAUSAL_FLAG = "is_causal"

@@ -1,25 +1,31 @@
-"""A Llama's next-token loss, on jaxkern's functions or on plain JAX's, with the same weights."""
+"""A Llama's next-token loss, on jaxkern's functions or on plain JAX's, with the same weights.
+
+With experts in place of its MLP, it has Qwen3-MoE's shape but for the QK norm.
+"""
 
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 import jaxkern as jk
-from peers import rope, rowwise
+from peers import experts, rope, rowwise
 
 ROPE_BASE = 5e5
 # What the backward pass computes again, in place of keeping it.
+# `jk.mlp` never keeps the activation.
 RECOMPUTED = ("nothing", "activation", "MLP")
+_SWIGLU: dict[str, Any] = {"activation": "silu", "gated": True}
 
 
 class Shape(NamedTuple):
     """Llama-3.2-1B's, by default."""
 
     layers: int = 16
+    width: int = 2048
     heads: int = 32
     key_heads: int = 8
     head_size: int = 64
@@ -27,6 +33,8 @@ class Shape(NamedTuple):
     vocabulary: int = 128256
     batch: int = 4
     length: int = 4096
+    experts: int = 0
+    choices: int = 0
 
 
 class Layer(NamedTuple):
@@ -37,6 +45,7 @@ class Layer(NamedTuple):
     gate: jax.Array
     up: jax.Array
     down: jax.Array
+    router: jax.Array | None = None  # With one, the three before it have an axis of experts.
 
 
 class Weights(NamedTuple):
@@ -51,7 +60,8 @@ class Ops(NamedTuple):
     add_rms_norm: Callable[..., tuple[jax.Array, ...]]
     rope: Callable[..., jax.Array]
     rope_qkv: Callable[..., tuple[jax.Array, ...]]
-    swiglu: Callable[..., jax.Array]
+    mlp: Callable[..., jax.Array]
+    experts: Callable[..., jax.Array]
     linear_cross_entropy: Callable[..., jax.Array]
 
 
@@ -63,6 +73,16 @@ def _plain_add_rms_norm(
     return rowwise.rms_norm(total, scale), total
 
 
+def _plain_mlp(
+    x: jax.Array, gate: jax.Array, up: jax.Array, down: jax.Array, recomputed: str
+) -> jax.Array:
+    # No gradient needs the last GEMM's result, so a checkpoint never repeats that GEMM.
+    def narrow(gate: jax.Array, up: jax.Array) -> jax.Array:
+        return (jax.nn.silu(gate) * up) @ down
+
+    return (jax.checkpoint(narrow) if recomputed == "activation" else narrow)(x @ gate, x @ up)
+
+
 def plain_ops(attention: str) -> Ops:
     """`attention` is `jax.nn`'s implementation."""
     plain_rope = functools.partial(rope.rope, base=ROPE_BASE)
@@ -72,7 +92,8 @@ def plain_ops(attention: str) -> Ops:
         _plain_add_rms_norm,
         plain_rope,
         functools.partial(rope.rope_qkv, plain_rope),
-        lambda gate, up: jax.nn.silu(gate) * up,
+        _plain_mlp,
+        functools.partial(experts.swiglu_experts, jax.lax.ragged_dot),
         rowwise.linear_cross_entropy,
     )
 
@@ -83,7 +104,10 @@ OUR_OPS = Ops(
     jk.add_rms_norm,
     functools.partial(jk.rope, base=ROPE_BASE),
     functools.partial(jk.rope_qkv, base=ROPE_BASE),
-    functools.partial(jk.gated_activation, activation="silu"),
+    lambda x, gate, up, down, _: jk.mlp(x, (gate, up), None, down, **_SWIGLU),
+    lambda x, chosen, weights, gate, up, down: jk.moe_mlp(
+        x, chosen, weights, (gate, up), None, down, **_SWIGLU
+    ),
     jk.linear_cross_entropy,
 )
 
@@ -95,23 +119,25 @@ def random_normal(key: jax.Array, shape: tuple[int, ...], deviation: float) -> j
 
 def random_weights(shape: Shape) -> Weights:
     keys = map(jax.random.key, itertools.count())
-    width, key_width = shape.heads * shape.head_size, shape.key_heads * shape.head_size
+    width, stack = shape.width, (shape.experts,) if shape.experts else ()
+    query_width, key_width = shape.heads * shape.head_size, shape.key_heads * shape.head_size
 
     def norm() -> jax.Array:
         return 1 + random_normal(next(keys), (width,), 0.1).astype(jnp.float32)
 
-    def linear(inputs: int, outputs: int) -> jax.Array:
-        return random_normal(next(keys), (inputs, outputs), inputs**-0.5)
+    def linear(*sizes: int) -> jax.Array:
+        return random_normal(next(keys), sizes, sizes[-2] ** -0.5)
 
     def layer() -> Layer:
         return Layer(
             attention_norm=norm(),
-            qkv=[linear(width, width + 2 * key_width)],
-            attention_out=linear(width, width),
+            qkv=[linear(width, query_width + 2 * key_width)],
+            attention_out=linear(query_width, width),
             mlp_norm=norm(),
-            gate=linear(width, shape.inner),
-            up=linear(width, shape.inner),
-            down=linear(shape.inner, width),
+            gate=linear(*stack, width, shape.inner),
+            up=linear(*stack, width, shape.inner),
+            down=linear(*stack, shape.inner, width),
+            router=linear(width, shape.experts) if stack else None,
         )
 
     embedding = random_normal(next(keys), (shape.vocabulary, width), width**-0.5)
@@ -124,7 +150,7 @@ def with_qkv_apart(weights: Weights) -> Weights:
     def apart(layer: Layer) -> Layer:
         if len(layer.qkv) == 3:
             return layer
-        width, all_three = layer.qkv[0].shape
+        width, all_three = len(layer.attention_out), layer.qkv[0].shape[1]
         return layer._replace(qkv=jnp.split(layer.qkv[0], [width, (width + all_three) // 2], 1))
 
     return weights._replace(layers=list(map(apart, weights.layers)))
@@ -139,17 +165,15 @@ def _attention(ops: Ops, shape: Shape, layer: Layer, x: jax.Array) -> jax.Array:
     else:
         query, key, value = (each.reshape(*tokens, -1, shape.head_size) for each in projections)
         query, key = ops.rope(query, positions), ops.rope(key, positions)
-    return ops.attention(query, key, value).reshape(x.shape) @ layer.attention_out
+    return ops.attention(query, key, value).reshape(len(x), -1) @ layer.attention_out
 
 
-def _mlp(ops: Ops, recomputed: str, layer: Layer, x: jax.Array) -> jax.Array:
-    # No gradient needs the last GEMM's result, so a checkpoint never repeats that GEMM.
-    def narrow(gate: jax.Array, up: jax.Array) -> jax.Array:
-        return ops.swiglu(gate, up) @ layer.down
-
+def _mlp(ops: Ops, shape: Shape, recomputed: str, layer: Layer, x: jax.Array) -> jax.Array:
     def mlp(x: jax.Array) -> jax.Array:
-        rest = jax.checkpoint(narrow) if recomputed == "activation" else narrow
-        return rest(x @ layer.gate, x @ layer.up)
+        if layer.router is None:
+            return ops.mlp(x, layer.gate, layer.up, layer.down, recomputed)
+        scores, chosen = jax.lax.top_k((x @ layer.router).astype(jnp.float32), shape.choices)
+        return ops.experts(x, chosen, jax.nn.softmax(scores), layer.gate, layer.up, layer.down)
 
     return jax.checkpoint(mlp)(x) if recomputed == "MLP" else mlp(x)
 
@@ -161,5 +185,5 @@ def loss(weights: Weights, tokens: jax.Array, ops: Ops, shape: Shape, recomputed
     x = ops.rms_norm(stream, scales[0])
     for layer, next_scale in zip(weights.layers, scales[1:], strict=True):
         x, stream = ops.add_rms_norm(_attention(ops, shape, layer, x), stream, layer.mlp_norm)
-        x, stream = ops.add_rms_norm(_mlp(ops, recomputed, layer, x), stream, next_scale)
+        x, stream = ops.add_rms_norm(_mlp(ops, shape, recomputed, layer, x), stream, next_scale)
     return ops.linear_cross_entropy(x, weights.embedding, tokens[:, 1:].ravel())

@@ -17,10 +17,12 @@ from harness import trial
 from harness.case import array
 from harness.results import BASELINES, COPY, FORWARD, OURS, PASSES, PEERS, PLAIN, TRAINING
 from jaxkern._ops.common import arguments as argument_checks
+from peers import experts
 from peers.libraries import PEER_CALLS
 from suites import (
     attention,
     attention_options,
+    gemm,
     interleaved,
     kv_cache,
     pointwise,
@@ -130,6 +132,7 @@ def test_only_learned_options_get_gradients_and_the_plain_kernel_is_only_timed(
 def inference_stand_ins(stand_ins, monkeypatch):
     """Lets the reference run where a case asks for the kernels."""
     monkeypatch.setattr(argument_checks, "implementation", lambda asked: None)
+    monkeypatch.setattr(experts, "tokamax", lambda: {"XLA": jax.lax.ragged_dot})
     monkeypatch.setattr(kv_cache, "flash_attention_3", lambda head_size: None)
 
 
@@ -152,6 +155,9 @@ INFERENCE_CASES = {
     "prefill": lambda: kv_cache.prefill(16, FEW_HEADS),
     "paged prefill": lambda: kv_cache.prefill(16, FEW_HEADS, page_size=4),
     "quantized_matmul": lambda: quantization.matmul(3, (256, 33)),
+    "ragged_dot": lambda: gemm.ragged_dot("", 40, 16, 24, 3),
+    "moe_mlp": lambda: gemm.moe_mlp("", 24, 16, 24, 4, 2),
+    "mlp": lambda: gemm.mlp(24, 16, 24),
     "quantize": lambda: quantization.quantize((256, 33)),
     "dequantize": lambda: quantization.dequantize((256, 33)),
 }

@@ -10,6 +10,7 @@ import pytest
 
 import lowering
 import merge
+import moe_step
 import report
 import train_step
 from harness import tables, timing, trial
@@ -18,7 +19,15 @@ from models import llama_loss
 from models.llama_loss import OUR_OPS, Shape
 
 SMALL = Shape(
-    layers=2, heads=4, key_heads=2, head_size=32, inner=192, vocabulary=100, batch=2, length=64
+    layers=2,
+    width=128,
+    heads=4,
+    key_heads=2,
+    head_size=32,
+    inner=192,
+    vocabulary=100,
+    batch=2,
+    length=64,
 )
 
 
@@ -53,7 +62,7 @@ def test_both_contenders_match_the_oracle_and_reach_a_page(
     for row in saved_rows(tmp_path):
         ours, plain = (row["outcomes"][TRAINING][name] for name in (OURS, "cuDNN"))
         assert (ours.get("reason"), plain.get("reason")) == (None, None)
-        of_layers = {*llama_loss.Layer._fields, "query", "key", "value"} - {"qkv"}
+        of_layers = {*llama_loss.Layer._fields, "query", "key", "value"} - {"qkv", "router"}
         assert ours["errors"].keys() == {"loss", "embedding", "final_norm", *of_layers}
         for name in ours["errors"].keys() - {"loss"}:
             assert 0 < ours["errors"][name] < 2 * plain["errors"][name], name
@@ -111,13 +120,25 @@ def test_the_full_size_step_reaches_the_kernels_and_rearranges_no_activation(ext
     tokens = jax.ShapeDtypeStruct((shape.batch, shape.length + 1), jnp.int32)
     text = lowering.lower(train_step.step(OUR_OPS, shape, recomputed), weights, tokens)
 
-    calls = {"norm": 33, "rope_qkv": 16, "attention": 16, "gated_activation": 16}
+    calls = {"norm": 33, "rope_qkv": 16, "attention": 16}
     expected = {f"jaxkern_{x}_{y}": calls[x] for x in calls for y in ("forward", "backward")}
-    expected["jaxkern_gated_activation_forward"] *= 1 if recomputed == "nothing" else 2
-    expected["jaxkern_cross_entropy_forward"] = 2  # The first chunk, and the loop over the others.
+    expected["jaxkern_gemm_activation"] = 32 if recomputed == "MLP" else 16
+    expected["jaxkern_gemm_activation_grad"] = 16
+    # The first chunk, and the loop over the others.
+    expected |= dict.fromkeys(("jaxkern_gemm_logits", "jaxkern_logits_grad"), 2)
     assert collections.Counter(lowering.custom_calls(text)) == expected
     # A chunk of logits fits the buffer of the embedding's gradient, and so adds no temporary.
     assert set(re.findall(r"tensor<(\d+)x128256xbf16>", text)) == {"2048"}
     # These are weights' gradients, whose transposes XLA folds into the GEMMs.
     moved = re.findall(r"stablehlo\.(?:transpose|concatenate|slice) .*-> tensor<(\w+)xbf16>", text)
-    assert set(moved) == {"2048x2048", "2048x3072", "2048x8192", "8192x2048"}
+    assert set(moved) == {"2048x2048", "2048x3072"}
+
+
+@pytest.mark.host
+def test_the_step_with_experts_compares_the_contenders_losses(monkeypatch):
+    monkeypatch.setattr(timing, "REPEATS", 1)
+    peers = {"XLA": jax.lax.ragged_dot, "cuDNN": lambda *xs: 9 * jax.lax.ragged_dot(*xs)}
+    row = moe_step.measure(SMALL._replace(layers=1, experts=4, choices=2, length=8), peers)
+    outcomes = row["outcomes"][TRAINING]
+    assert [x.get("failure") for x in outcomes.values()] == [None, None, "wrong"]
+    assert all(x["ms"] > 0 for x in outcomes.values())
