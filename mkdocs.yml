@@ -46,6 +46,7 @@ nav:
       - guide/flax.md
       - guide/equinox.md
       - guide/training.md
+      - guide/experts.md
       - guide/fine-tuning.md
       - guide/inference.md
       - guide/quantization.md
@@ -56,6 +57,7 @@ nav:
       - reference/rules.md
       - reference/attention.md
       - reference/rowwise.md
+      - reference/gemm.md
       - reference/loss.md
       - reference/pointwise.md
       - reference/kv-cache.md
@@ -67,12 +69,14 @@ nav:
       - benchmarks/index.md
       - benchmarks/attention.md
       - benchmarks/rows.md
+      - benchmarks/experts.md
       - benchmarks/inference.md
       - benchmarks/training.md
       - benchmarks/accuracy.md
   - Internals:
       - internals/architecture.md
       - internals/kernels.md
+      - internals/gemm.md
       - internals/inference-kernels.md
       - internals/adding-an-operation.md
       - internals/testing.md

@@ -23,7 +23,13 @@ ROOT = Path(__file__).parents[2]
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(DOCS.rglob("*.md"))]
 MODULES = {"": jk} | {f"{x}.": getattr(jk, x) for x in ("inference", "interleaved", "linen", "nnx")}
-PUBLIC = [prefix + name for prefix, module in MODULES.items() for name in module.__all__]
+ALIASES = {"inference.linear", "inference.mlp"}
+PUBLIC = [
+    prefix + name
+    for prefix, module in MODULES.items()
+    for name in module.__all__
+    if prefix + name not in ALIASES
+]
 
 
 def read(page):
@@ -85,6 +91,10 @@ def arguments(name):
 def test_the_reference_has_each_public_name_once():
     text = "".join(map(read, DOCS.glob("reference/*.md")))
     assert sorted(re.findall(r"^::: jaxkern\.(.*)", text, re.MULTILINE)) == sorted(PUBLIC)
+
+
+def test_an_alias_is_the_documented_function():
+    assert all(find(name) is find(name.split(".")[-1]) for name in ALIASES)
 
 
 DOCUMENTED = [name for name in PUBLIC if not inspect.ismodule(find(name))]
