@@ -212,7 +212,8 @@ def _kv_shard(operands: Arrays) -> Arrays:
 
 
 def _widen(part: Arrays) -> Arrays:
-    out = sum(part[x].astype(part["residual"].dtype) for x in ("out", "out_low") if x in part)
+    terms = (part[x].astype(part["residual"].dtype) for x in ("out", "out_low") if x in part)
+    out = functools.reduce(jnp.add, terms)
     return {"out": out, "residual": part["residual"], "residual_low": part["residual_low"]}
 
 

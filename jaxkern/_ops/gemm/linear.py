@@ -41,7 +41,7 @@ def result_sharding(x: jax.Array, weight: jax.Array) -> NamedSharding | None:
 def _by_xla(x: jax.Array, weight: jax.Array, precision: Any) -> jax.Array:
     if (sharding := result_sharding(x, weight)) is None:
         return jnp.dot(x, weight, precision=precision)
-    with jax.sharding.use_abstract_mesh(sharding.mesh):
+    with jax.sharding.use_abstract_mesh(sharding.mesh.abstract_mesh):
         return jnp.dot(x, weight, precision=precision, out_sharding=sharding)
 
 
