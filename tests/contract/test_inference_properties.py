@@ -7,7 +7,8 @@ import numpy as np
 
 import jaxkern as jk
 from cache_trial import DTYPES, check_decode, normal
-from quantized_oracle import ACTIVATIONS, assert_linear, random_weight
+from gemm_oracle import ACTIVATIONS
+from quantized_oracle import assert_linear, random_weight
 from random_seeds import each_seed
 
 

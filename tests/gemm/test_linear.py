@@ -10,7 +10,9 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+import pointwise_oracle
 import quantized_oracle as oracle
+from gemm_oracle import ACTIVATIONS
 from jaxkern.inference import linear, mlp, norm_linear
 from lowering import custom_calls, lower
 from meshes import (
@@ -23,7 +25,7 @@ from meshes import (
     partitioned_with_kernels,
     place,
 )
-from quantized_oracle import ACTIVATIONS, assert_linear, normal, random_weight
+from quantized_oracle import assert_linear, normal, random_weight
 from rounding import EXACT_ROUNDING, Exact, assert_accurate, assert_same
 
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
@@ -46,7 +48,8 @@ def run(function, arrays, implementation, **options):
 
 @both_kinds
 @pytest.mark.parametrize(
-    ("activation", "dtype"), list(zip(ACTIVATIONS, (BF16, F16, F32, F32, BF16), strict=True))
+    ("activation", "dtype"),
+    list(zip(ACTIVATIONS, (BF16, F16, F32, F32, BF16, F32, F16, BF16), strict=True)),
 )
 def test_linear(activation, dtype, quantized, implementation):
     arrays = normal((2, 3, 72), dtype), weight((72, 40), quantized), normal(40)
@@ -55,11 +58,20 @@ def test_linear(activation, dtype, quantized, implementation):
     assert_accurate("out", actual, reference, oracle.linear(*arrays, activation), dtype)
 
 
-def test_gelu_tanh_does_not_overflow_after_a_quantized_product(implementation):
-    bias = np.array([11, -11, 100, -100], F16)
+@pytest.mark.parametrize(
+    ("activation", "size", "expected"),
+    [
+        ("gelu_tanh", 11, [11, 0, 100, 0]),
+        ("sigmoid", 30, [1, 0, 1, 0]),
+        ("quick_gelu", 30, [30, 0, 100, 0]),
+        ("relu2", 30, [900, 0, 10_000, 0]),
+    ],
+)
+def test_no_overflow_after_a_quantized_product(activation, size, expected, implementation):
+    bias = np.array([size, -size, 100, -100], F16)
     x, w = np.zeros((1, 8), F16), random_weight((8, 4))
-    out = linear(x, w, bias, activation="gelu_tanh", implementation=implementation)
-    np.testing.assert_array_equal(out, [[11, 0, 100, 0]])
+    out = linear(x, w, bias, activation=activation, implementation=implementation)
+    np.testing.assert_array_equal(out, [expected])
 
 
 @both_kinds
@@ -85,11 +97,13 @@ def test_norm_linear(norm, dtype, quantized, implementation):
         ("gelu_tanh", F16, {}),
         ("gelu", F32, {"gated": True}),
         ("silu", BF16, {"gated": True, "gate_first": True}),
+        ("clamped_swiglu", F32, {"gated": True}),
     ],
 )
 def test_mlp(activation, dtype, options, quantized, implementation):
     x, width = normal((2, 3, 40), dtype), 112 if options else 56
-    first = weight((40, width), quantized), normal(width)
+    spread = 5 if activation == "clamped_swiglu" else 1  # Enough to reach the limits.
+    first = weight((40, width), quantized), spread * normal(width)
     second = weight((56, 24), quantized, seed=2), normal(24)
     arrays = x, *first, *second
     actual, reference = run(mlp, arrays, implementation, activation=activation, **options)
@@ -98,7 +112,8 @@ def test_mlp(activation, dtype, options, quantized, implementation):
     up, gate = np.split(hidden, 2, -1) if options else (1, hidden)
     if options.get("gate_first"):
         up, gate = gate, up
-    exact = oracle.linear(ACTIVATIONS[activation](gate) * up, *second)
+    hidden = pointwise_oracle.gated_activation(gate, 1, activation, up)["out"].value
+    exact = oracle.linear(hidden, *second)
     assert_accurate("out", actual, reference, exact, dtype)
 
 
@@ -214,6 +229,7 @@ def test_tokens_stay_on_a_mesh_axis_that_splits_the_weight_too(
 
 
 X, W = normal((2, 8)), normal((8, 8))
+CLAMPED, NEEDS_GATE = {"activation": "clamped_swiglu"}, '"clamped_swiglu" needs a gate'
 
 
 @pytest.mark.host
@@ -225,6 +241,9 @@ X, W = normal((2, 8)), normal((8, 8))
         (lambda: linear(X, W, X), ValueError, "bias must have the shape (8,)"),
         (lambda: linear(X, W, activation="swish"), ValueError, "but got 'swish'"),
         (lambda: linear(X, random_weight((8, 8)), activation="elu"), ValueError, "but got 'elu'"),
+        (lambda: linear(X, W, **CLAMPED), ValueError, NEEDS_GATE),
+        (lambda: linear(X, random_weight((8, 8)), **CLAMPED), ValueError, NEEDS_GATE),
+        (lambda: mlp(X, W, None, W, **CLAMPED), ValueError, NEEDS_GATE),
         (lambda: linear(X, W, implementation="cudnn"), ValueError, "but got 'cudnn'"),
         (lambda: norm_linear(X, X[0], None, W, norm="batch"), ValueError, "but got 'batch'"),
         (lambda: norm_linear(X, X[0], X[0], W, norm="rms"), ValueError, "norm_bias was given"),

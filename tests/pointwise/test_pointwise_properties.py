@@ -3,7 +3,7 @@
 import numpy as np
 
 import pointwise_trial as trial
-from pointwise_trial import ACTIVATIONS, F32, FLOATS
+from pointwise_trial import ACTIVATIONS, F32, FLOATS, GATES
 from random_seeds import each_seed
 
 CASES = 16
@@ -18,11 +18,11 @@ def draw(rng):
 
     leading = tuple(int(x) for x in rng.integers(1, 12, rng.integers(3)))
     shape, dtype = (*leading, int(2 ** rng.uniform(0, 8)) * one_of(1, 1, 4, 8)), one_of(*FLOATS)
-    activation, weights = one_of(*ACTIVATIONS), one_of(dtype, F32)
+    activation, weights = one_of(*GATES), one_of(dtype, F32)
     match kind := rng.integers(7):
-        case 0:
+        case 0 if activation in ACTIVATIONS:
             return trial.bias_activation(shape, dtype, activation, one_of(weights, None))
-        case 1:
+        case 0 | 1:
             return trial.gated(shape, dtype, activation)
         case 2:
             return trial.packed(shape, dtype, activation, one_of(weights, None), gate_first=flag())

@@ -14,7 +14,7 @@ import jaxkern as jk
 import pointwise_trial as trial
 from jaxkern.inference import moe_residual_mix, residual_add_bias
 from lowering import custom_calls, lower, parse
-from pointwise_trial import ACTIVATIONS, BF16, F32
+from pointwise_trial import ACTIVATIONS, BF16, F32, GATES
 from rounding import assert_same
 
 pytestmark = [pytest.mark.host, pytest.mark.usefixtures("extension")]
@@ -31,8 +31,9 @@ def unpack(*arrays, **options):
 
 
 BAD_VALUES = {
-    "one of .*\"silu\", but got 'swish'": lambda: jk.bias_activation(X, activation="swish"),
-    "one of .* but got 'GELU'": lambda: jk.gated_activation(X, activation="GELU"),
+    "one of .*\"relu2\", but got 'swish'": lambda: jk.bias_activation(X, activation="swish"),
+    "\"clamped_swiglu\", but got 'GELU'": lambda: jk.gated_activation(X, activation="GELU"),
+    '"clamped_swiglu" needs a gate': lambda: jk.bias_activation(X, activation="clamped_swiglu"),
     r"bias must have the shape \(8,\)": lambda: jk.bias_activation(X, X, activation="relu"),
     "x must have the axes": lambda: jk.bias_activation(1.0, 1.0, activation="relu"),
     "bias applies only to one array": lambda: gated(X, X, bias=X[0]),
@@ -107,9 +108,12 @@ def backward_call(case):
     return parse(text, f"jaxkern_{case.function}_backward")
 
 
-def test_activations_keep_their_codes():
-    for code, name in enumerate(ACTIVATIONS):
-        attributes, _, _ = backward_call(trial.bias_activation((3, 8), BF16, name))
+@pytest.mark.parametrize(
+    ("kind", "names"), [(trial.bias_activation, ACTIVATIONS), (trial.gated, GATES)]
+)
+def test_activations_keep_their_codes(kind, names):
+    for code, name in enumerate(names):
+        attributes, _, _ = backward_call(kind((3, 8), BF16, name))
         assert attributes == {"activation": f"{code} : i64"}
 
 

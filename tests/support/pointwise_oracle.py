@@ -23,21 +23,34 @@ def _summed(exact, shape):
     return _exact(value, np.sqrt(squares))
 
 
+# The sigmoid of 2u is (1 + tanh(u)) / 2. These are u's coefficients: linear * (x + cubic * x**3).
+_TANH_ARGUMENTS = {
+    "gelu_tanh": (math.sqrt(2 / math.pi), 0.044715),
+    "silu": (0.5, 0),
+    "sigmoid": (0.5, 0),
+    "quick_gelu": (1.702 / 2, 0),
+}
+
+
 def activate(name, x):
     """The value, the slope, and the size of the slope's terms."""
     if name == "identity":
         share, change = np.ones_like(x), 0
     elif name == "relu":
         share, change = (x > 0) * 1.0, 0
+    elif name == "relu2":
+        share, change = np.maximum(x, 0), x > 0
     elif name == "gelu":
         share = np.vectorize(math.erfc, otypes=[float])(-x / math.sqrt(2)) / 2
         change = np.exp(-(x**2) / 2) / math.sqrt(2 * math.pi)
     else:
-        # SiLU's sigmoid is (1 + tanh(x / 2)) / 2, and (1 + tanh(u)) is exp(u) / cosh(u).
-        linear, cubic = (0.5, 0) if name == "silu" else (math.sqrt(2 / math.pi), 0.044715)
+        # 1 + tanh(u) is exp(u) / cosh(u), which does not cancel.
+        linear, cubic = _TANH_ARGUMENTS[name]
         inner = np.clip(linear * (x + cubic * x**3), -300, 300)
         share = np.exp(inner) / np.cosh(inner) / 2
         change = linear * (1 + 3 * cubic * x**2) / np.cosh(inner) ** 2 / 2
+    if name == "sigmoid":
+        return share, change, change
     return x * share, share + x * change, share + abs(x * change)
 
 
@@ -59,11 +72,16 @@ def gated_activation(gate, out_grad, activation, up=None, bias=None, gate_first=
         grad = _exact(*(np.concatenate([x[i] for x in halves], -1) for i in (0, 1)))
         return {"out": apart["out"], "gate_grad": grad, "bias_grad": _summed(grad, shift.shape)}
     gate, up, out_grad = _wide(gate, up, out_grad)
+    by_gate, by_up, up_terms = out_grad, out_grad, abs(up)
+    if activation == "clamped_swiglu":
+        by_gate, by_up = out_grad * (gate <= 7), out_grad * (abs(up) <= 7)
+        activation, gate, up = "quick_gelu", np.minimum(gate, 7), np.clip(up, -7, 7)
+        up, up_terms = up + 1, np.hypot(up, 1)
     value, slope, terms = activate(activation, gate)
     return {
-        "out": _exact(value * up, abs(gate * up) * terms),
-        "gate_grad": _exact(out_grad * up * slope, abs(out_grad * up) * terms),
-        "up_grad": _exact(out_grad * value, abs(out_grad * gate) * terms),
+        "out": _exact(value * up, abs(gate) * up_terms * terms),
+        "gate_grad": _exact(by_gate * up * slope, abs(by_gate) * up_terms * terms),
+        "up_grad": _exact(by_up * value, abs(by_up * gate) * terms),
     }
 
 

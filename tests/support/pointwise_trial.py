@@ -14,7 +14,9 @@ from row_trial import check as check
 from row_trial import normal
 
 BF16, F16, F32 = FLOATS = (jnp.bfloat16, jnp.float16, jnp.float32)
-ACTIVATIONS = ("identity", "relu", "gelu", "gelu_tanh", "silu")
+ACTIVATIONS = ("identity", "relu", "gelu", "gelu_tanh", "silu", "sigmoid", "quick_gelu", "relu2")
+# In the order of their codes, which exported programs hold.
+GATES = (*ACTIVATIONS, "clamped_swiglu")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,15 +81,27 @@ def bias_activation(shape, dtype, activation="gelu_tanh", bias=F32, frozen=()):
     return Case("bias_activation", arrays, {"activation": activation}, frozen)
 
 
+def _reaching_limits(arrays, activation):
+    """Unit normals would never be clamped."""
+    if activation != "clamped_swiglu":
+        return arrays
+    return {
+        name: x * x.dtype.type(4) if name in ("gate", "up") else x for name, x in arrays.items()
+    }
+
+
 def gated(shape, dtype, activation="silu", up=None):
     arrays = _draw(gate=(shape, dtype), up=(shape, up or dtype), out_grad=(shape, dtype))
-    return Case("gated_activation", arrays, {"activation": activation})
+    return Case(
+        "gated_activation", _reaching_limits(arrays, activation), {"activation": activation}
+    )
 
 
 def packed(shape, dtype, activation="gelu", bias=F32, frozen=(), **options):
     """`shape` is the result's."""
     both = (*shape[:-1], 2 * shape[-1])
     arrays = _draw(gate=(both, dtype), bias=(both[-1:], bias), out_grad=(shape, dtype))
+    arrays = _reaching_limits(arrays, activation)
     return Case("gated_activation", arrays, options | {"activation": activation}, frozen)
 
 

@@ -6,15 +6,8 @@ import jax
 import numpy as np
 
 import jaxkern as jk
+from gemm_oracle import ACTIVATIONS
 from rounding import EXACT_ROUNDING, Exact, assert_accurate
-
-ACTIVATIONS = {
-    "identity": lambda x: x,
-    "relu": lambda x: np.maximum(x, 0),
-    "gelu": lambda x: x * np.vectorize(math.erfc)(-x / math.sqrt(2)) / 2,
-    "gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
-    "silu": lambda x: x / (1 + np.exp(-x)),
-}
 
 
 def normal(shape, dtype=np.float32, seed=0):
@@ -50,8 +43,11 @@ def quantized(weight, group_size):
 def linear(x, weight, bias=None, activation="identity"):
     x, weight = np.asarray(x, float), dense(weight)
     bias = 0 if bias is None else np.asarray(bias, float)
-    terms = np.sqrt(x**2 @ weight**2 + bias**2)
-    return Exact(ACTIVATIONS[activation](x @ weight + bias), terms, math.log2(2 + len(weight)))
+    before, terms = x @ weight + bias, np.sqrt(x**2 @ weight**2 + bias**2)
+    if activation == "relu2":
+        # Its slope amplifies the sum's error. No other activation's is much above 1.
+        terms *= np.maximum(2 * before, 1)
+    return Exact(ACTIVATIONS[activation](before), terms, math.log2(2 + len(weight)))
 
 
 _OPTIONS = ("activation", "precision", "implementation")
