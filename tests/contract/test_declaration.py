@@ -68,6 +68,9 @@ MISTAKES = {
     "groups maps 'key_heads', which devices may split": {"independent": {"heads", "key_heads"}},
     "groups maps to 'halves', which devices may not": {"groups": {"key_heads": "halves"}},
     "hands_on needs 'width' right after 'halves' in 'x'": {"hands_on": {"halves": "width"}},
+    "pools names the unknown axis 'head' .did you mean 'heads'": {"pools": "head"},
+    "pools names 'width', which is not independent": {"pools": "width"},
+    "pools needs 'heads' to be the first axis of 'x'": {"pools": "heads"},
     "derived needs a backward pass": {"backward": None},
     "recomputes needs a backward pass": {"backward": None, "recomputes": True},
     "both passes are called 'toy_forward'": {"backward": TOY.forward},
@@ -79,6 +82,16 @@ MISTAKES = {
 def test_a_mistake_is_refused(message):
     with pytest.raises(ValueError, match=f"toy is misdeclared: .*{message}"):
         dataclasses.replace(TOY, **MISTAKES[message])
+
+
+def test_only_broadcast_arrays_may_lack_the_pooled_axis():
+    axes = TOY.axes | {"x": "heads halves width"}
+    pooled = dataclasses.replace(TOY, axes=axes, hands_on={}, pools="heads")
+    with pytest.raises(ValueError, match=r"misdeclared: pools needs 'heads' [^;]* of 'key'\.$"):
+        dataclasses.replace(pooled, broadcast=())
+    # A result counts too, and so does an array that has no named axis.
+    with pytest.raises(ValueError, match=r"misdeclared: pools needs 'heads' [^;]* of 'out'\.$"):
+        dataclasses.replace(pooled, axes=axes | {"out": ""})
 
 
 def test_all_mistakes_are_listed():
