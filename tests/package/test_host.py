@@ -19,6 +19,7 @@ pytestmark = [pytest.mark.host, needs_linux]
             [CC / "attention" / name for name in ("workspace.cc", "forward/split_kv.cc")],
         ),
         ("cache", [CC / "kv_cache" / "workspace.cc"]),
+        ("gemm", []),
         ("rowwise", [CC / "common" / "rows" / "plan.cc"]),
     ],
 )
