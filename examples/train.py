@@ -1,9 +1,10 @@
-"""Trains a byte-level GPT in bfloat16 with jaxkern's attention, norms and loss, and samples it.
+"""Trains a byte-level GPT in bfloat16 with jaxkern's layers and loss, and samples it.
 
 Each batch is split over all devices.
 
 python examples/train.py                      # Python's own documentation, about a minute
 python examples/train.py book.txt --preset large
+python examples/train.py --experts 4          # a mixture of experts, two for each token
 python examples/train.py --ops both           # jaxkern, then plain JAX, on the same batches
 python examples/train.py --spread 5           # the same, beside plain JAX's spread over 5 seeds
 python examples/train.py --coordinator first-host:8476 --processes 2 --process-id 0
@@ -34,27 +35,33 @@ from training.model import GPT, OPS, Config
 
 SAMPLE_BYTES = 400
 TEMPERATURE = 0.7
+BALANCING_WEIGHT = 0.01  # Of each router's balancing loss, as in the Switch Transformer.
 # How the names of each part's kernels begin in a lowered program.
 KERNELS = {
     "Attention": "jaxkern_attention",
     "Norms": "jaxkern_norm",
+    "MLP": "jaxkern_(?:bias_activation|gemm|moe)",
     "Loss": "jaxkern_cross_entropy",
 }
 
 
 @nnx.jit(donate_argnums=(0, 1), static_argnums=3)
 def train_step(model: GPT, optimizer: nnx.Optimizer, tokens: jax.Array, mesh: Mesh) -> jax.Array:
+    """Returns the cross entropy, without the balancing losses that the step also descends."""
     structure, weights = nnx.split(model)
     whole, split = PartitionSpec(), PartitionSpec(DATA)
 
     @jax.shard_map(mesh=mesh, in_specs=(whole, split), out_specs=whole)
-    def next_byte_loss(weights: nnx.State, tokens: jax.Array) -> jax.Array:
+    def objective(weights: nnx.State, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
         # The devices' gradients are summed at this cast: in float32, where later is in bfloat16.
         model = nnx.merge(structure, jax.lax.pcast(weights, DATA, to="varying"))
-        losses = model.ops.cross_entropy(model(tokens[:, :-1]), tokens[:, 1:])
-        return jax.lax.pmean(losses.mean(), DATA)
+        logits, loads = model(tokens[:, :-1])
+        loss = model.ops.cross_entropy(logits, tokens[:, 1:]).mean()
+        # Balancing the whole batch, not each device's part, gives the same step on any mesh.
+        loss, loads = jax.lax.pmean((loss, loads), DATA)
+        return loss + BALANCING_WEIGHT * sum(load.balancing_loss() for load in loads), loss
 
-    loss, gradients = jax.value_and_grad(next_byte_loss)(weights, tokens)
+    gradients, loss = jax.grad(objective, has_aux=True)(weights, tokens)
     optimizer.update(model, gradients)
     return loss
 
@@ -64,8 +71,8 @@ def sample(model: GPT, window: jax.Array, key: jax.Array) -> jax.Array:
     """Continues a full window of text. The window slides, so one compilation serves every byte."""
 
     def append(window: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
-        logits = model(window[None])[0, -1].astype(jnp.float32)
-        token = jax.random.categorical(key, logits / TEMPERATURE)
+        logits, _ = model(window[None])
+        token = jax.random.categorical(key, logits[0, -1].astype(jnp.float32) / TEMPERATURE)
         return jnp.append(window[1:], token), token
 
     return jax.lax.scan(append, window, jax.random.split(key, SAMPLE_BYTES))[1]
@@ -105,6 +112,8 @@ def train(
     lowered = train_step.lower(model, optimizer, batch(0), mesh)
     parameters = sum(array.size for array in jax.tree.leaves(nnx.state(model, nnx.Param)))
     print(f"\nModel      {parameters / 1e6:.1f}M parameters, context of {config.context:,} bytes")
+    if config.experts:
+        print(f"Experts    {config.experts} in each layer, {config.top_k} for each token")
     program = lowered.as_text()
     for part in KERNELS:
         print(f"{part:<10} {describe(part, ops, program)}", flush=True)
@@ -174,10 +183,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     text = read_text(options.file, PRESETS[options.preset].context)
     print(f"Text       {options.file or 'the topics of pydoc'}, {len(text):,} bytes")
     mesh = cluster.join(options)
-    shared = ("preset", "ops", "spread", "batch", "steps", "seed")
-    cluster.require_agreement(
-        {"text": text.tobytes()} | {f"--{x}": str(getattr(options, x)).encode() for x in shared}
-    )
+    shared = ("preset", "ops", "spread", "experts", "top-k", "batch", "steps", "seed")
+    flags = {f"--{x}": str(getattr(options, x.replace("-", "_"))).encode() for x in shared}
+    cluster.require_agreement({"text": text.tobytes()} | flags)
     config = configure(options, mesh.size)
     print(f"Devices    {mesh.size} x {mesh.devices[0].device_kind}, {len(mesh.local_devices)} here")
     print(f"Batch      {config.batch} windows, {config.batch // mesh.size} a device")

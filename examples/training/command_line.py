@@ -20,6 +20,18 @@ PRESETS = {
 }
 
 
+def settle_experts(options: argparse.Namespace) -> None:
+    experts, top_k = options.experts, options.top_k
+    if experts is not None and experts < 1:
+        sys.exit(f"error: --experts must be at least 1, got {experts}")
+    if top_k is None:
+        options.top_k = min(Config.top_k, experts or Config.top_k)
+    elif experts is None:
+        sys.exit("error: --top-k must come with --experts")
+    elif not 1 <= top_k <= experts:
+        sys.exit(f"error: --top-k must be from 1 to --experts, which is {experts}, got {top_k}")
+
+
 def parse_arguments(
     argv: Sequence[str] | None, description: str | None = None
 ) -> argparse.Namespace:
@@ -29,10 +41,16 @@ def parse_arguments(
     parser.add_argument("file", nargs="?", type=Path, help="the UTF-8 text to learn")
     parser.add_argument("--preset", choices=PRESETS, default="small", help="large loads an H100")
     parser.add_argument(
-        "--ops", choices=[*OPS, "both"], help="whose attention, norms and loss; default: jaxkern"
+        "--ops", choices=[*OPS, "both"], help="whose layers and loss; default: jaxkern"
     )
     parser.add_argument(
         "--spread", type=int, metavar="SEEDS", help="compare with plain JAX on this many seeds"
+    )
+    parser.add_argument(
+        "--experts", type=int, metavar="N", help="make each MLP a mixture of N; default: dense"
+    )
+    parser.add_argument(
+        "--top-k", type=int, metavar="K", help="experts for each token; default: 2, or 1 of 1"
     )
     parser.add_argument("--batch", type=int, help="windows a step, over all devices")
     parser.add_argument("--steps", type=int, help="in place of the preset's number")
@@ -42,6 +60,7 @@ def parse_arguments(
     cluster.add_arguments(parser)
     options = parser.parse_args(argv)
     cluster.check_arguments(options)
+    settle_experts(options)
     if options.spread is not None and options.spread < 2:
         sys.exit(f"error: --spread must be at least 2 seeds, got {options.spread}")
     if options.spread and options.ops in OPS:
@@ -66,4 +85,7 @@ def configure(options: argparse.Namespace, devices: int) -> Config:
     if options.batch and options.batch % devices:
         sys.exit(f"error: --batch must be a multiple of the {devices} devices, got {options.batch}")
     batch = options.batch or config.batch + -config.batch % devices
-    return dataclasses.replace(config, steps=options.steps or config.steps, batch=batch)
+    steps = options.steps or config.steps
+    return dataclasses.replace(
+        config, steps=steps, batch=batch, experts=options.experts, top_k=options.top_k
+    )

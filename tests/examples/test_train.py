@@ -1,6 +1,7 @@
 """examples/train.py, on a model small enough for a test."""
 
 import codecs
+import dataclasses
 import json
 import os
 import re
@@ -17,10 +18,13 @@ from jax.sharding import Mesh
 import lowering
 import train
 from training import cluster
+from training.model import route
 
 TINY = train.Config(
     layers=1, heads=2, head_size=32, context=32, batch=8, steps=30, learning_rate=5e-3
 )
+SPARSE = dataclasses.replace(TINY, experts=4, top_k=2)
+dense_and_sparse = pytest.mark.parametrize("config", [TINY, SPARSE], ids=["dense", "experts"])
 
 
 @pytest.fixture(autouse=True)
@@ -41,22 +45,79 @@ def mesh(implementation, monkeypatch):
     return cpus(1)
 
 
-def test_it_learns_and_the_curve_follows_plain_jax(implementation, mesh, capsys):
+DESCENT = optax.sgd(1.0)
+WINDOWS = np.random.default_rng(0).integers(256, size=(TINY.batch, TINY.context + 1))
+
+
+def descend(model, mesh):
+    """One step's loss and gradients. With plain descent, since Adam would hide a wrong scale."""
+    before = jax.tree.map(np.array, nnx.state(model))
+    optimizer = nnx.Optimizer(model, DESCENT, wrt=nnx.Param)
+    cluster.replicate((model, optimizer), mesh)
+    tokens = cluster.split_batch(WINDOWS, np.arange(TINY.batch), mesh)
+    assert tokens.addressable_data(0).shape[0] == TINY.batch // mesh.size
+    loss = train.train_step(model, optimizer, tokens, mesh)
+    return loss, jax.tree.leaves(jax.tree.map(np.subtract, before, nnx.state(model)))
+
+
+@dense_and_sparse
+def test_it_learns_and_the_curve_follows_plain_jax(config, implementation, mesh, capsys):
     text = train.read_text(None, TINY.context)
-    _, ours = train.train(text, TINY, "jaxkern", seed=0, mesh=mesh)
+    _, ours = train.train(text, config, "jaxkern", seed=0, mesh=mesh)
     said = "CUDA kernels" if implementation == "cuda" else "plain-JAX reference"
-    assert capsys.readouterr().out.count(said) == 3
-    _, plain = train.train(text, TINY, "jax", seed=0, mesh=mesh)
+    assert capsys.readouterr().out.count(said) == 4
+    _, plain = train.train(text, config, "jax", seed=0, mesh=mesh)
     assert "jaxkern" not in capsys.readouterr().out
     assert ours[-5:].mean() < ours[0] - 2
     np.testing.assert_allclose(ours, plain, rtol=float(jax.numpy.finfo("bfloat16").eps))
 
 
-def test_the_model_cannot_see_the_future():
-    model = train.GPT(TINY, train.OPS["jaxkern"], nnx.Rngs(0))
+@dense_and_sparse
+def test_loss_and_gradients_are_those_of_plain_jax(config, mesh):
+    ours, plain = train.OPS["jaxkern"], train.OPS["jax"]
+    if config.experts:
+        # A rounding before the router could change a token's experts, so those layers are alike.
+        plain = ours._replace(moe_mlp=plain.moe_mlp, cross_entropy=plain.cross_entropy)
+    loss, gradients = descend(train.GPT(config, ours, nnx.Rngs(0)), mesh)
+    expected_loss, expected = descend(train.GPT(config, plain, nnx.Rngs(0)), mesh)
+    np.testing.assert_allclose(loss, expected_loss, rtol=2**-10)
+    for gradient, plain_gradient in zip(gradients, expected, strict=True):
+        assert np.linalg.norm(gradient - plain_gradient) < 2**-6 * np.linalg.norm(plain_gradient)
+
+
+@pytest.mark.parametrize("top_k", [1, 2])
+def test_the_balancing_loss_is_one_for_an_even_load_and_grows_with_the_skew(top_k):
+    favorites = np.float32([30] * top_k + [0] * (4 - top_k))
+    even = np.stack([np.roll(favorites, shift) for shift in range(4)])
+    skewed = np.tile(favorites, (4, 1))
+    balancing_loss = jax.jit(lambda logits: route(logits, top_k)[2].balancing_loss())
+    np.testing.assert_allclose(balancing_loss(even), 1, rtol=1e-6)
+    np.testing.assert_allclose(balancing_loss(skewed), 4 / top_k, rtol=1e-6)
+
+
+def test_steps_even_a_skewed_load_and_report_only_the_cross_entropy(mesh):
+    model = train.GPT(SPARSE, train.OPS["jaxkern"], nnx.Rngs(0))
+    # A feature that all tokens share draws them to the first two experts.
+    model.embed.embedding[:, 0] = 8.0
+    model.blocks[0].mlp.router.kernel[0, :2] = 1.0
+
+    shares = nnx.jit(lambda model: model(WINDOWS[:, :-1])[1][0].share)
+    assert shares(model)[:2].sum() > 0.95
+    losses = set()
+    for _ in range(40):
+        # With logits of 0, only the balancing loss reaches the router.
+        model.unembed.kernel[...] *= 0
+        losses.add(float(descend(model, mesh)[0]))
+    np.testing.assert_allclose(shares(model), 0.25, atol=0.05)
+    assert len(losses) == 1, "the reported loss depends on the load"
+
+
+@dense_and_sparse
+def test_the_model_cannot_see_the_future(config):
+    model = train.GPT(config, train.OPS["jaxkern"], nnx.Rngs(0))
     tokens = np.tile(np.arange(TINY.context), (2, 1))
     tokens[1, 20] = 99
-    first, second = np.asarray(nnx.jit(train.GPT.__call__)(model, tokens))
+    first, second = np.asarray(nnx.jit(train.GPT.__call__)(model, tokens)[0])
     np.testing.assert_array_equal(first[:20], second[:20])
     assert (first[21] != second[21]).any()
 
@@ -100,19 +161,10 @@ def test_a_run_finishes_under_an_ascii_locale(tmp_path):
 
 
 @pytest.mark.host
-def test_eight_devices_take_the_step_of_one():
-    """With plain descent, since Adam would hide a wrong scale of the gradients."""
-    windows = np.random.default_rng(0).integers(256, size=(TINY.batch, TINY.context + 1))
-
+@dense_and_sparse
+def test_eight_devices_take_the_step_of_one(config):
     def step(mesh):
-        model = train.GPT(TINY, train.OPS["jaxkern"], nnx.Rngs(0))
-        before = jax.tree.map(np.array, nnx.state(model))
-        optimizer = nnx.Optimizer(model, optax.sgd(1.0), wrt=nnx.Param)
-        cluster.replicate((model, optimizer), mesh)
-        tokens = cluster.split_batch(windows, np.arange(TINY.batch), mesh)
-        assert tokens.addressable_data(0).shape[0] == TINY.batch // mesh.size
-        loss = train.train_step(model, optimizer, tokens, mesh)
-        return loss, jax.tree.leaves(jax.tree.map(np.subtract, before, nnx.state(model)))
+        return descend(train.GPT(config, train.OPS["jaxkern"], nnx.Rngs(0)), mesh)
 
     (loss, gradients), (expected_loss, expected) = step(cpus(8)), step(cpus(1))
     np.testing.assert_allclose(loss, expected_loss, rtol=1e-4)
@@ -121,8 +173,9 @@ def test_eight_devices_take_the_step_of_one():
 
 
 @pytest.mark.host
-def test_each_device_gives_its_own_rows_to_the_kernels(extension):
-    model = train.GPT(TINY, train.OPS["jaxkern"], nnx.Rngs(0))
+@dense_and_sparse
+def test_each_device_gives_its_own_rows_to_the_kernels(config, extension):
+    model = train.GPT(config, train.OPS["jaxkern"], nnx.Rngs(0))
     optimizer = nnx.Optimizer(model, train.adamw(TINY), wrt=nnx.Param)
     structure, state = nnx.split((model, optimizer))
 
@@ -143,6 +196,15 @@ def test_a_preset_batch_grows_to_fit_the_devices_and_a_given_one_must_fit():
     assert train.configure(given, 3).batch == 6
     with pytest.raises(SystemExit, match="--batch must be a multiple of the 4 devices, got 6"):
         train.configure(given, 4)
+
+
+@pytest.mark.parametrize(
+    ("options", "experts", "top_k"),
+    [("", None, 2), ("--experts 1", 1, 1), ("--experts 8", 8, 2), ("--experts 3 --top-k 3", 3, 3)],
+)
+def test_the_flags_choose_the_experts(options, experts, top_k):
+    config = train.configure(train.parse_arguments(options.split()), 1)
+    assert (config.experts, config.top_k) == (experts, top_k)
 
 
 def test_the_spread_is_that_of_plain_jax_on_further_seeds(mesh, tmp_path, capsys):
@@ -170,9 +232,9 @@ def test_a_curve_that_leaves_the_spread_fails_the_run(late_loss, tmp_path, capsy
 def test_kernels_are_named_only_when_the_program_calls_them(extension):
     model = train.GPT(TINY, train.OPS["jaxkern"], nnx.Rngs(0))
     tokens = np.zeros((1, TINY.context), np.int32)
-    traced = jax.jit(lambda: model.ops.cross_entropy(model(tokens), tokens)).trace()
+    traced = jax.jit(lambda: model.ops.cross_entropy(model(tokens)[0], tokens)).trace()
     cuda, cpu = (traced.lower(lowering_platforms=(p,)).as_text() for p in ("cuda", "cpu"))
-    for part, kernel in train.KERNELS.items():
+    for part, kernel in (train.KERNELS | {"MLP": "jaxkern_bias_activation"}).items():
         assert f"CUDA kernels ({kernel}_forward)" in train.describe(part, "jaxkern", cuda)
         assert "reference" in train.describe(part, "jaxkern", cpu)
 
@@ -208,6 +270,11 @@ def test_an_unusable_file_gets_one_line(tmp_path, content, cause):
         "--losses no/a.json",
         "--losses .",
         "--batch 0",
+        "--experts 0",
+        "--experts -1 --top-k 1",
+        "--top-k 1",
+        "--top-k 0 --experts 4",
+        "--top-k 5 --experts 4",
         "--spread 1",
         "--spread 2 --ops jax",
         "--processes 2",

@@ -1,6 +1,7 @@
 """examples/train.py as two real processes on this machine, with two CPU devices each."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import socket
@@ -68,7 +69,8 @@ def run_processes(folder, *arguments_of_each):
 
 
 def test_two_processes_have_the_losses_of_one(tmp_path):
-    arguments = ["--losses", "losses.json"]
+    """With experts, whose loads cross between the processes as the gradients do."""
+    arguments = ["--losses", "losses.json", "--experts", "3"]
     statuses, outputs = run_processes(tmp_path, arguments, arguments)
     assert statuses == [0, 0], "\n".join(outputs)
     assert all("4 x cpu, 2 here" in output for output in outputs)
@@ -76,7 +78,8 @@ def test_two_processes_have_the_losses_of_one(tmp_path):
     assert [file.name for file in (tmp_path / "1").iterdir()] == ["log"]
 
     mesh = Mesh(jax.devices("cpu")[:4], (cluster.DATA,))
-    _, expected = train.train(train.read_text(None, TINY.context), TINY, "jaxkern", 0, mesh)
+    config = dataclasses.replace(TINY, experts=3)
+    _, expected = train.train(train.read_text(None, TINY.context), config, "jaxkern", 0, mesh)
     losses = json.loads((tmp_path / "0" / "losses.json").read_text())["jaxkern"]
     assert expected[-1] < expected[0] - 1
     # Only the order of the sums over devices differs, but that can flip a weight's rounding.
@@ -85,7 +88,8 @@ def test_two_processes_have_the_losses_of_one(tmp_path):
 
 def test_processes_that_disagree_all_say_on_what(tmp_path):
     (tmp_path / "other.txt").write_text("another text " * 10)
-    statuses, outputs = run_processes(tmp_path, [], ["../other.txt", "--seed", "1"])
+    other = ["../other.txt", "--experts", "2", "--top-k", "1", "--seed", "1"]
+    statuses, outputs = run_processes(tmp_path, [], other)
     assert statuses == [1, 1]
     for output in outputs:
-        assert "error: every process must have the same text and --seed" in output
+        assert "must have the same text and --experts and --top-k and --seed" in output
