@@ -210,22 +210,30 @@ class Consumer {
 template <Layout kLayout, class T, class Options>
 __global__ void __launch_bounds__(Team::kThreads, 1)
     kernel(const __grid_constant__ Params<Options> params) {
-  auto& shared = dynamic_shared<Shared<kLayout, T, Options>>();
+  extern __shared__ __align__(1024) char shared_bytes[];
+  auto& shared = *reinterpret_cast<Shared<kLayout, T, Options>*>(shared_bytes);
+  static_assert(sizeof shared <= sm90::kMaxSharedBytes);
   const bool gathers = Gathered<kLayout>::ever(params.problem);
   if (threadIdx.x == 0) {
     shared.init(gathers);
     publish_to_async_units();
   }
   __syncthreads();
-  Team::specialize<kLayout == Layout::kTN ? 56 : 40>(
-      [&](int warp) {
-        if (warp == 0) {
-          if (elect_one()) produce(params, shared);
-        } else if (gathers) {
-          warp == 1 ? relay(shared) : gather(params.problem, shared, warp - 2);
-        }
-      },
-      [&](int index) { Consumer<kLayout, T, Options>(params, shared, index).run(); });
+
+  // Rows that change with every step take more.
+  constexpr int kProducerRegisters = kLayout == Layout::kTN ? 56 : 40;
+  const int warpgroup = warp_uniform(threadIdx.x / kWarpgroupSize);
+  if (warpgroup == 0) {
+    Team::become_producer<kProducerRegisters>();
+    if (const int warp = warp_index(); warp == 0) {
+      if (elect_one()) produce(params, shared);
+    } else if (gathers) {
+      warp == 1 ? relay(shared) : gather(params.problem, shared, warp - 2);
+    }
+  } else {
+    Team::become_consumer<kProducerRegisters>();
+    Consumer<kLayout, T, Options>(params, shared, warpgroup - 1).run();
+  }
 }
 
 template <Layout kLayout, class Options>

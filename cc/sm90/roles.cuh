@@ -11,40 +11,32 @@ inline constexpr int kMaxSharedBytes = 227 * 1024;
 
 JK_DEVICE int warp_in_group() { return warp_index() % kWarpsPerGroup; }
 
-template <class Shared>
-JK_DEVICE Shared& dynamic_shared() {
-  static_assert(sizeof(Shared) <= kMaxSharedBytes);
-  extern __shared__ __align__(1024) char shared_bytes[];
-  return *reinterpret_cast<Shared*>(shared_bytes);
-}
-
 template <int kConsumers>
 struct Roles {
   static_assert(kConsumers == 2 || kConsumers == 3);
   static constexpr int kThreads = (1 + kConsumers) * kWarpgroupSize;
   static constexpr int kConsumerWarps = kConsumers * kWarpsPerGroup;
 
-  // Runs produce(warp) on each warp of the first warpgroup, and consume(index) on each of the
-  // others, which get the registers that the first gives up.
-  template <int kProducerRegisters, class Produce, class Consume>
-  static JK_DEVICE void specialize(Produce produce, Consume consume) {
+  // Each role's branch starts with one of these. The consumers get what the producer gives up.
+  template <int kProducerRegisters>
+  static JK_DEVICE void become_producer() {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kProducerRegisters));
+  }
+
+  template <int kProducerRegisters>
+  static JK_DEVICE void become_consumer() {
     constexpr int kAtLaunch = 65536 / kThreads / 8 * 8;
-    constexpr int kConsumerRegisters = kAtLaunch + (kAtLaunch - kProducerRegisters) / kConsumers;
-    const int warpgroup = warp_uniform(threadIdx.x / kWarpgroupSize);
-    if (warpgroup == 0) {
-      asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kProducerRegisters));
-      produce(warp_index());
-    } else {
-      asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kConsumerRegisters));
-      consume(warpgroup - 1);
-    }
+    constexpr int kRegisters = kAtLaunch + (kAtLaunch - kProducerRegisters) / kConsumers;
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
   }
 
   // Sets up `Shared`, then runs produce(shared) on one thread and consume(shared, index) on each
   // consumer warpgroup. If any copy may need it, shared.trimmer gets a warp beside the producer's.
   template <class Shared, class Produce, class Consume>
   static JK_DEVICE void run(bool trims, Produce produce, Consume consume) {
-    Shared& shared = dynamic_shared<Shared>();
+    static_assert(sizeof(Shared) <= kMaxSharedBytes);
+    extern __shared__ __align__(1024) char shared_bytes[];
+    Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
     if (threadIdx.x == 0) {
       shared.init();
       shared.trimmer.init();
@@ -52,15 +44,20 @@ struct Roles {
     }
     __syncthreads();
 
-    specialize<kConsumers == 2 ? 24 : 32>(
-        [&](int warp) {
-          if (trims && warp == 1) shared.trimmer.run();
-          if (warp == 0 && elect_one()) {
-            produce(shared);
-            shared.trimmer.dismiss();
-          }
-        },
-        [&](int index) { consume(shared, index); });
+    constexpr int kProducerRegisters = kConsumers == 2 ? 24 : 32;
+    const int warpgroup = warp_uniform(threadIdx.x / kWarpgroupSize);
+    if (warpgroup == 0) {
+      become_producer<kProducerRegisters>();
+      const int warp = warp_index();
+      if (trims && warp == 1) shared.trimmer.run();
+      if (warp == 0 && elect_one()) {
+        produce(shared);
+        shared.trimmer.dismiss();
+      }
+    } else {
+      become_consumer<kProducerRegisters>();
+      consume(shared, warpgroup - 1);
+    }
   }
 };
 
