@@ -47,7 +47,7 @@ struct Groups {
   int rows;                    // Of each entry.
   const int* sizes = nullptr;  // [entries, count]. Without them, one group has all rows.
   bool share_weights = false;  // Whether the entries do.
-  bool clears_rest = false;    // Whether rows past the last group get zeros, or are not written.
+  bool clears_rest = false;    // Whether rows of no group get zeros, or NaN beside bad sizes.
 
   JK_HOST_DEVICE int matrices() const { return share_weights ? count : entries * count; }
 };

@@ -71,8 +71,8 @@ JK_DEVICE void produce(const Params<Options>& params, Pipeline<kLayout, T>& pipe
     for (int step = 0; step < tile.steps - 1; ++step) load(step);
     // While the last step waits for its stage.
     const WorkTile next = params.scheduler.locate(atomicAdd(params.scheduler.counter, 1));
-    pipeline.work_tiles.send(tile_at, next);
     if (tile.steps > 0) load(tile.steps - 1);
+    pipeline.work_tiles.send(tile_at, next);
     tile = next;
   } while (tile.steps > 0);
 }

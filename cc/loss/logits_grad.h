@@ -21,7 +21,7 @@ struct alignas(16) RowTerms {
 struct LogitsGrad {
   int rows, width;  // The latter is a multiple of 8.
   int segment_columns;
-  const void* offsets;  // float16, or beside a float32 gradient that. It may be `grad` itself.
+  const void* offsets;  // In float16 if the gradient has 16 bits. It may be `grad` itself.
   const float* maxima;  // [rows, segments]
   const int* labels;    // Or -1.
   const RowTerms* terms;

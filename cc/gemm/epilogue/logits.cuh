@@ -63,7 +63,7 @@ class Epilogue<Logits, T, kColumns> {
   JK_DEVICE void to_logits(Values& values, int first_column, Patch patch) const {
     const int n = patch.n;
     const int own_first = first_column + fragment_first_column();
-    if (options_.bias.parts[0] && first_column < n) {
+    if (options_.bias.parts[0] && patch.matrix >= 0 && first_column < n) {
       const float* bias = options_.bias.at<float>(0, patch.matrix, own_first);
       repeat<kCount / 2>([&](int i) {
         const float2 pair = __ldg(reinterpret_cast<const float2*>(bias) + 4 * i);

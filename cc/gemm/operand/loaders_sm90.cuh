@@ -86,7 +86,7 @@ JK_DEVICE void load_by_tma(Stage<kLayout, T>& stage, const Problem& problem, con
   });
 }
 
-// One warp's share of a tile's steps. Rows are looked up before their stage is waited for.
+// One warp's share of a tile's steps. It looks its rows up before it waits for a stage.
 template <Layout kLayout, class T>
 class Gatherer {
  public:
