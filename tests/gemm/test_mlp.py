@@ -129,10 +129,11 @@ def test_tensor_and_data_parallel(kind, form):
 
 @pytest.mark.host
 @auto_or_explicit
-def test_a_row_parallel_linear_sums_before_its_activation(kind):
+@pytest.mark.parametrize("features", ["model", None], ids=["x-split-too", "x-whole"])
+def test_a_row_parallel_linear_sums_before_its_activation(kind, features):
     arrays = dense(8, 32, 16, BF16, "ungated", bias=True)
     arrays = {"x": arrays["x"], "weight": arrays["weight_in"], "bias": arrays["bias_in"]}
-    specs = P("data", "model"), P("model"), P()
+    specs = P("data", features), P("model"), P()
     placed = dict(zip(arrays, place(make_mesh(kind), arrays.values(), specs), strict=True))
 
     @jax.jit
@@ -141,9 +142,9 @@ def test_a_row_parallel_linear_sums_before_its_activation(kind):
         return out, pull_back(out)
 
     assert_same(run(placed), run(arrays), BF16)
-    assert {name for name, _ in collectives(run.lower(placed).compile().as_text())} == {
-        "all-reduce"
-    }
+    if features:  # Else the gradient of x is gathered.
+        moved = collectives(run.lower(placed).compile().as_text())
+        assert {name for name, _ in moved} == {"all-reduce"}
 
 
 @pytest.mark.host

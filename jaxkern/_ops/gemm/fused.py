@@ -42,8 +42,9 @@ _FORWARD, _BACKWARD = (
 
 
 def _row_parallel(mesh_axes: MeshAxes) -> list[tuple[Body, Body]]:
-    forward = functools.partial(dense.linear_from_partial_sums, mesh_axes=mesh_axes)
-    return [(forward, forward), _BACKWARD]
+    wrap = functools.partial(layers.with_one_bias, bias="bias", mesh_axes=mesh_axes)
+    forward = wrap(functools.partial(dense.linear_from_partial_sums, mesh_axes=mesh_axes))
+    return [(forward, forward), (wrap(_BACKWARD[0]), wrap(_BACKWARD[1]))]
 
 
 LINEAR = primitive.register(
@@ -53,7 +54,7 @@ LINEAR = primitive.register(
         backward=Pass("jaxkern_linear_backward", _BACKWARD[0], composite=_BACKWARD[1]),
         axes=_AXES,
         independent={"tokens", "outputs"},
-        exchange=Exchange("features", _row_parallel, {"out", "preactivation", "bias_grad"}),
+        exchange=Exchange("features", _row_parallel, {"out", "preactivation"}),
         pools="tokens",
         broadcast=_WEIGHTS,
         results=lambda operands, _: dict.fromkeys(("out", "preactivation"), operands["x"].dtype),

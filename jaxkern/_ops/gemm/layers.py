@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from jaxkern._mechanism import primitive
 from jaxkern._mechanism.declaration import (
+    GRAD,
     Arrays,
     Body,
     Exchange,
@@ -147,7 +148,7 @@ def checked_layers(
     )
 
 
-def _with_one_bias_out(mesh_axes: MeshAxes, body: Body, operands: Arrays, options: Any) -> Arrays:
+def with_one_bias(body: Body, bias: str, mesh_axes: MeshAxes) -> Body:
     """Under tensor parallelism the devices' results are summed, so only the first adds a bias."""
 
     def once(arrays: Arrays, name: str) -> Arrays:
@@ -155,7 +156,7 @@ def _with_one_bias_out(mesh_axes: MeshAxes, body: Body, operands: Arrays, option
             return arrays
         return arrays | {name: jnp.where(jax.lax.axis_index(mesh_axes) == 0, arrays[name], 0)}
 
-    return once(body(once(operands, "bias_out"), options), "bias_out_grad")
+    return lambda operands, options: once(body(once(operands, bias), options), bias + GRAD)
 
 
 def declare(
@@ -181,7 +182,7 @@ def declare(
     forward, backward = pairs = [passes.bodies(x, axes, weights) for x in compositions]
 
     def tensor_parallel(mesh_axes: MeshAxes) -> list[tuple[Body, Body]]:
-        wrap = functools.partial(functools.partial, _with_one_bias_out, mesh_axes)
+        wrap = functools.partial(with_one_bias, bias="bias_out", mesh_axes=mesh_axes)
         return [(wrap(plain), wrap(composite)) for plain, composite in pairs]
 
     def results(operands: Shaped, options: Any) -> dict[str, Any]:

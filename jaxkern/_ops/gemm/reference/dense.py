@@ -84,9 +84,8 @@ def linear_from_partial_sums(operands: Arrays, options: Options, mesh_axes: Any)
     own = jnp.matmul(
         x, operands["weight"], precision=options.layer.precision, preferred_element_type=wide
     )
-    total = jax.lax.psum(own, mesh_axes)
-    total += operands["bias"][..., None, :] if "bias" in operands else 0
-    preactivation = total.astype(x.dtype)
+    own += operands["bias"][..., None, :] if "bias" in operands else 0
+    preactivation = jax.lax.psum(own, mesh_axes).astype(x.dtype)
     out = kernels.activate((preactivation.astype(wide),), options.layer)
     return {"out": out, "preactivation": preactivation}
 
