@@ -188,6 +188,23 @@ def test_empty_arrays(sizes):
     check_moe(experts(*sizes, F32, bias=True), None)
 
 
+@pytest.mark.host
+def test_exports_with_a_symbolic_number_of_tokens():
+    arrays, (tokens,) = experts(5, 8, 16, 3, 2, F32, bias=True), jax.export.symbolic_shape("t")
+    shapes = {
+        name: jax.ShapeDtypeStruct((tokens, arrays[name].shape[1]), arrays[name].dtype)
+        for name in ("x", "experts", "weights")
+    }
+
+    @jax.jit
+    def run(arrays):
+        floats = {name: x for name, x in arrays.items() if name != "experts"}
+        out, pull_back = jax.vjp(lambda x: moe_mlp(**arrays | x, **SWIGLU), floats)
+        return out, pull_back(out)
+
+    assert_same(jax.export.export(run)(arrays | shapes).call(arrays), run(arrays), F32)
+
+
 ARRAYS = experts(4, 8, 16, 3, 2, F32, bias=True)
 QUANTIZED = functools.partial(jk.quantize, ARRAYS["weight_out"], group_size=16)
 

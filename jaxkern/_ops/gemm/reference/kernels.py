@@ -39,11 +39,11 @@ def named(name: str, parts: Any) -> dict[str, Any]:
 
 def take(x: jax.Array, rows: jax.Array | None) -> jax.Array:
     """Widens first, so that the gradient of a row that is taken twice is summed wide."""
-    return x if rows is None or not len(x) else x.astype(wide_dtype(x))[rows]
+    return x if rows is None or not x.shape[0] else x.astype(wide_dtype(x))[rows]
 
 
 def put(x: jax.Array, rows: jax.Array | None) -> jax.Array:
-    return x if rows is None or not len(x) else jnp.zeros_like(x).at[rows].add(x)
+    return x if rows is None or not x.shape[0] else jnp.zeros_like(x).at[rows].add(x)
 
 
 def _by_entry(x: jax.Array, entries: int) -> jax.Array:
