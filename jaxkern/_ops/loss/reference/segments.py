@@ -2,7 +2,7 @@
 
     x [..., N, D]     weight [..., V, D]     bias [..., V]     labels [..., N]
 
-Merging segments is the same as merging the shards of a split vocabulary, so one code does both.
+Vocabulary parallelism merges its shards just as segments are merged, so one code does both.
 """
 
 import dataclasses
