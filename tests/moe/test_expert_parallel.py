@@ -84,6 +84,14 @@ def test_a_packed_gate_under_tensor_parallelism(kind):
     assert_same(run(split), run(arrays), F32)
 
 
+@auto_or_explicit
+@pytest.mark.parametrize("form", ["pair", "packed"])
+def test_an_eager_call_needs_no_current_mesh(kind, form):
+    arrays = draw(form)
+    split = placed(make_mesh(kind), arrays, specs_of(arrays, "data", "model"))
+    assert_same(BLOCK(**split), BLOCK(**arrays), F32)
+
+
 @pytest.mark.parametrize("implementation", [None, "xla"])
 def test_inside_shard_map(implementation):
     arrays, mesh = draw(), make_mesh(EXPLICIT)

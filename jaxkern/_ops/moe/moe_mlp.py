@@ -1,5 +1,6 @@
 """`moe_mlp`: the public function and the declaration of its primitives."""
 
+import functools
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from jaxkern._numerics import wide_dtype
 from jaxkern._ops.common import arguments
 from jaxkern._ops.gemm import (
     KERNELS,
+    GemmOptions,
     checked_layers,
     declare_layers,
     kept_names,
@@ -84,6 +86,25 @@ def _sharding_like(x: jax.Array, out: jax.Array) -> NamedSharding | None:
     *tokens, features = (axes or None for axes in explicit_axes(x))
     spec = PartitionSpec(*tokens, features if out.shape == x.shape else None)
     return jax.typeof(x).sharding.update(spec=spec) if any(explicit_axes(x)) else None
+
+
+# Outside `jit`, the experts' numbers could not be placed on a mesh that only the operands name.
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4), inline=True)
+def _apply(
+    operands: Arrays,
+    is_packed: bool,
+    layer: GemmOptions,
+    mesh_axes: MeshAxes,
+    implementation: Implementation,
+) -> jax.Array:
+    first, devices = operands["weight_in"], jax.lax.axis_size(mesh_axes) if mesh_axes else 1
+    operands = operands | {"expert_ids": _expert_ids(first, mesh_axes)}
+    recomputes = devices > 1 or _may_split_experts(first)
+    options = reference.Options(layer, len(first) * devices, recomputes)
+    out = linearization.apply(_MOE[is_packed], operands, options, implementation)
+    if mesh_axes:
+        out = jax.lax.psum(out.astype(wide_dtype(out)), mesh_axes).astype(out.dtype)
+    return moved_to(out, _sharding_like(operands["x"], out))
 
 
 def moe_mlp(
@@ -162,13 +183,6 @@ def moe_mlp(
             f"The experts' matrices must be arrays, but {quantized[0]} is quantized. Pass "
             "jk.dequantize of it."
         )
-    mesh_axes, first = arguments.manual_axes("axis_name", axis_name), layers.arrays["weight_in"]
-    devices = jax.lax.axis_size(mesh_axes) if mesh_axes else 1
+    mesh_axes = arguments.manual_axes("axis_name", axis_name)
     operands = _checked_routing(x, experts, weights) | layers.operands(x.dtype)
-    operands["expert_ids"] = _expert_ids(first, mesh_axes)
-    recomputes = devices > 1 or _may_split_experts(first)
-    options = reference.Options(layers.options, len(first) * devices, recomputes)
-    out = linearization.apply(_MOE[layers.is_packed], operands, options, implementation)
-    if mesh_axes:
-        out = jax.lax.psum(out.astype(wide_dtype(out)), mesh_axes).astype(out.dtype)
-    return moved_to(out, _sharding_like(x, out))
+    return _apply(operands, layers.is_packed, layers.options, mesh_axes, implementation)
