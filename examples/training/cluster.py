@@ -65,6 +65,7 @@ def require_agreement(settings: dict[str, bytes]) -> None:
     checksums = np.array([zlib.crc32(value) for value in settings.values()], np.uint32)
     columns = multihost_utils.process_allgather(checksums).T
     if differing := [name for name, x in zip(settings, columns, strict=True) if len(set(x)) > 1]:
+        jax.distributed.shutdown()  # Left to the exit, it keeps process 0 waiting for minutes.
         sys.exit(f"error: every process must have the same {' and '.join(differing)}")
 
 
