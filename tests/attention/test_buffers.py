@@ -23,7 +23,16 @@ pytestmark = [pytest.mark.host, pytest.mark.usefixtures("extension")]
 @pytest.fixture(autouse=True)
 def _stand_in(monkeypatch):
     monkeypatch.setattr(dispatch, "use_kernel", lambda call, *_: call.implementation == "cuda")
-    monkeypatch.setattr(dispatch, "_launch", attention_stand_in.launch)
+    run_kernel = dispatch.run_kernel
+
+    def with_stand_in(call, *operands):
+        def launch(target, attributes, buffers, shapes):
+            return attention_stand_in.launch(call.options, buffers, shapes)
+
+        monkeypatch.setattr(dispatch, "_launch", launch)
+        return run_kernel(call, *operands)
+
+    monkeypatch.setattr(dispatch, "run_kernel", with_stand_in)
 
 
 @pytest.mark.parametrize(

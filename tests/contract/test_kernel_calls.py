@@ -24,5 +24,5 @@ def test_every_custom_call_is_reached():
 
     for call in CALLS.values():
         call.for_each_pass("cuda", lower)
-    sources = "".join(x.read_text() for x in Path(__file__).parents[2].glob("cc/*/*handlers.cc"))
+    sources = "".join(x.read_text() for x in Path(__file__).parents[2].glob("cc/**/*handlers.cc"))
     assert reached == set(re.findall(r'"(jaxkern_\w+)"', sources))

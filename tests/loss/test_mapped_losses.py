@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jaxkern as jk
+from jaxkern._ops.gemm import rivals_xla
 from lowering import custom_calls, lower
 from rounding import assert_same
 from row_trial import normal
@@ -108,7 +109,9 @@ def test_a_loss_for_each_example_takes_the_memory_of_one_call(
         compiled = program.lower(*shapes).compile({"xla_gpu_enable_triton_gemm": False})
         return compiled.memory_analysis().temp_size_in_bytes
 
-    logits_of_a_chunk = 2048 * 128_256 * 2
+    # Only Hopper's GEMM spares the logits their float32.
+    is_fused = implementation == "cuda" and rivals_xla(jnp.dtype(jnp.bfloat16))
+    logits_of_a_chunk = 2048 * 128_256 * (2 if is_fused else 4)
     assert memory(jax.vmap(loss, (0, None, 0))) <= memory(loss) + logits_of_a_chunk
 
 

@@ -172,11 +172,15 @@ def test_traced_values_are_operands_and_are_never_expanded():
     assert buffers(text, "attention_softmax_backward") == backward
 
 
-def test_linear_loss_overwrites_each_chunk_of_logits():
-    text = lower_case(trial.linear_cross_entropy((10, 4), 6, BF16, chunk_size=4))
-    assert custom_calls(text) == ["jaxkern_cross_entropy_forward"] * 2
-    assert buffers(text, "cross_entropy_forward") == "logits labels loss_grad -> loss logits_grad"
-    assert text.count("output_tuple_indices = [1], operand_index = 0") == 2
+@pytest.mark.parametrize(
+    ("dtype", "calls"),
+    [(BF16, ["gemm_logits", "logits_grad"]), (np.float32, ["cross_entropy_forward"])],
+)
+def test_linear_loss_overwrites_each_chunk_of_logits(dtype, calls):
+    text = lower_case(trial.linear_cross_entropy((10, 8), 6, dtype, chunk_size=4))
+    assert custom_calls(text) == [f"jaxkern_{name}" for name in calls] * 2
+    overwriting = [x for x in text.splitlines() if f"@jaxkern_{calls[-1]}(" in x]
+    assert ["operand_index = 0" in x for x in overwriting] == [True, True]
     assert "10x6x" not in text
 
 

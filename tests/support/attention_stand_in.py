@@ -11,7 +11,7 @@ _FEATURES = ("query", "key", "value", "qkv", "kv", "out")
 _WORDS = {"query_segments", "key_segments", "query_lengths", "key_lengths", "query_offset"}
 
 
-def launch(call, buffers, shapes):
+def launch(options, buffers, shapes):
     """Holds the buffers to the calling convention, and fills the results as it says."""
     arrays = {**buffers, **shapes}
     *batch, queries, heads = arrays["residual"].shape
@@ -50,7 +50,7 @@ def launch(call, buffers, shapes):
                 operands[name] = array.reshape(math.prod(batch), *rest)
     reference = interleaved_attention if is_packed else attention
     run = reference.backward if "out_grad" in buffers else reference.forward
-    values = run(operands, call.options)
+    values = run(operands, options)
 
     results = {}
     for name, shape in shapes.items():
