@@ -135,7 +135,7 @@ def checked_layers(
         if _is_pair(bias_in, 1 + len(leading)) != (len(first) == 2):
             raise ValueError(
                 "bias_in must be a pair (gate, up) if and only if weight_in is one. Pass it in the "
-                "same form, with zeros for a half that has no bias."
+                "same form, as arrays, with zeros and not None for a half that has no bias."
             )
         biases = bias_in if len(first) == 2 else [bias_in]
         arrays |= named(

@@ -34,11 +34,10 @@ _BODIES = [passes.bodies(x, _AXES, _WEIGHTS) for x in (reference.forward, refere
 
 
 def _row_parallel(mesh_axes: MeshAxes) -> list[tuple[Body, Body]]:
-    def on_own_rows(body: Body, operands: Arrays, options: Any) -> Arrays:
-        return body(reference.own_sizes(operands, mesh_axes), options)
+    def on_own_rows(body: Body) -> Body:
+        return lambda operands, options: body(reference.own_sizes(operands, mesh_axes), options)
 
-    wrap = functools.partial(functools.partial, on_own_rows)
-    return [(wrap(plain), wrap(composite)) for plain, composite in _BODIES]
+    return [(on_own_rows(plain), on_own_rows(composite)) for plain, composite in _BODIES]
 
 
 _RAGGED_DOT = primitive.register(
