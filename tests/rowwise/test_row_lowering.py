@@ -208,7 +208,7 @@ def test_rows_too_long_for_the_kernels(shape, axis):
 
 def test_too_many_mapped_weights_for_the_kernels():
     x = jax.ShapeDtypeStruct((2**29, 2), BF16)
-    with pytest.raises(ValueError, match=f"2..29 mapped weights, but got {2**29}"):
+    with pytest.raises(ValueError, match=f"2..29 broadcast or mapped weights, but got {2**29}"):
         lower(jax.vmap(lambda x, scale: jk.rms_norm(x, scale, implementation="cuda")), x, x)
 
 

@@ -50,6 +50,7 @@ def _norm(
     begin_axis=-1,
     epsilon=1e-6,
     return_stats=False,
+    scale_offset=0,
 ):
     shape, leading = x.shape, x.shape[:begin_axis]
     flat = int(np.prod(leading)), int(np.prod(shape[begin_axis:]))
@@ -59,7 +60,14 @@ def _norm(
             (total + _float64(residual) + _float64(input_bias, 0)).astype(residual.dtype)
         )
     total, out_grad = total.reshape(flat), _float64(out_grad).reshape(flat)
-    gain, shift = _float64(scale, 1).reshape(-1), _float64(bias, 0).reshape(-1)
+
+    def unflattened(weight):
+        return weight if weight.ndim in (0, x.ndim) else weight.reshape(shape[begin_axis:])
+
+    gain, shift = (
+        np.broadcast_to(unflattened(weight), shape).reshape(flat)
+        for weight in (_float64(scale, 1) + scale_offset, _float64(bias, 0))
+    )
 
     mean = _mean(total) * centers
     deviation = total - mean
@@ -93,7 +101,8 @@ def _norm(
         ("input_bias_grad", input_bias, grad, grad_terms),
     ):
         if weight is not None:
-            results[name] = shaped(weight.shape, shares.sum(0), _root_sum_of_squares(terms, 0))
+            sums = _summed_to(unflattened(weight), *shaped(shape, shares, terms))
+            results[name] = shaped(weight.shape, *sums)
     # Subtracting the mean leaves its rounding error beside the spread.
     return _exact(results, 2 + _largest_finite(total / spread))
 

@@ -91,6 +91,16 @@ def norm(function, shape, dtype, weights=None, residual=None, without=(), mean=0
     return Case(function, arrays, options)
 
 
+def broadcast_norm(function, shape, dtype, weights=None, scale=None, bias=None, **options):
+    """`scale` and `bias` are shapes, for those weights that are not as `norm` makes them."""
+    case, rng = norm(function, shape, dtype, weights, **options), np.random.default_rng(1)
+    for name, own in (("scale", scale), ("bias", bias)):
+        if own and name in case.arrays:
+            weight = normal(rng, own, case.arrays[name].dtype, 0.5, name == "scale")
+            case = case.given(**{name: weight})
+    return case
+
+
 def softmax(function, shape, dtype, mask=None, out=None, deviation=2.0, **options):
     """`mask` is the shape of `where`, and `out` the result's dtype."""
     rng = np.random.default_rng(0)

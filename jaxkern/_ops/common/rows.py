@@ -24,11 +24,15 @@ def workspace(buffers: Shaped) -> int:
     return _extension.kernels.row_workspace(math.prod(leading), width)
 
 
+def varying_axes(buffers: Shaped, names: tuple[str, ...], rank: int) -> list[int]:
+    """Those of the first `rank` axes along which any of these buffers is not broadcast."""
+    shapes = [buffers[name].shape[:rank] for name in names if name in buffers]
+    return sorted({axis for shape in shapes for axis, size in enumerate(shape) if size != 1})
+
+
 def groups(buffers: Shaped, names: tuple[str, ...], leading: tuple[int, ...]) -> int:
-    """Into how many sets the rows fall, if those of one set share these buffers."""
-    shapes = (buffers[name].shape[: len(leading)] for name in names if name in buffers)
-    own = (axis for shape in shapes for axis, size in enumerate(shape) if size != 1)
-    return math.prod(leading[: max(own, default=-1) + 1])
+    """Into how many sets of adjacent rows the rows fall, if those of a set share these buffers."""
+    return math.prod(leading[: max(varying_axes(buffers, names, len(leading)), default=-1) + 1])
 
 
 def too_long(*sizes: int) -> str | None:

@@ -5,13 +5,14 @@ import math
 from typing import Any, Literal, overload
 
 import jax
+import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxkern import _extension
-from jaxkern._mechanism import flattening, pairing, primitive
+from jaxkern._mechanism import fallback, flattening, pairing, primitive
 from jaxkern._mechanism.declaration import Arrays, Implementation, Operation, Pass, Shaped
 from jaxkern._numerics import wide_dtype
 from jaxkern._ops.common import arguments, rows
+from jaxkern._ops.rowwise import norm_buffers
 from jaxkern._ops.rowwise.reference import norm as reference
 
 
@@ -27,20 +28,11 @@ def _saved(operands: Shaped, options: reference.Options) -> tuple[str, ...]:
     return ("total" if "residual" in operands else "x", "scale", "mean", "variance")
 
 
-def _backward_workspace(buffers: Shaped) -> int:
-    *leading, width = buffers["x_grad"].shape
-    weights = ("scale", "scale_grad", "bias_grad", "input_bias_grad")
-    groups = rows.groups(buffers, weights, tuple(leading))
-    rows_per_group = math.prod(leading) // groups
-    itemsize = buffers["variance"].dtype.itemsize
-    return _extension.kernels.norm_backward_workspace(groups, rows_per_group, width, itemsize)
-
-
 def _uncovered(operands: Shaped, options: reference.Options) -> str | None:
     leading = rows.main(operands).shape[:-1]
     count = rows.groups(operands, ("scale", "bias", "input_bias"), leading)
     if count >= _TOO_MANY_GROUPS:
-        return f"the kernels take fewer than 2**29 mapped weights, but got {count}"
+        return f"the kernels take fewer than 2**29 broadcast or mapped weights, but got {count}"
     return rows.uncovered(operands, options)
 
 
@@ -51,7 +43,12 @@ LAYER_NORM = primitive.register(
     Operation(
         name="layer_norm",
         forward=Pass("jaxkern_norm_forward", reference.forward, rows.workspace),
-        backward=Pass("jaxkern_norm_backward", reference.backward, _backward_workspace),
+        backward=Pass(
+            "jaxkern_norm_backward",
+            reference.backward,
+            norm_buffers.workspace,
+            adapter=norm_buffers.adapt,
+        ),
         axes=dict.fromkeys(_ROWS, "width") | {"mean": "", "variance": ""},
         broadcast={"scale", "bias", "input_bias"},
         results=_results,
@@ -69,16 +66,54 @@ RMS_NORM, ADD_LAYER_NORM, ADD_RMS_NORM = (
 
 
 def _weight(name: str, value: Any, shape: tuple[int, ...], begin: int) -> jax.Array:
+    """With the rank of `x`, and never expanded."""
     value, covered = arguments.reals(name, value), shape[begin:]
-    if value.shape not in (covered, (math.prod(covered),)):
-        flat = f", or be flat, {(math.prod(covered),)}" if len(covered) > 1 else ""
-        fix = "Pass one number for each element that is normalized together"
+    if value.shape in (covered, (math.prod(covered),)):
+        return arguments.with_batch_axes(value.reshape(covered), begin)
+    may_broadcast = name != "input_bias"
+    if may_broadcast and value.ndim == len(shape):
+        return arguments.broadcastable(name, value, shape, "the shape of x")
+    rule = f", or be flat, {(math.prod(covered),)}" if len(covered) > 1 else ""
+    fix = "Pass one number for each element that is normalized together"
+    if may_broadcast:
+        rule += ", or have the rank of x and broadcast to it"
+        fix += ", or add axes of size 1 where rows share it"
+    raise ValueError(
+        f"{name} must have the shape {covered} of the normalized axes{rule}, but got "
+        f"{value.shape} beside x of shape {shape}. "
+        f"{arguments.shape_fix(name, value.shape, covered, fix)}."
+    )
+
+
+def _with_offset(operands: Arrays, scale_offset: Any) -> Arrays:
+    if (offset := arguments.number("scale_offset", scale_offset)) == 0:
+        return operands
+    if "scale" not in operands:
         raise ValueError(
-            f"{name} must have the shape {covered} of the normalized axes{flat}, but got "
-            f"{value.shape} beside x of shape {shape}. "
-            f"{arguments.shape_fix(name, value.shape, covered, fix)}."
+            f"scale_offset is added to scale, but got scale_offset={offset} and no scale. "
+            "Pass a scale, or leave scale_offset out."
         )
-    return arguments.with_batch_axes(value.reshape(covered), begin)
+    return operands | {"scale": operands["scale"].astype(wide_dtype(*operands.values())) + offset}
+
+
+def _as_wide_as_rows(
+    function: str, operands: Arrays, begin: int, implementation: Implementation
+) -> tuple[Arrays, Implementation]:
+    """Repeats weights along the normalized axes, which the kernels read in full."""
+    x, operands = operands["x"], dict(operands)
+    for name, weight in operands.items():
+        shape = weight.shape[:begin] + x.shape[begin:]
+        if weight.shape == shape:
+            continue
+        if shape == x.shape and 0 not in shape and any(size != 1 for size in shape[:begin]):
+            cause = (
+                f"the kernels read whole rows of weights, so {name} of the shape {weight.shape} "
+                f"would have to be repeated to that of x, {x.shape}"
+            )
+            weight, implementation = fallback.mark(weight, function, cause, implementation), "xla"
+        # Widened first, so that its gradient is summed in the wide type.
+        operands[name] = jnp.broadcast_to(weight.astype(wide_dtype(*operands.values())), shape)
+    return operands, implementation
 
 
 def _norm(
@@ -90,6 +125,7 @@ def _norm(
     begin_axis: Any,
     epsilon: Any,
     implementation: Any,
+    scale_offset: Any = 0.0,
 ) -> tuple[jax.Array, ...]:
     implementation = arguments.implementation(implementation)
     x = arguments.floats("x", x)
@@ -103,6 +139,8 @@ def _norm(
     for name, value in weights.items():
         if value is not None:
             operands[name] = _weight(name, value, x.shape, begin)
+    operands = _with_offset(operands, scale_offset)
+    operands, implementation = _as_wide_as_rows(operation.name, operands, begin, implementation)
     centers = operation in (LAYER_NORM, ADD_LAYER_NORM)
     options = reference.Options(centers, arguments.non_negative("epsilon", epsilon))
     operation = flattening.spread(operation, width=x.ndim - begin)
@@ -149,12 +187,14 @@ def layer_norm(  # type: ignore[misc]  # The overloads abbreviate the options.
     gradients are reduced in a fixed order, so they repeat bit for bit.
 
     The kernels take bfloat16, float16, float32 and float64 in any mix, and fewer than `2**30`
-    elements in a row. Under `vmap` they take fewer than `2**29` mapped weights, with at most four
-    separate runs of leading axes that they are not broadcast along.
+    elements in a row. A weight that is mapped or broadcast may vary along at most four separate
+    runs of leading axes. Up to the last of those, `x` must have fewer than `2**29` entries. A
+    weight for each row, with size 1 on a normalized axis, has no kernel.
 
     Args:
         x: An array with at least one axis.
-        scale: Has the shape of the normalized axes, or is flat. Any floating dtype.
+        scale: Has the shape of the normalized axes, or is flat. Or has the rank of `x` and
+            broadcasts to it, like `[B, 1, D]` (adaLN) or `[1, 1, H, D]`. Any floating dtype.
         bias: Like `scale`.
         begin_axis: The first of the normalized axes.
         epsilon: Added to the variance.
@@ -171,6 +211,10 @@ def layer_norm(  # type: ignore[misc]  # The overloads abbreviate the options.
         x = 5 + 3 * jax.random.normal(jax.random.key(0), (4, 64))
         y, mean, variance = jk.layer_norm(x, jnp.ones(64), jnp.zeros(64), return_stats=True)
         assert jnp.allclose(y.std(-1), 1, atol=1e-4) and jnp.allclose(mean, x.mean(-1))
+
+        tokens, shift = x.reshape(2, 2, 64), jnp.arange(2.0).repeat(64).reshape(2, 1, 64)
+        y = jk.layer_norm(tokens, bias=shift)  # One for each batch entry.
+        assert jnp.allclose(y.mean((1, 2)), jnp.arange(2), atol=1e-4)
         ```
     """
     stats = ("mean", "variance") if arguments.flag("return_stats", return_stats) else ()
@@ -185,17 +229,20 @@ def rms_norm(
     x: ArrayLike,
     scale: ArrayLike | None = None,
     *,
+    scale_offset: float = 0.0,
     begin_axis: int = -1,
     epsilon: float = 1e-6,
     implementation: Implementation = None,
 ) -> jax.Array:
-    """`x / sqrt(mean(x ** 2) + epsilon) * scale`, over the axes from `begin_axis` on.
+    """`x / sqrt(mean(x ** 2) + epsilon) * (scale_offset + scale)`, over axes from `begin_axis`.
 
     Overflow, the weight's gradient, and the kernels' dtypes and limits are as in `layer_norm`.
 
     Args:
         x: An array with at least one axis.
-        scale: Has the shape of the normalized axes, or is flat. Any floating dtype.
+        scale: Has the shape of the normalized axes, or is flat. Or has the rank of `x` and
+            broadcasts to it, like `[B, 1, D]` or `[1, 1, H, D]`. Any floating dtype.
+        scale_offset: Added to `scale` in float32 or wider. 1 gives Gemma's `1 + scale`.
         begin_axis: The first of the normalized axes.
         epsilon: Added to the mean square.
         implementation: `"cuda"` for the kernels, `"xla"` for the reference, or None to choose.
@@ -208,10 +255,14 @@ def rms_norm(
         x = jax.random.normal(jax.random.key(0), (4, 64))
         y = jk.rms_norm(x, jnp.full(64, 2.0))
         assert jnp.allclose((y**2).mean(-1), 4, atol=1e-3)
+        assert jnp.allclose(jk.rms_norm(x, jnp.ones(64), scale_offset=1), y)
         ```
     """
     weights = {"scale": scale}
-    return _norm(RMS_NORM, ("out",), x, None, weights, begin_axis, epsilon, implementation)[0]
+    (out,) = _norm(
+        RMS_NORM, ("out",), x, None, weights, begin_axis, epsilon, implementation, scale_offset
+    )
+    return out
 
 
 def add_layer_norm(
@@ -232,9 +283,9 @@ def add_layer_norm(
         x: `[..., W]`.
         residual: The residual stream, with the shape of `x` and any floating dtype. So a float32
             stream can run under bfloat16 activations.
-        scale: `[W]`, of any floating dtype, like the next two.
-        bias: `[W]`, added after the norm.
-        input_bias: `[W]`, added before it.
+        scale: `[W]`, or an array of the rank of `x` that broadcasts to it. Any floating dtype.
+        bias: Like `scale`, added after the norm.
+        input_bias: `[W]`, of any floating dtype, added before it.
         epsilon: Added to the variance.
         implementation: `"cuda"` for the kernels, `"xla"` for the reference, or None to choose.
 
@@ -262,6 +313,7 @@ def add_rms_norm(
     residual: ArrayLike,
     scale: ArrayLike | None = None,
     *,
+    scale_offset: float = 0.0,
     epsilon: float = 1e-6,
     implementation: Implementation = None,
 ) -> tuple[jax.Array, jax.Array]:
@@ -272,7 +324,8 @@ def add_rms_norm(
     Args:
         x: `[..., W]`.
         residual: The residual stream, with the shape of `x` and any floating dtype.
-        scale: `[W]`, of any floating dtype.
+        scale: `[W]`, or an array of the rank of `x` that broadcasts to it. Any floating dtype.
+        scale_offset: Added to `scale` in float32 or wider. 1 gives Gemma's `1 + scale`.
         epsilon: Added to the mean square.
         implementation: `"cuda"` for the kernels, `"xla"` for the reference, or None to choose.
 
@@ -288,7 +341,8 @@ def add_rms_norm(
         assert (normed.dtype, stream.dtype) == (jnp.bfloat16, jnp.float32)
         ```
     """
+    outputs, weights = ("out", "total"), {"scale": scale}
     normed, total = _norm(
-        ADD_RMS_NORM, ("out", "total"), x, residual, {"scale": scale}, -1, epsilon, implementation
+        ADD_RMS_NORM, outputs, x, residual, weights, -1, epsilon, implementation, scale_offset
     )
     return normed, total

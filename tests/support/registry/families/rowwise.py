@@ -13,7 +13,7 @@ from registry.entry import Entry
 from registry.export_case import ACTIVATIONS, HEADS, Export, f32, ints, mask_of
 from registry.kernel_call import BF16, F16, F32, F64, both_paths, call, from_trial, normals, trained
 
-_BY_TOKEN = P("data", "model")
+_BY_TOKEN, _BY_HEAD = P("data", "model"), P("data", None, "model")
 
 
 def _layer_norm(x, scale, bias, *, implementation):
@@ -22,6 +22,10 @@ def _layer_norm(x, scale, bias, *, implementation):
 
 def _rms_norm(x, scale, *, implementation):
     return (jk.rms_norm(x, scale, begin_axis=-2, implementation=implementation),)
+
+
+def _broadcast_norm(x, scale, bias, *, implementation):
+    return (jk.layer_norm(x, scale, bias, implementation=implementation),)
 
 
 def _add_layer_norm(x, residual, input_bias, *, implementation):
@@ -42,6 +46,7 @@ def _attention_softmax(scores, bias, scale, slopes, *, implementation):
 
 
 norm = from_trial(row_trial.norm)
+broadcast_norm = from_trial(row_trial.broadcast_norm)
 softmax = from_trial(row_trial.softmax)
 scores = from_trial(row_trial.attention_softmax)
 
@@ -65,7 +70,17 @@ ENTRIES = [
                 specs=(_BY_TOKEN, P(), P()),
                 result_specs=(_BY_TOKEN,) * 3,
                 custom_calls=both_calls("norm"),
-            )
+            ),
+            Row(
+                "broadcast_norm",
+                _broadcast_norm,
+                shapes=((4, 3, 4, 8), (4, 1, 1, 8), (1, 1, 4, 8)),
+                dtypes=(jnp.float32,) * 3,
+                specs=(_BY_HEAD, P("data"), P(None, None, "model")),
+                result_specs=(_BY_HEAD,),
+                custom_calls=both_calls("norm"),
+                backward_shard=(2, 2, 3, 8),
+            ),
         ],
         exports={
             "layer_norm": Export(
@@ -99,6 +114,7 @@ ENTRIES = [
         sanitizer=[
             call("norm_whole_vectors", norm, "rms_norm", (37, 1000), F16),
             call("norm_mapped_weights", mapped_norm, (3, 21, 77), F16),
+            call("norm_heads", broadcast_norm, "rms_norm", (7, 3, 77), BF16, scale=(1, 3, 77)),
             both_paths("norm_pieces", norm, "rms_norm", (3, 70_001), BF16),
         ],
     ),
