@@ -14,6 +14,7 @@ from jaxkern._ops.attention import (
     merge_attention,
     ring_attention,
     save_attention,
+    zigzag_order,
 )
 from jaxkern._ops.gemm import linear, mlp, quantized_matmul, ragged_dot
 from jaxkern._ops.kv_cache import append_kv, decode_attention
@@ -72,6 +73,7 @@ __all__ = [
     "rope_qkv",
     "save_attention",
     "softmax",
+    "zigzag_order",
 ]
 
 

@@ -165,10 +165,11 @@ def test_eager_with_no_batch_axis_and_strict_promotion():
     assert_right(actual, arrays)
 
 
-def test_snippet_in_the_docs_runs():
+def test_snippets_in_the_docs_run():
     text = (Path(__file__).parents[2] / "docs/guide/ring-attention.md").read_text(encoding="utf-8")
-    (snippet,) = re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
-    exec(snippet, {})
+    snippets = re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+    assert snippets
+    exec("\n".join(snippets), {})
 
 
 def test_mesh_of_one_device(implementation):

@@ -181,6 +181,8 @@ X = np.ones((2, 8, 2, 4), np.float32)
         ({"is_causal": 1}, TypeError, "is_causal must be a Python bool"),
         ({"scale": np.ones(2)}, ValueError, "one number for all scores"),
         ({"implementation": "cudnn"}, ValueError, "implementation must be"),
+        ({"layout": "striped"}, ValueError, "or \"zigzag\", but got 'striped'"),
+        ({"sinks": np.ones(3)}, ValueError, r"sinks must have the shape \(2,\)"),
         ({"bias": X}, TypeError, "bias"),
     ],
 )

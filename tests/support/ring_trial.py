@@ -19,28 +19,53 @@ def mesh_of(size, platform="cpu"):
 
 
 def over_mesh(mesh, spec=SEQUENCE, **mapping):
-    def function(query, key, value, scale=None, segment_ids=None, **options):
+    def function(query, key, value, scale=None, segment_ids=None, sinks=None, **options):
         scaling = {"scale": scale}
         traced, static = (scaling, {}) if isinstance(scale, jax.Array) else ({}, scaling)
 
-        def attend(inputs, ids, traced):
+        def attend(inputs, ids, sinks, traced):
             given = options | static | traced
-            return jk.ring_attention(*inputs, axis_name=AXIS, segment_ids=ids, **given)
+            return jk.ring_attention(*inputs, axis_name=AXIS, segment_ids=ids, sinks=sinks, **given)
 
-        specs = (spec, P(*spec[:2]), P())
+        specs = (spec, P(*spec[:2]), P(*spec[2:]), P())
         mapped = jax.shard_map(attend, mesh=mesh, in_specs=specs, out_specs=spec, **mapping)
-        return mapped((query, key, value), segment_ids, traced)
+        return mapped((query, key, value), segment_ids, sinks, traced)
 
     return function
 
 
-def run_under_vmap(size, arrays, **options):
+def in_zigzag(ring, size):
+    """Takes and gives tokens in their plain order, and runs `ring` on them in a zigzag."""
+
+    def function(query, key, value, segment_ids=None, **options):
+        whole = query, key, value, segment_ids
+        *inputs, ids = jax.tree.map(lambda x: x[:, jk.zigzag_order(x.shape[1], size)], whole)
+        results = ring(*inputs, segment_ids=ids, layout="zigzag", **options)
+        return jax.tree.map(lambda x: x[:, jk.zigzag_order(x.shape[1], size).argsort()], results)
+
+    return function
+
+
+def run_under_vmap(size, arrays, layout="contiguous", **options):
     """A ring whose members share one device, so that one GPU can run all of its blocks."""
-    function = functools.partial(jk.ring_attention, axis_name=AXIS)
-    member = functools.partial(both_passes, function=function, **options)
-    pieces = {name: x.reshape(len(x), size, -1, *x.shape[2:]) for name, x in arrays.items()}
+    function = functools.partial(jk.ring_attention, axis_name=AXIS, layout=layout)
+    shared = {name: x for name, x in arrays.items() if name == "sinks"}
+
+    def member(pieces):
+        return both_passes(pieces | shared, function=function, **options)
+
+    def order(length):
+        return jk.zigzag_order(length, size) if layout == "zigzag" else np.arange(length)
+
+    def split(x):
+        return x[:, order(x.shape[1])].reshape(len(x), size, -1, *x.shape[2:])
+
+    def join(x):
+        return x.reshape(len(x), -1, *x.shape[3:])[:, order(size * x.shape[2]).argsort()]
+
+    pieces = jax.tree.map(split, {name: x for name, x in arrays.items() if name not in shared})
     results = jax.device_get(jax.jit(jax.vmap(member, 1, 1, axis_name=AXIS))(pieces))
-    return {name: x.reshape(len(x), -1, *x.shape[3:]) for name, x in results.items()}
+    return {name: x.sum(1) if name == "sinks_grad" else join(x) for name, x in results.items()}
 
 
 def assert_right(actual, arrays, **options):

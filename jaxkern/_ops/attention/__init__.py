@@ -10,6 +10,7 @@ from jaxkern._ops.attention.reference.attention import Options as AttentionOptio
 from jaxkern._ops.attention.reference.attention import backward as reference_backward
 from jaxkern._ops.attention.reference.attention import forward as reference_forward
 from jaxkern._ops.attention.ring_attention import ring_attention
+from jaxkern._ops.attention.zigzag import zigzag_order
 
 __all__ = [
     "ATTENTION",
@@ -24,4 +25,5 @@ __all__ = [
     "reference_forward",
     "ring_attention",
     "save_attention",
+    "zigzag_order",
 ]
