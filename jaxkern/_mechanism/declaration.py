@@ -112,6 +112,8 @@ class Operation:
     exchange: Exchange | None = None
     groups: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """Axes each of whose entries serves a run of a splittable axis, as KV heads do in GQA."""
+    granules: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    """Axes that devices split only into multiples of this size, such as rows that share words."""
     hands_on: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """Whole axes, and the next axis, which takes their mesh axes. A reshape from one split axis
     leaves some on each, and the devices can then do an all-to-all in place of an all-gather."""

@@ -63,10 +63,8 @@ class Split:
                     mesh_axes = tuple(x for x in mesh_axes if x not in self.used)
                     if self.count(mesh_axes) == 1 or sizes[axis] == 0:
                         continue
-                if (
-                    set(self.used).isdisjoint(mesh_axes)
-                    and sizes[axis] % self.count(mesh_axes) == 0
-                ):
+                divisor = self.count(mesh_axes) * operation.granules.get(axis, 1)
+                if set(self.used).isdisjoint(mesh_axes) and sizes[axis] % divisor == 0:
                     self.mesh_axes[axis] = mesh_axes
                     self.used += mesh_axes
 
@@ -191,6 +189,18 @@ def unflatten(array: jax.Array, axis: int, sizes: Shape, split: int = 0) -> jax.
     while sizes[split] % math.prod(sharding.mesh.shape[x] for x in kept):
         kept = kept[:-1]
     spec[axis : axis + 1] = [kept if i == split else () for i in range(len(sizes))]
+    with jax.sharding.use_abstract_mesh(sharding.mesh):
+        return jnp.reshape(array, shape, out_sharding=sharding.update(spec=PartitionSpec(*spec)))
+
+
+def flatten(array: jax.Array, axis: int) -> jax.Array:
+    """Joins an axis with the next, which no Explicit mesh axis may split."""
+    axis %= array.ndim
+    shape = (*array.shape[:axis], math.prod(array.shape[axis : axis + 2]), *array.shape[axis + 2 :])
+    sharding, spec = jax.typeof(array).sharding, explicit_axes(array)
+    if not any(spec):
+        return array.reshape(shape)
+    del spec[axis + 1]
     with jax.sharding.use_abstract_mesh(sharding.mesh):
         return jnp.reshape(array, shape, out_sharding=sharding.update(spec=PartitionSpec(*spec)))
 

@@ -50,6 +50,7 @@ def _axis_names(operation: "Operation") -> Iterator[str]:
         "exchange.axis": [operation.exchange.axis] if operation.exchange else [],
         "pools": [operation.pools] if operation.pools else [],
         "groups": itertools.chain(*operation.groups.items()),
+        "granules": operation.granules,
         "hands_on": itertools.chain(*operation.hands_on.items()),
     }
     for field, names in fields.items():

@@ -10,7 +10,6 @@ import pytest
 
 import gemm_oracle
 import gemm_trial
-import jaxkern as jk
 from gemm_oracle import GATES
 from gemm_trial import BF16, F16, F32, both_passes, check_moe, cotangent, error, experts, moe_mlp
 from kernel_paths import for_kernels
@@ -206,7 +205,6 @@ def test_exports_with_a_symbolic_number_of_tokens():
 
 
 ARRAYS = experts(4, 8, 16, 3, 2, F32, bias=True)
-QUANTIZED = functools.partial(jk.quantize, ARRAYS["weight_out"], group_size=16)
 
 
 @pytest.mark.host
@@ -224,10 +222,8 @@ QUANTIZED = functools.partial(jk.quantize, ARRAYS["weight_out"], group_size=16)
         ({"gated": False}, ValueError, "only in a gated MLP"),
         ({"gated": False, "activation": "clamped_swiglu"}, ValueError, "needs a gate"),
         ({"axis_name": "experts"}, ValueError, "an enclosing shard_map"),
-        ({"weight_out": QUANTIZED}, TypeError, "weight_out is quantized"),
     ],
 )
 def test_bad_arguments(changes, kind, message):
-    changes = {name: x() if callable(x) else x for name, x in changes.items()}
     with pytest.raises(kind, match=re.escape(message)):
         moe_mlp(**ARRAYS | SWIGLU | changes)

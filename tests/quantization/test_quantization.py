@@ -260,7 +260,7 @@ def load(**changes):
         (lambda: build(group_size=5), ValueError, "= (2, 3) for values of shape (10, 3)"),
         (lambda: build(dtype=None), TypeError, "but got None"),
         (lambda: build(dtype=np.int8), TypeError, "but got int8"),
-        (lambda: load(version=np.array(2), more=np.array(0)), ValueError, "but got version 2"),
+        (lambda: load(version=np.array(3), more=np.array(0)), ValueError, "but got version 3"),
         (lambda: load(scales=None), ValueError, "must have the keys"),
         (lambda: load(group_size=np.array([2, 2])), ValueError, "must be one integer"),
         (lambda: load(dtype=np.frombuffer(b"(?\xff", np.uint8)), TypeError, "dtype must be"),

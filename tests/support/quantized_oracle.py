@@ -1,13 +1,18 @@
-"""Weights for the int8 tests, and what they stand for in float64 NumPy."""
+"""Quantized weights for the tests, and what they stand for in float64 NumPy."""
 
 import math
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jaxkern as jk
 from gemm_oracle import ACTIVATIONS
 from rounding import EXACT_ROUNDING, Exact, assert_accurate
+
+E2M1 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel()
+# The formats that have no kernel. "ordered" is int4 with an order of the rows.
+KINDS = ("int4", "ordered", "mxfp4", "fp8")
 
 
 def normal(shape, dtype=np.float32, seed=0):
@@ -24,11 +29,66 @@ def random_weight(shape, group_size=128, dtype=np.float32, seed=1):
     return jk.QuantizedWeight(values, scales.astype(np.float32), group_size=group_size, dtype=dtype)
 
 
+def _place(row):
+    """The run, the word and the shift of a row's 4 bits."""
+    return row // 32, row % 8 // 2, 4 * (row % 32 // 8 + 4 * (row % 2))
+
+
+def packed(codes):
+    *leading, rows, columns = codes.shape
+    words = np.zeros((*leading, -(-rows // 32), columns, 4), np.uint32)
+    for row in range(rows):
+        run, word, shift = _place(row)
+        words[..., run, :, word] |= codes[..., row, :].astype(np.uint32) << shift
+    return words
+
+
+def codes_of(weight):
+    values = np.asarray(weight.values)
+    if values.dtype != np.uint32:
+        return values.astype(float)
+    codes = np.zeros(weight.shape, int)
+    for row in range(weight.shape[-2]):
+        run, word, shift = _place(row)
+        codes[..., row, :] = values[..., run, :, word] >> shift & 15
+    return codes
+
+
+def weight_in(kind, shape, group_size=32, seed=1):
+    """Every finite code of one of `KINDS`. A format that fixes its group size keeps that."""
+    if kind == "int8":
+        return random_weight(shape, group_size, seed=seed)
+    rng, (*leading, rows, columns) = np.random.default_rng(seed), shape
+    group_size = {"mxfp4": 32, "fp8": 128}.get(kind, group_size)
+    groups = (*leading, -(-rows // group_size), columns)
+    scales = 4 ** rng.random(groups) / 16 / math.sqrt(max(rows, 1))
+    fields = {"values": packed(rng.integers(0, 16, shape)), "format": kind}
+    if kind == "fp8":
+        bits = rng.integers(0, 127, shape, np.uint8) | rng.integers(0, 2, shape, np.uint8) << 7
+        fields |= {"values": bits.view(jnp.float8_e4m3fn), "scales": np.float32(scales / 16)}
+    elif kind == "mxfp4":
+        fields["scales"] = (np.log2(scales) + 129).astype(np.uint8)
+    else:
+        fields |= {"format": "int4", "zero_points": rng.integers(0, 16, groups, np.uint8)}
+        fields["scales"] = scales.astype(np.float32 if kind == "int4" else np.float16)
+    if kind == "ordered":
+        fields["order"] = rng.random((*leading, rows)).argsort().astype(np.int32)
+    return jk.QuantizedWeight(**fields, group_size=group_size, dtype=np.float32, rows=rows)
+
+
 def dense(weight):
     if not isinstance(weight, jk.QuantizedWeight):
         return np.asarray(weight, float)
     groups = np.arange(weight.shape[-2]) // weight.group_size
-    return np.asarray(weight.values, float) * np.asarray(weight.scales, float)[..., groups, :]
+    codes, scales = codes_of(weight), np.asarray(weight.scales, float)[..., groups, :]
+    if weight.format == "mxfp4":
+        return E2M1[codes] * 2 ** (scales - 127)
+    if weight.format == "int4":
+        codes = codes - np.asarray(weight.zero_points)[..., groups, :]
+    stored = codes * scales
+    if weight.order is not None:
+        np.put_along_axis(stored, np.asarray(weight.order)[..., None], stored.copy(), -2)
+    return stored
 
 
 def quantized(weight, group_size):

@@ -3,8 +3,9 @@
 from jaxkern._ops.gemm.kernels import ALIGNMENT, KERNELS, Gemms, rivals_xla, uncovered, workspace
 from jaxkern._ops.gemm.layers import checked_layers, kept_names
 from jaxkern._ops.gemm.layers import declare as declare_layers
-from jaxkern._ops.gemm.linear import linear, norm_linear
+from jaxkern._ops.gemm.linear import Weight, linear, norm_linear
 from jaxkern._ops.gemm.mlp import mlp
+from jaxkern._ops.gemm.quantized_experts import with_leaves
 from jaxkern._ops.gemm.quantized_matmul import quantized_matmul
 from jaxkern._ops.gemm.ragged_dot import ragged_dot
 from jaxkern._ops.gemm.reference.kernels import SEGMENT, named, parts_of
@@ -16,6 +17,7 @@ __all__ = [
     "SEGMENT",
     "GemmOptions",
     "Gemms",
+    "Weight",
     "checked_layers",
     "declare_layers",
     "kept_names",
@@ -28,5 +30,6 @@ __all__ = [
     "ragged_dot",
     "rivals_xla",
     "uncovered",
+    "with_leaves",
     "workspace",
 ]

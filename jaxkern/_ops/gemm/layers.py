@@ -39,10 +39,14 @@ class Layers:
         """Whether one matrix holds the gate's columns and up's."""
         return self.options.gated and "weight_in_up" not in self.arrays
 
-    def operands(self, dtype: Any) -> Arrays:
-        """For weights that are arrays."""
-        arrays = {k: x.astype(dtype) if "weight" in k else x for k, x in self.arrays.items()}
-        return {
+    def operands(self, dtype: Any) -> dict[str, Any]:
+        """Quantized weights stay as they are, for `with_leaves`."""
+        arrays = {
+            name: x.astype(dtype) if "weight" in name else x
+            for name, x in self.arrays.items()
+            if not isinstance(x, QuantizedWeight)
+        }
+        return self.arrays | {
             name: in_halves(x) if self.is_packed and name.endswith("_in") else x
             for name, x in arrays.items()
         }

@@ -30,7 +30,7 @@ def split_columns(x: jax.Array, weight: jax.Array) -> MeshAxes:
 
 def result_sharding(x: jax.Array, weight: jax.Array) -> NamedSharding | None:
     """Along Explicit axes JAX must be told how to split a product. The tokens stay where they are,
-    as beside an int8 weight, and devices that split `K` all-reduce their partial sums."""
+    as beside a quantized weight, and devices that split `K` all-reduce their partial sums."""
     (*tokens, features), columns = explicit_axes(x), split_columns(x, weight)
     if not any((*tokens, features, columns)):
         return None

@@ -31,12 +31,15 @@ from jaxkern._ops.pointwise import ACTIVATIONS, BIAS_ACTIVATION, ActivationOptio
 from jaxkern._ops.quantization import (
     DEQUANTIZE,
     EQUAL_GROUPS,
+    FORMATS,
     QUANTIZED_AXES,
     QuantizationOptions,
     QuantizedWeight,
     checked_leaves,
     group_attributes,
+    leaf_axes,
     unequal_group_size,
+    unread,
     with_equal_groups,
 )
 
@@ -48,7 +51,7 @@ _MOST_SPLITS, _MOST_WORKSPACE = 8, 2**24
 
 
 def _uncovered(operands: Shaped, options: reference.Options) -> str | None:
-    if cause := pointwise.too_wide_a_dtype(operands):
+    if cause := unread(options.format) or pointwise.too_wide_a_dtype(operands):
         return cause
     entries = math.prod(operands["x"].shape[: _entry_axes(operands)])
     return rows.too_long(entries, *operands["values"].shape[-2:])
@@ -150,7 +153,21 @@ _GEMM = primitive.register(
 )
 # One device's partial sum stays in float32: in float16 it can overflow where the total does not.
 SHARE = dataclasses.replace(_GEMM, results=lambda operands, options: {"out": jnp.float32})
-_EQUAL_GROUPS = dataclasses.replace(_GEMM, groups=EQUAL_GROUPS)
+
+
+@functools.cache
+def _declared(format: str, has_equal_groups: bool, is_ordered: bool) -> Operation:
+    """With an order, a device's rows of the weight may meet any part of `x`, which stays whole."""
+    leaves, run = leaf_axes(format), FORMATS[format].run
+    axes = {"x": "inputs" if is_ordered else "features", **leaves}
+    runs = {"runs": "features"} if FORMATS[format].is_packed else {}
+    return dataclasses.replace(
+        _GEMM,
+        axes=axes | {"bias": "outputs", "out": "outputs"},
+        groups=(EQUAL_GROUPS if has_equal_groups else {}) | runs,
+        granules={"features": run},
+        broadcast={*leaves, "bias"},
+    )
 
 
 def checked_operands(
@@ -247,8 +264,9 @@ def fused_matmul(
     """`function(x @ weight + bias)`, from what `checked_operands` gave."""
     x = operands["x"]
     group_size = unequal_group_size(x.shape[-1], weight.group_size)
-    options = reference.Options(group_size, function, arguments.precision(precision, x.dtype))
-    operation = _EQUAL_GROUPS if group_size is None else _GEMM
+    precision = arguments.precision(precision, x.dtype)
+    options = reference.Options(group_size, function, precision, weight.format)
+    operation = _declared(weight.format, group_size is None, weight.order is not None)
     return _matmul(operation, options, implementation, operands | checked_leaves("w", weight))
 
 
@@ -260,10 +278,11 @@ def quantized_matmul(
     precision: jax.lax.PrecisionLike = None,
     implementation: Implementation = None,
 ) -> jax.Array:
-    """`x @ dequantize(w) + bias`: a weight-only int8 GEMM, accumulated in float32 or wider.
+    """`x @ dequantize(w) + bias`: a weight-only GEMM, accumulated in float32 or wider.
 
-    What runs depends on `M`, the number of rows of `x` that share a weight on one device. Rows that
-    `vmap` adds count.
+    int4, mxfp4 and fp8 weights have no kernel: they run the reference, which dequantizes the
+    weight, with a `FallbackWarning` on a GPU. For int8, what runs depends on `M`, the number of
+    rows of `x` that share a weight on one device. Rows that `vmap` adds count.
 
     - **Up to 256 rows (128 in float32):** one kernel, with the bias in its epilogue. It writes no
       copy of the weight. It multiplies exactly, accumulates and scales in float32, and rounds once.
@@ -277,13 +296,14 @@ def quantized_matmul(
     take bfloat16, float16 and float32; float64 runs the reference, with a `FallbackWarning` on a
     GPU.
 
-    `x`, the bias and the scales get gradients, from plain JAX. The backward pass keeps the int8
+    `x`, the bias and floating scales get gradients, from plain JAX. The backward pass keeps the
     leaves and no copy of the weight: it dequantizes the weight when it gets there, and for the
     gradient of `x` multiplies in the dtype of `x`, as a dense layer does.
 
     Sharding the tokens or `N` needs no communication. Sharding `K` takes one all-reduce of float32
     partial sums. Choose a group size that divides each device's rows: otherwise every call cuts the
-    groups down to the greatest common divisor of the two, which is slow if that is small.
+    groups down to the greatest common divisor of the two, which is slow if that is small. A 4-bit
+    weight is gathered unless each device has a multiple of 32 rows. Beside an `order`, `x` is.
 
     Args:
         x: `[..., K]`.
@@ -304,5 +324,6 @@ def quantized_matmul(
         ```
     """
     implementation = arguments.implementation(implementation)
-    operands = checked_operands(x, "w", checked_leaves("w", w)["values"].shape, bias, "bias")
+    checked_leaves("w", w)
+    operands = checked_operands(x, "w", w.shape, bias, "bias")
     return fused_matmul(operands, w, "identity", precision, implementation)

@@ -19,8 +19,10 @@ from jaxkern._mechanism.declaration import (
 )
 from jaxkern._numerics import wide_dtype
 from jaxkern._ops.common import arguments
-from jaxkern._ops.gemm import kernels, passes
+from jaxkern._ops.gemm import kernels, layers, passes
+from jaxkern._ops.gemm.quantized_experts import with_leaves
 from jaxkern._ops.gemm.reference import ragged_dot as reference
+from jaxkern._ops.quantization import QuantizedWeight
 
 _AXES = {
     "lhs": "rows features",
@@ -58,8 +60,13 @@ _RAGGED_DOT = primitive.register(
 )
 
 
-def _checked(lhs: Any, rhs: Any, group_sizes: Any, bias: Any) -> Arrays:
-    lhs, rhs = arguments.floats("lhs", lhs), arguments.floats("rhs", rhs)
+def _cast(operands: dict[str, Any], dtype: Any) -> dict[str, Any]:
+    arrays = (name for name in ("lhs", "rhs") if not isinstance(operands[name], QuantizedWeight))
+    return operands | {name: operands[name].astype(dtype) for name in arrays}
+
+
+def _checked(lhs: Any, rhs: Any, group_sizes: Any, bias: Any) -> dict[str, Any]:
+    lhs, rhs = arguments.floats("lhs", lhs), layers.checked_weight("rhs", rhs)
     if lhs.ndim != 2 or rhs.ndim != 3 or lhs.shape[1] != rhs.shape[1]:
         raise ValueError(
             f"lhs and rhs must be [M, K] and [G, K, N], but got {lhs.shape} and {rhs.shape}. "
@@ -68,9 +75,10 @@ def _checked(lhs: Any, rhs: Any, group_sizes: Any, bias: Any) -> Arrays:
     sizes = arguments.saturated_int32("group_sizes", group_sizes)
     fix = "Give each matrix a size, with 0 for an empty group"
     arguments.require_shape("group_sizes", sizes, rhs.shape[:1], "one for each matrix of rhs", fix)
-    with jax.numpy_dtype_promotion("standard"):
-        dtype = jnp.promote_types(lhs.dtype, rhs.dtype)
-    operands = {"lhs": lhs.astype(dtype), "rhs": rhs.astype(dtype), "group_sizes": sizes}
+    operands = {"lhs": lhs, "rhs": rhs, "group_sizes": sizes}
+    if not isinstance(rhs, QuantizedWeight):
+        with jax.numpy_dtype_promotion("standard"):
+            operands = _cast(operands, jnp.promote_types(lhs.dtype, rhs.dtype))
     if bias is not None:
         operands["bias"] = arguments.reals("bias", bias)
         meaning, fix = "a row for each matrix of rhs", "Pass the biases of the same layers as rhs"
@@ -80,7 +88,7 @@ def _checked(lhs: Any, rhs: Any, group_sizes: Any, bias: Any) -> Arrays:
 
 def ragged_dot(
     lhs: ArrayLike,
-    rhs: ArrayLike,
+    rhs: ArrayLike | QuantizedWeight,
     group_sizes: ArrayLike,
     precision: jax.lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
@@ -98,14 +106,18 @@ def ragged_dot(
     `N` cost a padded copy unless they are multiples of 8. A float32 result of 16-bit operands makes
     the backward pass slower, since its cotangent is not rounded to 16 bits.
 
+    No kernel reads a quantized `rhs`, in any format. It runs the reference, which dequantizes every
+    matrix, with a `FallbackWarning` on a GPU. The backward pass keeps the leaves and no copy.
+
     Devices may split `M` or `N`. They gather `K` and the groups: `moe_mlp` leaves experts in place.
 
     Args:
         lhs: `[M, K]`, sorted by group.
-        rhs: `[G, K, N]`.
+        rhs: `[G, K, N]`: an array or a `QuantizedWeight`.
         group_sizes: `[G]`, of any integer dtype. Group `g` owns the next `group_sizes[g]` rows.
         precision: For float32, as in `jnp.dot`. TF32 on a GPU, unless `"highest"`.
-        preferred_element_type: The result's dtype. By default, that of `lhs @ rhs[g]`.
+        preferred_element_type: The result's dtype. By default, that of `lhs @ rhs[g]`, or that of
+            `lhs` beside a quantized `rhs`.
         bias: `[G, N]`, of any floating dtype.
         implementation: `"cuda"` (kernel or error), `"xla"` (reference), or None to choose.
 
@@ -125,7 +137,8 @@ def ragged_dot(
     if preferred_element_type is not None:
         dtype = arguments.float_dtype("preferred_element_type", preferred_element_type)
     if dtype == jnp.float64:
-        operands |= {name: operands[name].astype(dtype) for name in ("lhs", "rhs")}
+        operands = _cast(operands, dtype)
     summed = own if dtype == own else wide_dtype(operands["lhs"])
     options = reference.Options(arguments.precision(precision, own), summed)
-    return linearization.apply(_RAGGED_DOT, operands, options, implementation).astype(dtype)
+    operation, operands = with_leaves(_RAGGED_DOT, operands, wide_dtype(operands["lhs"]))
+    return linearization.apply(operation, operands, options, implementation).astype(dtype)

@@ -16,10 +16,12 @@ from jaxkern._ops.common import arguments
 from jaxkern._ops.gemm import (
     KERNELS,
     GemmOptions,
+    Weight,
     checked_layers,
     declare_layers,
     kept_names,
     uncovered,
+    with_leaves,
 )
 from jaxkern._ops.moe import routing
 from jaxkern._ops.moe.reference import moe_mlp as reference
@@ -91,17 +93,18 @@ def _sharding_like(x: jax.Array, out: jax.Array) -> NamedSharding | None:
 # Outside `jit`, the experts' numbers could not be placed on a mesh that only the operands name.
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4), inline=True)
 def _apply(
-    operands: Arrays,
+    given: dict[str, Any],
     is_packed: bool,
     layer: GemmOptions,
     mesh_axes: MeshAxes,
     implementation: Implementation,
 ) -> jax.Array:
+    operation, operands = with_leaves(_MOE[is_packed], given, wide_dtype(given["x"]))
     first, devices = operands["weight_in"], jax.lax.axis_size(mesh_axes) if mesh_axes else 1
     operands = operands | {"expert_ids": _expert_ids(first, mesh_axes)}
     recomputes = devices > 1 or _may_split_experts(first)
     options = reference.Options(layer, len(first) * devices, recomputes)
-    out = linearization.apply(_MOE[is_packed], operands, options, implementation)
+    out = linearization.apply(operation, operands, options, implementation)
     if mesh_axes:
         out = jax.lax.psum(out.astype(wide_dtype(out)), mesh_axes).astype(out.dtype)
     return moved_to(out, _sharding_like(operands["x"], out))
@@ -111,9 +114,9 @@ def moe_mlp(
     x: ArrayLike,
     experts: ArrayLike,
     weights: ArrayLike,
-    weight_in: ArrayLike | tuple[ArrayLike, ArrayLike],
+    weight_in: Weight | tuple[Weight, Weight],
     bias_in: ArrayLike | tuple[ArrayLike, ArrayLike] | None,
-    weight_out: ArrayLike,
+    weight_out: Weight,
     bias_out: ArrayLike | None = None,
     *,
     activation: str,
@@ -131,6 +134,11 @@ def moe_mlp(
 
     The matrices are cast to the dtype of `x`. The kernels take bfloat16, float16 and float32. `D`,
     `W` and `N` cost a padded copy unless they are multiples of 8.
+
+    Any of the matrices may be a `QuantizedWeight`, in any format. No kernel reads those: the call
+    runs the reference, which dequantizes every expert, with a `FallbackWarning` on a GPU. The
+    backward pass keeps the leaves and no copy. Devices gather a quantized `W` if `weight_out` has
+    an `order` or a short last group, or 4 bits and no multiple of 32 rows on each device.
 
     All floating arguments get gradients. The backward pass keeps `x`, the routing and the
     preactivation, and no gathered tokens or experts' outputs.
@@ -178,11 +186,6 @@ def moe_mlp(
     implementation, x = arguments.implementation(implementation), arguments.floats("x", x)
     given = weight_in, bias_in, weight_out, bias_out
     layers = checked_layers(x, given, activation, gated, gate_first, precision, stack="E, ")
-    if quantized := [name for name, y in layers.arrays.items() if not isinstance(y, jax.Array)]:
-        raise TypeError(
-            f"The experts' matrices must be arrays, but {quantized[0]} is quantized. Pass "
-            "jk.dequantize of it."
-        )
     mesh_axes = arguments.manual_axes("axis_name", axis_name)
     operands = _checked_routing(x, experts, weights) | layers.operands(x.dtype)
     return _apply(operands, layers.is_packed, layers.options, mesh_axes, implementation)

@@ -1,5 +1,6 @@
 """Quantized weights and their stored format."""
 
+from jaxkern._ops.quantization.leaves import leaf_axes, unread
 from jaxkern._ops.quantization.quantization import AXES as QUANTIZED_AXES
 from jaxkern._ops.quantization.quantization import (
     DEQUANTIZE,
@@ -10,6 +11,7 @@ from jaxkern._ops.quantization.quantization import (
 )
 from jaxkern._ops.quantization.quantization import attributes as group_attributes
 from jaxkern._ops.quantization.quantized_weight import QuantizedWeight, checked_leaves
+from jaxkern._ops.quantization.reference.formats import FORMATS
 from jaxkern._ops.quantization.reference.quantization import Options as QuantizationOptions
 from jaxkern._ops.quantization.reference.quantization import dequantize as reference_dequantize
 from jaxkern._ops.quantization.reference.quantization import with_equal_groups
@@ -17,14 +19,17 @@ from jaxkern._ops.quantization.reference.quantization import with_equal_groups
 __all__ = [
     "DEQUANTIZE",
     "EQUAL_GROUPS",
+    "FORMATS",
     "QUANTIZED_AXES",
     "QuantizationOptions",
     "QuantizedWeight",
     "checked_leaves",
     "dequantize",
     "group_attributes",
+    "leaf_axes",
     "quantize",
     "reference_dequantize",
     "unequal_group_size",
+    "unread",
     "with_equal_groups",
 ]

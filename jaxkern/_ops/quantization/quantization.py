@@ -21,15 +21,13 @@ from jaxkern._mechanism.declaration import (
     Shaped,
 )
 from jaxkern._ops.common import arguments, rows
-from jaxkern._ops.quantization.quantized_weight import (
-    QuantizedWeight,
-    checked_group_size,
-    checked_leaves,
-    count_groups,
-)
+from jaxkern._ops.quantization import tiled
+from jaxkern._ops.quantization.leaves import checked_group_size, count_groups, leaf_axes
+from jaxkern._ops.quantization.quantized_weight import FormatName, QuantizedWeight, checked_leaves
 from jaxkern._ops.quantization.reference import quantization as reference
+from jaxkern._ops.quantization.reference.formats import FORMATS
 
-AXES = {"values": "features outputs", "scales": "groups outputs"}
+AXES = leaf_axes("int8")
 # Devices split the scales of equal groups along with the rows. Otherwise each needs them all.
 EQUAL_GROUPS = {"groups": "features"}
 
@@ -125,26 +123,38 @@ _DEQUANTIZE_EQUAL_GROUPS = dataclasses.replace(
 
 
 def quantize(
-    weight: ArrayLike, *, group_size: int = 128, implementation: Implementation = None
+    weight: ArrayLike,
+    *,
+    group_size: int | None = None,
+    format: FormatName = "int8",
+    implementation: Implementation = None,
 ) -> QuantizedWeight:
-    """Rounds a weight to int8, with the scale `max|w| / 127` for each group of rows in a column.
+    """Rounds a weight to 8 or 4 bits, with a scale for each group of rows in a column.
 
-    Each value is `w / scale`, rounded to the nearest integer with ties to even. Scales are float32.
+    Each `w / scale` goes to the nearest code, with ties to even. There is no calibration.
 
-    | A group that holds | Scale | Values | Dequantized |
-    |---|---|---|---|
-    | Only zeros, or only magnitudes below 1.5e-36 | 0 | 0 | 0 |
-    | A NaN or an infinity | NaN or `inf` | 0 | NaN |
+    | `format` | A group's scale |
+    |---|---|
+    | `"int8"` | `max(abs(w)) / 127`, in float32 |
+    | `"int4"` | A 15th of the span of `w` and 0: float32, or for 16 bits rounded up to bfloat16 |
+    | `"mxfp4"` | The power of two that puts `max(abs(w))` in `[3.5, 7)`. Codes saturate at 6. |
+    | `"fp8"` | `max(abs(w)) / 448` over a block of 128 x 128, in float32 |
 
-    The kernel takes bfloat16, float16 and float32, with `K` and `N` below 2^30. float64 runs the
-    reference, with a `FallbackWarning` on a GPU.
+    A group that holds a NaN or an infinity gets the codes 0 and dequantizes to NaN. One whose
+    scale would be below 1.2e-38, such as a group of zeros, dequantizes to 0; mxfp4 gives it its
+    smallest scale.
 
-    Sharding the leading axes or `N` needs no communication. Nor does sharding `K`, if the groups
-    are equal and the devices divide them; otherwise `K` is gathered.
+    The kernel writes int8, from bfloat16, float16 and float32, with `K` and `N` below 2^30. The
+    other formats and float64 run the reference, with a `FallbackWarning` on a GPU.
+
+    Sharding needs no communication if each device has whole groups, whole runs of 32 rows in a
+    4-bit format, and whole blocks in fp8. Otherwise that axis is gathered.
 
     Args:
         weight: `[..., K, N]`, as in `x @ weight`.
-        group_size: How many rows share a scale. It need not divide `K`, and may exceed it.
+        group_size: How many rows share a scale, by default 128. It need not divide `K`, and may
+            exceed it. mxfp4 fixes it at 32, and fp8 at 128.
+        format: One of the table's. `QuantizedWeight` says what the codes stand for.
         implementation: `"cuda"` (kernel or error), `"xla"` (reference), or None to choose.
 
     Returns:
@@ -156,11 +166,15 @@ def quantize(
         w = jk.quantize(weight, group_size=32)
         assert w.values.dtype == jnp.int8 and w.scales.shape == (2, 8)
         assert abs(jk.dequantize(w) - weight).max() <= 0.501 * w.scales.max()
+        assert jk.quantize(weight, format="int4").values.nbytes == 64 * 8 // 2
         ```
     """
     implementation = arguments.implementation(implementation)
-    weight, group_size = arguments.floats("weight", weight), checked_group_size(group_size)
+    weight = arguments.floats("weight", weight)
+    group_size = checked_group_size(group_size, arguments.choice("format", format, FORMATS))
     arguments.require_axes("weight", weight, 2, "[..., K, N]")
+    if format != "int8":
+        return tiled.quantize(_QUANTIZE, weight, group_size, format, implementation)
     features = weight.shape[-2]
     groups = count_groups(features, group_size)
     are_equal = features > 0 and unequal_group_size(features, group_size) is None
@@ -179,10 +193,13 @@ def quantize(
 def dequantize(
     w: QuantizedWeight, dtype: DTypeLike | None = None, *, implementation: Implementation = None
 ) -> jax.Array:
-    """Multiplies each int8 value by its group's scale.
+    """The matrix that a quantized weight stands for, computed in float32 or wider.
 
-    The kernel gives bfloat16, float16 or float32, with `K` and `N` below 2^30. float64 runs the
-    reference, with a `FallbackWarning` on a GPU. Any axis may be sharded with no communication.
+    The kernel reads int8 and gives bfloat16, float16 or float32, with `K` and `N` below 2^30. The
+    other formats and float64 run the reference, with a `FallbackWarning` on a GPU.
+
+    Any axis may be sharded with no communication. In formats other than int8, `K` is gathered
+    unless each device has whole groups and runs, and the weight has no `order`.
 
     Args:
         w: The quantized weight, `[..., K, N]`.
@@ -201,9 +218,9 @@ def dequantize(
     """
     implementation = arguments.implementation(implementation)
     operands = checked_leaves("w", w)
-    options = reference.Options(
-        unequal_group_size(operands["values"].shape[-2], w.group_size),
-        arguments.float_dtype("dtype", w.dtype if dtype is None else dtype),
-    )
+    dtype = arguments.float_dtype("dtype", w.dtype if dtype is None else dtype)
+    if w.format != "int8":
+        return tiled.dequantize(DEQUANTIZE, w, operands, dtype, implementation)
+    options = reference.Options(unequal_group_size(w.shape[-2], w.group_size), dtype)
     operation = _DEQUANTIZE_EQUAL_GROUPS if options.group_size is None else DEQUANTIZE
     return pairing.apply(operation, operands, options, implementation, ("weight",))[0]

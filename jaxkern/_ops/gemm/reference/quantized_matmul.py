@@ -1,8 +1,8 @@
-"""The weight-only int8 GEMM with its epilogue, a bias and an activation, in plain JAX.
+"""The weight-only GEMM with its epilogue, a bias and an activation, in plain JAX.
 
-    x [..., K]     values [..., K, N]     scales [..., G, N]     bias, out [..., N]
+    x [..., K]     the leaves of a weight [..., K, N]     bias, out [..., N]
 
-The weight and the bias have size 1 on any leading axis that shares them.
+The leaves and the bias have size 1 on any leading axis that shares them.
 """
 
 import dataclasses
@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from jaxkern._numerics import Arrays, wide_dtype
 from jaxkern._ops.pointwise import ACTIVATIONS
-from jaxkern._ops.quantization import QuantizationOptions, reference_dequantize
+from jaxkern._ops.quantization import FORMATS, QuantizationOptions, reference_dequantize
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Options:
     """As in `QuantizationOptions`."""
     activation: str
     precision: Any
+    format: str = "int8"
     rounds_weight: bool = False
     """Multiplies as a dense layer in the dtype of `x` does. Only the derivative asks for it."""
 
@@ -29,9 +30,14 @@ class Options:
 def forward(operands: Arrays, options: Options) -> Arrays:
     wide = wide_dtype(*operands.values())
     dtype = operands["x"].dtype if options.rounds_weight else wide
-    weight = reference_dequantize(operands, QuantizationOptions(options.group_size, wide))
-    out = matmul(operands["x"].astype(dtype), weight["weight"].astype(dtype), options, dtype)
-    out = out.astype(wide)
+    x, leaves = operands["x"].astype(dtype), dict(operands)
+    if "order" in operands:
+        # Moving x, and not the weight, lets a device that has all of x multiply by its own rows.
+        x = jnp.take_along_axis(x, leaves.pop("order"), axis=-1)
+    padding = -x.shape[-1] % FORMATS[options.format].run
+    to_wide = QuantizationOptions(options.group_size, wide, options.format, padding)
+    weight = reference_dequantize(leaves, to_wide)["weight"]
+    out = matmul(x, weight.astype(dtype), options, dtype).astype(wide)
     if "bias" in operands:
         out += operands["bias"]
     return {"out": ACTIVATIONS[options.activation](out)}

@@ -1,6 +1,6 @@
-"""Quantizing weights to int8, and back, in plain JAX.
+"""Quantizing weights, and back, in plain JAX. `formats` has what differs between formats.
 
-weight, values [..., K, N]     scales [..., G, N]
+weight [..., K, N]     scales, zero_points [..., G, N]     order [..., K]
 """
 
 import dataclasses
@@ -12,8 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkern._numerics import Arrays, wide_dtype
+from jaxkern._ops.quantization.reference import nibbles
+from jaxkern._ops.quantization.reference.formats import FORMATS
 
-LARGEST_VALUE = 127
+PER_GROUP = ("scales", "zero_points")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +24,9 @@ class Options:
     """None where the groups are equal, so that their size on a device follows from its shapes."""
     dtype: np.dtype
     """Of the weight that is not quantized."""
+    format: str = "int8"
+    padding: int = 0
+    """The rows past `K` in packed values."""
 
 
 def quantize(operands: Arrays, options: Options) -> Arrays:
@@ -32,30 +37,27 @@ def quantize(operands: Arrays, options: Options) -> Arrays:
     groups = (rows + size - 1) // size
     padded = jnp.pad(weight, [*((0, 0) for _ in leading), (0, groups * size - rows), (0, 0)])
     results = quantize_groups({"weight": padded.reshape(*leading, groups, size, columns)}, options)
-    return results | {"values": results["values"].reshape(padded.shape)[..., :rows, :]}
+    values = results["values"].reshape(padded.shape)[..., :rows, :]
+    if FORMATS[options.format].is_packed:
+        values = nibbles.pack(values.astype(np.uint8))
+    return results | {"values": values}
 
 
 def quantize_groups(operands: Arrays, options: Options) -> Arrays:
     """For equal groups. Here the weight and the values are `[..., G, K / G, N]`."""
-    grouped = operands["weight"].astype(wide_dtype(operands["weight"]))
-    peaks = abs(grouped).max(-2, initial=0)
-    # Not every back end's maximum keeps a NaN.
-    peaks = jnp.where(jnp.isnan(grouped).any(-2), jnp.nan, peaks)
-    scales = _divide(peaks, LARGEST_VALUE).astype(np.float32)
-    scales = jnp.where(scales < np.finfo(np.float32).smallest_normal, 0, scales)
-
-    usable = (scales > 0) & jnp.isfinite(scales)
-    levels = jnp.where(usable[..., None, :], jnp.rint(_divide(grouped, scales[..., None, :])), 0)
-    return {"values": levels, "scales": scales}
+    return FORMATS[options.format].encode(operands["weight"])
 
 
 def dequantize(operands: Arrays, options: Options) -> Arrays:
-    values, scales = operands["values"], operands["scales"]
-    rows, groups = values.shape[-2], scales.shape[-2]
-    size = rows_per_group(rows, groups, options.group_size)
-    wide = wide_dtype(options)
-    scale_of_row = jnp.repeat(scales, size, axis=-2)[..., :rows, :]
-    return {"weight": values.astype(wide) * scale_of_row.astype(wide)}
+    format, values = FORMATS[options.format], operands["values"]
+    rows = format.stored_shape(values)[-2] - options.padding
+    size = rows_per_group(rows, operands["scales"].shape[-2], options.group_size)
+    leaves = {x: jnp.repeat(operands[x], size, axis=-2) for x in PER_GROUP if x in operands}
+    leaves["values"] = nibbles.unpack(values) if format.is_packed else values
+    weight = format.decode({k: x[..., :rows, :] for k, x in leaves.items()}, wide_dtype(options))
+    if "order" in operands:
+        weight = jnp.take_along_axis(weight, jnp.argsort(operands["order"])[..., None], axis=-2)
+    return {"weight": weight}
 
 
 def with_equal_groups(
@@ -65,18 +67,14 @@ def with_equal_groups(
     so small that none straddles two devices."""
     if (group_size := options.group_size) is None:
         return operands, options
-    rows = operands["values"].shape[-2]
+    rows = FORMATS[options.format].stored_shape(operands["values"])[-2]
     starts = jnp.arange(0, rows, math.gcd(rows, group_size), np.int32)
     groups = (jax.lax.axis_index(mesh_axes) * rows + starts) // group_size
-    scales = jnp.take(operands["scales"], groups, axis=-2, mode="clip")
-    return operands | {"scales": scales}, dataclasses.replace(options, group_size=None)
+    cut = {
+        x: jnp.take(operands[x], groups, axis=-2, mode="clip") for x in PER_GROUP if x in operands
+    }
+    return operands | cut, dataclasses.replace(options, group_size=None)
 
 
 def rows_per_group(rows: int, groups: int, group_size: int | None) -> int:
     return rows // max(groups, 1) if group_size is None else group_size
-
-
-def _divide(dividend: jax.Array, divisor: jax.Array | int) -> jax.Array:
-    """XLA would multiply by the reciprocal of a broadcast divisor, which moves the ties."""
-    full = jnp.broadcast_to(jnp.asarray(divisor, dividend.dtype), dividend.shape)
-    return dividend / jax.lax.optimization_barrier(full)

@@ -1,0 +1,101 @@
+"""`quantize` and `dequantize` for the formats other than int8.
+
+The rows are cut into tiles that share neither a group nor a packed run. A tile is then one more
+matrix along a batch axis, which devices can split with no communication.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxkern._mechanism import pairing, partitioning
+from jaxkern._mechanism.declaration import Arrays, Implementation, Operation
+from jaxkern._ops.quantization.leaves import count_groups, leaf_axes, unread
+from jaxkern._ops.quantization.quantized_weight import QuantizedWeight
+from jaxkern._ops.quantization.reference import nibbles
+from jaxkern._ops.quantization.reference.formats import FORMATS
+from jaxkern._ops.quantization.reference.quantization import Options
+
+_WEIGHT = {"weight": "features outputs"}
+
+
+def _count_tiles(rows: int, group_size: int, format: str) -> int:
+    height = math.lcm(group_size, FORMATS[format].run)
+    return 1 if rows % height or rows == 0 else rows // height
+
+
+def _cut(x: jax.Array, axis: int, tiles: int) -> jax.Array:
+    return partitioning.unflatten(x, axis, (tiles, x.shape[axis] // tiles))
+
+
+@functools.cache
+def _quantizing(operation: Operation, options: Options, rows: int) -> Operation:
+    assert options.group_size is not None
+    format = FORMATS[options.format]
+    dtypes = {"values": format.value_dtype, "scales": format.scale_dtype(options.dtype)}
+    dtypes |= {"zero_points": "uint8"} if "zero_points" in format.leaves else {}
+    sizes = {"groups": count_groups(rows, options.group_size)}
+    if format.is_packed:
+        sizes |= {"runs": count_groups(rows, format.run), "words": nibbles.WORDS}
+    return dataclasses.replace(
+        operation,
+        axes=_WEIGHT | leaf_axes(options.format),
+        fixed_sizes=sizes,
+        granules={"outputs": format.block_columns},
+        results=lambda operands, options: dtypes,
+        required=set(dtypes),
+        uncovered=lambda operands, options: f"no kernel writes {options.format} weights",
+    )
+
+
+def quantize(
+    operation: Operation,
+    weight: jax.Array,
+    group_size: int,
+    format: Any,
+    implementation: Implementation,
+) -> QuantizedWeight:
+    """`operation` is that of int8, whose primitive this shares."""
+    rows, axis = weight.shape[-2], weight.ndim - 2
+    tiles = _count_tiles(rows, group_size, format)
+    options = Options(min(group_size, max(rows, 1)), weight.dtype, format)
+    operation = _quantizing(operation, options, rows // tiles)
+    names = tuple(operation.results({}, options))
+    operands = {"weight": _cut(weight, axis, tiles)}
+    results = pairing.apply(operation, operands, options, implementation, names)
+    leaves = {k: partitioning.flatten(x, axis) for k, x in zip(names, results, strict=True)}
+    return QuantizedWeight(
+        **leaves, group_size=group_size, dtype=weight.dtype, format=format, rows=rows
+    )
+
+
+@functools.cache
+def _dequantizing(operation: Operation, format: str, rows: int) -> Operation:
+    return dataclasses.replace(
+        operation,
+        axes=leaf_axes(format) | _WEIGHT,
+        fixed_sizes={"features": rows},
+        exchange=None,
+        uncovered=lambda operands, options: unread(format),
+    )
+
+
+def dequantize(
+    operation: Operation,
+    w: QuantizedWeight,
+    leaves: Arrays,
+    dtype: np.dtype,
+    implementation: Implementation,
+) -> jax.Array:
+    """`operation` is that of int8, whose primitive this shares."""
+    rows, axis = w.shape[-2], w.ndim - 2
+    tiles = 1 if "order" in leaves else _count_tiles(rows, w.group_size, w.format)
+    options = Options(min(w.group_size, max(rows, 1)), dtype, w.format, w.padding)
+    operation = _dequantizing(operation, w.format, rows // tiles)
+    operands = {name: _cut(x, axis, tiles) for name, x in leaves.items()}
+    (weight,) = pairing.apply(operation, operands, options, implementation, ("weight",))
+    return partitioning.flatten(weight, axis)
