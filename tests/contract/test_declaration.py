@@ -51,6 +51,7 @@ MISTAKES = {
     "exchange.axis names the unknown axis 'wide'": {"exchange": Exchange("wide", bodies)},
     "groups names the unknown axis 'kv_heads'": {"groups": {"kv_heads": "heads"}},
     "groups names the unknown axis 'head'": {"groups": {"key_heads": "head"}},
+    "granules names the unknown axis 'wide'": {"granules": {"wide": 32}},
     "hands_on names the unknown axis 'half'": {"hands_on": {"half": "heads"}},
     "axes repeats an axis of 'out'": {"axes": TOY.axes | {"out": "heads heads"}},
     "'batch0', which is reserved": {"axes": TOY.axes | {"out": "batch0 heads"}},

@@ -147,6 +147,13 @@ def test_vmap_and_scan_over_layers(format):
     assert_equal(jax.lax.map(jk.dequantize, w), back)
 
 
+@pytest.mark.parametrize(("format", "shape"), [("int4", "32 * K, N"), ("fp8", "K, N")])
+def test_export_with_symbolic_sizes(format, shape):
+    form, weight = jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), F32), normal((160, 130))
+    exported = jax.export.export(round_trip, platforms=["cpu"])(form, format)
+    assert_equal(exported.call(weight), round_trip(weight, format))
+
+
 @auto_or_explicit
 @every_format
 def test_devices_with_whole_groups_exchange_nothing(kind, format):

@@ -1,6 +1,7 @@
 """The importers of published checkpoints, against values worked by hand and the formulas."""
 
 import re
+import textwrap
 
 import jax
 import jax.numpy as jnp
@@ -174,6 +175,12 @@ CT = "compressed_tensors"
 def test_bad_tensors(name, changes, error, message):
     with pytest.raises(error, match=re.escape(message)):
         getattr(W, f"from_{name}")(**GOOD[name] | changes)
+
+
+@pytest.mark.parametrize("name", GOOD)
+def test_the_docstrings_example_runs(name):
+    (code,) = re.findall(r"```python\n(.*?) *```", getattr(W, f"from_{name}").__doc__, re.DOTALL)
+    exec(textwrap.dedent(code), {"jnp": jnp, "jk": jk})
 
 
 def test_a_traced_g_idx_is_refused():

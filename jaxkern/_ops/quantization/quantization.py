@@ -151,7 +151,8 @@ def quantize(
     4-bit format, and whole blocks in fp8. Otherwise that axis is gathered.
 
     Args:
-        weight: `[..., K, N]`, as in `x @ weight`.
+        weight: `[..., K, N]`, as in `x @ weight`. For 4 bits, a symbolic `K` must be a multiple
+            of 32.
         group_size: How many rows share a scale, by default 128. It need not divide `K`, and may
             exceed it. mxfp4 fixes it at 32, and fp8 at 128.
         format: One of the table's. `QuantizedWeight` says what the codes stand for.
@@ -166,7 +167,9 @@ def quantize(
         w = jk.quantize(weight, group_size=32)
         assert w.values.dtype == jnp.int8 and w.scales.shape == (2, 8)
         assert abs(jk.dequantize(w) - weight).max() <= 0.501 * w.scales.max()
-        assert jk.quantize(weight, format="int4").values.nbytes == 64 * 8 // 2
+
+        w = jk.quantize(weight, format="int4", implementation="xla")
+        assert w.shape == (64, 8) and w.values.nbytes == 64 * 8 // 2
         ```
     """
     implementation = arguments.implementation(implementation)

@@ -25,7 +25,13 @@ _WEIGHT = {"weight": "features outputs"}
 
 def _count_tiles(rows: int, group_size: int, format: str) -> int:
     height = math.lcm(group_size, FORMATS[format].run)
-    return 1 if rows % height or rows == 0 else rows // height
+    is_tiled = not jax.export.is_symbolic_dim(rows) and rows > 0 and rows % height == 0
+    return rows // height if is_tiled else 1
+
+
+def _capped(group_size: int, rows: int) -> int:
+    """The reference fills up the last group, and a group size may be huge."""
+    return group_size if jax.export.is_symbolic_dim(rows) else min(group_size, max(rows, 1))
 
 
 def _cut(x: jax.Array, axis: int, tiles: int) -> jax.Array:
@@ -62,14 +68,15 @@ def quantize(
     """`operation` is that of int8, whose primitive this shares."""
     rows, axis = weight.shape[-2], weight.ndim - 2
     tiles = _count_tiles(rows, group_size, format)
-    options = Options(min(group_size, max(rows, 1)), weight.dtype, format)
+    options = Options(_capped(group_size, rows), weight.dtype, format)
     operation = _quantizing(operation, options, rows // tiles)
     names = tuple(operation.results({}, options))
     operands = {"weight": _cut(weight, axis, tiles)}
     results = pairing.apply(operation, operands, options, implementation, names)
     leaves = {k: partitioning.flatten(x, axis) for k, x in zip(names, results, strict=True)}
+    padded_from = None if rows % FORMATS[format].run == 0 else rows
     return QuantizedWeight(
-        **leaves, group_size=group_size, dtype=weight.dtype, format=format, rows=rows
+        **leaves, group_size=group_size, dtype=weight.dtype, format=format, rows=padded_from
     )
 
 
@@ -94,7 +101,7 @@ def dequantize(
     """`operation` is that of int8, whose primitive this shares."""
     rows, axis = w.shape[-2], w.ndim - 2
     tiles = 1 if "order" in leaves else _count_tiles(rows, w.group_size, w.format)
-    options = Options(min(w.group_size, max(rows, 1)), dtype, w.format, w.padding)
+    options = Options(_capped(w.group_size, rows), dtype, w.format, w.padding)
     operation = _dequantizing(operation, w.format, rows // tiles)
     operands = {name: _cut(x, axis, tiles) for name, x in leaves.items()}
     (weight,) = pairing.apply(operation, operands, options, implementation, ("weight",))

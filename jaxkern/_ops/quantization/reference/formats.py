@@ -122,9 +122,10 @@ class Fp8(Format):
         grouped = grouped.astype(wide_dtype(grouped))
         *leading, columns = (peaks := _peaks(grouped)).shape
         width, largest = self.block_columns, float(jnp.finfo(self.value_dtype).max)
-        padded = jnp.pad(peaks, [*((0, 0) for _ in leading), (0, -columns % width)])
-        blocks = padded.reshape(*leading, padded.shape[-1] // width, width)
-        scales = jnp.repeat(_steps(_peaks(blocks.mT), largest), width, axis=-1)[..., :columns]
+        count = (columns + width - 1) // width
+        padded = jnp.pad(peaks, [*((0, 0) for _ in leading), (0, count * width - columns)])
+        blocks = padded.reshape(*leading, count, width)
+        scales = _steps(_peaks(blocks.mT), largest)[..., jnp.arange(columns) // width]
         return {"values": _in_steps(grouped, scales).clip(-largest, largest), "scales": scales}
 
     def decode(self, leaves: Arrays, dtype: np.dtype) -> jax.Array:
