@@ -1,15 +1,13 @@
-// The dropout pattern that jaxkern/reference/dropout.py defines.
+// The dropout pattern that jaxkern/_ops/common/dropout.py defines.
 #pragma once
 
 #include "attention/options/patch.cuh"
+#include "common/hash.cuh"
 
 namespace jaxkern::attention {
 
 JK_DEVICE uint32_t dropout_word(uint32_t seed, uint32_t index) {
-  uint32_t word = seed + index * 0x9e3779b9u;
-  word = (word ^ word >> 16) * 0x85ebca6bu;
-  word = (word ^ word >> 13) * 0xc2b2ae35u;
-  return word ^ word >> 16 | 1;
+  return mix(seed + index * kHashStride) | 1;
 }
 
 // Clears the dropped elements. The gain on the others is left to the caller.
