@@ -254,6 +254,7 @@ class Consumer {
   using D = Division<Config>;
   using Scores = Fragment<D::kScoreColumns>;
   using PackedScores = PackedFragment<T, D::kScoreColumns>;
+  static constexpr bool kHasCap = Config::kTier == Tier::kCapped;
 
   // Some columns of this consumer's part of the previous step's query gradient. With the first come
   // the sums of the score gradients.
@@ -350,7 +351,7 @@ class Consumer {
 
   // With 128 columns of scores, the registers do not suffice for both kinds of step.
   JK_DEVICE bool is_plain(Block block) const {
-    return !Config::kStagesBias && !Config::kHasCap && D::kScoreColumns <= 64 && !block.is_mixed &&
+    return !Config::kStagesBias && !kHasCap && D::kScoreColumns <= 64 && !block.is_mixed &&
            !params_.problem.changes_scores();
   }
 
@@ -361,18 +362,17 @@ class Consumer {
     Scores products, grads;
     // Read again at each step, for want of a register. With a cap, the read would spill.
     const bool is_shifted =
-        Config::kHasCap ? is_shifted_
-                        : problem.adds_to_scores() || has_shifts(params_.workspace.statistics);
+        kHasCap ? is_shifted_
+                : problem.adds_to_scores() || has_shifts(params_.workspace.statistics);
     shared_.query_ring.wait(query_at_);
     start_scores(products, grads, /*adds_to_grads=*/false);
     Patch<Rows::kKeys> patch = patch_at(step.first_query);
     patch.batch = fresh(patch.batch), patch.first_row = fresh(patch.first_row);
     // The widest that does not spill.
-    constexpr int kPart =
-        Config::kHasCap || (Config::kStagesBias && D::kScoreColumns > 64) ? 32 : 64;
+    constexpr int kPart = kHasCap || (Config::kStagesBias && D::kScoreColumns > 64) ? 32 : 64;
     const auto differentiate = [&](auto bias) {
       finish<0>(products, grads);
-      Differentiation<Config::kHasCap ? Cap::kSumsExcess : Cap::kNeverHasOne>{
+      Differentiation<kHasCap ? Cap::kSumsExcess : Cap::kNeverHasOne>{
           problem,    params_.workspace.mask_bits, work_.band, work_.scale,
           is_shifted, params_.workspace.excess}
           .template run_in_parts<T, kPart>(

@@ -4,13 +4,13 @@
 namespace jaxkern::attention {
 namespace {
 
-template <class T, int kHead, Tier kTier = Tier::kPlain>
+template <class T, int kHead, Tier kOptions = Tier::kPlain>
 struct Shape {
   using Element = T;
   static constexpr int kHeadSize = kHead;  // Narrower heads are padded with zeros.
+  static constexpr Tier kTier = kOptions;
   static constexpr bool kIsGeneral = kTier != Tier::kPlain;
   static constexpr bool kStagesBias = kTier == Tier::kStagedBias;
-  [[maybe_unused]] static constexpr bool kHasCap = kTier == Tier::kCapped;
   static constexpr int kStages = kHead > 192 || (kHead <= 64 && kStagesBias) ? 2 : 3;
 };
 
