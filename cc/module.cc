@@ -42,6 +42,7 @@ NB_MODULE(_kernels, module) {
     };
     add(ffi::initialize<"attention">, ffi::attention_targets());
     add(ffi::initialize<"attention">, ffi::merge_targets());
+    add(ffi::initialize<"attention">, ffi::prefill_targets());
     add(ffi::initialize<"gemm">, ffi::gemm_targets());
     add(ffi::initialize<"gemm">, ffi::weight_only_targets());
     add(ffi::initialize<"interleaved">, ffi::interleaved_targets());
@@ -52,6 +53,7 @@ NB_MODULE(_kernels, module) {
     add(ffi::initialize<"pointwise">, ffi::rope_targets());
     add(ffi::initialize<"quantization">, ffi::quantization_targets());
     add(ffi::initialize<"rowwise">, ffi::rowwise_targets());
+    add(ffi::initialize<"sampling">, ffi::sampling_targets());
     return handlers;
   });
 
@@ -78,11 +80,13 @@ NB_MODULE(_kernels, module) {
 
   module.def(
       "decode_workspace",
-      [](int64_t batch, int64_t tokens, int64_t heads, int64_t key_heads, int64_t head_size) {
-        return kv_cache::decode_workspace_bytes(
-            kv_cache::checked_decode_sizes(batch, tokens, heads, key_heads, head_size));
+      [](int64_t batch, int64_t tokens, int64_t heads, int64_t key_heads, int64_t head_size,
+         int64_t value_size, bool batch_invariant) {
+        return kv_cache::decode_workspace_bytes(kv_cache::checked_decode_sizes(
+            batch, tokens, heads, key_heads, head_size, value_size, batch_invariant));
       },
-      "batch"_a, "tokens"_a, "heads"_a, "key_heads"_a, "head_size"_a);
+      "batch"_a, "tokens"_a, "heads"_a, "key_heads"_a, "head_size"_a, "value_size"_a,
+      "batch_invariant"_a);
 
   module.def("gemm_workspace", gemm::workspace_bytes, "entries"_a, "groups"_a);
   module.def("sort_workspace", moe::sort_workspace_bytes, "entries"_a, "assignments"_a,

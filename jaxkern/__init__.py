@@ -31,6 +31,7 @@ from jaxkern._ops.rowwise import (
     rms_norm,
     softmax,
 )
+from jaxkern._ops.sampling import sample
 
 if TYPE_CHECKING:
     from jaxkern import linen as linen
@@ -71,6 +72,7 @@ __all__ = [
     "rms_norm",
     "rope",
     "rope_qkv",
+    "sample",
     "save_attention",
     "softmax",
     "zigzag_order",

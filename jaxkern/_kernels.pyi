@@ -35,7 +35,15 @@ def attention_workspace(
     `mask_shape` is the mask's own, with its batch axes as one. Raises ValueError past the limits.
     """
 
-def decode_workspace(batch: int, tokens: int, heads: int, key_heads: int, head_size: int) -> int:
+def decode_workspace(
+    batch: int,
+    tokens: int,
+    heads: int,
+    key_heads: int,
+    head_size: int,
+    value_size: int,
+    batch_invariant: bool,
+) -> int:
     """Bytes of scratch memory for split-KV decoding, whatever the lengths and the capacity."""
 
 def gemm_workspace(entries: int, groups: int) -> int:

@@ -149,7 +149,7 @@ def extension(monkeypatch):
             attention_workspace=lambda **problem: (
                 1 + zlib.crc32(repr(sorted(problem.items())).encode()) % 9973
             ),
-            decode_workspace=lambda *sizes: int(np.dot(sizes, (11, 7, 5, 3, 1))),
+            decode_workspace=lambda *sizes: int(np.dot(sizes, (17, 13, 11, 7, 5, 3, 1))),
             column_sums_workspace=lambda *sizes: int(np.dot(sizes, (13, 3, 1))),
             gemm_workspace=lambda entries, groups: 20 * entries * groups + 60,
             sort_workspace=lambda *sizes: int(np.dot(sizes, (5, 3, 1))),

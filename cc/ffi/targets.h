@@ -15,9 +15,11 @@ std::vector<Target> loss_targets();
 std::vector<Target> merge_targets();
 std::vector<Target> moe_targets();
 std::vector<Target> pointwise_targets();
+std::vector<Target> prefill_targets();
 std::vector<Target> quantization_targets();
 std::vector<Target> rope_targets();
 std::vector<Target> rowwise_targets();
+std::vector<Target> sampling_targets();
 std::vector<Target> weight_only_targets();
 
 }  // namespace jaxkern::ffi

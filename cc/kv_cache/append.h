@@ -18,7 +18,7 @@ struct Placement {
   }
 };
 
-// Both are [batch, token, key head, feature].
+// Both are [batch, token, key head, feature]. A latent cache takes no values.
 struct Dense {
   void *keys, *values;
 };
@@ -32,16 +32,20 @@ void launch_append(const Caches& caches, const Placement& placement, Dense sourc
 void launch_gather(const Caches& caches, int batch, const int* starts, const int* lengths,
                    Dense target, cudaStream_t stream);
 
-// Splits a projection, rotates its queries and keys, and appends its keys and values.
+// Splits a projection, normalizes and rotates its queries and keys, and appends its keys and
+// values.
 struct RopeAppend {
   Caches caches;
   Placement placement;
   int heads, groups;
-  const void* qkv;    // [batch, token, group, its queries, keys and values, feature]
-  void* query;        // [batch, token, heads, feature]
-  const int* starts;  // [batch], or null. The slot of position 0.
+  const void* qkv;       // [batch, token, group, its queries, keys and values, feature]
+  void* query;           // [batch, token, heads, feature]
+  const int* starts;     // [batch], or null. The slot of position 0.
+  const int* positions;  // [batch, token], or null. In place of those that the slots give.
   Rotation rotation;
   int frequency_stride;  // From one sequence's frequencies to the next one's: 0 if they share them.
+  PerSequence query_norm, key_norm;  // [feature], the scales of an RMS norm over each head.
+  float norm_epsilon;
 };
 
 void launch_rope_append(const RopeAppend& problem, cudaStream_t stream);

@@ -73,17 +73,19 @@ JK_DEVICE void write_result(const Params& params, Partial total, int sequence, i
   const auto [key_head, row_in_group] = params.group_rows.divide(row);
   const auto [token, head_in_group] = params.gqa_group_size.divide(row_in_group);
   const int head = key_head * params.gqa_group_size.value() + head_in_group;
+  if (decode.first_tokens && token >= decode.new_lengths[sequence]) return;
   const bool sees_nothing = total.denominator.sum == 0;
   if (decode.sinks) total.combine({Partial{.denominator = {decode.sinks[sequence][head], 1}}});
 
   const auto [maximum, sum] = total.denominator;
-  const int64_t query = (sequence * sizes.tokens + token) * sizes.heads + head;
+  const int64_t query = (decode.first_token(sequence) + token) * sizes.heads + head;
   if (decode.lse && feature == 0) decode.lse[query] = maximum + logf(sum);
+  const float scale = decode.caches.values.scale(sequence, key_head);
   float out[kFeatures];
   repeat<kFeatures>(
-      [&](int i) { out[i] = sees_nothing ? 0 : rough_quotient(total.values[i], sum); });
-  T* target = static_cast<T*>(decode.out) + query * sizes.head_size + feature;
-  Stored<T, kFeatures>::from(out).store_part(target, {0, sizes.head_size - feature});
+      [&](int i) { out[i] = sees_nothing ? 0 : rough_quotient(total.values[i], sum) * scale; });
+  T* target = static_cast<T*>(decode.out) + query * sizes.value_size + feature;
+  Stored<T, kFeatures>::from(out).store_part(target, {0, sizes.value_size - feature});
 }
 
 template <class T>
@@ -121,7 +123,8 @@ void launch_combine(const Decode& decode, const SplitKv& split, const Partials& 
                     cudaStream_t stream) {
   const DecodeSizes& sizes = decode.sizes;
   // With sequences of equal lengths, a member's loads then take one round.
-  const unsigned wanted = ceil_div(ceil_div(split.parts, sizes.batch) + 1, kLoadsAtOnce);
+  const unsigned wanted =
+      ceil_div(ceil_div(split.most_partials(sizes.batch), sizes.batch), kLoadsAtOnce);
   const unsigned teams_per_block = kThreads / std::min(std::bit_ceil(wanted), kLargestTeam);
   const unsigned teams_per_query = std::bit_ceil<unsigned>(partials.width / kFeatures);
   const int64_t teams = int64_t{sizes.batch} * partials.rows * teams_per_query;

@@ -1,5 +1,8 @@
 // A block takes some heads of one token. It starts its loads, works out the token's angles while
 // they travel, and then sends each head to the queries or to its slot of a cache.
+#include <climits>
+
+#include "common/fp8.cuh"
 #include "common/rotation.cuh"
 #include "kv_cache/append.h"
 
@@ -48,13 +51,19 @@ struct Couple {
   }
 };
 
-JK_DEVICE Angle angle_of(const RopeAppend& problem, int sequence, int64_t slot, int pair) {
+JK_DEVICE Angle angle_of(const RopeAppend& problem, int sequence, int token, int64_t slot,
+                         int pair) {
   Rotation rotation = problem.rotation;
   if (Array& frequencies = rotation.frequencies) {
     const int64_t skipped = int64_t{sequence} * problem.frequency_stride;
     frequencies.data = static_cast<char*>(frequencies.data) + skipped * size_of(frequencies.type);
   }
-  const int64_t position = slot - (problem.starts ? problem.starts[sequence] : 0);
+  double position = slot - (problem.starts ? problem.starts[sequence] : 0);
+  if (problem.positions) {
+    // Wider integers that did not fit have stopped at these two.
+    const int given = problem.positions[token];
+    position = given == INT_MIN || given == INT_MAX ? double(NAN) : given;
+  }
   return Angle::by(position, frequency_of(rotation, pair));
 }
 
@@ -69,25 +78,59 @@ JK_DEVICE int packed_head(const RopeAppend& problem, int head) {
   return queries + is_value * keys + key_head + key_head / keys * (queries + keys);
 }
 
-// Null for a key or value that is dropped.
-template <class T>
-JK_DEVICE T* target_of(const RopeAppend& problem, int64_t token, int row, int head) {
-  const Caches& caches = problem.caches;
-  if (head < problem.heads) {
-    return static_cast<T*>(problem.query) + (token * problem.heads + head) * caches.head_size;
-  }
-  if (row == Caches::kNoRow) return nullptr;
-  const bool is_value = head >= problem.heads + caches.key_heads;
-  const int key_head = head - problem.heads - is_value * caches.key_heads;
-  return static_cast<T*>(is_value ? caches.values : caches.keys) +
-         int64_t{row} * caches.row_size() + key_head * caches.head_size;
+template <class T, int kLength>
+JK_DEVICE float sum_of_squares(const Stored<T, kLength>& piece) {
+  Vector<float, kLength> x;
+  piece.to(x.values);
+  repeat<kLength>([&](int i) { x[i] *= x[i]; });
+  return x.sum();
 }
+
+// As in the norms, squares that overflow give NaN and not 0.
+JK_DEVICE float inverse_rms(const float* squares, int count, int head_size, float epsilon) {
+  float sum = 0;
+  for (int i = 0; i < count; ++i) sum += squares[i];
+  return sum == kInfinity ? NAN : rsqrtf(sum / head_size + epsilon);
+}
+
+// Rounds, as a norm of its own would.
+template <class T, int kLength>
+JK_DEVICE void normalize(Stored<T, kLength>& piece, float gain, const float* scales) {
+  float x[kLength];
+  piece.to(x);
+  repeat<kLength>([&](int i) { x[i] = x[i] * gain * __ldg(scales + i); });
+  piece = piece.from(x);
+}
+
+// Where one head goes: to the queries, to a row of a cache, or nowhere.
+struct Destination {
+  const RopeAppend& problem;
+  int sequence, token, row, head;
+
+  template <class T, int kLength>
+  JK_DEVICE void store(const Stored<T, kLength>& piece, int feature) const {
+    const Caches& caches = problem.caches;
+    const int head_size = caches.keys.head_size;
+    if (head < problem.heads) {
+      const int64_t query = int64_t{token} * problem.heads + head;
+      return piece.store_global(static_cast<T*>(problem.query) + query * head_size + feature);
+    }
+    if (row == Caches::kNoRow) return;
+    const bool is_value = head >= problem.heads + caches.key_heads;
+    const Cache& cache = is_value ? caches.values : caches.keys;
+    const int key_head = head - problem.heads - is_value * caches.key_heads;
+    const int64_t index = (int64_t{row} * caches.key_heads + key_head) * head_size + feature;
+    if (!caches.is_fp8) return piece.store_global(static_cast<T*>(cache.data) + index);
+    static_cast<Vector<float8, kLength>*>(cache.data)[index / kLength] =
+        quantize_float8(piece, cache.scale(sequence, key_head));
+  }
+};
 
 template <class T, int kLength>
 __global__ void __launch_bounds__(kThreads, 4) rope_append(const __grid_constant__ Params params) {
   using Piece = Stored<T, kLength>;
   const RopeAppend& problem = params.problem;
-  const int head_size = problem.caches.head_size, key_heads = problem.caches.key_heads;
+  const int head_size = problem.caches.keys.head_size, key_heads = problem.caches.key_heads;
   const int all_heads = problem.heads + 2 * key_heads;
   const int token = blockIdx.x / params.blocks_per_token;
   const int sequence = token / problem.placement.tokens, index = token % problem.placement.tokens;
@@ -114,30 +157,44 @@ __global__ void __launch_bounds__(kThreads, 4) rope_append(const __grid_constant
 
   const int64_t slot = int64_t{problem.placement.past_lengths[sequence]} + index;
   const bool is_real = index < problem.placement.real_tokens(sequence);
-  const int row = is_real ? problem.caches.row_of(sequence, slot) : Caches::kNoRow;
+  const int row =
+      is_real ? problem.caches.row_of(problem.caches.owner_of(sequence), slot) : Caches::kNoRow;
   __shared__ Angle angles[kThreads];
   if (threadIdx.x < problem.rotation.pairs) {
-    angles[threadIdx.x] = angle_of(problem, sequence, slot, threadIdx.x);
+    angles[threadIdx.x] = angle_of(problem, sequence, token, slot, threadIdx.x);
+  }
+  __shared__ float squares[kHeadsPerThread][kThreads];
+  if (problem.query_norm || problem.key_norm) {
+    for_each_head([&](int i, int) {
+      squares[i][threadIdx.x] = sum_of_squares(first[i]) + sum_of_squares(second[i]);
+    });
   }
   __syncthreads();
 
   for_each_head([&](int i, int head) {
-    if (couple.is_rotated && head < problem.heads + key_heads) {
+    const bool is_value = head >= problem.heads + key_heads;
+    const PerSequence norm = head < problem.heads ? problem.query_norm : problem.key_norm;
+    if (norm && !is_value) {
+      const float gain = inverse_rms(squares[i] + own * params.threads_per_head,
+                                     params.threads_per_head, head_size, problem.norm_epsilon);
+      normalize(first[i], gain, norm[sequence] + couple.first);
+      if (couple.second < head_size) normalize(second[i], gain, norm[sequence] + couple.second);
+    }
+    if (couple.is_rotated && !is_value) {
       float x[2 * kLength];
       first[i].to(x), second[i].to(x + kLength);
       couple.rotate(x, angles, problem.rotation.interleaved);
       first[i] = Piece::from(x), second[i] = Piece::from(x + kLength);
     }
-    if (T* target = target_of<T>(problem, token, row, head)) {
-      first[i].store_global(target + couple.first);
-      if (couple.second < head_size) second[i].store_global(target + couple.second);
-    }
+    const Destination destination = {problem, sequence, token, row, head};
+    destination.store(first[i], couple.first);
+    if (couple.second < head_size) destination.store(second[i], couple.second);
   });
 }
 
 template <class T, int kLength>
 void launch_with(const RopeAppend& problem, cudaStream_t stream) {
-  const int threads_per_head = ceil_div(problem.caches.head_size / kLength, 2);
+  const int threads_per_head = ceil_div(problem.caches.keys.head_size / kLength, 2);
   const int blocks_per_token = ceil_div(problem.heads + 2 * problem.caches.key_heads,
                                         kThreads / threads_per_head * kHeadsPerThread);
   const int64_t tokens = int64_t{problem.placement.batch} * problem.placement.tokens;
@@ -151,7 +208,7 @@ void launch_rope_append(const RopeAppend& problem, cudaStream_t stream) {
   with_floating_type<4>(problem.caches.type, [&]<class T>() {
     constexpr int kWidest = 16 / sizeof(T);
     const bool is_aligned =
-        problem.caches.head_size % kWidest == 0 && problem.rotation.pairs % kWidest == 0;
+        problem.caches.keys.head_size % kWidest == 0 && problem.rotation.pairs % kWidest == 0;
     (is_aligned ? launch_with<T, kWidest> : launch_with<T, 1>)(problem, stream);
   });
 }

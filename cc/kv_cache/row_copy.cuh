@@ -53,8 +53,8 @@ class jaxkern::sm80::PieceReader<jaxkern::kv_cache::ScatteredRows<T>> {
 
 namespace jaxkern::kv_cache {
 
-template <class T, int kRows, int kColumns>
-JK_DEVICE void copy_elements(Tile<T, kRows, kColumns>& tile, ScatteredRows<T> source) {
+template <class T, int kRows, int kColumns, class Source>
+JK_DEVICE void copy_elements(Tile<T, kRows, kColumns>& tile, ScatteredRows<Source> source) {
   constexpr int kRowsAtOnce = 8;
   T* target = reinterpret_cast<T*>(&tile);
 #pragma unroll 1
@@ -64,7 +64,7 @@ JK_DEVICE void copy_elements(Tile<T, kRows, kColumns>& tile, ScatteredRows<T> so
     T elements[kRowsAtOnce];
     repeat<kRowsAtOnce>([&](int i) {
       const auto [start, columns] = source[row + i];
-      elements[i] = column + lane_index() < columns ? start[column + lane_index()] : T{};
+      elements[i] = column + lane_index() < columns ? T(start[column + lane_index()]) : T{};
     });
     repeat<kRowsAtOnce>([&](int i) {
       const uint32_t offset = tile.address(row, column, i, lane_index()) - shared_address(&tile);

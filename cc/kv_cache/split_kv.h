@@ -4,7 +4,8 @@
 // A step is a few adjacent live slots of one sequence. The steps of all sequences form one line,
 // which is cut into equal parts. A part goes to one warp for each key head and tile of queries, so
 // those warps read whole slots side by side. Where a part and a sequence overlap, they leave one
-// partial result.
+// partial result. For batch invariance, a sequence is cut by its own length instead, and a part
+// takes the chunks that start in it.
 #pragma once
 
 #include <algorithm>
@@ -17,6 +18,8 @@ inline constexpr int kTileRows = 16;
 inline constexpr int kFewestStepSlots = 16;
 // A constant, so that the workspace is one too.
 inline constexpr int kMaxWarps = 2048;
+// The features of a wide latent slot that one warp takes, and the warps that so count as one.
+inline constexpr int kLatentColumns = 128, kLatentWarps = ceil_div(kMaxLatentSize, kLatentColumns);
 
 // What counts of a sequence. A bad one has no queries and no slots.
 struct Live {
@@ -38,9 +41,10 @@ struct Live {
     return {{std::min(first, end), end}, position, queries, false};
   }
 
-  JK_HOST_DEVICE Range seen_by(int token, int window_left) const {
+  JK_HOST_DEVICE Range seen_by(int token, int window_left, bool is_causal = true) const {
     if (token >= queries) return {0, 0};
-    return {std::max(slots.begin, position + token - window_left), position + token + 1};
+    return {std::max(slots.begin, position + token - window_left),
+            is_causal ? position + token + 1 : slots.end};
   }
 
   // Even an empty sequence takes one, so that some warp reports on it.
@@ -49,28 +53,51 @@ struct Live {
   }
 };
 
+// How a sequence's steps fall into partial results: it is cut every `size` steps from `origin`,
+// which is 0 or lies before its first step.
+struct Cuts {
+  int first_partial, origin, size, steps;
+
+  JK_HOST_DEVICE Range all() const { return starting_in({0, steps}); }
+
+  // For steps that overlap the sequence's.
+  JK_HOST_DEVICE Range starting_in(Range some_steps) const {
+    const int before = some_steps.begin <= 0 ? 0 : ceil_div(some_steps.begin - origin, size);
+    return {first_partial + before,
+            first_partial + ceil_div(std::min(some_steps.end, steps) - origin, size)};
+  }
+
+  JK_HOST_DEVICE Range steps_of(int partial) const {
+    const int begin = origin + (partial - first_partial) * size;
+    return {std::max(begin, 0), std::min(begin + size, steps)};
+  }
+};
+
 struct SplitKv {
   int tiles;  // Of one key head's queries.
   int warps_per_part;
   int parts;
   int fewest_steps;  // A shorter part would cost more in partial results than it saves.
+  int most_chunks;   // Of a sequence, for batch invariance. Otherwise 0.
+  int fewest_chunk_steps;
 
-  static SplitKv over(int warps, const DecodeSizes& sizes) {
-    const int tiles = ceil_div(sizes.group_rows(), kTileRows), per_part = sizes.key_heads * tiles;
-    const int parts = std::max(std::min(warps, kMaxWarps) / per_part, 1);
-    return {tiles, per_part, parts, std::clamp(sizes.group_rows() / 2, 4, kTileRows / 2)};
-  }
+  static SplitKv over(int warps, const DecodeSizes& sizes);
+
+  int most_partials(int batch) const { return most_chunks ? batch * most_chunks : parts + batch; }
 
   JK_HOST_DEVICE int steps_per_part(int all_steps) const {
     return std::max(ceil_div(all_steps, parts), fewest_steps);
   }
 
-  // Neither a part nor a sequence goes back along the line, so their sum names an overlap.
-  static JK_HOST_DEVICE int partial_index(int part, int sequence) { return part + sequence; }
-
-  static JK_HOST_DEVICE Range partials_of(int sequence, Range steps, int steps_per_part) {
-    return {partial_index(steps.begin / steps_per_part, sequence),
-            partial_index((steps.end - 1) / steps_per_part, sequence) + 1};
+  // For a sequence that has these steps of the line.
+  JK_HOST_DEVICE Cuts cuts(int sequence, Range steps, int steps_per_part) const {
+    if (most_chunks) {
+      const int size = std::max(ceil_div(steps.size(), most_chunks), fewest_chunk_steps);
+      return {sequence * most_chunks, 0, size, steps.size()};
+    }
+    // Neither a part nor a sequence goes back along the line, so their sum names an overlap.
+    return {steps.begin / steps_per_part + sequence, -(steps.begin % steps_per_part),
+            steps_per_part, steps.size()};
   }
 };
 
@@ -91,6 +118,9 @@ struct Partials {
 
   JK_HOST_DEVICE int64_t index(int partial, int row) const { return int64_t{partial} * rows + row; }
 };
+
+// For queries of 16 bits.
+void launch_decode_fp8(const Decode& decode, const Partials& partials, cudaStream_t stream);
 
 // Combines each sequence's partial results, always in the same order, into its output.
 void launch_combine(const Decode& decode, const SplitKv& split, const Partials& partials,

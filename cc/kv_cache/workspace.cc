@@ -5,19 +5,37 @@
 namespace jaxkern::kv_cache {
 
 DecodeSizes checked_decode_sizes(int64_t batch, int64_t tokens, int64_t heads, int64_t key_heads,
-                                 int64_t head_size) {
-  const auto [least, most] = std::minmax({batch, tokens, heads, key_heads, head_size});
+                                 int64_t head_size, int64_t value_size, bool is_batch_invariant) {
+  const auto [least, most] = std::minmax({batch, tokens, heads, key_heads, head_size, value_size});
   require(least >= 1 && most < kTooMany && tokens * heads < kTooMany &&
               batch * tokens * heads < kTooMany,
           "decoding takes 1 to 2^30 - 1 queries");
-  require(heads % key_heads == 0 && head_size <= kMaxHeadSize,
-          "the key heads must divide the heads, whose size is at most 256");
-  return {int(batch), int(tokens), int(heads), int(key_heads), int(head_size)};
+  require(heads % key_heads == 0 && head_size <= kMaxLatentSize &&
+              value_size <= std::max<int64_t>(head_size, kMaxHeadSize),
+          "the key heads must divide the heads, whose size is at most 256, or 576 if latent");
+  return {int(batch),     int(tokens),     int(heads),        int(key_heads),
+          int(head_size), int(value_size), is_batch_invariant};
+}
+
+SplitKv SplitKv::over(int warps, const DecodeSizes& sizes) {
+  const int tiles = ceil_div(sizes.group_rows(), kTileRows), per_part = sizes.key_heads * tiles;
+  const int most_warps = kMaxWarps / (sizes.is_wide() ? kLatentWarps : 1);
+  const int parts = std::max(std::min(warps, most_warps) / per_part, 1);
+  const int fewest_steps = std::clamp(sizes.group_rows() / 2, 4, kTileRows / 2);
+  if (!sizes.is_batch_invariant) return {tiles, per_part, parts, fewest_steps, 0, 0};
+
+  // Enough chunks that one long sequence can load the GPU, as far as 64 MB of partials allow.
+  const int64_t bytes = int64_t{sizes.batch} * sizes.tokens * sizes.heads * sizes.value_size * 4;
+  const int most_chunks =
+      std::max<int>(std::clamp<int64_t>((64 << 20) / bytes, 1, 64), parts / sizes.batch);
+  // A large batch has work for all parts anyway, and each chunk costs a partial result.
+  const int fewest = std::clamp<int64_t>(int64_t{32} * sizes.batch / parts, fewest_steps, 16);
+  return {tiles, per_part, parts, fewest_steps, most_chunks, fewest};
 }
 
 Partials Partials::in(void* workspace, const DecodeSizes& sizes) {
-  const int rows = sizes.tokens * sizes.heads, width = round_up(sizes.head_size, 4);
-  const size_t count = SplitKv::partial_index(SplitKv::over(kMaxWarps, sizes).parts, sizes.batch);
+  const int rows = sizes.tokens * sizes.heads, width = round_up(sizes.value_size, 4);
+  const size_t count = SplitKv::over(kMaxWarps, sizes).most_partials(sizes.batch);
   size_t bytes = 0;
   const auto take = [&]<class T>(size_t elements) {
     const uintptr_t address = reinterpret_cast<uintptr_t>(workspace) + bytes;

@@ -31,7 +31,15 @@ JK_DEVICE void copy_or_clear_async(uint32_t target, const void* source, bool exi
                : "memory");
 }
 
-// The same for bytes that are read once. They are the first to leave the L2 cache.
+// The same for 4 or 8 bytes.
+template <int kBytes>
+JK_DEVICE void copy_or_clear_part_async(uint32_t target, const void* source, bool exists) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(target), "l"(source),
+               "n"(kBytes), "r"(exists ? kBytes : 0)
+               : "memory");
+}
+
+// Sixteen bytes that are read once. They are the first to leave the L2 cache.
 JK_DEVICE void stream_or_clear_async(uint32_t target, const void* source, bool exists) {
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));

@@ -99,7 +99,9 @@ def _launch(
     aliases = {
         list(operands).index(operand): list(shapes).index(result)
         for result, operand in target.aliases.items()
-        if result in shapes and shapes[result].dtype == operands[operand].dtype
+        if result in shapes
+        and operand in operands
+        and shapes[result].dtype == operands[operand].dtype
     }
     typed = {name: _ATTRIBUTE_TYPES[type(value)](value) for name, value in attributes.items()}
     # Naming the buffers spares absent ones a placeholder, and keeps old exports loadable.

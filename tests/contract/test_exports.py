@@ -17,6 +17,7 @@ import jaxkern as jk
 from jaxkern import _extension
 from jaxkern._mechanism import primitive
 from jaxkern._ops.attention import attention_buffers
+from jaxkern._ops.kv_cache import decode_buffers
 from lowering import custom_calls, lower, parse
 from registry import EXPORTS
 from registry.export_case import FOLDER
@@ -32,6 +33,7 @@ DTYPES = {
     "i32": jnp.int32,
     "ui8": jnp.uint8,
     "ui32": jnp.uint32,
+    "f8E4M3FN": jnp.float8_e4m3fn,
     "bf16": jnp.bfloat16,
     "f16": jnp.float16,
     "f32": jnp.float32,
@@ -69,6 +71,10 @@ def needed_workspace(call):
         return attention_buffers._workspace(buffers, sizes, buffers["out"].dtype, options)
     if call.target == "jaxkern_quantized_matmul":
         return 0  # It splits the product as far as its workspace allows.
+    if call.target == "jaxkern_gather_kv":
+        return 0
+    if call.target == "jaxkern_decode_attention":
+        return decode_buffers.workspace(buffers, call.attributes.get("batch_invariant") == "true")
     targets = (target for x in primitive.operations for target in x.custom_calls)
     size_of = next(x for x in targets if x.name == call.target).workspace
     return size_of(buffers) if size_of else 0

@@ -1,6 +1,5 @@
 // Checks which slots count in decoding, and that its division of the work loses and repeats none.
 #include <random>
-#include <set>
 #include <vector>
 
 #include "expect.h"
@@ -47,15 +46,26 @@ void check_division(const std::vector<int>& steps_of, DecodeSizes sizes, int war
   const int share = split.steps_per_part(all_steps);
   EXPECT(int64_t{share} * split.parts >= all_steps, warps, sizes.batch, all_steps);
 
-  int step = 0, previous_end = 0;
+  int first_step = 0, previous_end = 0;
   for (int sequence = 0; sequence < sizes.batch; ++sequence) {
-    const Range steps = {step, step + steps_of[sequence]};
-    const Range read = SplitKv::partials_of(sequence, steps, share);
-    std::set<int> written;
-    for (; step < steps.end; ++step) written.insert(SplitKv::partial_index(step / share, sequence));
-    EXPECT(*written.begin() == read.begin && int(written.size()) == read.size(), warps, sequence);
-    EXPECT(previous_end <= read.begin && read.end <= room, warps, sequence, room);
-    previous_end = read.end;
+    const Range steps = {first_step, first_step + steps_of[sequence]};
+    const Cuts cuts = split.cuts(sequence, steps, share);
+    const Cuts alone = split.cuts(sequence, {0, steps.size()}, 1);
+    int next_partial = cuts.all().begin, next_step = 0;
+    for (int part = steps.begin / share; part * share < steps.end; ++part) {
+      const Range own = {part * share, std::min((part + 1) * share, all_steps)};
+      const Range written = cuts.starting_in(own.relative_to(steps.begin));
+      for (int partial = written.begin; partial < written.end; ++partial) {
+        const Range taken = cuts.steps_of(partial);
+        EXPECT(partial == next_partial++ && taken.begin == next_step && taken.size() > 0, warps,
+               sequence, partial);
+        next_step = taken.end;
+        EXPECT(!sizes.is_batch_invariant || alone.steps_of(partial).end == taken.end, sequence);
+      }
+    }
+    EXPECT(next_partial == cuts.all().end && next_step == steps.size(), warps, sequence);
+    EXPECT(previous_end <= cuts.all().begin && cuts.all().end <= room, warps, sequence, room);
+    previous_end = cuts.all().end, first_step = steps.end;
   }
 }
 
@@ -74,8 +84,8 @@ int main() {
   std::mt19937 random(0);
   for (int round = 0; round < 500; ++round) {
     const int batch = 1 + random() % 70, key_heads = 1 + random() % 40;
-    const DecodeSizes sizes = checked_decode_sizes(batch, 1 + random() % 20,
-                                                   key_heads * (1 + random() % 9), key_heads, 8);
+    const DecodeSizes sizes = checked_decode_sizes(
+        batch, 1 + random() % 20, key_heads * (1 + random() % 9), key_heads, 8, 8, round % 2);
     std::vector<int> steps(batch);
     for (int& own : steps) own = 1 + random() % (1 << random() % 10);
     for (int warps : {1, 108 * 8, 132 * 8, 2 * kMaxWarps}) check_division(steps, sizes, warps);

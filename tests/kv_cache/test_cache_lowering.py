@@ -60,14 +60,14 @@ def test_decode_shares_what_the_sequences_share(extension):
         mapped, bf16(5, 3, 1, 4, 4), bf16(9, 16, 2, 4), int32(5, 3), int32(5, 3, 7), bf16(4)
     )
     attributes, operands, results = parse(text, "jaxkern_decode_attention")
-    assert attributes.keys() == {"scale", "softcap", "window_left"}
+    assert attributes.keys() == {"scale", "softcap", "window_left", "batch_invariant"}
     assert operands == dict.fromkeys(("key_cache", "value_cache"), "9x16x2x4xbf16") | {
         "query": "15x1x4x4xbf16",
         "lengths": "15xi32",
         "page_table": "15x7xi32",
         "sinks": "1x4xf32",
     }
-    workspace = extension.decode_workspace(15, 1, 4, 2, 4)
+    workspace = extension.decode_workspace(15, 1, 4, 2, 4, 4, False)
     assert results == {"out": "15x1x4x4xbf16", "workspace": f"{workspace}xui8"}
 
 
@@ -76,9 +76,9 @@ def test_decode_shares_what_the_sequences_share(extension):
     [
         (1, {}, ["decode_attention"]),
         (512, {}, ["attention_forward"]),
-        (512, {"starts": 3}, ["gather_kv", "attention_forward"]),
-        (512, {"local_window_size": 9}, ["gather_kv", "attention_forward"]),
-        (512, {"page_table": np.zeros((2, 3), int)}, ["gather_kv", "attention_forward"]),
+        (512, {"starts": 3}, ["prefill_attention"]),
+        (512, {"local_window_size": 9}, ["prefill_attention"]),
+        (512, {"page_table": np.zeros((2, 3), int)}, ["prefill_attention"]),
     ],
 )
 def test_calls_of_cached_attention_and_their_export(tokens, options, calls):
@@ -174,6 +174,21 @@ def test_no_new_tokens_leave_split_caches_as_they_are(B, T, spec):
     out, keys, _ = jk.inference.cached_attention(qkv, cache, cache, 0, heads=4)
     assert (out.shape, jax.typeof(keys)) == ((B, T, 16), jax.typeof(cache))
     np.testing.assert_array_equal(keys, arrays[1])
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_scratch_follows_the_new_tokens_and_not_the_table(is_packed):
+    query, cache = bf16(*((64 * 32,) if is_packed else (64, 32)), 32, 128), bf16(1024, 16, 8, 128)
+
+    def chunks(query, cache, lengths, table):
+        options = {"new_lengths": lengths % 33, "page_table": table, "packed": is_packed}
+        return jk.decode_attention(query, cache, cache, lengths, **options)
+
+    text = lower(chunks, query, cache, int32(64), int32(64, 8192))
+    calls = ["jaxkern_decode_attention"] * is_packed + ["jaxkern_prefill_attention"]
+    assert custom_calls(text) == calls
+    shapes = re.findall(r"tensor<((?:\d+x)+)", text)
+    assert max(np.prod(list(map(int, x[:-1].split("x")))) for x in shapes) < 2**25
 
 
 def test_too_many_queries_or_tokens_are_refused():

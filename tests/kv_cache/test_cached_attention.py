@@ -46,7 +46,7 @@ def check(implementation, past, *, T=3, H=4, K=2, D=32, dtype=BF16, page_size=No
     qkv = normal(rng, (len(past), T, H + 2 * K, D), dtype)
     static = {
         x: given.pop(x)
-        for x in ("groups", "rotary_dim", "rope_base", "rope_interleaved")
+        for x in ("groups", "rotary_dim", "rope_base", "rope_interleaved", "norm_epsilon")
         if x in given
     }
     arguments = {
@@ -63,8 +63,16 @@ def check(implementation, past, *, T=3, H=4, K=2, D=32, dtype=BF16, page_size=No
     default = static.get("rope_base", 1e4) ** (-np.arange(0, rotary_dim, 2) / max(rotary_dim, 1))
     slots = past[:, None] + np.arange(T)
     positions = slots - np.reshape(given.get("starts", 0), (-1, 1))
+    positions = given.pop("positions", positions)
+    heads = qkv[:, :, : H + K].astype(float)
+    for name, own in (("query_norm_scale", np.s_[:, :, :H]), ("key_norm_scale", np.s_[:, :, H:])):
+        if (scale := given.pop(name, None)) is not None:
+            rms = np.sqrt(
+                np.mean(heads[own] ** 2, -1, keepdims=True) + static.get("norm_epsilon", 1e-6)
+            )
+            heads[own] = heads[own] / rms * scale
     rotation = rotary_dim, given.pop("rope_frequencies", default), static.get("rope_interleaved")
-    rotated = turned(qkv[:, :, : H + K], positions, *rotation)
+    rotated = turned(heads, positions, *rotation)
 
     new = given.get("new_lengths", np.full(len(past), T))
     is_real = np.arange(T) < np.reshape(new, (-1, 1))
@@ -100,6 +108,28 @@ def check(implementation, past, *, T=3, H=4, K=2, D=32, dtype=BF16, page_size=No
 def test_rotations(implementation, dtype, D, rotary_dim, interleaved):
     rotation = {"rotary_dim": rotary_dim, "rope_interleaved": interleaved, "rope_base": 5e5}
     check(implementation, [0, 37], D=D, dtype=dtype, **rotation)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "D", "rotary_dim", "normed"),
+    [
+        (BF16, 128, 128, "query key"),
+        (F16, 72, 48, "query"),
+        (F32, 11, 6, "key"),
+        (F32, 256, 0, "query key"),
+    ],
+)
+def test_qk_norm(implementation, dtype, D, rotary_dim, normed):
+    rng = np.random.default_rng(1)
+    scales = {f"{x}_norm_scale": 1 + normal(rng, D, F32) / 4 for x in normed.split()}
+    options = {"rotary_dim": rotary_dim, "norm_epsilon": 0.25, "page_size": 8}
+    check(implementation, [0, 37], H=6, D=D, dtype=dtype, **options, **scales)
+
+
+def test_a_tree_of_drafts_takes_its_positions_from_its_depths(implementation):
+    ancestors = np.array([[[1, 0, 0], [1, 1, 0], [1, 0, 1]]] * 2, bool)
+    positions = np.array([[5, 6, 6], [37, 38, 38]])
+    check(implementation, [5, 37], rotary_dim=32, positions=positions, new_mask=ancestors)
 
 
 @pytest.mark.parametrize(("H", "K", "D"), [(12, 12, 64), (3, 1, 5), (64, 8, 128), (2, 1, 1)])

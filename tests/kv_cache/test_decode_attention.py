@@ -1,7 +1,6 @@
 """`decode_attention` against the oracle, on caches whose unused slots are NaN."""
 
 import functools
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +8,10 @@ import numpy as np
 import pytest
 
 import jaxkern as jk
+from cache_stand_in import through_adapter
 from cache_trial import DTYPES, assert_same_bits, check_decode, decode, problem, store
-from jaxkern._mechanism import dispatch
 from jaxkern._ops.kv_cache import prefill
+from kernel_paths import for_kernels
 from rounding import assert_same
 
 BF16, F16, F32 = DTYPES
@@ -223,20 +223,10 @@ PREFILLS = {
 
 
 @pytest.fixture
-def as_prefill(implementation):
-    """Runs the prefill path: where there are no kernels, with references in their place."""
-    run_kernel = dispatch.run_kernel
-
-    def adapter_alone(call, *operands):
-        is_outer = call.direction.name == "jaxkern_decode_attention"
-        return (run_kernel if is_outer else dispatch.run_reference)(call, *operands)
-
+def as_prefill(implementation, kernel_path):
     def run(_, **arguments):
-        assert prefill.is_prefill(arguments["query"])
-        if implementation is not None:
-            return decode(implementation, **arguments)
-        with mock.patch.multiple(dispatch, use_kernel=lambda *_: True, run_kernel=adapter_alone):
-            return decode(None, **arguments)
+        assert prefill.is_prefill(arguments)
+        return through_adapter(implementation, **arguments)
 
     return run
 
@@ -246,8 +236,51 @@ def test_prefill(as_prefill, case):
     check_decode("cuda", [140, 150, 200, 260], as_prefill, T=140, D=16, **PREFILLS[case])
 
 
-def test_prefill_in_float32_keeps_its_accuracy(as_prefill):
-    check_decode("cuda", [140, 150, 200, 260], as_prefill, T=140, D=5, dtype=F32, page_size=16)
+@pytest.mark.parametrize(("D", "page_size"), [(5, None), (5, 16), (24, 16)])
+def test_prefill_in_float32_keeps_its_accuracy(as_prefill, D, page_size):
+    sizes = {"T": 140, "D": D, "dtype": F32, "page_size": page_size}
+    check_decode("cuda", [140, 150, 200, 260], as_prefill, **sizes)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "D", "E", "page_size"),
+    [
+        (BF16, 192, 128, 1),
+        *for_kernels(
+            (BF16, 64, 64, 16),
+            (F16, 40, 56, 3),
+            (BF16, 128, 128, 16),
+            (F16, 96, 96, 256),
+            (F16, 256, 256, 48),
+            (F32, 128, 72, 16),
+            (F32, 256, 256, 5),
+        ),
+    ],
+)
+def test_every_prefill_kernel(as_prefill, dtype, D, E, page_size):
+    sizes = {"T": 270, "D": D, "E": E, "dtype": dtype, "page_size": page_size}
+    check_decode("cuda", [270, 700], as_prefill, **sizes)
+
+
+@pytest.mark.parametrize(("D", "E"), [(192, 128), (24, 72), (7, 3)])
+def test_values_of_another_head_size(implementation, D, E):
+    check_decode(implementation, LENGTHS, T=2, D=D, E=E, page_size=16)
+
+
+@pytest.mark.parametrize("T", [1, 140])
+def test_a_window_that_wraps_around_its_pages(implementation, kernel_path, T):
+    """The pool holds only the window and the new tokens, and the table goes round it."""
+    length, window, page_size = 700, 50, 16
+    whole, dense = problem([length], T=T, H=16, D=16, local_window_size=(window, 0))
+    pages = (window + T) // page_size + 2
+    table = (np.arange(-(-length // page_size)) % pages)[None]
+    pool = {}
+    for name, rows in zip(("key_cache", "value_cache"), dense, strict=True):
+        pool[name] = np.zeros((pages, page_size, *rows.shape[2:]), rows.dtype)
+        for slot in range(length):
+            pool[name][table[0, slot // page_size], slot % page_size] = rows[0, slot]
+    actual = decode(implementation, **whole | pool, page_table=table)
+    assert_same(actual, decode("xla", **whole), BF16)
 
 
 @paging

@@ -15,8 +15,11 @@ FAMILIES = {x.parent.name for x in (ROOT / "jaxkern/_ops").glob("*/__init__.py")
 # Shared modules, which import nothing but each other.
 BASE = ("_mechanism", "_extension", "_jax_internals", "_jax_version", "_numerics", "_plugins")
 SHARED_FOLDERS = {"common", "sm80", "sm90", "ffi"}
-# The layout of a quantized weight, which the GEMMs read.
-WEIGHT_FORMAT = {"quantization/quantization.h", "quantization/buffers.h"}
+# The layouts of a quantized weight and of a KV cache, and who else reads them.
+FORMATS = {
+    "gemm": {"quantization/quantization.h", "quantization/buffers.h"},
+    "attention": {"kv_cache/caches.h", "kv_cache/buffers.h"},
+}
 
 pytestmark = pytest.mark.host
 
@@ -63,11 +66,7 @@ def may_import(module, target):
 def may_include(file, header):
     """Both are paths under cc/."""
     own, other = file.split("/")[0], header.split("/")[0]
-    return (
-        file == "module.cc"
-        or other in {own, *SHARED_FOLDERS}
-        or (own == "gemm" and header in WEIGHT_FORMAT)
-    )
+    return file == "module.cc" or other in {own, *SHARED_FOLDERS} or header in FORMATS.get(own, ())
 
 
 def includes():

@@ -11,7 +11,11 @@ import jaxkern as jk
 from rounding import EXACT_ROUNDING, Exact, assert_accurate
 
 DTYPES = (jnp.bfloat16, jnp.float16, jnp.float32)
-STATIC = ("local_window_size", "softcap")
+FP8 = jnp.float8_e4m3fn
+STATIC = ("local_window_size", "softcap", "packed", "value_size", "batch_invariant")
+# What says how the keys are stored or found, and not what the result is.
+PHYSICAL = {"key_cache", "value_cache", "page_table", "key_scale", "value_scale"}
+PHYSICAL |= {"packed", "value_size", "batch_invariant"}
 
 
 def normal(rng, shape, dtype):
@@ -30,19 +34,19 @@ def store(sequences, live, page_size=None, seed=0):
 
     Only the slots in each sequence's range are kept. All else is NaN, or no page number.
     """
-    batch, capacity, *head = sequences[0].shape
+    batch, capacity = sequences[0].shape[:2]
     if page_size is None:
         table, pages = np.arange(batch)[:, None], batch
     else:
         table, pages = shuffled_table(np.random.default_rng(seed), batch, capacity, page_size)
     size, used = page_size or capacity, np.zeros(table.shape, bool)
-    caches = [np.full((pages, size, *head), np.nan, x.dtype) for x in sequences]
+    caches = [np.full((pages, size, *x.shape[2:]), np.nan, x.dtype) for x in sequences]
     for b, slots in enumerate(live):
         slots = np.array(slots, int)
         used[b, slots // size] = True
         for cache, dense in zip(caches, sequences, strict=True):
             cache[table[b, slots // size], slots % size] = dense[b, slots]
-    stored = {"key_cache": caches[0], "value_cache": caches[1]}
+    stored = {"key_cache": caches[0], "value_cache": caches[1] if caches[1:] else None}
     if page_size is not None:
         stored["page_table"] = np.where(used, table, np.resize([-1, 2**31 - 1, pages], table.shape))
     return stored
@@ -59,18 +63,26 @@ def live_slots(lengths, tokens, new_lengths=None, starts=None, local_window_size
     return live
 
 
-def exact(query, key, value, lengths, *, new_lengths=None, starts=None, **options):
+def exact(query, key, value, lengths, *, new_lengths=None, starts=None, new_mask=None, **options):
     """An `Exact` for `out` and for `residual`, from dense keys and values."""
     batch, tokens = query.shape[:2]
     new = np.full(batch, tokens) if new_lengths is None else np.asarray(new_lengths)
     first = np.zeros(batch) if starts is None else np.asarray(starts)
+    mask = np.arange(key.shape[1]) >= first[:, None, None, None]
+    if new_mask is not None:
+        mask = mask.repeat(tokens, 2)
+        for b, length in enumerate(lengths):
+            mask[b, 0, :, length - new[b] : length] &= new_mask[b, :, : new[b]]
+            mask[b, 0, :, length:] = False
+        if "local_window_size" in options:
+            options["local_window_size"] = (options["local_window_size"][0], key.shape[1])
     results = attention_oracle.attention(
         query,
         key,
         value,
-        np.zeros(query.shape),
-        mask=np.arange(key.shape[1]) >= first[:, None, None, None],
-        is_causal=True,
+        np.zeros((*query.shape[:-1], value.shape[-1])),
+        mask=mask,
+        is_causal=new_mask is None,
         query_offset=np.asarray(lengths) - new,
         query_seq_lengths=new,
         **options,
@@ -83,9 +95,8 @@ def call(function, implementation, arguments, **static):
     static |= {name: arguments[name] for name in STATIC if name in arguments}
     if isinstance(arguments.get("scale"), float):
         static["scale"] = arguments["scale"]
-    traced = {
-        name: np.asarray(x) for name, x in arguments.items() if name not in static and x is not None
-    }
+    static |= {name: None for name, x in arguments.items() if x is None}
+    traced = {name: np.asarray(x) for name, x in arguments.items() if name not in static}
     bound = functools.partial(function, implementation=implementation, **static)
     if implementation == "cuda":
         return jax.device_get(jax.jit(bound)(**traced))
@@ -98,30 +109,56 @@ def decode(implementation, **arguments):
 
 
 def problem(lengths, *, T=1, H=4, K=2, D=64, dtype=jnp.bfloat16, page_size=None, **options):
-    """`decode_attention`'s arguments with dirty caches, and the dense keys and values."""
+    """`decode_attention`'s arguments with dirty caches, and the dense keys and values.
+
+    `E` is the values' head size, and `fp8` chooses such caches. The queries are never packed.
+    """
     rng, batch = np.random.default_rng(0), len(lengths)
-    capacity = options.pop("capacity", max(lengths) + 3)
-    dense = [normal(rng, (batch, capacity, K, D), dtype) for _ in "kv"]
+    capacity, stored_dtype = options.pop("capacity", max(lengths) + 3), dtype
+    if options.pop("fp8", False):
+        stored_dtype = FP8
+    sizes = (D,) if "value_size" in options else (D, options.pop("E", D))
+    dense = [normal(rng, (batch, capacity, K, size), stored_dtype) for size in sizes]
     query = normal(rng, (batch, T, H, D), dtype)
     for b, new in enumerate(options.get("new_lengths", ())):
         query[b, new:] = np.nan
     stored = store(dense, live_slots(lengths, T, **options), page_size)
+    if stored_dtype == FP8:
+        scales = (np.reshape(options.get(f"{x}_scale", 1.0), (-1, 1)) for x in ("key", "value"))
+        dense = [x.astype(float) * scale for x, scale in zip(dense, scales, strict=False)]
+    if "value_size" in options:
+        dense.append(dense[0][..., : options["value_size"]])
     return {"query": query, **stored, "lengths": np.asarray(lengths), **options}, dense
 
 
-def check_decode(implementation, lengths, run=decode, **description):
-    """Checks the output and the residual against the oracle, and returns them."""
+def pack(tokens, new_lengths, padding=0):
+    """`[B, T, ...]` as the real tokens in a row, and then so many of NaN."""
+    real = tokens[np.arange(tokens.shape[1]) < np.reshape(new_lengths, (-1, 1))]
+    return np.concatenate([real, np.full((padding, *real.shape[1:]), np.nan, real.dtype)])
+
+
+def check_decode(implementation, lengths, run=decode, padding=None, **description):
+    """Checks the output and the residual against the oracle, and returns them.
+
+    With a number of tokens of `padding`, the call is packed.
+    """
     arguments, dense = problem(lengths, **description)
+    query = arguments["query"]
+    meaning = {k: x for k, x in arguments.items() if k not in PHYSICAL and k != "query"}
+    expected = exact(query, *dense, **meaning)
+    if padding is not None:
+        arguments |= {"query": pack(query, arguments["new_lengths"], padding), "packed": True}
     reference = decode("xla" if implementation else None, **arguments)
     actual = reference if implementation is None else run(implementation, **arguments)
-    query = arguments["query"]
-    physical = ("query", "key_cache", "value_cache", "page_table")
-    out, residual = exact(
-        query, *dense, **{k: x for k, x in arguments.items() if k not in physical}
-    )
     assert (actual[0].dtype, actual[1].dtype) == (query.dtype, np.float32)
-    assert_accurate("out", actual[0], reference[0], out, query.dtype)
-    assert_accurate("residual", actual[1], reference[1], residual, np.float32)
+    own = ...
+    if padding is not None:
+        is_real = np.arange(query.shape[1]) < np.reshape(arguments["new_lengths"], (-1, 1))
+        expected, own = [x.take(is_real) for x in expected], np.s_[: is_real.sum()]
+        assert (actual[0][own.stop :] == 0).all()
+        assert np.isneginf(actual[1][own.stop :]).all()
+    assert_accurate("out", actual[0][own], reference[0][own], expected[0], query.dtype)
+    assert_accurate("residual", actual[1][own], reference[1][own], expected[1], np.float32)
     return actual
 
 

@@ -30,7 +30,8 @@ JK_DEVICE void produce(const Params& params, Shared<Config>& shared) {
   });
 }
 
-template <class Config>
+// `Params` may also be those of prefill, which has a producer of its own.
+template <class Config, class Params = kv_producer::Params>
 class Consumer {
  public:
   JK_DEVICE Consumer(const Params& params, Shared<Config>& shared, int index)
@@ -68,6 +69,9 @@ class Consumer {
   static constexpr int kHeadSize = Config::kHeadSize;
   static constexpr int kBlockKeys = Config::kBlockKeys;
   using Scores = Fragment<kBlockKeys>;
+  // Prefill has no bias, masks or dropout, and no registers to spare for their code.
+  static constexpr bool kIsDense = std::is_same_v<Params, kv_producer::Params>;
+  using Bias = std::conditional_t<kIsDense, GlobalBias, NoBias>;
 
   // The 16 queries of this warp.
   struct Queries {
@@ -80,7 +84,7 @@ class Consumer {
 
   JK_DEVICE void receive_work() {
     work_ = shared_.work_tiles.receive(work_at_);
-    if constexpr (!Config::kIsGeneral) work_.walk.list = nullptr;
+    if constexpr (!Config::kIsGeneral || !kIsDense) work_.walk.list = nullptr;
     // Nobody reads the rows past the array's end, so they need not slow a tile down with masking.
     if (work_.band.rows == problem_.sizes.queries) work_.band.rows = 2 * kMaxLength;
   }
@@ -110,7 +114,7 @@ class Consumer {
 
     const Patch<Rows::kQueries> patch = {work_.batch, work_.head, rows().first,
                                          block.index * kBlockKeys};
-    if constexpr (Config::kIsGeneral && !Config::kStagesBias) {
+    if constexpr (Config::kIsGeneral && !Config::kStagesBias && kIsDense) {
       GlobalBias::prefetch<T, kBlockKeys>(problem_, patch);
     }
     Denominators previous;
@@ -134,7 +138,7 @@ class Consumer {
       apply_score_mod<T>(problem_, work_.scale, patch, scores, shared_.bias_ring.wait(block_at));
       shared_.bias_ring.release(block_at);
     } else if constexpr (Config::kIsGeneral) {
-      apply_score_mod<T>(problem_, work_.scale, patch, scores);
+      apply_score_mod<T>(problem_, work_.scale, patch, scores, Bias());
     }
     if (!ready_blocks_.contains(block.index) || block.is_mixed) adjust(patch, block, scores);
     const Exponents exponents = OnlineSoftmax::positive(signed_exponents());
@@ -144,7 +148,7 @@ class Consumer {
     softmax_.shift(scores, exponents);
     if constexpr (kHasPrevious) finish_values();
     softmax_.exponentiate(scores);
-    if constexpr (Config::kIsGeneral) drop(problem_, patch, scores);
+    if constexpr (Config::kIsGeneral && kIsDense) drop(problem_, patch, scores);
     weights_ = scores.template pack<T>();
     if (starts_tile) correction_.of[0] = -1;
 
@@ -163,7 +167,10 @@ class Consumer {
   JK_DEVICE void adjust(Patch<Rows::kQueries> patch, Block block, Scores& scores) const {
     OnlineSoftmax::take_sign(signed_exponents(), scores);
     apply_band_mask(work_.band, patch, scores, -kInfinity);
-    if (block.is_mixed) apply_sparse_masks(problem_, params_.mask_bits, patch, scores, -kInfinity);
+    if constexpr (kIsDense) {
+      if (block.is_mixed)
+        apply_sparse_masks(problem_, params_.mask_bits, patch, scores, -kInfinity);
+    }
   }
 
   JK_DEVICE void start_values() {
@@ -182,7 +189,9 @@ class Consumer {
 
   JK_DEVICE void write_results(const Denominators& denominators) {
     const auto [batch, head, first, split] = previous_rows_;
-    if (Config::kSplitsKv && params_.split.count > 1) {
+    if constexpr (!kIsDense) {
+      run_epilogue<T>(problem_.only(batch, head, sizeof(T)), out_, denominators, 0, head, first);
+    } else if (Config::kSplitsKv && params_.split.count > 1) {
       write_partial(params_.split, split, problem_.sequence(batch, head), first, out_,
                     denominators);
     } else {
@@ -191,7 +200,7 @@ class Consumer {
   }
 
   const Params& params_;
-  const Problem& problem_;
+  const decltype(Params::problem)& problem_;
   Shared<Config>& shared_;
   const int index_;
   const int warp_row_ = warp_in_group() * kFragmentRows;

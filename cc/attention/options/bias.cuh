@@ -120,4 +120,12 @@ class GlobalBias {
   }
 };
 
+// For a kernel that never has one.
+struct NoBias {
+  static JK_DEVICE bool is_given(const Problem&) { return false; }
+
+  template <class T>
+  JK_DEVICE void for_each(const Problem&, auto, auto&, auto) const {}
+};
+
 }  // namespace jaxkern::attention

@@ -12,6 +12,7 @@ from jaxkern._mechanism import pairing, primitive
 from jaxkern._mechanism.declaration import Arrays, Implementation, Launch, Operation, Pass, Shaped
 from jaxkern._ops.common import arguments
 from jaxkern._ops.kv_cache import cache_arguments, cache_buffers
+from jaxkern._ops.kv_cache.cache_arguments import Layout
 from jaxkern._ops.kv_cache.reference import append_kv as reference
 from jaxkern._ops.kv_cache.reference import cache
 
@@ -20,65 +21,81 @@ IN_PLACE = {f"new_{name}": name for name in cache.CACHES}
 
 
 def declare_writer(
-    per_sequence: Mapping[str, str], shared: Mapping[str, str], **fields: Any
-) -> Callable[[Arrays], Operation]:
-    """Declares an operation that writes to the caches, and gives its form for some operands.
+    per_token: Mapping[str, str], shared: Mapping[str, str], **fields: Any
+) -> Callable[[Layout], Operation]:
+    """Declares an operation that writes to the caches, and gives its form for a layout.
 
-    Sequences that write to one pool of pages cannot go to different devices. So there they have
-    named axes, which stay whole, in place of batch axes.
+    Sequences that write to one pool of pages, or share their packed tokens, cannot go to different
+    devices. So there they have named axes, which stay whole, in place of batch axes.
     """
+    shared = {**shared, **dict.fromkeys(cache.SCALES, "key_heads")}
 
     @functools.cache
-    def declare(is_paged: bool, sequence_axes: int) -> Operation:
+    def declare(is_paged: bool, is_packed: bool, sequence_axes: int) -> Operation:
         sequences = " ".join(f"sequences{i}" for i in range(sequence_axes))
-        own = {**per_sequence, "past_lengths": "", "new_lengths": "", "page_table": "table_pages"}
-        axes = dict.fromkeys((*cache.CACHES, *IN_PLACE), cache_buffers.cache_axes(is_paged))
-        axes |= {name: f"{sequences} {x}" for name, x in own.items()} | dict(shared)
+        leading = "pages" if is_paged else sequences
+        axes = cache_buffers.cache_axes(leading) | cache_buffers.cache_axes(leading, "new_")
+        axes |= {k: f"{sequences * (not is_packed)} tokens {x}" for k, x in per_token.items()}
+        axes |= dict.fromkeys(("past_lengths", "new_lengths", "starts"), sequences)
+        axes |= {"page_table": f"{sequences} table_pages", **shared}
         return Operation(axes=axes, independent={"key_heads"}, broadcast=shared, **fields)
 
-    def form(operands: Arrays) -> Operation:
-        is_paged = "page_table" in operands
-        return declare(is_paged, operands["past_lengths"].ndim if is_paged else 0)
+    def form(layout: Layout) -> Operation:
+        return declare(
+            layout.is_paged, layout.is_packed, len(layout.sequences) - batch_rank(layout)
+        )
 
-    primitive.register(declare(False, 0))
+    primitive.register(declare(False, False, 0))
     return form
+
+
+def batch_rank(layout: Layout) -> int:
+    """Of a writer's operands."""
+    return 0 if layout.is_paged else len(layout.batch)
+
+
+def new_caches(operands: Shaped) -> dict[str, Any]:
+    """The results' names and dtypes."""
+    return {name: operands[x].dtype for name, x in IN_PLACE.items() if x in operands}
 
 
 def _uncovered(operands: Shaped, options: None) -> str | None:
     *batch, tokens, _, _ = shape = operands["key"].shape
     if max(math.prod(batch), tokens) >= cache_buffers.TOO_MANY:
         return f"the kernels take fewer than 2**30 sequences and tokens, but key has {shape}"
-    return cache_buffers.uncovered(operands, options)
+    return cache_buffers.uncovered(operands, "key")
 
 
 def _adapt(launch: Launch, operands: Arrays, wanted: Shaped, options: None) -> Arrays:
-    flat = cache.with_one_batch_axis(operands, operands["past_lengths"].shape)
+    flat = reference.flatten(operands, cache.sides(operands))
     return cache_buffers.launch_in_place(launch, flat, wanted)
 
 
 _operation_for = declare_writer(
-    dict.fromkeys(("key", "value"), "tokens key_heads head_size"),
+    {"key": "key_heads head_size", "value": "key_heads value_size"},
     {},
     name="append_kv",
     forward=Pass("jaxkern_append_kv", reference.forward, aliases=IN_PLACE, adapter=_adapt),
-    results=lambda operands, options: dict.fromkeys(IN_PLACE, operands["key_cache"].dtype),
+    results=lambda operands, options: new_caches(operands),
     required=IN_PLACE,
     uncovered=_uncovered,
-    attributes=lambda options: {},
 )
 
 
 def append_kv(
     key_cache: ArrayLike,
-    value_cache: ArrayLike,
+    value_cache: ArrayLike | None,
     key: ArrayLike,
-    value: ArrayLike,
+    value: ArrayLike | None,
     past_lengths: ArrayLike,
     *,
     new_lengths: ArrayLike | None = None,
     page_table: ArrayLike | None = None,
+    packed: bool = False,
+    key_scale: ArrayLike | None = None,
+    value_scale: ArrayLike | None = None,
     implementation: Implementation = None,
-) -> tuple[jax.Array, jax.Array]:
+) -> tuple[jax.Array, Any]:
     """Writes new keys and values to a KV cache: in place, if it is donated or a loop's carry.
 
     | Layout | Each cache | Slot `s` of sequence `b` |
@@ -90,23 +107,30 @@ def append_kv(
     page number is out of range. If a table sends two new tokens to one slot, that slot is left
     with any mix of their features.
 
+    The caches have the dtype of the new tokens, or are `float8_e4m3fn`. A slot of those holds
+    `x / scale`, saturated at ±448 and rounded to nearest.
+
     The kernel takes bfloat16, float16 and float32, and fewer than `2**30` slots in a cache,
     elements in a slot, sequences and new tokens. Derivatives are plain JAX.
 
     Args:
         key_cache: `[..., capacity, K, D]`, or `[pages, page_size, K, D]` beside `page_table`.
-        value_cache: With the shape and dtype of `key_cache`.
-        key: `[..., T, K, D]`, in the dtype of the caches.
-        value: With the shape and dtype of `key`.
+        value_cache: Like `key_cache`, with a head size `E` of its own. None for a latent cache.
+        key: `[..., T, K, D]`.
+        value: `[..., T, K, E]`, in the dtype of `key`. None for a latent cache.
         past_lengths: The slot of each sequence's first new token. Integers `[...]` or a scalar, and
             may be traced.
         new_lengths: How many of the `T` tokens are real, by default all, in the same form. The rest
             are not written.
         page_table: Integers `[..., max_pages]`, the block table of a paged cache.
+        packed: The tokens are `[N, K, D]`, and sequence `b` owns the next `new_lengths[b]` of them.
+            The rest are padding. With a negative count, or a sum above `N`, nothing is written.
+        key_scale: For an fp8 cache: a scalar or `[K]`, by default 1. May be traced.
+        value_scale: Likewise.
         implementation: `"cuda"` for the kernels, `"xla"` for the reference, or None to choose.
 
     Returns:
-        The new `key_cache` and `value_cache`.
+        The new `key_cache` and `value_cache`, or None in its place.
 
     Example:
         ```python
@@ -117,22 +141,28 @@ def append_kv(
         ```
     """
     implementation = arguments.implementation(implementation)
-    rows = {"key": arguments.floats("key", key), "value": arguments.floats("value", value)}
+    if (value is None) != (value_cache is None):
+        raise ValueError(
+            "value and value_cache go together, but one is None. Pass None for both for a latent "
+            "cache."
+        )
+    given = {"key": key} if value is None else {"key": key, "value": value}
+    rows = {name: arguments.floats(name, x) for name, x in given.items()}
     arguments.require_axes("key", rows["key"], 3, "[..., T, K, D]")
-    batch = rows["key"].shape[:-3]
-    operands = cache_arguments.caches(key_cache, value_cache, page_table, batch)
-    keys = operands["key_cache"]
-    shape = (*rows["key"].shape[:-2], *keys.shape[-2:])
+    tokens = rows["key"].shape[:-2]
+    operands, layout = cache_arguments.caches(key_cache, value_cache, page_table, tokens, packed)
     for name, array in rows.items():
+        own = operands[f"{name}_cache"]
         fix = "Give key and value the same tokens, and allocate the caches with their K and D"
-        meaning = f"[..., T, K, D] for caches of {keys.shape}"
-        arguments.require_shape(name, array, shape, meaning, fix)
-        arguments.require_dtype(name, array, "key_cache", keys)
-    operands |= rows
+        meaning = f"[..., T, K, D] for caches of {own.shape}"
+        arguments.require_shape(name, array, (*tokens, *own.shape[-2:]), meaning, fix)
+        cache_arguments.require_dtype(name, array, own)
+        arguments.require_dtype(name, array, "key", rows["key"])
+    operands |= rows | cache_arguments.scales(operands, batch_rank(layout), key_scale, value_scale)
     operands |= cache_arguments.per_sequence(
-        batch, past_lengths=past_lengths, new_lengths=new_lengths
+        layout, past_lengths=past_lengths, new_lengths=new_lengths
     )
-    new_keys, new_values = pairing.apply(
-        _operation_for(operands), operands, None, implementation, tuple(IN_PLACE)
+    new_keys, *new_values = pairing.apply(
+        _operation_for(layout), operands, None, implementation, tuple(new_caches(operands))
     )
-    return new_keys, new_values
+    return new_keys, new_values[0] if new_values else None

@@ -16,7 +16,7 @@ from jaxkern._ops.pointwise.reference.rope import forward as reference_rope
 from jaxkern._ops.pointwise.reference.rope_qkv import ungrouped
 from jaxkern._ops.pointwise.residual import moe_residual_mix, residual_add_bias
 from jaxkern._ops.pointwise.rope import checked_rotation, rope, with_float64
-from jaxkern._ops.pointwise.rope_qkv import checked_groups, rope_qkv
+from jaxkern._ops.pointwise.rope_qkv import checked_groups, checked_qk_norm, rope_qkv
 
 __all__ = [
     "ACTIVATIONS",
@@ -29,6 +29,7 @@ __all__ = [
     "bias_activation",
     "checked_activation",
     "checked_groups",
+    "checked_qk_norm",
     "checked_rotation",
     "gated_activation",
     "in_halves",

@@ -8,10 +8,11 @@ import jax
 from jax.typing import ArrayLike
 
 from jaxkern._mechanism import pairing, partitioning, primitive
-from jaxkern._mechanism.declaration import GRAD, Implementation, Operation
+from jaxkern._mechanism.declaration import GRAD, Arrays, Implementation, Operation
 from jaxkern._ops.common import arguments, rows
 from jaxkern._ops.pointwise.reference import rope_qkv as reference
 from jaxkern._ops.pointwise.reference.rope import DEFAULT_BASE
+from jaxkern._ops.pointwise.reference.rope import Options as Rotation
 from jaxkern._ops.pointwise.rope import (
     AXES,
     EQUAL_GRADS,
@@ -19,9 +20,11 @@ from jaxkern._ops.pointwise.rope import (
     backward_pass,
     checked_rotation,
     forward_pass,
+    rope,
     saved,
     uncovered,
 )
+from jaxkern._ops.rowwise import rms_norm
 
 _PARTS = ("query", "key", "value")
 
@@ -70,6 +73,16 @@ def checked_groups(groups: Any, heads: int, key_heads: int) -> int:
     return groups
 
 
+def checked_qk_norm(head_size: int, query: Any, key: Any, epsilon: Any) -> tuple[Arrays, float]:
+    """The scales that are given, under their arguments' names, and the epsilon."""
+    given = {"query_norm_scale": query, "key_norm_scale": key}
+    scales = {name: arguments.reals(name, x) for name, x in given.items() if x is not None}
+    for name, scale in scales.items():
+        fix = "For a norm over all heads together, apply rms_norm to the projection"
+        arguments.require_shape(name, scale, (head_size,), "one for each feature of a head", fix)
+    return scales, arguments.non_negative("norm_epsilon", epsilon)
+
+
 def rope_qkv(
     qkv: ArrayLike,
     positions: ArrayLike,
@@ -81,11 +94,15 @@ def rope_qkv(
     frequencies: ArrayLike | None = None,
     rotary_dim: int | None = None,
     interleaved: bool = False,
+    query_norm_scale: ArrayLike | None = None,
+    key_norm_scale: ArrayLike | None = None,
+    norm_epsilon: float = 1e-6,
     implementation: Implementation = None,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Splits a QKV projection into queries, keys and values, and applies `rope` to the first two.
 
     That takes one pass over memory, forward and backward, where XLA would copy each slice first.
+    A QK norm takes two more over the queries and keys.
     Accuracy, gradients, and the kernels' dtypes and limits are as in `rope`.
 
     | `groups` | The last axis of `qkv` holds |
@@ -106,6 +123,9 @@ def rope_qkv(
         rotary_dim: How many of each head's leading features are rotated, by default all. It must be
             even.
         interleaved: The pairs are `(2i, 2i + 1)`, and not `(i, i + rotary_dim / 2)`.
+        query_norm_scale: `[D]`. Applies `rms_norm` to each query head before `rope` (QK norm).
+        key_norm_scale: `[D]`, the same for the keys.
+        norm_epsilon: Of both norms.
         implementation: `"cuda"` for the kernels, `"xla"` for the reference, or None to choose.
 
     Returns:
@@ -135,8 +155,21 @@ def rope_qkv(
         )
     rotation, rates = checked_rotation(head_size, rotary_dim, interleaved, base, frequencies)
     operands = {"qkv": partitioning.unflatten(qkv, -1, (groups, all_heads // groups, head_size))}
-    operands |= angles(qkv.shape[:-1], positions, rates)
-    options = reference.Options(rotation, heads // groups, key_heads // groups)
+    scales, epsilon = checked_qk_norm(head_size, query_norm_scale, key_norm_scale, norm_epsilon)
+    operands |= angles(qkv.shape[:-1], positions, {} if scales else rates)
+    options = reference.Options(
+        Rotation(0) if scales else rotation, heads // groups, key_heads // groups
+    )
     operation = _for_group_of(options.query_heads, options.key_heads)
-    query, key, value = pairing.apply(operation, operands, options, implementation, _PARTS)
-    return reference.ungrouped(query), reference.ungrouped(key), reference.ungrouped(value)
+    parts = pairing.apply(operation, operands, options, implementation, _PARTS)
+    query, key, value = map(reference.ungrouped, parts)
+    if not scales:
+        return query, key, value
+
+    def finish(x: jax.Array, name: str) -> jax.Array:
+        if name in scales:
+            x = rms_norm(x, scales[name], epsilon=epsilon, implementation=implementation)
+        how = {"base": base, "frequencies": frequencies, "rotary_dim": rotary_dim}
+        return rope(x, positions, **how, interleaved=interleaved, implementation=implementation)
+
+    return finish(query, "query_norm_scale"), finish(key, "key_norm_scale"), value

@@ -1,21 +1,36 @@
-"""The first half of `cached_attention` in plain JAX: split, rotate and append.
+"""The first half of `cached_attention` in plain JAX: split, normalize, rotate and append.
 
     qkv [..., T, G, (H + 2K) * D / G]     past_lengths, new_lengths, starts [...]
-    frequencies [..., rotary_dim / 2]     query_heads [..., K, H / K]     the caches, as in `cache`
+    positions [..., T]     frequencies [..., rotary_dim / 2]     query_heads [..., K, H / K]
+    query_norm_scale, key_norm_scale [..., D]     the caches, as in `cache`
 
 `query_heads` numbers the heads. Split over devices with the caches, it tells each device which
 heads of `qkv` are its own.
 """
 
+import dataclasses
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxkern._numerics import Arrays
-from jaxkern._ops.kv_cache.reference import append_kv, cache
+from jaxkern._ops.kv_cache.reference import append_kv
 from jaxkern._ops.pointwise import RopeOptions, reference_rope, ungrouped
+from jaxkern._ops.rowwise import NormOptions, reference_norm
 
 
-def own_heads(operands: Arrays) -> Arrays:
+@dataclasses.dataclass(frozen=True)
+class Options:
+    rotation: RopeOptions
+    norm_epsilon: float | None
+
+
+def flatten(operands: Arrays) -> Arrays:
+    return append_kv.flatten(_own_heads(operands), ("qkv", "positions"))
+
+
+def _own_heads(operands: Arrays) -> Arrays:
     """The operands without `query_heads`, and with only those heads in each group of `qkv`."""
     others = dict(operands)
     qkv, numbers = operands["qkv"], others.pop("query_heads")
@@ -32,28 +47,35 @@ def own_heads(operands: Arrays) -> Arrays:
     return others | {"qkv": taken.reshape(*leading, groups, own_width)}
 
 
-def forward(operands: Arrays, options: RopeOptions) -> Arrays:
+def _normalized(x: jax.Array, scale: jax.Array | None, epsilon: float | None) -> jax.Array:
+    if scale is None or epsilon is None:
+        return x
+    operands = {"x": x, "scale": scale[:, None, None]}
+    return reference_norm(operands, NormOptions(centers=False, epsilon=epsilon))["out"].astype(
+        x.dtype
+    )
+
+
+def _rotated(x: jax.Array, flat: Arrays, options: RopeOptions) -> jax.Array:
+    if options.rotary_dim == 0:
+        return x
+    first = flat["past_lengths"] - flat.get("starts", 0)
+    by_slot = first[:, None] + jnp.arange(x.shape[1], dtype=jnp.int32)[None]
+    arrays = {"x": x, "positions": flat.get("positions", by_slot)}
+    arrays |= {k: flat[k][:, None] for k in ("frequencies", "frequencies_low") if k in flat}
+    return reference_rope(arrays, options)["out"].astype(x.dtype)
+
+
+def forward(operands: Arrays, options: Options) -> Arrays:
     key_heads, sharing = operands["query_heads"].shape[-2:]
-    operands = own_heads(operands)
-    qkv, head_size = operands.pop("qkv"), operands["key_cache"].shape[-1]
-    tokens, groups, heads = qkv.shape[:-2], qkv.shape[-2], key_heads * sharing
-    qkv = qkv.reshape(*tokens, groups, (heads + 2 * key_heads) // groups, head_size)
+    flat, head_size = flatten(operands), operands["key_cache"].shape[-1]
+    (*tokens, groups, _), heads = flat["qkv"].shape, key_heads * sharing
+    qkv = flat["qkv"].reshape(*tokens, groups, (heads + 2 * key_heads) // groups, head_size)
     parts = jnp.split(qkv, [heads // groups, (heads + key_heads) // groups], -2)
     query, key, value = map(ungrouped, parts)
-    rotated = jnp.concatenate([query, key], -2)
-
-    if options.rotary_dim:
-        first = operands["past_lengths"] - operands.get("starts", 0)
-        arrays = {"x": rotated, "positions": first[..., None] + jnp.indices(tokens, jnp.int32)[-1]}
-        for name in ("frequencies", "frequencies_low"):
-            if name in operands:
-                *leading, pairs = operands[name].shape
-                ones = (1,) * (len(tokens) - len(leading))
-                arrays[name] = operands[name].reshape(*leading, *ones, pairs)
-        rotated = reference_rope(arrays, options)["out"].astype(qkv.dtype)
-
-    kept = (*cache.CACHES, "past_lengths", "new_lengths", "page_table")
-    appended = {name: operands[name] for name in kept if name in operands}
-    results = append_kv.forward(appended | {"key": rotated[..., heads:, :], "value": value}, None)
-    query = rotated[..., :heads, :].reshape(*tokens, key_heads, sharing, head_size)
-    return results | {"query": query}
+    query = _normalized(query, flat.get("query_norm_scale"), options.norm_epsilon)
+    key = _normalized(key, flat.get("key_norm_scale"), options.norm_epsilon)
+    rotated = _rotated(jnp.concatenate([query, key], -2), flat, options.rotation)
+    query, key = jnp.split(rotated, [heads], -2)
+    query = query.reshape(*operands["qkv"].shape[:-2], key_heads, sharing, head_size)
+    return append_kv.append(flat | {"key": key, "value": value}, operands) | {"query": query}

@@ -1,6 +1,6 @@
 """Attention over a KV cache in plain JAX.
 
-query [..., T, H, D]     lengths, new_lengths, starts, scale [...]
+query [..., T, H, D]     lengths, new_lengths, starts, scale [...]     new_mask [..., T, T]
 alibi_slopes, sinks [..., H]     the caches, as in `cache`
 """
 
@@ -10,9 +10,13 @@ import jax
 import jax.numpy as jnp
 from jax.lax import Precision
 
-from jaxkern._numerics import Arrays
+from jaxkern._numerics import Arrays, wide_dtype
 from jaxkern._ops.attention import AttentionOptions, reference_forward
-from jaxkern._ops.kv_cache.reference import cache
+from jaxkern._ops.kv_cache.reference import cache, packing
+from jaxkern._ops.kv_cache.reference.packing import Packing, Pieces
+
+LARGEST_PIECE = 128
+SCORING = ("scale", "window_left", "softcap")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,14 +26,16 @@ class Options:
     scale: float | None
     window_left: int | None
     softcap: float | None
+    batch_invariant: bool
+    value_size: int
 
-    def for_attention(self, query: jax.Array) -> AttentionOptions:
+    def for_attention(self, key: jax.Array, is_causal: bool = True) -> AttentionOptions:
         """float32 keeps its accuracy, so that prefill and decode agree."""
-        precision = Precision.DEFAULT if query.dtype.itemsize == 2 else Precision.HIGHEST
+        precision = Precision.DEFAULT if key.dtype.itemsize == 2 else Precision.HIGHEST
         return AttentionOptions(
             scale=self.scale,
             query_offset=None,
-            is_causal=True,
+            is_causal=is_causal,
             window=None if self.window_left is None else (self.window_left, None),
             softcap=self.softcap,
             dropout_rate=0.0,
@@ -39,39 +45,89 @@ class Options:
 
 
 def forward(operands: Arrays, options: Options) -> Arrays:
-    flat = cache.with_one_batch_axis(operands, operands["lengths"].shape)
-    live = cache.live(flat, flat["query"].shape[1], options.window_left)
-    slots = jnp.arange(cache.capacity(flat), dtype=jnp.int32)[None]
-    is_live = (live.first[:, None] <= slots) & (slots < live.end[:, None])
-    # The others are cleared, since a NaN would survive a weight of zero.
-    key, value = (
-        jnp.where(is_live[..., None, None], cache.read(flat[name], flat), 0)
-        for name in cache.CACHES
-    )
-    dense: Arrays = {x: flat[x] for x in ("query", "scale", "alibi_slopes", "sinks") if x in flat}
-    dense |= {"key": key, "value": value, "mask": is_live[:, None, None]}
-    dense |= {"query_offset": live.position, "query_lengths": live.queries}
-    results = reference_forward(dense, options.for_attention(dense["query"]))
-
-    is_bad, shape = live.is_bad[:, None, None], operands["query"].shape
+    query = operands["query"]
+    flat, packed = flatten(operands)
+    if packed is None:
+        results = attend(flat, options)
+    elif len(flat["query"]) == 0:
+        results = dict.fromkeys(("out", "residual"), query)
+    else:
+        # As long as a sequence's share, so that pieces at most double the work and the memory.
+        size = min(max(packed.tokens // packed.runs.shape[1], 1), LARGEST_PIECE)
+        pieces = packed.cut(size)
+        own = as_sequences(flat, packed, pieces, options)
+        results = attend(own | {"query": packing.gather(flat["query"], pieces, size)}, options)
+        results = {k: packing.scatter(x, pieces, len(flat["query"])) for k, x in results.items()}
     return {
-        "out": jnp.where(is_bad[..., None], jnp.nan, results["out"]).reshape(shape),
-        "residual": jnp.where(is_bad, jnp.nan, results["residual"]).reshape(shape[:-1]),
+        "out": results["out"].reshape(*query.shape[:-1], options.value_size),
+        "residual": results["residual"].reshape(query.shape[:-1]),
     }
 
 
-def gather(operands: Arrays, options: None) -> Arrays:
-    """Each sequence's slots from `starts` on, moved to the front of dense arrays.
+def flatten(operands: Arrays) -> tuple[Arrays, Packing | None]:
+    """The operands with one batch axis. Packed queries become `[N, H, D]`."""
+    query, lengths = operands["query"], operands["lengths"]
+    if not packing.is_packed(query, lengths):
+        return cache.with_one_batch_axis(operands, lengths.shape), None
+    packed = Packing.of(operands["new_lengths"], query.shape[-3])
+    others = {name: x for name, x in operands.items() if name != "query"}
+    flat = cache.with_one_batch_axis(others, lengths.shape)
+    return flat | {"query": jax.lax.collapse(query, 0, -2), "new_lengths": packed.counts}, packed
 
-    Only those before `lengths` count. There is one batch axis.
-    """
-    slots = (
-        operands["starts"][:, None] + jnp.arange(cache.capacity(operands), dtype=jnp.int32)[None]
+
+def as_sequences(flat: Arrays, packed: Packing, pieces: Pieces, options: Options) -> Arrays:
+    """All operands but the query for a call whose sequences are these pieces."""
+    live = cache.live(flat, packed.tokens, options.window_left)
+    own = cache.by_piece({name: x for name, x in flat.items() if name != "query"}, pieces)
+    counts = jnp.where(pieces.is_padding, 0, pieces.counts)
+    lengths = jnp.maximum(pieces.take(live.position) + pieces.offsets + counts, 0)
+    is_bad = jnp.where(pieces.is_padding, pieces.is_spoiled, pieces.take(live.is_bad))
+    own["lengths"] = jnp.where(is_bad, -1, jnp.where(pieces.is_padding, 0, lengths))
+    if "sinks" in own:
+        own["sinks"] = jnp.where(pieces.is_padding[:, None], -jnp.inf, own["sinks"])
+    return own | {"new_lengths": counts}
+
+
+def attend(flat: Arrays, options: Options) -> Arrays:
+    """On operands with one batch axis."""
+    query = flat["query"]
+    live = cache.live(flat, query.shape[1], options.window_left)
+    slots = jnp.arange(cache.capacity(flat), dtype=jnp.int32)[None]
+    is_live = (live.first[:, None] <= slots) & (slots < live.end[:, None])
+    # The others are cleared, since a NaN would survive a weight of zero.
+    key, *value = (
+        jnp.where(is_live[..., None, None], cache.read(flat, side, wide_dtype(query)), 0)
+        for side in cache.sides(flat)
     )
-    pages = operands["page_table"].shape[1:] if "page_table" in operands else ()
-    results = {}
-    for name, result in zip(cache.CACHES, ("key", "value"), strict=True):
-        every = cache.read(operands[name], operands)
-        moved = jnp.take_along_axis(every, slots[..., None, None], 1, mode="clip")
-        results[result] = moved.reshape(len(slots), *pages, *operands[name].shape[1:])
-    return results
+    mask = is_live[:, None]
+    if "new_mask" in flat:
+        tokens = (slots - live.position[:, None])[:, None]
+        among_new = jnp.take_along_axis(flat["new_mask"], tokens, 2, mode="clip")
+        mask &= (tokens < 0) | among_new
+
+    dense: Arrays = {x: flat[x] for x in ("query", "scale", "alibi_slopes", "sinks") if x in flat}
+    dense |= {"key": key, "value": value[0] if value else key[..., : options.value_size]}
+    dense |= {"mask": mask[:, None], "query_offset": live.position, "query_lengths": live.queries}
+    results = reference_forward(dense, options.for_attention(key, "new_mask" not in flat))
+    is_bad = live.is_bad[:, None, None]
+    return {
+        "out": jnp.where(is_bad[..., None], jnp.nan, results["out"]),
+        "residual": jnp.where(is_bad, jnp.nan, results["residual"]),
+    }
+
+
+def prefill(tiles: Arrays, options: Options) -> Arrays:
+    """The prefill kernel, whose buffers `cc/attention/prefill/prefill.h` describes."""
+    query, first_tokens, counts = tiles["query"], tiles["first_tokens"], tiles["token_counts"]
+    rows = first_tokens[:, None] + jnp.arange(LARGEST_PIECE, dtype=jnp.int32)
+    queries, starts = tiles["query_lengths"], tiles["first_slots"]
+    lengths = jnp.where(queries > 0, starts + tiles["query_offset"] + queries, 0).clip(0)
+    sequences = {"lengths": lengths, "new_lengths": queries, "starts": starts}
+    results = attend(tiles | sequences | {"query": query.at[rows].get(mode="clip")}, options)
+    written = jnp.where(rows < (first_tokens + counts)[:, None], rows, len(query))
+    return {
+        name: tiles.get(f"decoded_{name}", jnp.zeros((len(query), *x.shape[2:]), x.dtype))
+        .at[written]
+        .set(x.astype(tiles.get(f"decoded_{name}", x).dtype), mode="drop")
+        for name, x in results.items()
+    }

@@ -1,5 +1,6 @@
 """The entries of the operations on KV caches, whose derivatives are the references'."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec as P
@@ -8,7 +9,7 @@ import cache_trial
 import jaxkern as jk
 from registry.contract_row import Row
 from registry.entry import Entry
-from registry.export_case import HEADS, bf16, f32, forward_only, ints
+from registry.export_case import HEADS, bf16, f32, forward_only, ints, mask_of
 from registry.kernel_call import BF16, F16, F32, Problem, both_paths, call, normal, normals
 
 _CACHE_BY_HEAD = P("data", None, "model")
@@ -18,8 +19,10 @@ _PAGES = dict.fromkeys(_CACHES, bf16(5, 4, 2, 16)) | {"page_table": ints([3, 0],
 _NEW = dict.fromkeys(("key", "value"), bf16(2, 3, 2, 16)) | {"past_lengths": ints(4, 1)}
 _STEP = {"qkv": bf16(2, 3, 128), "past_lengths": ints(4, 2)}
 _RAGGED = {"new_lengths": ints(3, 2), "starts": ints(1, 0)}
-# Enough queries for the dense kernels, which then need the live slots gathered.
+# Enough queries for the prefill kernels.
 _PREFILL = {"query": bf16(1, 72, 32, 8), "lengths": ints(90), "starts": ints(3)}
+_SCALES = {"key_scale": np.float32([0.5, 2]), "value_scale": np.float32([0.25, 1])}
+_MIXED = {"T": 140, "new_lengths": [1, 140, 0, 3], "padding": 5, "page_size": 7}
 _PAST = [0, 38, 17, 40]  # The last sequence does not fit.
 
 
@@ -57,10 +60,32 @@ def _cached_attention(key_cache, value_cache, qkv, *, implementation):
     return *caches, out
 
 
-def decode(lengths, **description):
+def _packed(query, key_cache, value_cache, sinks, *, implementation):
+    options = {"new_lengths": np.array([1, 3]), "sinks": sinks, "implementation": implementation}
+    return (jk.decode_attention(query, key_cache, value_cache, 5, packed=True, **options),)
+
+
+def _fp8(*shape):
+    return cache_trial.normal(np.random.default_rng(0), shape, cache_trial.FP8)
+
+
+def _with_wide_caches(function):
+    """So that results compare."""
+
+    def run(*arguments, **options):
+        return jax.tree.map(lambda x: x.astype(jnp.bfloat16), function(*arguments, **options))
+
+    return run
+
+
+def decode(lengths, padding=None, **description):
     arguments, _ = cache_trial.problem(lengths, **description)
+    if padding is not None:
+        query = cache_trial.pack(arguments["query"], arguments["new_lengths"], padding)
+        arguments |= {"query": query, "packed": True}
     options = {name: arguments.pop(name) for name in cache_trial.STATIC if name in arguments}
-    arrays = {name: np.asarray(x) for name, x in arguments.items()}
+    options |= {name: None for name, x in arguments.items() if x is None}
+    arrays = {name: np.asarray(x) for name, x in arguments.items() if x is not None}
     return Problem(jk.decode_attention, arrays, options | {"return_residual": True})
 
 
@@ -86,6 +111,16 @@ def append(K, D, dtype, page_size=None):
     arrays = _caches([0, -2, 17, 39], K, D, dtype, page_size)
     arrays |= normals(dtype, key=(4, 5, K, D), value=(4, 5, K, D))
     return Problem(jk.append_kv, arrays | {"new_lengths": np.int32([5, 4, 0, 5])}, {})
+
+
+def packed_fp8(function, D, dtype, **options):
+    arrays = _caches(_PAST, 2, D, cache_trial.FP8, 8) | _SCALES
+    arrays["new_lengths"] = np.int32([3, 0, 5, 2])
+    if function is jk.append_kv:
+        arrays |= normals(dtype, key=(11, 2, D), value=(11, 2, D))
+    else:
+        arrays |= normals(dtype, qkv=(11, 10 * D), query_norm_scale=D, key_norm_scale=D)
+    return Problem(function, arrays, options | {"packed": True})
 
 
 def cached(past, D, dtype, page_size=None, **options):
@@ -127,6 +162,7 @@ ENTRIES = [
             call("append_16_bytes", append, 2, 64, BF16, page_size=16),
             call("append_4_bytes", append, 3, 5, F32),
             call("append_2_bytes", append, 1, 7, F16, page_size=3),
+            call("append_packed_fp8", packed_fp8, jk.append_kv, 12, BF16),
         ],
     ),
     Entry(
@@ -152,6 +188,16 @@ ENTRIES = [
                 custom_calls=("jaxkern_decode_attention",),
                 kernel_shard=(5, 2, 1, 8),
             ),
+            Row(
+                "decode_attention_packed",
+                _packed,
+                shapes=((5, 4, 8), (2, 6, 2, 8), (2, 6, 2, 8), (4,)),
+                dtypes=(jnp.float32,) * 4,
+                specs=(P(None, "model"), _POOLED, _POOLED, P("model")),
+                result_specs=(P(None, "model"),),
+                custom_calls=("jaxkern_decode_attention", "jaxkern_prefill_attention"),
+                kernel_shard=(2, 6, 1, 8),
+            ),
         ],
         exports={
             "decode_attention": forward_only(
@@ -174,6 +220,12 @@ ENTRIES = [
                 | dict.fromkeys(_CACHES, bf16(4, 32, 2, 8))
                 | {"page_table": ints([2, 0, 3])},
             ),
+            "decode_attention_latent_tree": forward_only(
+                jk.decode_attention,
+                {"query": HEADS, "key_cache": _CACHES["key_cache"], "lengths": ints(8, 5)}
+                | {"new_mask": mask_of(2, 3, 3)},
+                {"value_cache": None, "value_size": 8, "scale": 0.25, "batch_invariant": True},
+            ),
         },
         sanitizer=[
             call("decode_64", decode, [1, 301, 0, 17]),
@@ -186,6 +238,20 @@ ENTRIES = [
             call("decode_bad_lengths_and_pages", bad_decode),
             both_paths(
                 "decode_prompt", decode, [131, 200], T=129, H=8, D=24, page_size=16, starts=[1, 50]
+            ),
+            both_paths("decode_packed", decode, [90, 300, 0, 3], D=128, **_MIXED),
+            both_paths("decode_packed_fp8", decode, [90, 300, 0, 3], D=80, fp8=True, **_MIXED),
+            call(
+                "decode_packed_float32_fp8", decode, [9, 140, 0, 3], dtype=F32, fp8=True, **_MIXED
+            ),
+            call("decode_latent", decode, [33, 200], K=1, D=576, value_size=512, scale=0.04),
+            call(
+                "decode_invariant_tree",
+                decode,
+                [33, 900],
+                T=3,
+                batch_invariant=True,
+                new_mask=mask_of(2, 3, 3),
             ),
         ],
     ),
@@ -216,12 +282,38 @@ ENTRIES = [
                 _PAGES | _STEP,
                 {"heads": 4, "groups": 2, "rotary_dim": 8},
             ),
+            "cached_attention_packed_fp8": forward_only(
+                _with_wide_caches(jk.inference.cached_attention),
+                _PAGES
+                | dict.fromkeys(_CACHES, _fp8(5, 4, 2, 16))
+                | _SCALES
+                | {"qkv": bf16(6, 128), "past_lengths": ints(4, 2), "new_lengths": ints(3, 2)}
+                | {"positions": np.arange(6, dtype=np.int32), "scale": np.float32(0.25)}
+                | dict.fromkeys(("query_norm_scale", "key_norm_scale"), f32(16))
+                | dict.fromkeys(("alibi_slopes", "sinks"), f32(4)),
+                {
+                    "heads": 4,
+                    "rotary_dim": 8,
+                    "packed": True,
+                    "local_window_size": 4,
+                    "softcap": 5.0,
+                },
+            ),
         },
         sanitizer=[
             call("cached_attention_vectors", cached, _PAST, 64, BF16, page_size=8, rotary_dim=32),
             call("cached_attention_groups", cached, _PAST, 24, F16, groups=2, rotary_dim=16),
             call(
                 "cached_attention_odd", cached, _PAST, 11, F32, rotary_dim=6, rope_interleaved=True
+            ),
+            call(
+                "cached_attention_packed_fp8",
+                packed_fp8,
+                jk.inference.cached_attention,
+                32,
+                BF16,
+                heads=6,
+                rotary_dim=32,
             ),
         ],
     ),

@@ -1,0 +1,5 @@
+"""Drawing tokens from logits."""
+
+from jaxkern._ops.sampling.sample import sample
+
+__all__ = ["sample"]
