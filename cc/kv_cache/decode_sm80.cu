@@ -1,10 +1,11 @@
-// Picks the decode kernel for the caches' type.
+// Picks the decode kernel for the caches' type and width.
 #include "kv_cache/decode_kernel.cuh"
 
 namespace jaxkern::kv_cache {
 
 void launch_decode(const Decode& decode, void* workspace, cudaStream_t stream) {
   const Partials partials = Partials::in(workspace, decode.sizes);
+  if (suits_latent_sm90(decode)) return launch_latent_sm90(decode, partials, stream);
   // float16 GEMMs would round float32 queries, so for those fp8 is widened as it is copied.
   if (decode.caches.is_fp8 && size_of(decode.caches.type) == 2) {
     return launch_decode_fp8(decode, partials, stream);

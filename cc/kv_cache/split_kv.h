@@ -18,7 +18,7 @@ inline constexpr int kTileRows = 16;
 inline constexpr int kFewestStepSlots = 16;
 // A constant, so that the workspace is one too.
 inline constexpr int kMaxWarps = 2048;
-// The features of a wide latent slot that one warp takes, and the warps that so count as one.
+// The features of a wide latent slot that one warp takes, and the warps that share one.
 inline constexpr int kLatentColumns = 128, kLatentWarps = ceil_div(kMaxLatentSize, kLatentColumns);
 
 // What counts of a sequence. A bad one has no queries and no slots.
@@ -81,7 +81,8 @@ struct SplitKv {
   int most_chunks;   // Of a sequence, for batch invariance. Otherwise 0.
   int fewest_chunk_steps;
 
-  static SplitKv over(int warps, const DecodeSizes& sizes);
+  // Warps that share their queries count as one.
+  static SplitKv over(int warps, const DecodeSizes& sizes, int tile_rows = kTileRows);
 
   int most_partials(int batch) const { return most_chunks ? batch * most_chunks : parts + batch; }
 
@@ -121,6 +122,9 @@ struct Partials {
 
 // For queries of 16 bits.
 void launch_decode_fp8(const Decode& decode, const Partials& partials, cudaStream_t stream);
+
+bool suits_latent_sm90(const Decode& decode);
+void launch_latent_sm90(const Decode& decode, const Partials& partials, cudaStream_t stream);
 
 // Combines each sequence's partial results, always in the same order, into its output.
 void launch_combine(const Decode& decode, const SplitKv& split, const Partials& partials,

@@ -1,6 +1,8 @@
 // What one warp of the decode kernel keeps in shared memory, and its two GEMMs.
 #pragma once
 
+#include <functional>
+
 #include "common/fp8.cuh"
 #include "kv_cache/split_kv.h"
 #include "sm80/mma.cuh"
@@ -16,7 +18,7 @@ struct HeadTiles {
   static constexpr int kStepSlots =
       std::clamp<int>(4096 / sizeof(Cached[kHeadSize]), kFewestStepSlots, kWarpSize);
   static constexpr int kWarps = std::min<int>(1024 / sizeof(T[kHeadSize]), 4);  // In a block.
-  static constexpr int kWarpsPerMultiprocessor = 8;
+  static constexpr int kWarpsPerMultiprocessor = 8, kFewestBlocks = 1;
   // The widest float32 heads take two warps, as one lacks the registers for all of the output.
   static constexpr int kSharers = std::max<int>(sizeof(T[kHeadSize]) / 512, 1);
   static constexpr int kValueColumns = kHeadSize / kSharers;
@@ -33,9 +35,9 @@ struct HeadTiles {
 template <class T, class Cached>
 struct LatentTiles {
   static constexpr bool kIsLatent = true;
-  static constexpr int kStages = sizeof(T) == 2 ? 3 : 1;
-  static constexpr int kStepSlots = sizeof(Cached) == 1 ? kWarpSize : kFewestStepSlots;
+  static constexpr int kStages = 6 / sizeof(Cached), kStepSlots = kFewestStepSlots;
   static constexpr int kWarps = kLatentWarps, kWarpsPerMultiprocessor = 2 * kWarps;
+  static constexpr int kFewestBlocks = sizeof(T) == 2 ? 2 : 1;  // That the registers must allow.
   static constexpr int kSharers = kWarps, kValueColumns = kLatentColumns;
 
   Tile<T, kTileRows, kLatentColumns> queries;

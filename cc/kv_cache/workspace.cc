@@ -17,10 +17,12 @@ DecodeSizes checked_decode_sizes(int64_t batch, int64_t tokens, int64_t heads, i
           int(head_size), int(value_size), is_batch_invariant};
 }
 
-SplitKv SplitKv::over(int warps, const DecodeSizes& sizes) {
-  const int tiles = ceil_div(sizes.group_rows(), kTileRows), per_part = sizes.key_heads * tiles;
-  const int most_warps = kMaxWarps / (sizes.is_wide() ? kLatentWarps : 1);
-  const int parts = std::max(std::min(warps, most_warps) / per_part, 1);
+SplitKv SplitKv::over(int warps, const DecodeSizes& sizes, int tile_rows) {
+  const int tiles = ceil_div(sizes.group_rows(), tile_rows), per_part = sizes.key_heads * tiles;
+  // Wide latent slots make partial results four times as large.
+  const int most_parts = kMaxWarps / (sizes.is_wide() ? 4 : 1) /
+                         (sizes.key_heads * ceil_div(sizes.group_rows(), kTileRows));
+  const int parts = std::max(std::min(warps / per_part, most_parts), 1);
   const int fewest_steps = std::clamp(sizes.group_rows() / 2, 4, kTileRows / 2);
   if (!sizes.is_batch_invariant) return {tiles, per_part, parts, fewest_steps, 0, 0};
 

@@ -22,7 +22,8 @@ class RadixSelect {
       const uint64_t mask = ~(~uint64_t{0} >> known_bits);
       row.for_each([&](float logit, int index) {
         const uint64_t rank = ranking.rank(logit, index);
-        if ((rank & mask) == prefix) atomicAdd(counts_ + (rank << known_bits >> kRestBits), 1);
+        if ((rank & mask) == prefix && logit != -kInfinity)
+          atomicAdd(counts_ + (rank << known_bits >> kRestBits), 1);
       });
       const Bin bin = find_bin(k, row.blocks);
       if (bin.count == 0) return 0;

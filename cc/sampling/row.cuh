@@ -1,16 +1,18 @@
 // A row of logits as the blocks of a cluster read it, and the order of its tokens.
 #pragma once
 
+#include <bit>
+
 #include "common/vector.cuh"
 
 namespace jaxkern::sampling {
 
-inline constexpr int kThreads = 1024;
+inline constexpr int kThreads = 512, kLength = 8;
 
 // Larger for a larger number and, among equal ones, for a lower index. No token has the rank 0.
 class Ranking {
  public:
-  JK_DEVICE explicit Ranking(int classes) : spare_bits_(__clz(classes)) {}
+  explicit Ranking(unsigned classes) : spare_bits_(std::countl_zero(classes)) {}
 
   JK_DEVICE uint64_t rank(float value, int index) const {
     const uint32_t bits = __float_as_uint(value + 0.f);  // -0 becomes 0.
@@ -35,10 +37,9 @@ struct Row {
   int classes;
   int block, blocks;
 
-  // Calls visit(logit, index) for this thread's tokens but those at -inf, which do not exist.
-  // Vectors are aligned in memory, and not to the row's start.
+  // Calls visit(logit, index) for this thread's tokens. Vectors are aligned in memory, and what
+  // they hold of other rows counts as -inf.
   JK_DEVICE void for_each(auto visit) const {
-    constexpr int kLength = 16 / sizeof(T);
     using Piece = Stored<T, kLength>;
     const auto load = [&](int first) {
       const Range part = {-first, classes - first};
@@ -54,9 +55,8 @@ struct Row {
       float values[kLength];
       next.to(values);
       next = load(first + stride);
-      repeat<kLength>([&](int i) {
-        if (unsigned(first + i) < classes && values[i] != -kInfinity) visit(values[i], first + i);
-      });
+      repeat<kLength>(
+          [&](int i) { visit(unsigned(first + i) < classes ? values[i] : -kInfinity, first + i); });
     }
   }
 };

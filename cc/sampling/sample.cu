@@ -35,6 +35,7 @@ struct Shared {
 };
 
 struct Params : Sample {
+  Ranking ranking;
   int blocks_per_row;
   float unit;  // The largest weight as an integer. A row's sum then fits in 63 bits.
 };
@@ -67,7 +68,7 @@ __global__ void __launch_bounds__(kThreads, 1) sample_rows(const __grid_constant
                       params.classes, int(blockIdx.x % params.blocks_per_row),
                       params.blocks_per_row};
   rowwise::Team<Tally> team(shared.exchange.bytes, kThreads, row.blocks);
-  const Ranking ranking(row.classes);
+  const Ranking& ranking = params.ranking;
   const auto finish = [&](int token, float log_prob) {
     if (row.block > 0 || threadIdx.x > 0) return;
     params.tokens[index] = token, params.log_probs[index] = log_prob;
@@ -86,17 +87,19 @@ __global__ void __launch_bounds__(kThreads, 1) sample_rows(const __grid_constant
 
   const bool is_greedy = temperature < FLT_MIN;
   const float coldness = is_greedy ? 0 : fast_reciprocal(temperature);
+  const float least_weight = fminf(fmaxf(min_p, FLT_MIN), 1);
   const WaitingTimes times(params.keys + int64_t{index} * params.key_words, params.key_words);
   const auto race = [&](uint64_t lowest_rank, bool sums_untempered) {
     Tally tally;
     row.for_each([&](float logit, int i) {
       const float distance = fmaxf(logit - maximum, -FLT_MAX);
       if (sums_untempered) tally.untempered_weight += uint64_t(fast_exp(distance) * params.unit);
-      if (ranking.rank(logit, i) < lowest_rank) return;
-      const float weight = fast_exp(distance * coldness);
+      // Without branches, so that a vector's tokens overlap.
+      const bool runs = logit != -kInfinity && ranking.rank(logit, i) >= lowest_rank;
+      const float weight = !runs ? 0 : fast_exp(distance * coldness);
       tally.weight += uint64_t(weight * params.unit);
-      if (weight < fminf(min_p, 1) || weight == 0) return;
-      tally.best = max(tally.best, ranking.rank(weight * fast_reciprocal(times[i]), i));
+      const uint64_t speed = ranking.rank(weight * fast_reciprocal(times[i]), i);
+      tally.best = max(tally.best, weight >= least_weight ? speed : 0);
     });
     team.reduce(tally);
     return tally;
@@ -123,7 +126,7 @@ void launch_sample(const Sample& sample, cudaStream_t stream) {
   with_floating_type<4>(sample.logits.type, [&]<class T>() {
     const auto kernel = sample_rows<T>;
     // As many blocks for a row as run at once and have a vector for each thread.
-    const unsigned useful = std::min(ceil_div(sample.classes, kThreads * int(16 / sizeof(T))),
+    const unsigned useful = std::min(ceil_div(sample.classes, kThreads * kLength),
                                      has_clusters() ? kLargestCluster : 1);
     LaunchShape shape = {0, kThreads, sizeof(Shared), std::bit_floor(useful)};
     while (shape.cluster_blocks > 1 &&
@@ -133,7 +136,8 @@ void launch_sample(const Sample& sample, cudaStream_t stream) {
     }
     shape.blocks = sample.rows * shape.cluster_blocks;
     const float unit = uint64_t{1} << (63 - std::bit_width(unsigned(sample.classes)));
-    launch(kernel, shape, stream, {sample, int(shape.cluster_blocks), unit});
+    launch(kernel, shape, stream,
+           {sample, Ranking(sample.classes), int(shape.cluster_blocks), unit});
   });
 }
 

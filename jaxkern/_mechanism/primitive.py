@@ -22,7 +22,7 @@ _auto_primitives: dict[str, Primitive] = {}
 
 operations: list[Operation] = []
 # Nothing lowers to these, but a program that calls a stored one may be exported again.
-_STORED_CALLS = ("jaxkern_gather_kv",)
+STORED_CALLS = ("jaxkern_gather_kv",)
 
 
 def register(operation: Operation) -> Operation:
@@ -74,7 +74,7 @@ def export_checks() -> list[jax.export.DisabledSafetyCheck]:
         ```
     """
     names = dict.fromkeys(x.name for operation in operations for x in operation.custom_calls)
-    return [jax.export.DisabledSafetyCheck.custom_call(name) for name in (*names, *_STORED_CALLS)]
+    return [jax.export.DisabledSafetyCheck.custom_call(name) for name in (*names, *STORED_CALLS)]
 
 
 def bind(call: Call, *operands: jax.Array) -> list[jax.Array]:

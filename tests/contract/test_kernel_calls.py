@@ -6,6 +6,7 @@ from pathlib import Path
 import jax
 import pytest
 
+from jaxkern._mechanism import primitive
 from lowering import custom_calls
 from registry import CALLS
 
@@ -25,4 +26,4 @@ def test_every_custom_call_is_reached():
     for call in CALLS.values():
         call.for_each_pass("cuda", lower)
     sources = "".join(x.read_text() for x in Path(__file__).parents[2].glob("cc/**/*handlers.cc"))
-    assert reached == set(re.findall(r'"(jaxkern_\w+)"', sources))
+    assert {*reached, *primitive.STORED_CALLS} == set(re.findall(r'"(jaxkern_\w+)"', sources))

@@ -18,7 +18,7 @@ SHARED_FOLDERS = {"common", "sm80", "sm90", "ffi"}
 # The layouts of a quantized weight and of a KV cache, and who else reads them.
 FORMATS = {
     "gemm": {"quantization/quantization.h", "quantization/buffers.h"},
-    "attention": {"kv_cache/caches.h", "kv_cache/buffers.h"},
+    "attention": {"kv_cache/caches.h", "kv_cache/buffers.h", "kv_cache/cached_rows.cuh"},
 }
 
 pytestmark = pytest.mark.host

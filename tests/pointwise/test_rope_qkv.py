@@ -84,3 +84,34 @@ def test_split_tokens_with_nothing_to_turn(kind):
     unpack = functools.partial(jk.rope_qkv, positions=np.arange(4.0), heads=1, rotary_dim=0)
     passes = jax.jit(both_passes(unpack))
     assert_same(passes(*place(make_mesh(kind), [qkv], [P("data")])), passes(qkv), F32)
+
+
+@pytest.mark.parametrize("normed", [("query", "key"), ("key",)], ids=" and ".join)
+def test_qk_norm_and_its_gradients(implementation, normed):
+    rng, positions = np.random.default_rng(0), np.arange(5) + 7
+    qkv = 3 * trial.normal(rng, (2, 5, 8 * 16), F32)
+    scales = {name: 1 + trial.normal(rng, (16,), F32) / 4 for name in normed}
+    rotation = {"rotary_dim": 8, "base": 500.0}
+
+    def fused(qkv, scales):
+        options = {f"{name}_norm_scale": x for name, x in scales.items()} | rotation
+        return jk.rope_qkv(
+            qkv,
+            positions,
+            heads=4,
+            key_heads=2,
+            norm_epsilon=0.5,
+            **options,
+            implementation=implementation,
+        )
+
+    def by_hand(qkv, scales):
+        query, key, value = jax.numpy.split(qkv.reshape(2, 5, 8, 16), [4, 6], 2)
+        parts = {"query": query, "key": key}
+        for name, scale in scales.items():
+            parts[name] *= scale / ((parts[name] ** 2).mean(-1, keepdims=True) + 0.5) ** 0.5
+        return *(
+            jk.rope(x, positions, **rotation, implementation="xla") for x in parts.values()
+        ), value
+
+    assert_same(*(jax.jit(both_passes(f))(qkv, scales) for f in (fused, by_hand)), F32)

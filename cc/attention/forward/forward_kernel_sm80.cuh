@@ -23,7 +23,8 @@ struct ForwardTiles {
 };
 
 // `source` has the keys and values: load(tiles, stage, first key) starts a block's copies, and
-// finish(tiles, stage) follows once they have landed.
+// finish(tiles, stage) follows once they have landed. for_epilogue() gives `problem` again, which
+// may be cheaper than keeping it in registers.
 template <class Math, int kHeadSize, class Source>
 JK_DEVICE void attend_tile(const Problem& problem, const MaskBits& mask_bits, TileIndex at,
                            Band band, Walk walk, Source source) {
@@ -90,8 +91,8 @@ JK_DEVICE void attend_tile(const Problem& problem, const MaskBits& mask_bits, Ti
                          view_up_to<T>(band.rows, problem.query, at.batch, at.head, first_query));
   for_each_step<S::kShape.stages>(walk.steps.size(), load, compute);
   repeat<kSlabs>([&](int slab) {
-    run_epilogue<T>(problem, out[slab], softmax[slab].denominators(), at.batch, at.head,
-                    first_query + warp_row + slab * kSlabRows);
+    run_epilogue<T>(source.for_epilogue(), out[slab], softmax[slab].denominators(), at.batch,
+                    at.head, first_query + warp_row + slab * kSlabRows);
   });
 }
 

@@ -25,6 +25,7 @@ struct DenseKv {
   }
 
   JK_DEVICE void finish(auto&, int) const {}
+  JK_DEVICE const Problem& for_epilogue() const { return problem; }
 };
 
 template <class Math, int kHeadSize>

@@ -46,9 +46,30 @@ struct Prefill : Problem {
     problem.scale.constant = scale[tile] * caches.keys.scale(tile, key_head(head));
     problem.softcap = softcap;
     problem.alibi_slopes = own_heads(alibi_slopes), problem.sinks = own_heads(sinks);
+    // There is none, but without its branch ptxas interleaves float32's GEMMs until they spill.
+    if (element_bytes == 4) problem.dropout = dropout;
     problem.dropout.gain = caches.values.scale(tile, key_head(head));
     return problem;
   }
+};
+
+// Rows of the cache for the keys of one tile of queries.
+class SlotFinder {
+ public:
+  JK_HOST_DEVICE SlotFinder(const Prefill& prefill, int tile, int keys)
+      : caches_(prefill.caches),
+        owner_(caches_.owners[tile]),
+        first_slot_(prefill.first_slots[tile]),
+        keys_(keys) {}
+
+  JK_HOST_DEVICE int row_of(int key) const {
+    const int slot = first_slot_ + key;
+    return key < keys_ ? caches_.row_in(caches_.page_of(owner_, slot), slot) : caches_.kNoRow;
+  }
+
+ private:
+  const kv_cache::Caches& caches_;
+  int owner_, first_slot_, keys_;
 };
 
 // `counter` is scratch memory.

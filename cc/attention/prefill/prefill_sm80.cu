@@ -1,54 +1,65 @@
 // Prefill with mma.sync. Where the forward kernel's tiles are shorter, several blocks share one.
 #include "attention/forward/forward_kernel_sm80.cuh"
-#include "attention/prefill/cached_rows.cuh"
+#include "attention/prefill/prefill.h"
+#include "kv_cache/cached_rows.cuh"
 
 namespace jaxkern::attention {
 namespace {
 
-// Each warp copies an equal share of a block's rows.
-template <class Shared>
+using kv_cache::cached_rows;
+using kv_cache::RowSource;
+
+// Each warp copies an equal share of a block's rows. What follows from the tile is worked out at
+// each use, since the main loop leaves no registers to keep it in.
+template <class Tiles>
 struct CachedKv {
-  static constexpr int kRows = Shared::kShape.block_columns / Shared::kShape.warps;
+  using T = typename Tiles::T;
+  static constexpr int kRows = Tiles::kShape.block_columns / Tiles::kShape.warps;
+  static constexpr int kBlocksPerTile = Prefill::kTileRows / Tiles::kShape.tile_rows();
 
-  const kv_cache::Caches& caches;
-  SlotFinder finder;
-  int key_head;
+  const Prefill& prefill;
+  int tile, head;
 
-  JK_DEVICE void load(Shared& shared, int stage, int first_key) const {
-    const int row = finder.row_of(first_key + warp_index() * kRows + lane_index() % kRows);
-    own_rows(shared.keys[stage]).copy(caches, caches.keys, key_head, row);
-    own_rows(shared.values[stage]).copy(caches, caches.values, key_head, row);
+  JK_DEVICE void load(Tiles& tiles, int stage, int first_key) const {
+    const kv_cache::Caches& caches = prefill.caches;
+    const int own_tile = fresh(tile), key_head = prefill.key_head(fresh(head));
+    const SlotFinder finder(prefill, own_tile, prefill.key_lengths[own_tile]);
+    const int row = finder.row_of(first_key + first_row() + fresh_thread_index() % kRows);
+    cached_rows<kRows>(tiles.keys[stage], first_row())
+        .copy(RowSource::of<T>(caches, caches.keys, key_head), row);
+    cached_rows<kRows>(tiles.values[stage], first_row())
+        .copy(RowSource::of<T>(caches, caches.values, key_head), row);
   }
 
-  JK_DEVICE void finish(Shared& shared, int stage) const {
-    if (!caches.is_fp8) return;
-    own_rows(shared.keys[stage]).widen();
-    own_rows(shared.values[stage]).widen();
+  JK_DEVICE void finish(Tiles& tiles, int stage) const {
+    if (!prefill.caches.is_fp8) return;
+#pragma unroll 1
+    for (int row = first_row(); row < first_row() + kRows; row += 8) {
+      cached_rows<8>(tiles.keys[stage], row).widen();
+      cached_rows<8>(tiles.values[stage], row).widen();
+    }
     __syncthreads();
   }
 
-  static JK_DEVICE auto own_rows(auto& tile) {
-    return cached_rows<kRows>(tile, warp_index() * kRows);
-  }
-};
+  JK_DEVICE Problem for_epilogue() const { return prefill.only(fresh(tile), head, sizeof(T)); }
 
-template <class Tiles>
-constexpr int kBlocksPerTile = Prefill::kTileRows / Tiles::kShape.tile_rows();
+  static JK_DEVICE int first_row() { return fresh_thread_index() / kWarpSize * kRows; }
+};
 
 template <class Math, int kHeadSize>
 __global__ void __launch_bounds__(ForwardTiles<Math, kHeadSize>::kThreads, 1)
     prefill_tiles(const __grid_constant__ Prefill prefill) {
   using Tiles = ForwardTiles<Math, kHeadSize>;
   constexpr Tiling tiling = Tiles::kShape.tiling();
-  const int work_index = blockIdx.x / kBlocksPerTile<Tiles>, tile = prefill.tile_of(work_index);
+  const int work_index = blockIdx.x / CachedKv<Tiles>::kBlocksPerTile,
+            tile = prefill.tile_of(work_index);
   if (tile < 0) return;
   const TileIndex at = {0, work_index % prefill.sizes.heads,
-                        int(blockIdx.x % kBlocksPerTile<Tiles>)};
+                        int(blockIdx.x % CachedKv<Tiles>::kBlocksPerTile)};
   const Problem problem = prefill.only(tile, at.head, sizeof(typename Math::Element));
   const Band band = Band::of(problem, 0);
-  attend_tile<Math, kHeadSize>(
-      problem, {}, at, band, tiling.walk(band, {}, 0, at.head, at.tile),
-      CachedKv<Tiles>{prefill.caches, {prefill, tile, band.columns}, prefill.key_head(at.head)});
+  attend_tile<Math, kHeadSize>(problem, {}, at, band, tiling.walk(band, {}, 0, at.head, at.tile),
+                               CachedKv<Tiles>{prefill, tile, at.head});
 }
 
 }  // namespace
@@ -58,7 +69,8 @@ void prefill_sm80(const Prefill& prefill, cudaStream_t stream) {
     // float32 always has its full accuracy, as in decoding.
     if constexpr (!std::is_same_v<Math, sm80::Tf32>) {
       using Tiles = ForwardTiles<Math, kHeadSize>;
-      const unsigned blocks = prefill.sizes.batch * prefill.sizes.heads * kBlocksPerTile<Tiles>;
+      const unsigned blocks =
+          prefill.sizes.batch * prefill.sizes.heads * CachedKv<Tiles>::kBlocksPerTile;
       launch(prefill_tiles<Math, kHeadSize>, {blocks, Tiles::kThreads, sizeof(Tiles)}, stream,
              prefill);
     }

@@ -3,10 +3,14 @@
 // TMA cannot follow a page table, so the producer's warps copy with cp.async. Each takes whole
 // blocks, keys or values in turn, and so waits for its own copies while the others issue theirs.
 #include "attention/forward/forward_kernel_sm90.cuh"
-#include "attention/prefill/cached_rows.cuh"
+#include "attention/prefill/prefill.h"
+#include "kv_cache/cached_rows.cuh"
 
 namespace jaxkern::attention {
 namespace {
+
+using kv_cache::cached_rows;
+using kv_cache::RowSource;
 
 using namespace sm90;
 using kv_producer::WorkTile;
@@ -108,12 +112,13 @@ class Producer {
       rows[i] = finder.row_of(block * Config::kBlockKeys + i * kWarpSize + lane_index());
     });
     const bool is_value = warp_ % 2;
+    const auto source = RowSource::of<typename Config::Element>(
+        caches, is_value ? caches.values : caches.keys, key_head);
     auto& tile = (is_value ? shared_.values : shared_.keys)[at.stage];
     Barrier& filled = (is_value ? shared_.value_ring : shared_.key_ring).acquire(at);
 #pragma unroll 1
     for (int row = 0; row < Config::kBlockKeys; row += kWarpSize) {
-      cached_rows<kWarpSize>(tile, row).copy(caches, is_value ? caches.values : caches.keys,
-                                             key_head, rows[0]);
+      cached_rows<kWarpSize>(tile, row).copy(source, rows[0]);
       repeat<kGroups - 1>([&](int i) { rows[i] = rows[i + 1]; });
     }
     sm80::wait_for_copies();
@@ -141,7 +146,7 @@ __global__ void __launch_bounds__(Team::kThreads, 1) kernel(const __grid_constan
   }
   __syncthreads();
 
-  constexpr int kProducerRegisters = 56;
+  constexpr int kProducerRegisters = Config::kIsGeneral ? 56 : 72;
   if (const int warpgroup = warp_uniform(threadIdx.x / kWarpgroupSize); warpgroup == 0) {
     Team::become_producer<kProducerRegisters>();
     Producer<Config>(params, shared, warp_index()).run();

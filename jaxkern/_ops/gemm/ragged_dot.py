@@ -1,6 +1,5 @@
 """`ragged_dot`: the public function and the declaration of its primitives."""
 
-import functools
 from typing import Any
 
 import jax
@@ -9,7 +8,6 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxkern._mechanism import linearization, primitive
 from jaxkern._mechanism.declaration import (
-    Arrays,
     Body,
     Exchange,
     Implementation,

@@ -169,7 +169,7 @@ def rope_qkv(
     def finish(x: jax.Array, name: str) -> jax.Array:
         if name in scales:
             x = rms_norm(x, scales[name], epsilon=epsilon, implementation=implementation)
-        how = {"base": base, "frequencies": frequencies, "rotary_dim": rotary_dim}
+        how: dict[str, Any] = {"base": base, "frequencies": frequencies, "rotary_dim": rotary_dim}
         return rope(x, positions, **how, interleaved=interleaved, implementation=implementation)
 
     return finish(query, "query_norm_scale"), finish(key, "key_norm_scale"), value

@@ -71,8 +71,8 @@ class Packing(NamedTuple):
         `longer_than`. With a size of 1, piece `i` is token `i`."""
         entries, width = self.runs.shape
         if most is None:
-            runs = min(width - 1, self.tokens // (longer_than + 1)) + 1
-            most = entries * ((self.tokens + runs * (size - 1)) // size)
+            cut_runs = min(width - 1, self.tokens // (longer_than + 1)) + 1
+            most = entries * ((self.tokens + cut_runs * (size - 1)) // size)
         is_padding = jnp.arange(width) == width - 1
         runs = jnp.where((self.runs > longer_than) | is_padding[None], self.runs, 0).ravel()
         each = -(-runs // size)

@@ -244,6 +244,16 @@ ENTRIES = [
             call(
                 "decode_packed_float32_fp8", decode, [9, 140, 0, 3], dtype=F32, fp8=True, **_MIXED
             ),
+            call(
+                "decode_latent_many_heads",
+                decode,
+                [33, 200],
+                H=24,
+                K=1,
+                D=320,
+                value_size=264,
+                scale=0.04,
+            ),
             call("decode_latent", decode, [33, 200], K=1, D=576, value_size=512, scale=0.04),
             call(
                 "decode_invariant_tree",

@@ -3,30 +3,24 @@
 // fp8 lands at the start of the 16 bytes that it will fill, and is widened in place.
 #pragma once
 
-#include "attention/prefill/prefill.h"
 #include "common/fp8.cuh"
 #include "common/tile.cuh"
+#include "kv_cache/caches.h"
 #include "sm80/async_copy.cuh"
 
-namespace jaxkern::attention {
+namespace jaxkern::kv_cache {
 
-// Rows of the cache for the keys of one tile of queries.
-class SlotFinder {
- public:
-  JK_DEVICE SlotFinder(const Prefill& prefill, int tile, int keys)
-      : caches_(prefill.caches),
-        owner_(caches_.owners[tile]),
-        first_slot_(prefill.first_slots[tile]),
-        keys_(keys) {}
+struct RowSource {
+  const void* first;  // Of row 0.
+  int row_size, columns;
+  bool is_fp8 = false;
 
-  JK_DEVICE int row_of(int key) const {
-    const int slot = first_slot_ + key;
-    return key < keys_ ? caches_.row_in(caches_.page_of(owner_, slot), slot) : caches_.kNoRow;
+  template <class T>
+  static JK_DEVICE RowSource of(const Caches& caches, const Cache& cache, int key_head) {
+    const int64_t skipped = int64_t{key_head} * cache.head_size * (caches.is_fp8 ? 1 : sizeof(T));
+    return {static_cast<const char*>(cache.data) + skipped, caches.row_size(cache), cache.head_size,
+            caches.is_fp8};
   }
-
- private:
-  const kv_cache::Caches& caches_;
-  int owner_, first_slot_, keys_;
 };
 
 // The kCount rows of a tile from `first_row` on, a multiple of 8.
@@ -37,24 +31,26 @@ class CachedRows {
       : tile_(tile), first_row_(first_row) {}
 
   // Lane l names the source of row l.
-  JK_DEVICE void copy(const kv_cache::Caches& caches, const kv_cache::Cache& cache, int key_head,
-                      int lanes_row) const {
+  JK_DEVICE void copy(RowSource source, int lanes_row) const {
     // All shuffles come first: one between two copies would wait for shared memory each time.
     int rows[kCount / kRowsAtOnce];
     repeat<kCount / kRowsAtOnce>(
         [&](int i) { rows[i] = __shfl_sync(kAllLanes, lanes_row, i * kRowsAtOnce + own_row()); });
-    const auto copy_pieces = [&]<class Source>(const Source* data, auto copy_piece) {
-      const Source* first = data + key_head * cache.head_size + own_column();
-      const uint32_t row_size = caches.row_size(cache);
+    const auto copy_pieces = [&](int element_bytes, auto copy_piece) {
+      // Worked out here and once, so that each row takes one multiplication and few registers.
+      const char *first = static_cast<const char*>(source.first) + own_column() * element_bytes,
+                 *start;
+      asm volatile("" : "+l"(first));
+      const uint32_t row_bytes = source.row_size * element_bytes;
+      const int columns = fresh(source.columns - own_column());
       for_each_piece([&](int i, int column, uint32_t target) {
-        copy_piece(target, first + uint64_t{uint32_t(rows[i])} * row_size + column,
-                   rows[i] != caches.kNoRow && column < cache.head_size - own_column());
+        if (column == 0) start = first + uint64_t{uint32_t(rows[i] = fresh(rows[i]))} * row_bytes;
+        copy_piece(target, start + column * element_bytes,
+                   rows[i] != Caches::kNoRow && column < columns);
       });
     };
-    if (!caches.is_fp8) {
-      return copy_pieces(static_cast<const T*>(cache.data), sm80::copy_or_clear_async);
-    }
-    copy_pieces(static_cast<const float8*>(cache.data), sm80::copy_or_clear_part_async<kLength>);
+    if (source.is_fp8) return copy_pieces(1, sm80::copy_or_clear_part_async<kLength>);
+    copy_pieces(sizeof(T), sm80::copy_or_clear_async);
   }
 
   // Once this lane's copies of fp8 have landed.
@@ -74,8 +70,9 @@ class CachedRows {
   static JK_DEVICE int own_column() { return threadIdx.x % kPiecesPerRow * kLength; }
 
   JK_DEVICE void for_each_piece(auto visit) const {
-    const uint32_t starts[] = {tile_.address(first_row_, 0, own_row(), own_column()),
-                               tile_.address(first_row_, 0, kRowsAtOnce + own_row(), own_column())};
+    const uint32_t starts[] = {
+        uint32_t(fresh(tile_.address(first_row_, 0, own_row(), own_column()))),
+        uint32_t(fresh(tile_.address(first_row_, 0, kRowsAtOnce + own_row(), own_column())))};
     repeat<kCount / kRowsAtOnce>([&](int i) {
       repeat<Tile<T, kRows, kColumns>::kPanels>([&](int panel) {
         visit(i, panel * tile_.kPanelColumns,
@@ -93,4 +90,4 @@ JK_DEVICE auto cached_rows(Tile<T, kRows, kColumns>& tile, int first_row) {
   return CachedRows<kCount, T, kRows, kColumns>(tile, first_row);
 }
 
-}  // namespace jaxkern::attention
+}  // namespace jaxkern::kv_cache
