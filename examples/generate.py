@@ -1,7 +1,7 @@
-"""Streams text from a GPT-2 or Llama-family checkpoint, for a batch of prompts.
+"""Streams text from a GPT-2 or Llama-family checkpoint, with continuous batching.
 
 python examples/generate.py                   # SmolLM2 continues three prompts
-python examples/generate.py --chat "Why is the sky blue?" --int8 --page-size 16
+python examples/generate.py --chat "Why is the sky blue?" --int8 --fp8-cache --top-p 0.9
 python examples/generate.py --model openai-community/gpt2 "The history of" "In 1969, NASA"
 """
 
@@ -10,17 +10,22 @@ import math
 import re
 import sys
 import time
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 import terminal
+from serving import InputError
 from serving.architectures import load
+from serving.cache import PagePool
 from serving.checkpoint import Checkpoint
 from serving.command_line import add_model_arguments, errors_in_one_line
-from serving.decoding import STOPPED, Generation, Sampling
 from serving.display import Display
+from serving.engine import Engine, Request, Sampling
+from serving.model import Model, require_vocabulary
 from serving.text import TextStream, Tokenizer
 
 PROMPTS = [
@@ -43,15 +48,60 @@ def kernels(program: jax.stages.Compiled) -> str:
     return f"CUDA kernels ({', '.join(names)})" if names else "the plain-JAX reference"
 
 
-def stream(generation: Generation, texts: Sequence[TextStream], display: Display) -> int:
-    """Shows the texts, and counts their tokens."""
-    count = 0
-    for step in generation.tokens():
-        pairs = zip(texts, step.tolist(), strict=True)
-        display.add([None if token == STOPPED else text.add(token) for text, token in pairs])
-        count += int((step != STOPPED).sum())
+def make_requests(
+    model: Model, prompts: Sequence[Sequence[int]], options: argparse.Namespace
+) -> list[Request]:
+    sampling = Sampling(options.temperature, options.top_k, options.top_p, options.min_p)
+    requests = []
+    for index, prompt in enumerate(prompts):
+        name, fits = f"prompt {index + 1}", model.config.max_positions - len(prompt)
+        if len(prompt) == 0:
+            raise InputError(f"{name} is empty")
+        if options.tokens > fits:
+            raise InputError(
+                f"{name} is too long: its {len(prompt):,} tokens and {options.tokens:,} new ones "
+                f"exceed the model's {model.config.max_positions:,} positions; shorten it"
+                + (f", or pass --tokens {fits}" if fits > 0 else "")
+            )
+        require_vocabulary(model, prompt, name)
+        # A text follows from its prompt and not from its place, but a repeated prompt gets another.
+        key = options.seed, zlib.crc32(repr(prompt).encode(), prompts[:index].count(prompt))
+        requests.append(Request(name, prompt, options.tokens, sampling, key))
+    return requests
+
+
+def make_engine(
+    model: Model,
+    requests: Sequence[Request],
+    stop_tokens: Sequence[int],
+    options: argparse.Namespace,
+) -> Engine:
+    capacities = sorted(request.capacity for request in requests)[-options.batch :]
+    enough = sum(math.ceil(capacity / options.page_size) for capacity in capacities)
+    return Engine(
+        model,
+        PagePool(options.pages or enough, options.page_size),
+        batch=len(capacities),
+        budget=min(options.budget, sum(len(request.prompt) for request in requests)),
+        stop_tokens=stop_tokens,
+        cache_dtype=jnp.float8_e4m3fn if options.fp8_cache else None,
+        longest=capacities[-1],
+    )
+
+
+def stream(engine: Engine, texts: dict[Request, TextStream], display: Display) -> None:
+    """Shows the texts, and then how fast they came."""
+    start = prefilled = time.perf_counter()
+    while engine.is_busy:
+        is_prefilling = any(request.cached < len(request.prompt) for request in texts)
+        ended, new = {request for request in texts if request.is_finished}, engine.step()
+        prefilled = time.perf_counter() if is_prefilling else prefilled
+        pieces = {request: texts[request].add(token) for request, token in new.items()}
+        display.add([None if request in ended else pieces.get(request, "") for request in texts])
     display.finish()
-    return count
+    read, written = sum(len(x.prompt) for x in texts), sum(len(x.generated) for x in texts)
+    print(f"\nPrompts    {speed(read, prefilled - start)}")
+    print(f"Generated  {speed(written, time.perf_counter() - start)}")
 
 
 def generate(options: argparse.Namespace) -> None:
@@ -59,30 +109,28 @@ def generate(options: argparse.Namespace) -> None:
     model = load(checkpoint, options.dtype, int8=options.int8)
     tokenizer = Tokenizer(checkpoint)
     encode = tokenizer.encode_chat if options.chat else tokenizer.encode
-    prompts = [encode(prompt) for prompt in options.prompts]
+    requests = make_requests(model, [encode(prompt) for prompt in options.prompts], options)
     weights = f"{model.embedding.dtype}{' with int8 matrices' if options.int8 else ''}"
     print(f"Model      {options.model}, {weights}, {mebibytes(model)}", flush=True)
 
-    generation = Generation(
-        model,
-        prompts,
-        options.tokens,
-        sampling=Sampling(options.temperature, options.min_p, options.seed),
-        stop_tokens=checkpoint.stop_tokens(),
-        page_size=options.page_size,
-    )
-    layout = f"pages of {options.page_size}" if options.page_size else "contiguous"
-    print(f"Cache      {layout}, {mebibytes(generation.cache.layers)}")
-    print(f"Device     {jax.devices()[0].device_kind}, with {kernels(generation.step)}", flush=True)
+    engine = make_engine(model, requests, checkpoint.stop_tokens(), options)
+    keys, device = engine.layers[0][0], jax.devices()[0].device_kind
+    pages = f"{len(keys):,} pages of {options.page_size}"
+    print(f"Cache      {pages}, {keys.dtype}, {mebibytes(engine.layers)}")
+    print(f"Device     {device}, with {kernels(engine.programs[min(engine.programs)])}", flush=True)
 
-    start = time.perf_counter()
-    generation.read_prompts()
-    prefilled = time.perf_counter()
-    display = Display([f"{prompt}\n\n" if options.chat else prompt for prompt in options.prompts])
-    count = stream(generation, [TextStream(tokenizer, prompt) for prompt in prompts], display)
-    end = time.perf_counter()
-    print(f"\nPrompts    {speed(sum(map(len, prompts)), prefilled - start)}")
-    print(f"Generated  {speed(count, end - prefilled)}")
+    beginnings, refusals = {}, []
+    for request, prompt in zip(requests, options.prompts, strict=True):
+        try:
+            engine.submit(request)
+            beginnings[request] = f"{prompt}\n\n" if options.chat else prompt
+        except InputError as error:
+            refusals.append(str(error))
+    if beginnings:
+        texts = {request: TextStream(tokenizer, request.prompt) for request in beginnings}
+        stream(engine, texts, Display(list(beginnings.values())))
+    if refusals:
+        raise InputError("; ".join(refusals))
 
 
 def decoded(prompt: str) -> str:
@@ -101,10 +149,16 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("prompts", nargs="*", type=decoded, default=PROMPTS, metavar="PROMPT")
     add_model_arguments(parser)
     add("--int8", action="store_true", help="quantize the matrices while loading them")
-    add("--page-size", type=int, help="keep the cache in pages of this many tokens")
+    add("--fp8-cache", action="store_true", help="keep keys and values in 8 bits")
+    add("--page-size", type=int, default=16, help="tokens in a page; default: %(default)s")
+    add("--pages", type=int, help="in the cache; default: enough for a full batch")
+    add("--batch", type=int, default=32, help="prompts that run at once; default: %(default)s")
+    add("--budget", type=int, default=512, help="tokens in a step; default: %(default)s")
     add("--chat", action="store_true", help="treat each prompt as a user's message")
     add("--tokens", type=int, default=64, help="at most, for each prompt; default: %(default)s")
     add("--temperature", type=float, default=0.7, help="0 is greedy; default: %(default)s")
+    add("--top-k", type=int, default=0, help="keep this many of the likeliest tokens; default: all")
+    add("--top-p", type=float, default=1.0, help="keep those with this much probability in all")
     add(
         "--min-p",
         type=float,
@@ -116,6 +170,11 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     for flag, value, low, high in [
         ("--tokens", options.tokens, 1, math.inf),
         ("--page-size", options.page_size, 1, math.inf),
+        ("--pages", options.pages, 1, math.inf),
+        ("--batch", options.batch, 1, math.inf),
+        ("--budget", options.budget, 1, math.inf),
+        ("--top-k", options.top_k, 0, 2**31 - 1),
+        ("--top-p", options.top_p, 0, 1),
         ("--temperature", options.temperature, 0, math.inf),
         ("--min-p", options.min_p, 0, 1),
         ("--seed", options.seed, 0, 2**32 - 1),

@@ -16,10 +16,10 @@ import jaxkern as jk
 import terminal
 from serving import InputError
 from serving.architectures import load
+from serving.cache import Cache
 from serving.checkpoint import Checkpoint
 from serving.command_line import add_model_arguments, errors_in_one_line
-from serving.decoding import require_vocabulary
-from serving.model import Model, forward, logits, new_cache
+from serving.model import Model, empty_layers, forward, logits, require_vocabulary
 from serving.text import Tokenizer
 
 WINDOW = 512
@@ -28,8 +28,8 @@ IGNORED = -100
 
 @jax.jit
 def summed_loss(model: Model, tokens: jax.Array, labels: jax.Array) -> jax.Array:
-    length = len(tokens)
-    hidden, _ = forward(model, new_cache(model, [length]), tokens[None], jnp.array([length]))
+    cache = Cache(empty_layers(model, 1, len(tokens)), jnp.zeros(1, jnp.int32))
+    hidden, _ = forward(model, cache, tokens[None], jnp.array([len(tokens)]))
     return jk.cross_entropy(logits(model, hidden[0]), labels, ignore_index=IGNORED).sum()
 
 

@@ -1,159 +1,176 @@
-"""Generates tokens for a batch of prompts, with one program for prefill and one for decode."""
+"""Continuous batching: requests come and go, and each step runs a budget of their tokens.
 
-import functools
-import math
-from collections.abc import Iterator, Sequence
+A step packs a token of each request that is decoding, and then chunks of prompts. A request gets
+all its pages when it is admitted, so none is ever preempted.
+"""
+
+import collections
+import dataclasses
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
+import jaxkern as jk
 from serving import InputError
-from serving.cache import Cache
-from serving.model import Model, forward, logits, new_cache
-
-# Stands in for the token of a sequence that has stopped.
-STOPPED = -1
-# And for that of one whose logits are not finite, from which sampling would still pick something.
-_BROKEN = -2
+from serving.cache import NO_PAGE, Cache, Layers, PagePool
+from serving.model import Model, empty_layers, forward, logits
 
 
 class Sampling(NamedTuple):
-    temperature: float = 0.0  # 0 takes the likeliest token.
-    min_p: float = 0.0  # Rules out tokens with less than this share of the likeliest's probability.
-    seed: int = 0
+    """As `jk.sample` takes them. The defaults are greedy."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
 
 
-class _State(NamedTuple):
-    cache: Cache
-    hidden: jax.Array  # Of each sequence's last token.
-    running: jax.Array
-    key: jax.Array
+@dataclasses.dataclass(eq=False)
+class Request:
+    name: str
+    prompt: Sequence[int]
+    new_tokens: int
+    sampling: Sampling = Sampling()  # noqa: RUF009  It is immutable.
+    key: Sequence[int] = (0, 0)  # A raw JAX key, on which alone its random draws depend.
+
+    generated: list[int] = dataclasses.field(default_factory=list)
+    cached: int = 0  # How many of its tokens the cache holds.
+    pages: list[int] = dataclasses.field(default_factory=list)
+    is_finished: bool = False
+
+    @property
+    def capacity(self) -> int:
+        """The last token is never read."""
+        return len(self.prompt) + self.new_tokens - 1
+
+    @property
+    def unread(self) -> Sequence[int]:
+        return self.prompt[self.cached :] or self.generated[-1:]
 
 
-def sample(scores: jax.Array, key: jax.Array, sampling: Sampling) -> jax.Array:
-    if sampling.temperature < jnp.finfo(jnp.float32).tiny.item():
-        return scores.argmax(-1)
-    scores = scores.astype(jnp.float32)
-    scores = (scores - scores.max(-1, keepdims=True)) / sampling.temperature
-    return jax.random.categorical(
-        key, jnp.where(jnp.exp(scores) >= sampling.min_p, scores, -jnp.inf)
-    )
+class _Batch(NamedTuple):
+    """All but the packed `tokens` have an entry for each place in the batch."""
+
+    tokens: np.ndarray
+    past_lengths: np.ndarray
+    new_lengths: np.ndarray
+    page_table: np.ndarray
+    keys: np.ndarray
+    sampling: dict[str, np.ndarray]
 
 
-def _prefill_chunk(model: Model, state: _State, tokens: jax.Array, counts: jax.Array) -> _State:
-    hidden, cache = forward(model, state.cache, tokens, counts)
-    last = hidden[jnp.arange(len(counts)), counts - 1]
-    # A short prompt has ended in an earlier chunk.
-    return state._replace(cache=cache, hidden=jnp.where(counts[:, None] > 0, last, state.hidden))
+def _step(model: Model, layers: Layers, batch: _Batch) -> tuple[jax.Array, Layers]:
+    cache = Cache(layers, batch.past_lengths, batch.page_table)
+    hidden, cache = forward(model, cache, batch.tokens, batch.new_lengths)
+    last = hidden[jnp.cumsum(batch.new_lengths) - 1]
+    keys = jax.vmap(jax.random.fold_in)(batch.keys, cache.lengths)
+    tokens, _ = jk.sample(logits(model, last), keys, **batch.sampling)
+    return tokens, cache.layers
 
 
-def _decode_step(
-    model: Model, state: _State, *, sampling: Sampling, stop_tokens: Sequence[int]
-) -> tuple[jax.Array, _State]:
-    key, next_key = jax.random.split(state.key)
-    scores = logits(model, state.hidden)
-    tokens = jnp.where(jnp.isfinite(scores).all(-1), sample(scores, key, sampling), _BROKEN)
-    running = state.running & ~jnp.isin(tokens, jnp.array(stop_tokens, jnp.int32))
-    # With no new token, a sequence that has stopped neither writes nor attends.
-    hidden, cache = forward(model, state.cache, tokens[:, None], running.astype(jnp.int32))
-    return jnp.where(running, tokens, STOPPED), _State(cache, hidden[:, 0], running, next_key)
-
-
-def require_vocabulary(model: Model, tokens: Sequence[int], what: str) -> None:
-    if max(tokens) >= len(model.embedding):
-        raise InputError(
-            f"{what} holds the token {max(tokens)}, but the model has only "
-            f"{len(model.embedding):,}; is the tokenizer another model's?"
-        )
-
-
-def _check_prompts(model: Model, prompts: Sequence[Sequence[int]], new_tokens: int) -> None:
-    limit = model.config.max_positions
-    for number, prompt in enumerate(prompts, 1):
-        if len(prompt) == 0:
-            raise InputError(f"prompt {number} is empty")
-        if len(prompt) + new_tokens > limit:
-            fits = limit - len(prompt)
-            raise InputError(
-                f"prompt {number} is too long: its {len(prompt):,} tokens and {new_tokens:,} new "
-                f"ones exceed the model's {limit:,} positions; shorten it"
-                + (f", or pass --tokens {fits}" if fits > 0 else "")
-            )
-        require_vocabulary(model, prompt, f"prompt {number}")
-
-
-class Generation:
-    """Compiles at construction. Then call `read_prompts`, and iterate over `tokens`."""
+class Engine:
+    """Compiles at construction. Then `submit` requests at any time, and `step` while `is_busy`."""
 
     def __init__(
         self,
         model: Model,
-        prompts: Sequence[Sequence[int]],
-        new_tokens: int,
+        pool: PagePool,
         *,
-        sampling: Sampling = Sampling(),  # noqa: B008  It is immutable.
-        stop_tokens: Sequence[int] = (),
-        page_size: int | None = None,
-        chunk_size: int = 512,
+        batch: int,
+        budget: int,
+        stop_tokens: Collection[int] = (),
+        cache_dtype: DTypeLike | None = None,
+        longest: int | None = None,
     ) -> None:
-        _check_prompts(model, prompts, new_tokens)
-        self._model, self._new_tokens = model, new_tokens
-        self._state = _State(
-            new_cache(model, [len(prompt) + new_tokens for prompt in prompts], page_size),
-            hidden=jnp.zeros((len(prompts), model.embedding.shape[1]), model.embedding.dtype),
-            running=jnp.ones(len(prompts), bool),
-            key=jax.random.key(sampling.seed),
-        )
-        self._chunks = _chunks(prompts, chunk_size)
-        step = functools.partial(_decode_step, sampling=sampling, stop_tokens=stop_tokens)
-        # The state is donated, so the cache is updated in place.
-        prefill_chunk, step = (jax.jit(each, donate_argnums=1) for each in (_prefill_chunk, step))
-        self._prefill_chunk = prefill_chunk.lower(model, self._state, *self._chunks[0]).compile()
-        self.step = step.lower(model, self._state).compile()
+        """`longest` bounds a request's tokens, and so the width of the page table."""
+        self._model, self._pool, self._stop_tokens = model, pool, stop_tokens
+        self._batch, self._budget = min(batch, budget), budget
+        self._table_width = min(pool.pages_for(longest or model.config.max_positions), pool.pages)
+        self._waiting: collections.deque[Request] = collections.deque()
+        self._running: list[Request] = []
+        self.layers = empty_layers(model, pool.pages, pool.page_size, cache_dtype)
+        # The cache is donated, and so updated in place. The smaller program serves mere decoding.
+        step = jax.jit(_step, donate_argnums=1)
+        self.programs = {
+            size: step.lower(model, self.layers, self._pack({}, size)).compile()
+            for size in {self._batch, budget}
+        }
 
     @property
-    def cache(self) -> Cache:
-        return self._state.cache
+    def is_busy(self) -> bool:
+        return bool(self._waiting or self._running)
 
-    def read_prompts(self) -> None:
-        """Chunked prefill."""
-        for chunk in self._chunks:
-            self._state = self._prefill_chunk(self._model, self._state, *chunk)
-        self._state.hidden.block_until_ready()
+    def submit(self, request: Request) -> None:
+        if (pages := self._pool.pages_for(request.capacity)) > self._table_width:
+            raise InputError(
+                f"{request.name} needs {pages:,} pages of {self._pool.page_size:,} tokens, but the "
+                f"cache has room for {self._table_width:,}; shorten it, or pass more --pages"
+            )
+        self._waiting.append(request)
 
-    def _start_step(self) -> jax.Array:
-        tokens, self._state = self.step(self._model, self._state)
-        return tokens
+    def step(self) -> dict[Request, int]:
+        """The new token of each request that got one."""
+        self._admit()
+        chunks, room = {}, self._budget
+        for request in sorted(self._running, key=lambda request: len(request.unread) > 1):
+            chunks[request] = request.unread[:room]
+            room -= len(chunks[request])
+        size = min(size for size in self.programs if size >= self._budget - room)
+        tokens, self.layers = self.programs[size](
+            self._model, self.layers, self._pack(chunks, size)
+        )
 
-    def tokens(self) -> Iterator[np.ndarray]:
-        """Yields one token for each sequence, or `STOPPED`, until all have stopped."""
-        started = self._start_step()
-        for index in range(self._new_tokens):
-            finished = started
-            # The device works on the next step while the caller handles this one.
-            if index + 1 < self._new_tokens:
-                started = self._start_step()
-            tokens = np.asarray(finished)
-            if (tokens == STOPPED).all():
+        new = {}
+        for (request, chunk), token in zip(chunks.items(), tokens.tolist(), strict=False):
+            request.cached += len(chunk)
+            if request.cached < len(request.prompt):
+                continue
+            if token < 0:
+                raise InputError(self._not_finite(request))
+            if token not in self._stop_tokens:
+                request.generated.append(token)
+                new[request] = token
+            if token in self._stop_tokens or len(request.generated) == request.new_tokens:
+                self._finish(request)
+        return new
+
+    def _admit(self) -> None:
+        """In the order of arrival, so that short requests cannot starve a long one."""
+        while self._waiting and len(self._running) < self._batch:
+            if self._pool.pages_for(self._waiting[0].capacity) > len(self._pool.free):
                 return
-            if (tokens == _BROKEN).any():
-                raise InputError(self._not_finite(prompt=int(tokens.argmin()) + 1))
-            yield tokens
+            request = self._waiting.popleft()
+            request.pages = self._pool.allocate(request.capacity)
+            self._running.append(request)
 
-    def _not_finite(self, prompt: int) -> str:
+    def _finish(self, request: Request) -> None:
+        self._running.remove(request)
+        self._pool.release(request.pages)
+        request.pages, request.is_finished = [], True
+
+    def _pack(self, chunks: dict[Request, Sequence[int]], size: int) -> _Batch:
+        batch = _Batch(
+            np.zeros(size, np.int32),
+            *np.zeros((2, self._batch), np.int32),
+            np.full((self._batch, self._table_width), NO_PAGE, np.int32),
+            np.zeros((self._batch, 2), np.uint32),
+            {name: np.full(self._batch, x) for name, x in Sampling()._asdict().items()},
+        )
+        for place, (request, chunk) in enumerate(chunks.items()):
+            batch.tokens[batch.new_lengths.sum() :][: len(chunk)] = chunk
+            batch.past_lengths[place], batch.new_lengths[place] = request.cached, len(chunk)
+            batch.page_table[place, : len(request.pages)] = request.pages
+            batch.keys[place] = request.key
+            for name, value in request.sampling._asdict().items():
+                batch.sampling[name][place] = value
+        return batch
+
+    def _not_finite(self, request: Request) -> str:
         advice = "are the checkpoint's weights?"
         if self._model.embedding.dtype == jnp.float16:
             advice = "float16 overflows at 65,504, so try --dtype bfloat16"
-        return f"the logits for prompt {prompt} are not finite; {advice}"
-
-
-def _chunks(prompts: Sequence[Sequence[int]], at_most: int) -> list[tuple[np.ndarray, np.ndarray]]:
-    """The prompts, padded on the right and cut into equal parts, with each part's real lengths."""
-    lengths = np.array([len(prompt) for prompt in prompts], np.int32)
-    count = math.ceil(lengths.max() / at_most)
-    size = math.ceil(lengths.max() / count)
-    padded = np.array([np.pad(each, (0, count * size - len(each))) for each in prompts], np.int32)
-    starts = range(0, count * size, size)
-    return [(padded[:, i : i + size], np.clip(lengths - i, 0, size)) for i in starts]
+        return f"the logits for {request.name} are not finite; {advice}"

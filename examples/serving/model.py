@@ -8,9 +8,11 @@ from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 import jaxkern as jk
-from serving.cache import Cache, deal_pages
+from serving import InputError
+from serving.cache import Cache, Layers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,16 +61,21 @@ class Model:
     rope_frequencies: jax.Array | None = None
 
 
-def new_cache(model: Model, capacities: Sequence[int], page_size: int | None = None) -> Cache:
-    """Without pages, every sequence takes as much memory as the longest."""
-    if page_size is None:
-        table, slots = None, (len(capacities), max(capacities))
-    else:
-        table = jnp.asarray(deal_pages(capacities, page_size))
-        slots = (int(table.max()) + 1, page_size)
-    shape, dtype = (*slots, model.config.key_heads, model.config.head_size), model.embedding.dtype
-    layers = [(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in model.layers]
-    return Cache(layers, jnp.zeros(len(capacities), jnp.int32), table)
+def empty_layers(
+    model: Model, pages: int, page_size: int, dtype: DTypeLike | None = None
+) -> Layers:
+    """For a contiguous cache, a page is a sequence's whole block. `dtype` may be float8_e4m3fn."""
+    shape = (pages, page_size, model.config.key_heads, model.config.head_size)
+    dtype = dtype or model.embedding.dtype
+    return [(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in model.layers]
+
+
+def require_vocabulary(model: Model, tokens: Sequence[int], what: str) -> None:
+    if max(tokens) >= len(model.embedding):
+        raise InputError(
+            f"{what} holds the token {max(tokens)}, but the model has only "
+            f"{len(model.embedding):,}; is the tokenizer another model's?"
+        )
 
 
 def _precision(model: Model) -> AbstractContextManager[None]:
@@ -110,6 +117,7 @@ def _layer(
         rope_frequencies=rope_frequencies,
         new_lengths=new_lengths,
         page_table=page_table,
+        packed=x.ndim == 2,
         local_window_size=None if window is None else (window - 1, 0),
     )
     update = jk.inference.linear(x, *layer.attention_out)
@@ -125,15 +133,26 @@ def _layer(
     return update, stream, (keys, values)
 
 
+def _positions(past_lengths: jax.Array, new_lengths: jax.Array, tokens: jax.Array) -> jax.Array:
+    index = jnp.arange(tokens.shape[-1])
+    if tokens.ndim == 2:
+        return past_lengths[:, None] + index
+    shifts = past_lengths - (jnp.cumsum(new_lengths) - new_lengths)
+    return index + jnp.repeat(shifts, new_lengths, total_repeat_length=len(tokens))
+
+
 def forward(
     model: Model, cache: Cache, tokens: jax.Array, new_lengths: jax.Array
 ) -> tuple[jax.Array, Cache]:
-    """Appends the first `new_lengths[b]` of `tokens[b]` to sequence `b`. Gives `[B, T, width]`."""
+    """Appends `new_lengths[b]` tokens to sequence `b`, and gives a hidden state for each token.
+
+    `tokens` is `[B, T]`, padded on the right, or `[N]`, packed.
+    """
     update = model.embedding[tokens]
     if model.position_embedding is None:
         stream = jnp.zeros(update.shape, jnp.float32)
     else:
-        positions = cache.lengths[:, None] + jnp.arange(tokens.shape[1])
+        positions = _positions(cache.lengths, new_lengths, tokens)
         stream = model.position_embedding[positions].astype(jnp.float32)
 
     shared = (cache.lengths, new_lengths, cache.page_table, model.rope_frequencies)

@@ -19,12 +19,11 @@ import jaxkern as jk
 import perplexity
 from checkpoints import oracle_greedy, oracle_logits
 from serving.architectures import load
-from serving.cache import NO_PAGE, deal_pages
 from serving.checkpoint import Checkpoint
-from serving.decoding import STOPPED, Generation, Sampling, sample
 from serving.display import Display
+from serving.engine import Request, Sampling
 from serving.text import TextStream, Tokenizer
-from serving_trial import every_logit, generated, relative_error
+from serving_trial import every_logit, generated, relative_error, served
 
 PROMPTS = [list(text) for text in (b"A", b"Unequal lengths, this one the most", b"and padding")]
 
@@ -110,7 +109,7 @@ def test_int8_covers_every_matrix_and_costs_only_its_rounding(tmp_path):
 @pytest.mark.parametrize(("architecture", "page_size"), [("gpt2", 4), ("llama", None)])
 def test_greedy_tokens_match_the_oracle_across_chunks(tmp_path, architecture, page_size):
     tensors, model = random_model(tmp_path, architecture)
-    tokens = generated(model, PROMPTS, 10, page_size=page_size, chunk_size=8)
+    tokens = generated(model, PROMPTS, 10, page_size=page_size, budget=8)
     assert tokens == [oracle_greedy(tensors, prompt, 10) for prompt in PROMPTS]
 
 
@@ -121,29 +120,30 @@ def test_each_sequence_stops_alone_and_the_last_ends_the_generation(tmp_path):
     ends = [min(i for i, token in enumerate(tokens) if token in stops) for tokens in free]
     assert len(set(ends)) > 1
 
-    generation = Generation(model, PROMPTS, 10, stop_tokens=stops)
-    generation.read_prompts()
-    first_cache = generation.cache.layers[0][0]
-    assert np.transpose(list(generation.tokens())).tolist() == [
-        tokens[:end] + [STOPPED] * (max(ends) - end) for tokens, end in zip(free, ends, strict=True)
-    ]
-    assert (generation.cache.lengths - np.array(ends)).tolist() == [len(p) for p in PROMPTS]
-    assert first_cache.is_deleted()
+    actual = generated(model, PROMPTS, 10, stop_tokens=stops)
+    assert actual == [tokens[:end] for tokens, end in zip(free, ends, strict=True)]
 
 
-def test_sampling_follows_the_temperature_and_skips_unlikely_tokens():
-    scores = jnp.tile(jnp.log(jnp.array([0.6, 0.3, 0.1])), (4000, 1))
-    tokens = sample(scores, jax.random.key(0), Sampling(temperature=0.5, min_p=0.1))
-    shares = np.bincount(tokens, minlength=3) / 4000
-    assert shares.tolist() == [pytest.approx(0.8, abs=0.02), pytest.approx(0.2, abs=0.02), 0]
+def test_a_text_depends_on_its_own_key_and_options_alone(tmp_path):
+    _, model = random_model(tmp_path)
+
+    def request(key, **sampling):
+        return Request("", PROMPTS[2], 8, Sampling(temperature=1.0, **sampling), (0, key))
+
+    requests = [request(1), request(2, top_k=1), request(3), request(4, top_p=0), request(1)]
+    served(model, requests, batch=3, budget=16)
+    first, top_k, other, top_p, again = (x.generated for x in requests)
+    assert first == again != other != top_k == top_p
 
 
-def test_a_temperature_that_float32_takes_for_zero_is_greedy():
-    assert sample(jnp.array([1.0, 3.0, 2.0]), jax.random.key(0), Sampling(temperature=1e-50)) == 1
-
-
-def test_pages_are_dealt_by_need():
-    assert deal_pages([9, 4, 5], 4).tolist() == [[0, 3, 5], [1, NO_PAGE, NO_PAGE], [2, 4, NO_PAGE]]
+def test_a_prompt_that_the_pool_cannot_hold_is_refused_and_the_others_finish(tmp_path, capsys):
+    checkpoints.write(tmp_path, "llama")
+    options = ["--model", tmp_path, "--page-size", 4, "--pages", 2, "--fp8-cache"]
+    assert_refused("prompt 2 needs 4 pages of 4 tokens", *options, "a", "far too long", "bc")
+    output = capsys.readouterr().out
+    assert re.search(
+        r"2 pages of 4, float8_e4m3fn.*Prompts +3 tokens.*Generated +8 tokens", output, re.DOTALL
+    )
 
 
 def test_shards_in_bfloat16_load_like_one_file(tmp_path):
@@ -273,6 +273,8 @@ def assert_refused(cause, *arguments):
         (["--tokens", "0"], "--tokens must be at least 1"),
         (["--page-size", "0"], "--page-size must be at least 1"),
         (["--temperature", "nan"], "--temperature must be at least 0"),
+        (["--top-p", "1.5"], "--top-p must be from 0 to 1"),
+        (["--budget", "0"], "--budget must be at least 1"),
         (["--min-p", "2"], "--min-p must be from 0 to 1"),
     ],
 )

@@ -74,7 +74,7 @@ def assert_matches_transformers(name, prompts, count, page_sizes):
         error = relative_error(every_logit(ours, prompts, greedy, page_size), expected)
         print(f"{name}, page size {page_size}: logits differ by {error:.1e} of the largest")
         assert error < TOLERANCE
-        assert generated(ours, prompts, count, page_size=page_size, chunk_size=48) == greedy
+        assert generated(ours, prompts, count, page_size=page_size) == greedy
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,6 @@ def test_a_checkpoint_that_transformers_initializes(
     model.save_pretrained(tmp_path, max_shard_size="2MB")
 
     random = np.random.default_rng(0)
-    # With four heads, these take the dense attention kernel whole, and the decoding one in chunks.
     prompts = [random.integers(501, size=length).tolist() for length in (1, 181, 17)]
     assert_matches_transformers(str(tmp_path), prompts, 24, [page_size])
 
