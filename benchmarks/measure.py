@@ -17,6 +17,7 @@ from suites import (
     pointwise,
     quantization,
     rowwise,
+    sampling,
 )
 
 _FAMILIES = (
@@ -26,6 +27,7 @@ _FAMILIES = (
     rowwise,
     pointwise,
     kv_cache,
+    sampling,
     quantization,
     gemm,
 )
@@ -47,7 +49,7 @@ OVERVIEWS = {
     "pointwise": [tables.fastest, tables.bandwidth],
     **{
         name: [tables.fastest]
-        for name in ("pointwise-variants", *kv_cache.SUITES, *quantization.SUITES)
+        for name in ("pointwise-variants", *kv_cache.SUITES, *sampling.SUITES, *quantization.SUITES)
     },
 }
 

@@ -13,7 +13,13 @@ PLAIN = "plain kernel"
 # The same values from weights that are not quantized, and from a cache that is not paged.
 DENSE_WEIGHTS = "bfloat16 weights"
 CONTIGUOUS = "contiguous"
-BASELINES = (CAUSAL_FLAG, PLAIN, DENSE_WEIGHTS, CONTIGUOUS)
+# And from a cache that is not fp8, and without `batch_invariant`.
+WIDE_CACHE, DEFAULT = "bfloat16 cache", "default"
+# Top-p in plain JAX.
+SORTING = "sorting"
+BASELINES = (CAUSAL_FLAG, PLAIN, DENSE_WEIGHTS, CONTIGUOUS, WIDE_CACHE, DEFAULT, SORTING)
+# These do the same kind of work on other values, and so are not checked.
+UNCHECKED = (PLAIN, SORTING)
 # The contender, in a row of its own, that measures the memory's bandwidth.
 COPY = "copy"
 FORWARD = "forward"

@@ -15,7 +15,7 @@ import numpy as np
 
 from harness import timing
 from harness.case import Case, Function, with_gradients
-from harness.results import FORWARD, OURS, PLAIN, TRAINING, Outcome, Row
+from harness.results import FORWARD, OURS, TRAINING, UNCHECKED, Outcome, Row
 
 Program = Future[jax.stages.Compiled]
 
@@ -171,7 +171,7 @@ class _Trial:
         try:
             compiled = program.result()
             actual = jax.tree.leaves(jax.block_until_ready(compiled(*arguments)))
-            outcome = {} if name == PLAIN else self._compare(name, actual, expected)
+            outcome = {} if name in UNCHECKED else self._compare(name, actual, expected)
         except Exception as error:  # Each library refuses a shape with a type of its own.
             return refusal(error)
         return outcome | {"temporary_bytes": compiled.memory_analysis().temp_size_in_bytes}

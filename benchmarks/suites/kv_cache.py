@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxkern as jk
-from harness.case import Case, Function, K
-from harness.results import CONTIGUOUS, FORWARD, OURS, PLAIN
+from harness.case import Case, Function, K, array
+from harness.results import CONTIGUOUS, DEFAULT, FORWARD, OURS, PLAIN, WIDE_CACHE
 from peers import attention as plain
 from peers import rope
 from peers.libraries import PEER_CALLS, flash_attention_3
@@ -152,6 +152,118 @@ def prefill(length: int, heads: Heads = LLAMA, page_size: int | None = None) -> 
     )
 
 
+def mixed_batch(
+    chunk: int = 2 * K, others: int = 63, context: int = 4 * K, heads: Heads = LLAMA
+) -> Case:
+    """A chunk of a prompt beside single tokens, against dense attention and paged decoding."""
+    case = paged(decode("", [context] * (1 + others), context, heads))
+    query = array((chunk + others, heads.queries, heads.size))
+
+    def packed(query: jax.Array, *arrays: jax.Array) -> jax.Array:
+        *_, lengths, keys, values, page_table, counts = arrays
+        options = {"page_table": page_table, "new_lengths": counts, "packed": True}
+        return OUR_DECODE(query, keys, values, lengths, **options)
+
+    def apart(*arrays: jax.Array) -> list[jax.Array]:
+        _, _, _, lengths, keys, values, page_table, _, *own = arrays
+        first = OUR_CALL(*own[:3], is_causal=True, query_offset=context - chunk)
+        return [first, OUR_DECODE(own[3], keys, values, lengths[1:], page_table=page_table[1:])]
+
+    def oracle(query: jax.Array, keys: jax.Array, values: jax.Array, *rest: jax.Array) -> jax.Array:
+        first = plain.decode(query[None, :chunk], keys[:1], values[:1], rest[0][:1])
+        later = plain.decode(query[chunk:, None], keys[1:], values[1:], rest[0][1:])
+        return jnp.concatenate([first[0], later[:, 0]])
+
+    # The calls apart get arrays of their own, so that nothing is sliced on the way to them.
+    key = heads.array(1, context, heads.keys)
+    own = {"chunk": heads.array(1, chunk, heads.queries), "key": key, "value": key}
+    own["singles"] = heads.array(others, 1, heads.queries)
+    return dataclasses.replace(
+        case,
+        group="packed",
+        label=f"a chunk of {chunk:,} and {others} single tokens, pages of 16",
+        inputs=case.inputs | {"query": query, "counts": array((1 + others,), "int32")} | own,
+        outputs={"out": query},
+        contenders={OURS: lambda *arrays: packed(*arrays[:-4]), PLAIN: apart},
+        oracle=oracle,
+        work=None,
+        unit="ms",
+        given=case.given | {"counts": np.int32([chunk] + [1] * others)},
+    )
+
+
+def in_fp8(case: Case) -> Case:
+    """Beside the same numbers in bfloat16."""
+    narrow = array(case.inputs["key_cache"].shape, "float8_e4m3fn")
+
+    def draw(seed: int) -> Function:
+        return lambda _: jax.lax.reduce_precision(
+            jax.random.normal(jax.random.key(seed), narrow.shape), 4, 3
+        )
+
+    return dataclasses.replace(
+        case,
+        group="fp8 cache",
+        inputs=case.inputs | {"narrow_keys": narrow, "narrow_values": narrow},
+        contenders={
+            OURS: lambda query, *rest: OUR_DECODE(query, *rest[3:], rest[2]),
+            WIDE_CACHE: lambda *arrays: OUR_DECODE(*arrays[:4]),
+        },
+        oracle=lambda *arrays: plain.decode(*arrays[:4]),
+        from_normal=dict.fromkeys(("key_cache", "narrow_keys"), draw(1))
+        | dict.fromkeys(("value_cache", "narrow_values"), draw(2)),
+        work=None,
+        unit="ms",
+    )
+
+
+def batch_invariant(case: Case) -> Case:
+    ours = functools.partial(OUR_DECODE, batch_invariant=True)
+    contenders = {OURS: ours, DEFAULT: OUR_DECODE}
+    return dataclasses.replace(case, group="batch_invariant", contenders=contenders, unit="ms")
+
+
+def latent(heads: int, batch: int = 64, context: int = 4 * K) -> Case:
+    """DeepSeek-V3's MLA, with the projections absorbed into the queries."""
+    scale = 192**-0.5
+
+    def attend(query: jax.Array, cache: jax.Array) -> jax.Array:
+        scores = jnp.einsum(
+            "bthd,bsd->bths",
+            query,
+            cache[:, :, 0],
+            preferred_element_type=jnp.promote_types(query.dtype, "float32"),
+        )
+        weights = jax.nn.softmax(scale * scores).astype(cache.dtype)
+        return jnp.einsum("bths,bse->bthe", weights, cache[:, :, 0, :512])
+
+    def ours(query: jax.Array, cache: jax.Array) -> jax.Array:
+        return OUR_DECODE(query, cache, None, context, value_size=512, scale=scale)
+
+    return Case(
+        group="latent cache",
+        label=f"B {batch}, {context // K}k, {heads} heads",
+        inputs={"query": array((batch, 1, heads, 576)), "cache": array((batch, context, 1, 576))},
+        outputs={"out": array((batch, 1, heads, 512))},
+        contenders={OURS: ours, "XLA": attend},
+        oracle=attend,
+        work=None,
+        unit="ms",
+        passes=(FORWARD,),
+    )
+
+
+def serving() -> list[Case]:
+    shapes = llama_shapes()
+    return [
+        mixed_batch(),
+        in_fp8(shapes[2]),
+        *map(batch_invariant, shapes),
+        latent(16),
+        latent(128),
+    ]
+
+
 def llama_shapes() -> list[Case]:
     return [
         decode("B 1, 32k", [32 * K], 32 * K),
@@ -180,5 +292,6 @@ SUITES = {
     "decode": llama_shapes,
     "decode-paged": lambda: [paged(case) for case in llama_shapes()],
     "decode-shapes": other_shapes,
+    "serving": serving,
     "prompt": lambda: [prefill(4 * K), prefill(4 * K, page_size=16)],
 }

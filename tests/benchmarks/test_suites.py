@@ -28,6 +28,7 @@ from suites import (
     pointwise,
     quantization,
     rowwise,
+    sampling,
 )
 
 pytestmark = pytest.mark.usefixtures("quick_compiles", "shared_programs")
@@ -152,6 +153,10 @@ INFERENCE_CASES = {
     "decode": lambda: kv_cache.decode("", [32, 5], 32, FEW_HEADS),
     "3 tokens": lambda: kv_cache.decode("", [32, 5], 32, kv_cache.Heads(4, 2, 16, "float32"), 3),
     "paged decode": lambda: kv_cache.paged(kv_cache.decode("", [32, 5], 32, FEW_HEADS)),
+    "mixed batch": lambda: kv_cache.mixed_batch(8, 2, 32, FEW_HEADS),
+    "fp8 cache": lambda: kv_cache.in_fp8(kv_cache.decode("", [32, 5], 32, FEW_HEADS)),
+    "latent cache": lambda: kv_cache.latent(2, 2, 8),
+    "top-p": lambda: sampling.top_p(3, 50),
     "prefill": lambda: kv_cache.prefill(16, FEW_HEADS),
     "paged prefill": lambda: kv_cache.prefill(16, FEW_HEADS, page_size=4),
     "quantized_matmul": lambda: quantization.matmul(3, (256, 33)),
