@@ -10,6 +10,8 @@ from jaxkern._mechanism.dispatch import FallbackWarning
 from jaxkern._mechanism.primitive import export_checks
 from jaxkern._ops.attention import (
     ATTENTION_CHECKPOINT_NAMES,
+    BlockMask,
+    block_mask,
     dot_product_attention,
     merge_attention,
     ring_attention,
@@ -41,6 +43,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "ATTENTION_CHECKPOINT_NAMES",
+    "BlockMask",
     "FallbackWarning",
     "QuantizedWeight",
     "add_layer_norm",
@@ -48,6 +51,7 @@ __all__ = [
     "append_kv",
     "attention_softmax",
     "bias_activation",
+    "block_mask",
     "cross_entropy",
     "decode_attention",
     "default_implementation",

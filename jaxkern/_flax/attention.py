@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxkern._mechanism import fallback
 from jaxkern._mechanism.declaration import Implementation
-from jaxkern._ops.attention import dot_product_attention
+from jaxkern._ops.attention import BlockMask, dot_product_attention
 from jaxkern._ops.common import arguments
 
 
@@ -27,7 +27,7 @@ def attend(
     **options: Any,
 ) -> jax.Array:
     """`dot_product_attention` with Flax's numeric masks, dropout switch and sown weights."""
-    if mask is not None:
+    if mask is not None and not isinstance(mask, BlockMask):
         mask = jnp.asarray(mask).astype(bool)
     if sow is not None:
         sow(_weights(query, key, bias, mask, options))

@@ -10,7 +10,13 @@ from registry import CALLS, ENTRIES, EXPORTS, ROWS
 pytestmark = pytest.mark.host
 
 REGISTERED = [entry.operation for entry in ENTRIES]
-NOT_OPERATIONS = (jk.default_implementation, jk.export_checks, jk.save_attention, jk.zigzag_order)
+NOT_OPERATIONS = (
+    jk.block_mask,
+    jk.default_implementation,
+    jk.export_checks,
+    jk.save_attention,
+    jk.zigzag_order,
+)
 
 
 def public_operations():

@@ -134,6 +134,23 @@ def test_from_deepspeed_reads_the_scales_that_deepspeed_uses(groups):
     np.testing.assert_allclose(jk.dequantize(converted).T, values * step, rtol=1e-6)
 
 
+def test_the_mask_recipes_show_what_they_say():
+    page = run(read(DOCS / "guide/training.md"))
+
+    def drawn(recipe, *arguments):
+        mask = jax.jit(lambda: page[recipe](*arguments).to_dense())()
+        return [" ".join("".join(".x"[x] for x in row) for row in y[0]) for y in mask.tolist()]
+
+    assert drawn("prefix_lm", jnp.array([0, 2]), 3) == ["x.. xx. xxx", "xx. xx. xxx"]
+    ids = jnp.array([[1, 1, 1, 1, 2, 2]]), jnp.array([[0, 1, 1, 0, 1, 1]])
+    assert drawn("documents_with_images", *ids) == ["x..... xxx... xxx... xxxx.. ....xx ....xx"]
+    assert drawn("block_causal_video", 2, 2) == ["xx.. xx.. xxxx xxxx"]
+    rows = drawn("neighbourhood", 4, 5, 3)[0].split()
+    assert rows[0] == "xxx..xxx..xxx......."
+    assert rows[2 * 5 + 2] == "......xxx..xxx..xxx."
+    assert {row.count("x") for row in rows} == {9}
+
+
 def prose(page):
     return re.sub(r"^```.*?^```", "", read(page), flags=re.DOTALL | re.MULTILINE)
 

@@ -85,14 +85,25 @@ def gated_activation(gate, out_grad, activation, up=None, bias=None, gate_first=
     }
 
 
-def rope(x, positions, out_grad, base=1e4, frequencies=None, rotary_dim=None, interleaved=False):
+def rope(
+    x,
+    positions,
+    out_grad,
+    base=1e4,
+    frequencies=None,
+    rotary_dim=None,
+    interleaved=False,
+    rotary_start=0,
+    axes=None,
+):
     """Each pair is a complex number."""
     x, positions, out_grad = _wide(x, positions, out_grad)
-    count = (x.shape[-1] if rotary_dim is None else rotary_dim) // 2
+    count = (x.shape[-1] - rotary_start if rotary_dim is None else rotary_dim) // 2
     pairs = np.arange(count)
     real, imaginary = (2 * pairs, 2 * pairs + 1) if interleaved else (pairs, pairs + count)
+    real, imaginary = real + rotary_start, imaginary + rotary_start
     (rates,) = _wide(base ** (-pairs / max(count, 1)) if frequencies is None else frequencies)
-    times = positions[..., None, None]
+    times = positions[..., None, None] if axes is None else positions[..., None, list(axes)]
 
     def turned(array, sign):
         z = (array[..., real] + 1j * array[..., imaginary]) * np.exp(sign * 1j * times * rates)
@@ -103,11 +114,18 @@ def rope(x, positions, out_grad, base=1e4, frequencies=None, rotary_dim=None, in
 
     (z, out), (z_grad, _) = turned(x, 1), turned(out_grad, 0)
     angle_grad, size = (1j * z * z_grad.conj()).real, abs(z * z_grad)
-    by_position = _summed(_exact(angle_grad * rates, size * rates), times.shape)
+    by_position = _summed(_exact(angle_grad * rates, size * rates), times.shape).take(
+        np.s_[..., 0, :]
+    )
+    if axes is None:
+        by_position = by_position.take((..., 0))
+    else:
+        picks = np.eye(positions.shape[-1])[list(axes)]
+        by_position = _exact(by_position.value @ picks, np.sqrt(by_position.terms**2 @ picks))
     return {
         "out": out,
         "x_grad": turned(out_grad, -1)[1],
-        "positions_grad": by_position.take((..., 0, 0)),
+        "positions_grad": by_position,
         "frequencies_grad": _summed(_exact(angle_grad * times, size * times), rates.shape),
     }
 

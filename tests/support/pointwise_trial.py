@@ -110,7 +110,7 @@ def rope(shape, dtype, positions=None, frequencies=None, **options):
     rng, arrays = np.random.default_rng(0), _draw(x=(shape, dtype), out_grad=(shape, dtype))
     arrays["positions"] = rng.integers(0, 200_000, shape[:-2]) if positions is None else positions
     if frequencies:
-        pairs = options.get("rotary_dim", shape[-1]) // 2
+        pairs = options.get("rotary_dim", shape[-1] - options.get("rotary_start", 0)) // 2
         arrays["frequencies"] = (10 ** -rng.uniform(0, 4, pairs)).astype(frequencies)
     return Case("rope", arrays, options)
 

@@ -5,6 +5,8 @@ from jaxkern._ops.attention.attention_buffers import adapt_time_first
 from jaxkern._ops.attention.attention_call import attend
 from jaxkern._ops.attention.attention_call import declare as declare_attention
 from jaxkern._ops.attention.attention_checkpoint import ATTENTION_CHECKPOINT_NAMES, save_attention
+from jaxkern._ops.attention.mask_blocks import BlockMask
+from jaxkern._ops.attention.mask_rule import block_mask
 from jaxkern._ops.attention.merge import merge_attention
 from jaxkern._ops.attention.reference.attention import Options as AttentionOptions
 from jaxkern._ops.attention.reference.attention import backward as reference_backward
@@ -16,8 +18,10 @@ __all__ = [
     "ATTENTION",
     "ATTENTION_CHECKPOINT_NAMES",
     "AttentionOptions",
+    "BlockMask",
     "adapt_time_first",
     "attend",
+    "block_mask",
     "declare_attention",
     "dot_product_attention",
     "merge_attention",

@@ -7,6 +7,7 @@ from jax.typing import ArrayLike
 
 from jaxkern._mechanism.declaration import Implementation
 from jaxkern._ops.attention import attention_buffers, attention_call
+from jaxkern._ops.attention.mask_blocks import BlockMask
 from jaxkern._ops.attention.reference import attention as reference
 from jaxkern._ops.common import attention_arguments as check
 
@@ -31,7 +32,7 @@ def dot_product_attention(
     key: ArrayLike,
     value: ArrayLike,
     bias: ArrayLike | None = None,
-    mask: ArrayLike | None = None,
+    mask: ArrayLike | BlockMask | None = None,
     *,
     return_residual: Literal[False] = False,
     **options: Any,
@@ -44,7 +45,7 @@ def dot_product_attention(
     key: ArrayLike,
     value: ArrayLike,
     bias: ArrayLike | None = None,
-    mask: ArrayLike | None = None,
+    mask: ArrayLike | BlockMask | None = None,
     *,
     return_residual: Literal[True],
     **options: Any,
@@ -56,13 +57,13 @@ def dot_product_attention(  # type: ignore[misc]  # The overloads abbreviate the
     key: ArrayLike,
     value: ArrayLike,
     bias: ArrayLike | None = None,
-    mask: ArrayLike | None = None,
+    mask: ArrayLike | BlockMask | None = None,
     *,
     scale: ArrayLike | None = None,
     is_causal: bool = False,
     query_seq_lengths: ArrayLike | None = None,
     key_value_seq_lengths: ArrayLike | None = None,
-    local_window_size: int | tuple[int, int] | None = None,
+    local_window_size: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
     implementation: Implementation = None,
     return_residual: bool = False,
     query_offset: ArrayLike = 0,
@@ -90,9 +91,9 @@ def dot_product_attention(  # type: ignore[misc]  # The overloads abbreviate the
 
     A query that sees no key gives 0, an LSE of `-inf` (or its sink) and zero gradients.
 
-    Any size may be 0. Arrays and `scale` may be traced; the other options are Python values.
-    `query`, `key`, `value`, `scale`, `bias`, `alibi_slopes` and `sinks` get gradients. As in
-    `jax.nn`, the bias, the mask and the lengths may have a batch axis of size 1 when the inputs
+    Any size may be 0. Arrays, `scale` and the window may be traced; the other options are Python
+    values. `query`, `key`, `value`, `scale`, `bias`, `alibi_slopes` and `sinks` get gradients. As
+    in `jax.nn`, the bias, the mask and the lengths may have a batch axis of size 1 when the inputs
     have none. Finite scores of any size give finite results, as accurate as float32 scores allow.
 
     | Difference | jaxkern | `jax.nn` |
@@ -104,18 +105,22 @@ def dot_product_attention(  # type: ignore[misc]  # The overloads abbreviate the
     | Batch axes | Any number | At most one |
     | `implementation` | `None`, `"cuda"`, `"xla"` | `None`, `"cudnn"`, `"xla"` |
 
-    **Kernels.** They take every option in any combination, forward and backward, and skip the
+    **Kernels.** They take every option, forward and backward, and skip the
     tiles that causality, lengths, windows, segments or a mask hide. bfloat16 and float16 run on
     `wgmma` on Hopper. float32, and other GPUs from Ampere on, run portable `mma.sync` kernels.
     Those are tested only on Hopper, where `JAXKERN_PORTABLE=1` forces them.
 
     **Limits.** The reference, which holds all `T x S` scores, runs with a warning for float64, for
-    `D` or `E` above 256, and for a bias or mask whose batch axes and heads form more than seven
-    alternating runs of broadcast and full axes. A call is refused if a length exceeds `2**29`, or
-    `batch * heads * ceil(length / 64)` exceeds `2**27` on one device, for queries or for keys.
+    `D` or `E` above 256, for a traced window beside a bias, a mask, ALiBi or dropout, and for a
+    bias or mask whose batch axes and heads form more than seven alternating runs of broadcast and
+    full axes. A call is refused if a length exceeds `2**29`, or `batch * heads * ceil(length / 64)`
+    exceeds `2**27` on one device, for queries or for keys.
 
     **Copies.** A bias or mask is never expanded along its broadcast axes. These cost a copy:
 
+    - A `BlockMask` is expanded to `T x S` bytes for each of its own batch entries and heads.
+    - Under a traced window, keys and values are copied to a length of up to `T + 3 * S`, or
+      `T + 2 * S` if causal with no offset. The limits above apply to that length.
     - `D`, `E` or the last axis of a bias is no multiple of 8. Those arrays are padded to one.
     - A bias is in neither the inputs' dtype nor float32. It is cast to float32.
     - The gradient of a bias that is broadcast along the queries, or the keys, takes float32
@@ -130,14 +135,16 @@ def dot_product_attention(  # type: ignore[misc]  # The overloads abbreviate the
             head `h // (H // K)`, which gives GQA and MQA.
         value: `[..., S, K, E]`, in the dtype of `query`.
         bias: Added to the scores. Broadcasts to `[..., H, T, S]`; `-inf` masks a key.
-        mask: Boolean, True where a key is visible. Broadcasts to `[..., H, T, S]`.
+        mask: Boolean, True where a key is visible. Broadcasts to `[..., H, T, S]`. Or a
+            `BlockMask` that was built for `T` and `S`.
         scale: Multiplies `q.k`; `D ** -0.5` by default. May be traced, zero or negative.
         is_causal: Masks the keys with `j > p`.
         query_seq_lengths: Integers `[...]` for a padded varlen batch, clamped to `[0, T]`. Queries
             from this index on see nothing.
         key_value_seq_lengths: Likewise, clamped to `[0, S]`. Keys from this index on are masked.
         local_window_size: A sliding window, `(left, right)` or one int for both. Masks the keys
-            outside `p - left <= j <= p + right`.
+            outside `p - left <= j <= p + right`. A side may be a traced scalar, of either sign and
+            clamped to int32, and the pair an array `[2]`.
         implementation: `"cuda"` for the kernels, `"xla"` for the reference, or None to choose.
         return_residual: Also return the log-sum-exp (LSE), the log of the softmax denominator.
         query_offset: An int, a traced scalar or `[...]`, of either sign and clamped to int32.

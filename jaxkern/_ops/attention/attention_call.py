@@ -1,5 +1,6 @@
 """What attention shares across its layouts: the declaration, and the way from options to a call."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -7,18 +8,26 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxkern._mechanism import pairing, primitive
+from jaxkern._mechanism import dispatch, pairing, primitive
 from jaxkern._mechanism.declaration import (
     GRAD,
     Adapter,
     Arrays,
     Implementation,
+    Kernel,
+    Launch,
     Operation,
     Pass,
     Shaped,
 )
 from jaxkern._numerics import wide_dtype
-from jaxkern._ops.attention import attention_buffers, attention_checkpoint
+from jaxkern._ops.attention import (
+    attention_buffers,
+    attention_checkpoint,
+    mask_blocks,
+    traced_window,
+)
+from jaxkern._ops.attention.mask_blocks import BlockMask
 from jaxkern._ops.attention.reference.attention import Options
 from jaxkern._ops.common import arguments
 from jaxkern._ops.common import attention_arguments as check
@@ -30,6 +39,8 @@ Reference = Callable[[Arrays, Options], Arrays]
 _SHARED_AXES = {
     "scale": "",
     "query_offset": "",
+    "window_left": "",
+    "window_right": "",
     "bias": "heads queries keys",
     "mask": "heads queries keys",
     "query_lengths": "",
@@ -62,8 +73,8 @@ def declare(
 
     operation = Operation(
         name=name,
-        forward=Pass("jaxkern_attention_forward", forward, adapter=adapter),
-        backward=Pass("jaxkern_attention_backward", backward, adapter=adapter),
+        forward=_pass("jaxkern_attention_forward", forward, adapter),
+        backward=_pass("jaxkern_attention_backward", backward, adapter),
         axes={
             **inputs,
             **batch_first(_SHARED_AXES),
@@ -78,10 +89,29 @@ def declare(
         saved=_saved,
         checkpoint_names=attention_checkpoint.NAMES,
         required={"out", "residual", "out_grad", *(array + GRAD for array in inputs)},
-        uncovered=attention_buffers.uncovered,
+        uncovered=_uncovered,
         attributes=_attributes,
     )
     return primitive.register(operation)
+
+
+def _pass(name: str, reference: Reference, adapter: Adapter) -> Pass:
+    def run(operands: Arrays, wanted: Shaped, options: Options) -> Arrays:
+        """Launches with the attributes of these options, and not of the call's own."""
+        kernel = Kernel(name, reference, _attributes)
+        launch = functools.partial(dispatch.on_gpu, kernel, options=options)
+        return adapter(launch, operands, wanted, options)
+
+    def adapt(launch: Launch, operands: Arrays, wanted: Shaped, options: Options) -> Arrays:
+        if traced_window.is_in(operands):
+            return traced_window.run_as_static(run, operands, wanted, options)
+        return adapter(launch, operands, wanted, options)
+
+    return Pass(name, reference, adapter=adapt)
+
+
+def _uncovered(operands: Shaped, options: Options) -> str | None:
+    return attention_buffers.uncovered(operands, options) or traced_window.uncovered(operands)
 
 
 def _results(operands: Shaped, options: Options) -> dict[str, Any]:
@@ -124,12 +154,12 @@ def attend(
     /,
     *,
     bias: ArrayLike | None = None,
-    mask: ArrayLike | None = None,
+    mask: ArrayLike | BlockMask | None = None,
     scale: ArrayLike | None = None,
     is_causal: bool = False,
     query_seq_lengths: ArrayLike | None = None,
     key_value_seq_lengths: ArrayLike | None = None,
-    local_window_size: int | tuple[int, int] | None = None,
+    local_window_size: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
     implementation: Implementation = None,
     return_residual: bool = False,
     query_offset: ArrayLike = 0,
@@ -154,11 +184,12 @@ def attend(
 
     scale = check.scale(check.default_scale(query) if scale is None else scale, query)
     query_offset = check.query_offset(query_offset, batch)
+    window, traced_sides = check.traced_window(local_window_size, batch)
     options = Options(
         scale=scale if isinstance(scale, float) else None,
         query_offset=query_offset if isinstance(query_offset, int) else None,
         is_causal=arguments.flag("is_causal", is_causal),
-        window=check.window(local_window_size),
+        window=window,
         softcap=arguments.softcap(softcap),
         dropout_rate=check.dropout_rate(dropout_rate),
         precision=arguments.precision(precision, query.dtype),
@@ -168,8 +199,10 @@ def attend(
         operands["scale"] = scale
     if not isinstance(query_offset, int):
         operands["query_offset"] = query_offset
+    operands |= traced_sides
 
-    operands |= check.bias_and_mask(bias, mask, (*batch, heads, queries, keys))
+    dense = mask_blocks.checked_dense(mask, queries, keys) if isinstance(mask, BlockMask) else mask
+    operands |= check.bias_and_mask(bias, dense, (*batch, heads, queries, keys))
     if query_seq_lengths is not None:
         operands["query_lengths"] = check.lengths("query_seq_lengths", query_seq_lengths, batch)
     if key_value_seq_lengths is not None:
@@ -185,4 +218,6 @@ def attend(
     operands |= check.dropout_seeds(dropout_rng, options.dropout_rate, shared, batch, heads)
 
     out, lse = pairing.apply(operation, operands, options, implementation, ("out", "residual"))
+    if isinstance(mask, BlockMask):
+        out, lse = (mask_blocks.nan_if_out_of_room(mask, x) for x in (out, lse))
     return out, lse if return_residual else None

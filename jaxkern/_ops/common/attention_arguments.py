@@ -182,6 +182,29 @@ def window(value: Any) -> tuple[int | None, int | None] | None:
     return left, right
 
 
+def traced_window(value: Any, batch: Shape) -> tuple[tuple[int | None, int | None] | None, Arrays]:
+    """Like `window`, but a side that is an array is None there, and an operand beside it."""
+    name = "local_window_size"
+    if _is_array(value) and value.shape == (2,):
+        value = value[0], value[1]
+    sides = value if isinstance(value, tuple | list) else (value, value)
+    if len(sides) != 2 or not any(map(_is_array, sides)):
+        return window(value), {}
+    operands = {}
+    for operand, side in zip(("window_left", "window_right"), sides, strict=True):
+        if _is_array(side):
+            side = arguments.saturated_int32(name, side)
+            fix = "Map over a batch of windows with jax.vmap"
+            arguments.require_shape(name, side, (), "one number for each side", fix)
+            operands[operand] = arguments.with_batch_axes(side, len(batch))
+    unbounded = arguments.INT32_MAX + 1
+    return window(tuple(unbounded if _is_array(x) else x for x in sides)), operands
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, jax.Array | np.ndarray)
+
+
 def dropout_rate(value: Any) -> float:
     if not 0 <= arguments.number("dropout_rate", value) < 1:
         raise ValueError(

@@ -22,22 +22,38 @@ def indices(scores: jax.Array) -> tuple[jax.Array, jax.Array]:
 def distance(scores: jax.Array, query_offset: Any) -> jax.Array:
     """`abs(p - j)`, in the dtype of the scores."""
     i, j = indices(scores)
-    return abs((i - j).astype(scores.dtype) + _offset(scores, query_offset).astype(scores.dtype))
+    offset = _per_entry(scores, query_offset)
+    return abs((i - j).astype(scores.dtype) + offset.astype(scores.dtype))
 
 
-def in_band(
-    scores: jax.Array, query_offset: Any, left: int | None, right: int | None
-) -> jax.Array | bool:
+def band(query_offset: jax.Array, left: Any, right: Any) -> tuple[Any, Any]:
+    """The least and the greatest `j - i` with `p - left <= j <= p + right`, saturated to int32.
+
+    A side is any int32, or None for no bound.
+    """
+    least, greatest = _INT32.min, _INT32.max
+    if left is not None:
+        low, high = _INT32.min + jnp.maximum(left, 0), _INT32.max + jnp.minimum(left, 0)
+        least = jnp.clip(query_offset, low, high) - left
+    if right is not None:
+        low, high = _INT32.min - jnp.minimum(right, 0), _INT32.max - jnp.maximum(right, 0)
+        greatest = jnp.clip(query_offset, low, high) + right
+    return least, greatest
+
+
+def in_band(scores: jax.Array, query_offset: Any, left: Any, right: Any) -> jax.Array | bool:
     """Whether `p - left <= j <= p + right`: a causal or sliding-window mask. None is no bound."""
-    (i, j), offset = indices(scores), _offset(scores, query_offset)
+    i, j = indices(scores)
+    sides = (None if x is None else _per_entry(scores, x) for x in (left, right))
+    least, greatest = band(_per_entry(scores, query_offset), *sides)
     visible: jax.Array | bool = True
     if left is not None:
-        visible &= j - i >= jnp.maximum(offset, _INT32.min + left) - left
+        visible &= j - i >= least
     if right is not None:
-        visible &= j - i <= jnp.minimum(offset, _INT32.max - right) + right
+        visible &= j - i <= greatest
     return visible
 
 
-def _offset(scores: jax.Array, query_offset: Any) -> jax.Array:
-    offset = jnp.asarray(query_offset, jnp.int32)
-    return offset.reshape(offset.shape + (1,) * (scores.ndim - offset.ndim))
+def _per_entry(scores: jax.Array, value: Any) -> jax.Array:
+    value = jnp.asarray(value, jnp.int32)
+    return value.reshape(value.shape + (1,) * (scores.ndim - value.ndim))

@@ -15,7 +15,8 @@ from jaxkern._ops.pointwise.reference.rope import Options as RopeOptions
 from jaxkern._ops.pointwise.reference.rope import forward as reference_rope
 from jaxkern._ops.pointwise.reference.rope_qkv import ungrouped
 from jaxkern._ops.pointwise.residual import moe_residual_mix, residual_add_bias
-from jaxkern._ops.pointwise.rope import checked_rotation, rope, with_float64
+from jaxkern._ops.pointwise.rope import checked_rotation, rope
+from jaxkern._ops.pointwise.rope_buffers import with_float64
 from jaxkern._ops.pointwise.rope_qkv import checked_groups, checked_qk_norm, rope_qkv
 
 __all__ = [

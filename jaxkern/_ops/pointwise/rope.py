@@ -1,6 +1,8 @@
 """`rope`: the public function and the declaration of its primitives."""
 
-from collections.abc import Callable
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -20,6 +22,7 @@ from jaxkern._mechanism.declaration import (
 )
 from jaxkern._numerics import wide_dtype
 from jaxkern._ops.common import arguments, pointwise, rows
+from jaxkern._ops.pointwise import rope_buffers
 from jaxkern._ops.pointwise.reference import rope as reference
 
 # The kernel holds up to 8 heads of 16 bits in 64 KiB of shared memory.
@@ -43,25 +46,13 @@ def saved(operands: Shaped, options: reference.Options) -> list[str]:
     return list(operands) if has_angle_grads else angles
 
 
-def with_float64(launch: Launch) -> Launch:
-    """The kernels take float64 positions and frequencies, even where the program has no others."""
-
-    def launch_wide(operands: Arrays, wanted: Shaped) -> Arrays:
-        wide = {name: x for name, x in operands.items() if not name.endswith(reference.LOW)}
-        if len(wide) == len(operands):
-            return launch(operands, wanted)
-        with jax.enable_x64():
-            for name, high in wide.items():
-                if (low := operands.get(name + reference.LOW)) is not None:
-                    wide[name] = high.astype(np.float64) + low.astype(np.float64)
-            return launch(wide, wanted)
-
-    return launch_wide
+def _rotation(options: Any) -> reference.Options:
+    return getattr(options, "rotation", options)
 
 
 def forward_pass(name: str, forward: Callable[[Arrays, Any], Arrays]) -> Pass:
     def adapter(launch: Launch, operands: Arrays, wanted: Shaped, options: Any) -> Arrays:
-        return with_float64(launch)(operands, wanted)
+        return rope_buffers.adapted(launch, _rotation(options))(operands, wanted)
 
     return Pass(name, forward, adapter=adapter)
 
@@ -75,7 +66,7 @@ def backward_pass(name: str, backward: Callable[[Arrays, Any], Arrays]) -> Pass:
         buffers |= {name: operands[name] for name in AXES if name in operands}
         of_angles = [name for name in wanted if name.removesuffix(GRAD) in AXES]
         others = {name: x for name, x in wanted.items() if name not in of_angles}
-        grads = with_float64(launch)(buffers, others)
+        grads = rope_buffers.adapted(launch, _rotation(options))(buffers, others)
         if of_angles:
             with jax.numpy_dtype_promotion("standard"):
                 shares = backward(operands, options)
@@ -102,9 +93,16 @@ _ROPE = primitive.register(
         recomputes=True,
         required={"x_grad", "out_grad"},
         uncovered=uncovered,
-        attributes=rows.attributes,
+        attributes=rope_buffers.attributes,
     )
 )
+
+
+@functools.cache
+def with_position_axes(operation: Operation) -> Operation:
+    """The variant for `axes`, whose positions are `[..., A]`."""
+    positions = dict.fromkeys(("positions", "positions_low"), "position_axes")
+    return dataclasses.replace(operation, axes={**operation.axes, **positions})
 
 
 def _widened(operand: str, name: str, value: Any) -> Arrays:
@@ -165,24 +163,77 @@ def checked_rotation(
     return options, _frequencies(name, frequencies, rotary_dim, head_size)
 
 
-def _positions(value: Any, tokens: tuple[int, ...]) -> Arrays:
+def checked_features(head_size: int, rotary_dim: Any, rotary_start: Any) -> tuple[Any, int]:
+    """`rotary_dim`, by default all features from the start on, and `rotary_start`."""
+    start = arguments.integer("rotary_start", rotary_start)
+    if start == 0:
+        return rotary_dim, 0
+    count = arguments.integer("rotary_dim", head_size - start if rotary_dim is None else rotary_dim)
+    if not 0 <= start <= head_size - max(count, 0):
+        raise ValueError(
+            f"The features that rotate must lie within the head size, {head_size}, but got "
+            f"rotary_start={start} and rotary_dim={rotary_dim}. To rotate the last R features, "
+            f"pass rotary_start={head_size} - R alone."
+        )
+    return count, start if count else 0
+
+
+def checked_axes(axes: Any, rotary_dim: int) -> tuple[int, ...] | None:
+    if axes is None:
+        return None
+    axes = axes.tolist() if isinstance(axes, np.ndarray) else axes
+    if not isinstance(axes, Sequence) or not all(map(arguments.is_python_int, axes)):
+        raise TypeError(
+            f"axes must be a sequence of Python ints, but got {axes!r}. Pass a tuple; under "
+            "jax.jit, close over it or name it in static_argnames."
+        )
+    if len(axes) != rotary_dim // 2:
+        raise ValueError(
+            f"axes must have {rotary_dim // 2} entries, one for each pair of rotary_dim="
+            f"{rotary_dim} features, but got {len(axes)}. For sections such as (16, 24, 24), "
+            "pass np.repeat(range(3), sections)."
+        )
+    return tuple(map(int, axes))
+
+
+def _count_axes(shape: tuple[int, ...], tokens: tuple[int, ...], axes: tuple[int, ...]) -> int:
+    """`A`, once the positions are known to fit."""
+    if shape[-2:-1] != tokens[-1:]:
+        raise ValueError(
+            f"Beside axes, positions must be [B, T, A] or [T, A] with T = {tokens[-1]}, but got "
+            f"the shape {shape}. Put each token's coordinates last, as jnp.stack(..., -1) does."
+        )
+    if shape[-1] == 0 or not all(0 <= axis < shape[-1] for axis in axes):
+        raise ValueError(
+            f"axes must lie in [0, {shape[-1]}) for positions of the shape {shape}, but got "
+            f"{sorted(set(axes))}. Pass each pair's index into their last axis."
+        )
+    return shape[-1]
+
+
+def _positions(value: Any, tokens: tuple[int, ...], axes: tuple[int, ...] | None) -> Arrays:
     value = arguments.array("positions", value)
     if jnp.issubdtype(value.dtype, jnp.integer):
         arrays = {"positions": arguments.saturated_int32("positions", value)}
     else:
         arrays = _widened("positions", "positions", value)
-    if value.shape[-1:] != tokens[-1:]:
+    shape, layout = tokens, "[B, T]"
+    if axes is not None:
+        shape, layout = (*tokens, _count_axes(value.shape, tokens, axes)), "[B, T, A]"
+    elif value.shape[-1:] != tokens[-1:]:
         raise ValueError(
             f"positions must be [B, T] or [T] with T = {tokens[-1]}, but got the shape "
             f"{value.shape}. Pass one for each token, such as start[:, None] + jnp.arange(T)."
         )
-    return {k: arguments.broadcastable("positions", x, tokens, "[B, T]") for k, x in arrays.items()}
+    return {k: arguments.broadcastable("positions", x, shape, layout) for k, x in arrays.items()}
 
 
-def angles(tokens: tuple[int, ...], positions: Any, frequencies: Arrays) -> Arrays:
+def angles(
+    tokens: tuple[int, ...], positions: Any, frequencies: Arrays, axes: tuple[int, ...] | None
+) -> Arrays:
     """The operands that give the angles, with an axis for each of the tokens'."""
     shared = {name: arguments.with_batch_axes(x, len(tokens)) for name, x in frequencies.items()}
-    return _positions(positions, tokens) | shared
+    return _positions(positions, tokens, axes) | shared
 
 
 def rope(
@@ -192,6 +243,8 @@ def rope(
     base: float = reference.DEFAULT_BASE,
     frequencies: ArrayLike | None = None,
     rotary_dim: int | None = None,
+    rotary_start: int = 0,
+    axes: Sequence[int] | np.ndarray | None = None,
     interleaved: bool = False,
     implementation: Implementation = None,
 ) -> jax.Array:
@@ -203,16 +256,21 @@ def rope(
     JAX rounds it to float32 first.
 
     Every floating array gets a gradient. The kernels take bfloat16, float16 and float32, and head
-    sizes up to 4,096.
+    sizes up to 4,096. `axes` costs them a float64 table of each token's angles, and `rotary_start`
+    a slice before and a concatenation after.
 
     Args:
         x: `[..., T, H, D]`.
-        positions: `[..., T]` or `[T]`. Integers or floats, of either sign.
+        positions: `[..., T]` or `[T]`, and beside `axes` `[..., T, A]` or `[T, A]`. Integers or
+            floats, of either sign.
         base: RoPE's theta. Pair `i` has the frequency `base ** (-2 * i / rotary_dim)`.
         frequencies: `[rotary_dim / 2]`, in place of `base`. Pass only one of the two.
-        rotary_dim: How many of the leading features are rotated, by default all. It must be even.
+        rotary_dim: How many features rotate, by default all from `rotary_start` on. Even.
+        rotary_start: The first feature that rotates, as in MLA, whose heads end with those.
+        axes: A Python int for each pair, which picks its position from the last axis of
+            `positions`, as in M-RoPE for images and video.
         interleaved: The pairs are `(2i, 2i + 1)`, as in GPT-J, and not `(i, i + rotary_dim / 2)`,
-            as in GPT-NeoX and Hugging Face's Llama.
+            as in GPT-NeoX and Hugging Face's Llama. Both count from `rotary_start`.
         implementation: `"cuda"` for the kernels, `"xla"` for the reference, or None to choose.
 
     Returns:
@@ -228,6 +286,10 @@ def rope(
     implementation = arguments.implementation(implementation)
     x = arguments.floats("x", x)
     arguments.require_axes("x", x, 3, "[..., T, H, D]")
+    rotary_dim, start = checked_features(x.shape[-1], rotary_dim, rotary_start)
     options, rates = checked_rotation(x.shape[-1], rotary_dim, interleaved, base, frequencies)
-    operands = {"x": x} | angles(x.shape[:-2], positions, rates)
-    return pairing.apply(_ROPE, operands, options, implementation, ("out",))[0]
+    axes = checked_axes(axes, options.rotary_dim)
+    options = dataclasses.replace(options, rotary_start=start or None, axes=axes)
+    operands = {"x": x} | angles(x.shape[:-2], positions, rates, axes)
+    operation = _ROPE if axes is None else with_position_axes(_ROPE)
+    return pairing.apply(operation, operands, options, implementation, ("out",))[0]

@@ -2,14 +2,17 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.typing import ArrayLike
 
 from jaxkern._mechanism import pairing, partitioning, primitive
 from jaxkern._mechanism.declaration import GRAD, Arrays, Implementation, Operation
-from jaxkern._ops.common import arguments, rows
+from jaxkern._ops.common import arguments
+from jaxkern._ops.pointwise import rope_buffers
 from jaxkern._ops.pointwise.reference import rope_qkv as reference
 from jaxkern._ops.pointwise.reference.rope import DEFAULT_BASE
 from jaxkern._ops.pointwise.reference.rope import Options as Rotation
@@ -18,11 +21,14 @@ from jaxkern._ops.pointwise.rope import (
     EQUAL_GRADS,
     angles,
     backward_pass,
+    checked_axes,
+    checked_features,
     checked_rotation,
     forward_pass,
     rope,
     saved,
     uncovered,
+    with_position_axes,
 )
 from jaxkern._ops.rowwise import rms_norm
 
@@ -49,7 +55,7 @@ _ROPE_QKV = primitive.register(
         recomputes=True,
         required={*_PARTS, *(name + GRAD for name in ("qkv", *_PARTS))},
         uncovered=functools.partial(uncovered, head_axes=2),
-        attributes=lambda options: rows.attributes(options.rotation),
+        attributes=lambda options: rope_buffers.attributes(options.rotation),
     )
 )
 
@@ -93,6 +99,8 @@ def rope_qkv(
     base: float = DEFAULT_BASE,
     frequencies: ArrayLike | None = None,
     rotary_dim: int | None = None,
+    rotary_start: int = 0,
+    axes: Sequence[int] | np.ndarray | None = None,
     interleaved: bool = False,
     query_norm_scale: ArrayLike | None = None,
     key_norm_scale: ArrayLike | None = None,
@@ -102,7 +110,7 @@ def rope_qkv(
     """Splits a QKV projection into queries, keys and values, and applies `rope` to the first two.
 
     That takes one pass over memory, forward and backward, where XLA would copy each slice first.
-    A QK norm takes two more over the queries and keys.
+    A QK norm takes two more over the queries and keys. With `rotary_start`, they go through `rope`.
     Accuracy, gradients, and the kernels' dtypes and limits are as in `rope`.
 
     | `groups` | The last axis of `qkv` holds |
@@ -113,15 +121,19 @@ def rope_qkv(
 
     Args:
         qkv: `[..., T, (H + 2K) * D]`.
-        positions: `[..., T]` or `[T]`. Integers or floats, of either sign.
+        positions: `[..., T]` or `[T]`, and beside `axes` `[..., T, A]` or `[T, A]`. Integers or
+            floats, of either sign.
         heads: `H`, the number of query heads.
         key_heads: `K`, the number of KV heads, which is smaller under GQA. By default `H`.
         groups: The order of the last axis, as above. Devices that hold whole groups exchange
             nothing.
         base: RoPE's theta. Pair `i` has the frequency `base ** (-2 * i / rotary_dim)`.
         frequencies: `[rotary_dim / 2]`, in place of `base`. Pass only one of the two.
-        rotary_dim: How many of each head's leading features are rotated, by default all. It must be
-            even.
+        rotary_dim: How many of each head's features rotate, by default all from `rotary_start` on.
+            It must be even.
+        rotary_start: The first feature that rotates, as in MLA, whose heads end with those.
+        axes: A Python int for each pair, which picks its position from the last axis of
+            `positions`, as in M-RoPE for images and video.
         interleaved: The pairs are `(2i, 2i + 1)`, and not `(i, i + rotary_dim / 2)`.
         query_norm_scale: `[D]`. Applies `rms_norm` to each query head before `rope` (QK norm).
         key_norm_scale: `[D]`, the same for the keys.
@@ -153,23 +165,28 @@ def rope_qkv(
             f"heads={heads} and key_heads={key_heads}, but got the shape {qkv.shape}. Pass the "
             "numbers of heads that the projection was built for."
         )
+    rotary_dim, start = checked_features(head_size, rotary_dim, rotary_start)
     rotation, rates = checked_rotation(head_size, rotary_dim, interleaved, base, frequencies)
     operands = {"qkv": partitioning.unflatten(qkv, -1, (groups, all_heads // groups, head_size))}
     scales, epsilon = checked_qk_norm(head_size, query_norm_scale, key_norm_scale, norm_epsilon)
-    operands |= angles(qkv.shape[:-1], positions, {} if scales else rates)
-    options = reference.Options(
-        Rotation(0) if scales else rotation, heads // groups, key_heads // groups
-    )
+    axes = checked_axes(axes, rotation.rotary_dim)
+    rotation = dataclasses.replace(rotation, axes=axes)
+    if only_splits := bool(scales or start):
+        rotation, rates = Rotation(0, axes=None if axes is None else ()), {}
+    operands |= angles(qkv.shape[:-1], positions, rates, axes)
+    options = reference.Options(rotation, heads // groups, key_heads // groups)
     operation = _for_group_of(options.query_heads, options.key_heads)
+    operation = operation if axes is None else with_position_axes(operation)
     parts = pairing.apply(operation, operands, options, implementation, _PARTS)
     query, key, value = map(reference.ungrouped, parts)
-    if not scales:
+    if not only_splits:
         return query, key, value
 
     def finish(x: jax.Array, name: str) -> jax.Array:
         if name in scales:
             x = rms_norm(x, scales[name], epsilon=epsilon, implementation=implementation)
-        how: dict[str, Any] = {"base": base, "frequencies": frequencies, "rotary_dim": rotary_dim}
+        how: dict[str, Any] = {"base": base, "frequencies": frequencies, "axes": axes}
+        how |= {"rotary_dim": rotary_dim, "rotary_start": start}
         return rope(x, positions, **how, interleaved=interleaved, implementation=implementation)
 
     return finish(query, "query_norm_scale"), finish(key, "key_norm_scale"), value

@@ -3,7 +3,7 @@
 Operands come by name, all with the same number of leading batch axes:
 
     query [..., T, H, D]     key [..., S, K, D]     value [..., S, K, E]
-    scale, query_offset, query_lengths, key_lengths [...]
+    scale, query_offset, window_left, window_right, query_lengths, key_lengths [...]
     query_segments [..., T]     key_segments [..., S]
     bias, mask [..., H, T, S]     alibi_slopes, sinks [..., H]     dropout_seeds [..., H, 2]
 
@@ -22,10 +22,12 @@ from jax.lax import stop_gradient
 from jaxkern._numerics import Arrays, distance, wide_dtype
 from jaxkern._ops.common import dropout, matmul, positions
 
+WINDOW = ("window_left", "window_right")
+
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """The Python values of a call. `scale` and `query_offset` are None when they are operands."""
+    """The Python values of a call. One that is an operand instead is None here."""
 
     scale: float | None
     query_offset: int | None
@@ -186,7 +188,7 @@ def _mask(operands: Arrays, options: Options) -> jax.Array:
     if options.is_causal:
         conditions.append(positions.in_band(visible, offset, None, 0))
     if options.window is not None:
-        conditions.append(positions.in_band(visible, offset, *options.window))
+        conditions.append(positions.in_band(visible, offset, *window_sides(operands, options)))
     if "query_lengths" in operands:
         conditions.append(i < operands["query_lengths"][..., None, None, None])
     if "key_lengths" in operands:
@@ -195,6 +197,12 @@ def _mask(operands: Arrays, options: Options) -> jax.Array:
         query_segments = operands["query_segments"][..., None, :, None]
         conditions.append(query_segments == operands["key_segments"][..., None, None, :])
     return functools.reduce(jnp.logical_and, conditions, visible)
+
+
+def window_sides(operands: Arrays, options: Options) -> list[Any]:
+    """Left and right: each an array, an int, or None for no bound."""
+    static = options.window or (None, None)
+    return [operands.get(name, side) for name, side in zip(WINDOW, static, strict=True)]
 
 
 def _softmax(scores: jax.Array, sinks: jax.Array | None) -> _Softmax:

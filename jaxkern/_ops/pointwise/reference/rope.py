@@ -2,8 +2,8 @@
 
     x, out [..., H, D]     positions [...]     frequencies [..., rotary_dim / 2]
 
-`positions` and `frequencies` may have size 1 on any leading axis. Beside either, `positions_low` or
-`frequencies_low` may hold what rounding it to float32 lost.
+With `axes`, `positions` is `[..., A]`. It and `frequencies` may have size 1 on any leading axis.
+Beside either, `positions_low` or `frequencies_low` may hold what rounding it to float32 lost.
 """
 
 import dataclasses
@@ -26,6 +26,15 @@ class Options:
     interleaved: bool = False
     base: float = DEFAULT_BASE
     """Unused beside `frequencies`."""
+    rotary_start: int | None = None
+    """None for 0, so that it is no attribute of a custom call."""
+    axes: tuple[int, ...] | None = None
+
+    @property
+    def features(self) -> slice:
+        """Those that rotate."""
+        start = self.rotary_start or 0
+        return slice(start, start + self.rotary_dim)
 
 
 def forward(operands: Arrays, options: Options) -> Arrays:
@@ -44,18 +53,21 @@ def backward(operands: Arrays, options: Options) -> Arrays:
     )
     angle_grad = (first * second_grad - second * first_grad).sum(-2)
     frequencies = jnp.asarray(_frequencies(operands, options), angle_grad.dtype)
+    positions_grad = _sum_over_pairs(angle_grad * frequencies, operands, options)
+    positions = of_pairs(operands["positions"], options)
     return {
         "x_grad": x_grad,
-        "positions_grad": (angle_grad * frequencies).sum(-1),
-        "frequencies_grad": angle_grad * _positions(operands).astype(angle_grad.dtype),
+        "positions_grad": positions_grad,
+        "frequencies_grad": angle_grad * positions.astype(angle_grad.dtype),
     }
 
 
 def _pair(x: jax.Array, options: Options) -> Pair:
-    end = options.rotary_dim
+    start, end = options.features.start, options.features.stop
     if options.interleaved:
-        return x[..., 0:end:2], x[..., 1:end:2]
-    return x[..., : end // 2], x[..., end // 2 : end]
+        return x[..., start:end:2], x[..., start + 1 : end : 2]
+    middle = start + options.rotary_dim // 2
+    return x[..., start:middle], x[..., middle:end]
 
 
 def _rotate_pair(pair: Pair, cos_sin: Pair) -> Pair:
@@ -68,27 +80,49 @@ def _rotate(x: jax.Array, cos_sin: Pair, options: Options) -> jax.Array:
     pair = _rotate_pair(_pair(x, options), (cos_sin[0][..., None, :], cos_sin[1][..., None, :]))
     rotated = jnp.stack(pair, -1 if options.interleaved else -2)
     rotated = rotated.reshape(*x.shape[:-1], options.rotary_dim)
-    return jnp.concatenate([rotated, x[..., options.rotary_dim :]], -1)
+    return with_rotated(x, rotated, options)
 
 
-def _positions(operands: Arrays) -> jax.Array:
-    return operands["positions"][..., None]
+def with_rotated(x: jax.Array, rotated: jax.Array, options: Options) -> jax.Array:
+    """`x` with these in place of the features that rotate."""
+    before = [x[..., : options.rotary_start]] if options.rotary_start else []
+    return jnp.concatenate([*before, rotated, x[..., options.features.stop :]], -1)
+
+
+def of_pairs(positions: jax.Array, options: Options) -> jax.Array:
+    """Each pair's position, on a last axis that has size 1 if they all share one."""
+    if options.axes is None:
+        return positions[..., None]
+    return positions[..., np.array(options.axes)] if options.axes else positions[..., :0]
+
+
+def _sum_over_pairs(shares: jax.Array, operands: Arrays, options: Options) -> jax.Array:
+    """The transpose of `of_pairs`."""
+    if options.axes is None:
+        return shares.sum(-1)
+    count = operands["positions"].shape[-1]
+    sums = jnp.zeros_like(shares, shape=(*shares.shape[:-1], count))
+    return sums.at[..., np.array(options.axes)].add(shares) if options.axes else sums
+
+
+def default_frequencies(options: Options) -> np.ndarray:
+    return options.base ** -(np.arange(0, options.rotary_dim, 2) / options.rotary_dim)
 
 
 def _frequencies(operands: Arrays, options: Options) -> jax.Array | np.ndarray:
     if "frequencies" in operands:
         return operands["frequencies"]
-    leading = (1,) * operands["positions"].ndim
+    leading = (1,) * (operands["positions"].ndim - (options.axes is not None))
     if options.rotary_dim == 0:
         # An empty NumPy constant inside `shard_map` crashes the compiler of jax 0.11.
         return jnp.zeros((*leading, 0), np.float32)
-    exponents = np.arange(0, options.rotary_dim, 2) / options.rotary_dim
-    return (options.base**-exponents).reshape(*leading, -1)
+    return default_frequencies(options).reshape(*leading, -1)
 
 
 def _cos_sin(operands: Arrays, options: Options) -> Pair:
     """The cosine and the sine of `position * frequency`, `[..., rotary_dim / 2]`."""
-    positions, frequencies = _positions(operands), _frequencies(operands, options)
+    positions = of_pairs(operands["positions"], options)
+    frequencies = _frequencies(operands, options)
     if wide_dtype(*operands.values()) == np.float64:
         angles = [positions.astype(np.float64) * frequencies]
     else:
@@ -96,18 +130,22 @@ def _cos_sin(operands: Arrays, options: Options) -> Pair:
         # pieces are exact, apart from the last and smallest, and each is its own rotation.
         (p0, p1, p2), (f0, f1, f2) = _pieces(positions), _pieces(frequencies)
         if "positions_low" in operands:
-            p2 += operands["positions_low"][..., None]
+            p2 += of_pairs(operands["positions_low"], options)
         if "frequencies_low" in operands:
             f2 += operands["frequencies_low"]
         angles = [p0 * f0, p0 * f1, p1 * f0, p1 * f1 + (p0 + p1) * f2 + p2 * (f0 + f1 + f2)]
     if positions.dtype == np.int32:
-        # Wider integers that did not fit have stopped at these two.
-        limits = np.iinfo(np.int32)
-        angles[0] += jnp.where((positions == limits.min) | (positions == limits.max), jnp.nan, 0)
+        angles[0] += jnp.where(is_saturated(positions), jnp.nan, 0)
     cos_sin, *others = ((jnp.cos(angle), jnp.sin(angle)) for angle in angles)
     for other in others:
         cos_sin = _rotate_pair(cos_sin, other)
     return cos_sin
+
+
+def is_saturated(positions: jax.Array) -> jax.Array:
+    """Wider integers that did not fit have stopped at the two ends of int32."""
+    limits = np.iinfo(np.int32)
+    return (positions == limits.min) | (positions == limits.max)
 
 
 def _pieces(x: jax.Array | np.ndarray) -> tuple[jax.Array, jax.Array, jax.Array]:
