@@ -68,7 +68,7 @@ def run_as_static(run: Run, operands: Arrays, wanted: Shaped, options: Options) 
     source = j % jnp.maximum(length, 1)
 
     query_ids = (along_tokens(queries) + last) // width
-    key_ids = j // width + is_first
+    key_ids = j // width + is_first.astype(jnp.int32)
     if "query_segments" in operands:
         copied = jnp.take_along_axis(operands["key_segments"], source, -1, mode="clip")
         given = operands["query_segments"], copied
