@@ -62,10 +62,9 @@ def test_the_blocks_take_any_mix_of_formats():
 
 @pytest.mark.parametrize("kind", ["int4", "fp8"])
 def test_scales_get_gradients_and_codes_none(kind):
-    x, w = normal((4, 150)), weight_in(kind, (150, 8), 128)
+    x, w = normal((4, 150)), weight_in(kind, (150, 136), 128)
     grad = jax.jit(jax.grad(lambda w: jk.quantized_matmul(x, w).sum(), allow_int=True))(w)
-    terms = np.add.reduceat(x.sum(0)[:, None] * oracle.dense(w), [0, 128])
-    assert_same(grad.scales, F32(terms / w.scales), F32)
+    assert_same(grad.scales, F32(oracle.scales_grad(w, x.sum(0)[:, None] * oracle.dense(w))), F32)
     assert grad.values.dtype == jax.dtypes.float0 or not F32(grad.values).any()
 
 

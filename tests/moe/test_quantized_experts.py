@@ -61,8 +61,7 @@ def exact(function, arrays, out, **options):
             if w.order is not None:
                 terms = np.take_along_axis(terms, w.order[..., None], -2)
             if w.format != "mxfp4":
-                starts = np.arange(0, w.shape[-2], w.group_size)
-                grads[name] = np.add.reduceat(terms, starts, -2) / w.scales
+                grads[name] = oracle.scales_grad(w, terms)
     return out, grads
 
 
@@ -83,6 +82,7 @@ def test_ragged_dot(kind, dtype):
         ("pair", F32, {"weight_in": "int4", "weight_up": "int8", "weight_out": "fp8"}),
         ("packed", BF16, {"weight_in": "mxfp4", "weight_out": "mxfp4"}),
         ("packed", F16, {"weight_in": "ordered", "weight_out": "ordered"}),
+        ("packed", F32, {"weight_in": "fp8"}),  # A block has columns of both halves.
         ("ungated", F32, {"weight_out": "int8"}),
     ],
 )
@@ -130,7 +130,7 @@ def placed(mesh, arrays, stack, hidden):
             return P()
         if name == "weight_out":
             return P(stack, hidden if leaf.shape[1] % 2 == 0 else None)
-        return P(stack, None, hidden) if leaf.ndim > 2 else P(stack)
+        return P(stack, None, hidden) if leaf.ndim > 2 and leaf.shape[2] % 2 == 0 else P(stack)
 
     specs = {k: [spec(k, leaf) for leaf in jax.tree.leaves(x)] for k, x in arrays.items()}
     return {

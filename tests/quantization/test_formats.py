@@ -67,7 +67,7 @@ def assert_rounded_to_nearest(weight, w):
     weight, rows = np.asarray(weight, float), np.arange(w.shape[-2]) // w.group_size
     starts = np.arange(0, w.shape[-2], w.group_size)
     high, low = (x(x.reduceat(weight, starts, -2), 0) for x in (np.maximum, np.minimum))
-    peaks, scales = np.maximum(high, -low), np.asarray(w.scales, float)
+    peaks, scales = np.maximum(high, -low), oracle.scales_of(w)
     if w.format == "int4":
         eps = float(jnp.finfo(w.scales.dtype).eps)
         np.testing.assert_allclose(scales, (high - low) / 15, rtol=eps)
@@ -174,6 +174,22 @@ def test_groups_and_blocks_that_straddle_devices(kind, format, K):
     assert_equal(round_trip(placed, format), round_trip(weight, format))
 
 
+@auto_or_explicit
+@pytest.mark.parametrize(("N", "spec"), [(200, P(None, "model")), (384, P())])
+def test_fp8_columns_split_inside_a_block(kind, N, spec):
+    w = weight_in("fp8", (40, N))
+    leaves = place(make_mesh(kind), [w.values, w.scales], [P(None, "model"), spec])
+    actual = dequantize(jax.tree.structure(w).unflatten(leaves))
+    assert_equal(np.asarray(actual), oracle.dense(w).astype(F32))
+    assert actual.sharding.spec == P(None, "model")
+
+
+def test_fp8_has_one_scale_for_each_block():
+    w = weight_in("fp8", (130, 300))
+    with pytest.raises(ValueError, match=re.escape("ceil(N / 128)] = (2, 3)")):
+        jk.QuantizedWeight(w.values, np.ones((2, 300), F32), format="fp8", dtype=F32)
+
+
 @every_format
 def test_a_gpu_warns_or_raises(format, extension):
     weight = normal((40, 8))
@@ -196,7 +212,7 @@ def test_the_leaves():
     assert leaves("int4") == int4 | {".scales": ("float32", (2, 8))}
     assert leaves("ordered") == int4 | {".scales": ("float16", (2, 8)), ".order": ("int32", (40,))}
     assert leaves("mxfp4") == {".values": ("uint32", (2, 8, 4)), ".scales": ("uint8", (2, 8))}
-    assert leaves("fp8") == {".values": ("float8_e4m3fn", (40, 8)), ".scales": ("float32", (1, 8))}
+    assert leaves("fp8") == {".values": ("float8_e4m3fn", (40, 8)), ".scales": ("float32", (1, 1))}
     assert "format='mxfp4', padding=24)" in repr(weight_in("mxfp4", (40, 1)))
 
 

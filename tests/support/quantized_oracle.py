@@ -65,7 +65,10 @@ def weight_in(kind, shape, group_size=32, seed=1):
     fields = {"values": packed(rng.integers(0, 16, shape)), "format": kind}
     if kind == "fp8":
         bits = rng.integers(0, 127, shape, np.uint8) | rng.integers(0, 2, shape, np.uint8) << 7
-        fields |= {"values": bits.view(jnp.float8_e4m3fn), "scales": np.float32(scales / 16)}
+        fields |= {
+            "values": bits.view(jnp.float8_e4m3fn),
+            "scales": np.float32(scales[..., ::128] / 16),
+        }
     elif kind == "mxfp4":
         fields["scales"] = (np.log2(scales) + 129).astype(np.uint8)
     else:
@@ -76,11 +79,26 @@ def weight_in(kind, shape, group_size=32, seed=1):
     return jk.QuantizedWeight(**fields, group_size=group_size, dtype=np.float32, rows=rows)
 
 
+def scales_of(weight):
+    """One for each column."""
+    width = 128 if weight.format == "fp8" else 1
+    return np.asarray(weight.scales, float)[..., np.arange(weight.shape[-1]) // width]
+
+
+def scales_grad(weight, terms):
+    """From each element times its gradient, in the stored order of the rows."""
+    rows, columns = (np.arange(size) for size in weight.shape[-2:])
+    sums = np.add.reduceat(terms, rows[:: weight.group_size], -2)
+    if weight.format == "fp8":
+        sums = np.add.reduceat(sums, columns[::128], -1)
+    return sums / weight.scales
+
+
 def dense(weight):
     if not isinstance(weight, jk.QuantizedWeight):
         return np.asarray(weight, float)
     groups = np.arange(weight.shape[-2]) // weight.group_size
-    codes, scales = codes_of(weight), np.asarray(weight.scales, float)[..., groups, :]
+    codes, scales = codes_of(weight), scales_of(weight)[..., groups, :]
     if weight.format == "mxfp4":
         return E2M1[codes] * 2 ** (scales - 127)
     if weight.format == "int4":

@@ -19,8 +19,8 @@ from jaxkern._ops.quantization import (
     FORMATS,
     QuantizationOptions,
     QuantizedWeight,
-    checked_leaves,
     leaf_axes,
+    leaves_as_operands,
     reference_dequantize,
     unequal_group_size,
 )
@@ -132,7 +132,7 @@ def with_leaves(
     for name, w in given.items():
         if not isinstance(w, QuantizedWeight):
             continue
-        leaves, (rows, columns) = checked_leaves(name, w), w.shape[-2:]
+        leaves, (rows, columns) = leaves_as_operands(name, w), w.shape[-2:]
         group_size = unequal_group_size(rows, w.group_size)
         options = QuantizationOptions(group_size, dtype, w.format, w.padding)
         weights.append(_Weight(name, operation.named_axes(name), tuple(leaves), rows, options))

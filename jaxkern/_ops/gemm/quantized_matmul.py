@@ -38,6 +38,7 @@ from jaxkern._ops.quantization import (
     checked_leaves,
     group_attributes,
     leaf_axes,
+    leaves_as_operands,
     unequal_group_size,
     unread,
     with_equal_groups,
@@ -267,7 +268,7 @@ def fused_matmul(
     precision = arguments.precision(precision, x.dtype)
     options = reference.Options(group_size, function, precision, weight.format)
     operation = _declared(weight.format, group_size is None, weight.order is not None)
-    return _matmul(operation, options, implementation, operands | checked_leaves("w", weight))
+    return _matmul(operation, options, implementation, operands | leaves_as_operands("w", weight))
 
 
 def quantized_matmul(

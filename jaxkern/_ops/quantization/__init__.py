@@ -10,7 +10,11 @@ from jaxkern._ops.quantization.quantization import (
     unequal_group_size,
 )
 from jaxkern._ops.quantization.quantization import attributes as group_attributes
-from jaxkern._ops.quantization.quantized_weight import QuantizedWeight, checked_leaves
+from jaxkern._ops.quantization.quantized_weight import (
+    QuantizedWeight,
+    checked_leaves,
+    leaves_as_operands,
+)
 from jaxkern._ops.quantization.reference.formats import FORMATS
 from jaxkern._ops.quantization.reference.quantization import Options as QuantizationOptions
 from jaxkern._ops.quantization.reference.quantization import dequantize as reference_dequantize
@@ -27,6 +31,7 @@ __all__ = [
     "dequantize",
     "group_attributes",
     "leaf_axes",
+    "leaves_as_operands",
     "quantize",
     "reference_dequantize",
     "unequal_group_size",

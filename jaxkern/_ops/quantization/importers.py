@@ -81,8 +81,7 @@ def fp8_blocks(weight: Any, scales: Any) -> Fields:
     scales = _tensor("weight_scale_inv", scales, (*_SCALES, "float8_e8m0fnu"), layout)
     blocks = (count_groups(size, format.block_columns) for size in weight.shape[-2:])
     _require("weight_scale_inv", scales, (*weight.shape[:-2], *blocks), layout)
-    scales = jnp.repeat(scales.mT.astype(np.float32), format.block_columns, axis=-1)
-    return {"format": "fp8", "values": weight.mT, "scales": scales[..., : weight.shape[-2]]}
+    return {"format": "fp8", "values": weight.mT, "scales": scales.mT.astype(np.float32)}
 
 
 def _tensor(name: str, value: Any, dtypes: tuple[str, ...], layout: str) -> jax.Array:

@@ -49,12 +49,13 @@ def check(leaves: Mapping[str, Any], name: str, group_size: int, padding: int) -
     arguments.require_axes("values", values, 2, "[..., K, N]")
 
     *leading, stored_rows, columns = format.stored_shape(values)
-    rows = stored_rows - padding
-    expected = (*leading, count_groups(rows, group_size), columns)
+    rows, width = stored_rows - padding, format.block_columns
+    expected = (*leading, count_groups(rows, group_size), count_groups(columns, width))
+    layout = "ceil(K / group_size), " + ("N" if width == 1 else f"ceil(N / {width})")
     for leaf in ("scales", "zero_points"):
         if leaf in leaves and leaves[leaf].shape != expected:
             raise ValueError(
-                f"{leaf} must be [..., ceil(K / group_size), N] = {expected} for values of shape "
+                f"{leaf} must be [..., {layout}] = {expected} for values of shape "
                 f"{values.shape} and group_size={group_size}, but got {leaves[leaf].shape}. Pass "
                 "the group size that the weight was quantized with, and split K only between "
                 "groups."

@@ -23,7 +23,11 @@ from jaxkern._mechanism.declaration import (
 from jaxkern._ops.common import arguments, rows
 from jaxkern._ops.quantization import tiled
 from jaxkern._ops.quantization.leaves import checked_group_size, count_groups, leaf_axes
-from jaxkern._ops.quantization.quantized_weight import FormatName, QuantizedWeight, checked_leaves
+from jaxkern._ops.quantization.quantized_weight import (
+    FormatName,
+    QuantizedWeight,
+    leaves_as_operands,
+)
 from jaxkern._ops.quantization.reference import quantization as reference
 from jaxkern._ops.quantization.reference.formats import FORMATS
 
@@ -202,7 +206,8 @@ def dequantize(
     other formats and float64 run the reference, with a `FallbackWarning` on a GPU.
 
     Any axis may be sharded with no communication. In formats other than int8, `K` is gathered
-    unless each device has whole groups and runs, and the weight has no `order`.
+    unless each device has whole groups and runs, and the weight has no `order`. So are fp8's
+    scales, if they are split along an `N` that is no multiple of 128.
 
     Args:
         w: The quantized weight, `[..., K, N]`.
@@ -220,7 +225,7 @@ def dequantize(
         ```
     """
     implementation = arguments.implementation(implementation)
-    operands = checked_leaves("w", w)
+    operands = leaves_as_operands("w", w)
     dtype = arguments.float_dtype("dtype", w.dtype if dtype is None else dtype)
     if w.format != "int8":
         return tiled.dequantize(DEQUANTIZE, w, operands, dtype, implementation)

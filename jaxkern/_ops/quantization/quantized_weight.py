@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxkern._ops.common import arguments
-from jaxkern._ops.quantization import importers, leaves, storage
+from jaxkern._ops.quantization import blocks, importers, leaves, storage
 from jaxkern._ops.quantization.reference.formats import FORMATS
 
 FormatName = Literal["int8", "int4", "mxfp4", "fp8"]
@@ -25,7 +25,7 @@ class QuantizedWeight:
     | `"int8"` | `code * scales[g, n]` | int8 | float32 |
     | `"int4"` | `(code - zero_points[g, n]) * scales[g, n]` | Packed | 16- or 32-bit floats |
     | `"mxfp4"` | `e2m1(code) * 2 ** (scales[g, n] - 127)` | Packed | uint8 |
-    | `"fp8"` | `code * scales[g, n]` | float8_e4m3fn | float32 |
+    | `"fp8"` | `code * scales[g, n // 128]` | float8_e4m3fn | float32 |
 
     It is a pytree whose leaves all have any leading axes, so `scan`, `vmap` and `jax.tree.map`
     slice a stack of layers. `quantize` makes one from floats, and the class methods from a
@@ -33,12 +33,13 @@ class QuantizedWeight:
     of -128 and negative scales are valid.
 
     To shard it, give all leaves but `order` the same `PartitionSpec`. If the last group is short,
-    do not split the groups. Inside `shard_map`, each device must hold whole groups and whole runs
-    of 32 packed rows, and all of `K` if there is an `order`.
+    do not split the groups, and split fp8's scales along `N` only between whole blocks. Inside
+    `shard_map`, each device must hold whole groups, whole blocks and whole runs of 32 packed rows,
+    and all of `K` if there is an `order`.
 
     Args:
         values: The codes: `[..., K, N]`, or packed as uint32 `[..., ceil(K / 32), N, 4]`.
-        scales: `[..., ceil(K / group_size), N]`.
+        scales: `[..., ceil(K / group_size), N]`, or for fp8 `[..., ceil(K / 128), ceil(N / 128)]`.
         group_size: How many rows of a column share a scale: at least 1, and it may exceed `K`. The
             last group may be shorter. mxfp4 fixes it at 32 and fp8 at 128, and None is that or 128.
         dtype: The dtype that was quantized, which `dequantize` gives by default.
@@ -348,4 +349,12 @@ def checked_leaves(name: str, weight: Any) -> dict[str, Any]:
         )
     arrays = {leaf: arguments.array(leaf, x) for leaf, x in _present(weight).items()}
     leaves.check(arrays, weight.format, weight.group_size, weight.padding)
+    return arrays
+
+
+def leaves_as_operands(name: str, weight: Any) -> dict[str, Any]:
+    """The checked leaves, with a scale for each column."""
+    arrays = checked_leaves(name, weight)
+    if (width := FORMATS[weight.format].block_columns) > 1:
+        arrays["scales"] = blocks.per_column(arrays["scales"], width, weight.shape[-1])
     return arrays

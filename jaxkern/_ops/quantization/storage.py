@@ -30,6 +30,9 @@ def written(weight: Any, leaves: Mapping[str, Any]) -> dict[str, np.ndarray]:
         # Were the key optional, a file that lost it would load, with its rows shuffled.
         arrays.setdefault("order", np.zeros(0, np.int32))
     static |= {"format": _ascii(weight.format), "rows": np.array(weight.shape[-2], np.int32)}
+    if FORMATS[weight.format].block_columns > 1:
+        # The scales' shape would not show that values lost some columns.
+        static["columns"] = np.array(weight.shape[-1], np.int32)
     return {"version": np.array(2, np.int32)} | arrays | static
 
 
@@ -50,6 +53,7 @@ def read(arrays: Any) -> dict[str, Any]:
         format = arguments.choice("the stored format", _text(arrays, "format"), known, fix)
     leaves = FORMATS[format].leaves
     keys = ["version", *leaves, "group_size", "dtype", *(("format", "rows") * (version == 2))]
+    keys += ["columns"] * (FORMATS[format].block_columns > 1)
     if set(arrays) != set(keys):
         raise ValueError(
             f"arrays must have the keys {keys}, but got version {version} with {list(arrays)}. "
@@ -57,6 +61,8 @@ def read(arrays: Any) -> dict[str, Any]:
         )
 
     fields: dict[str, Any] = {name: arguments.array(name, arrays[name]) for name in leaves}
+    if "columns" in keys and fields["values"].shape[-1:] != (columns := _integer(arrays, "columns"),):
+        raise _damaged(f"values must have {columns} columns, but got {fields['values'].shape}")
     if version == 2:
         for name, (dtype, bits) in _AS_BITS.items():
             fields[name] = _viewed(fields[name], bits, dtype)

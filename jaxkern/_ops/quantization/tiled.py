@@ -14,6 +14,7 @@ import numpy as np
 
 from jaxkern._mechanism import pairing, partitioning
 from jaxkern._mechanism.declaration import Arrays, Implementation, Operation
+from jaxkern._ops.quantization import blocks
 from jaxkern._ops.quantization.leaves import count_groups, leaf_axes, unread
 from jaxkern._ops.quantization.quantized_weight import QuantizedWeight
 from jaxkern._ops.quantization.reference import nibbles
@@ -74,6 +75,8 @@ def quantize(
     operands = {"weight": _cut(weight, axis, tiles)}
     results = pairing.apply(operation, operands, options, implementation, names)
     leaves = {k: partitioning.flatten(x, axis) for k, x in zip(names, results, strict=True)}
+    if (width := FORMATS[format].block_columns) > 1:
+        leaves["scales"] = blocks.per_block(leaves["scales"], width)
     padded_from = None if rows % FORMATS[format].run == 0 else rows
     return QuantizedWeight(
         **leaves, group_size=group_size, dtype=weight.dtype, format=format, rows=padded_from

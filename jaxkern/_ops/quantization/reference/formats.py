@@ -13,7 +13,7 @@ _MANTISSA_BITS = 23  # Of float32.
 
 
 class Format(abc.ABC):
-    """Whatever the format, `scales` and any `zero_points` are `[..., groups, N]`."""
+    """Here `scales` and any `zero_points` are `[..., groups, N]`, whatever the format."""
 
     leaves: tuple[str, ...] = ("values", "scales")
     value_dtype: str
@@ -23,7 +23,7 @@ class Format(abc.ABC):
     group_size: int | None = None
     """If the format fixes it."""
     block_columns = 1
-    """How many columns `encode` gives the same scale."""
+    """How many columns `encode` gives the same scale, which a weight then holds once."""
 
     @abc.abstractmethod
     def encode(self, grouped: jax.Array) -> Arrays:
@@ -114,8 +114,6 @@ class Mxfp4(Format):
 
 
 class Fp8(Format):
-    """Each column has a copy of its block's scale, so columns can be split and joined anywhere."""
-
     value_dtype, group_size, block_columns = "float8_e4m3fn", 128, 128
 
     def encode(self, grouped: jax.Array) -> Arrays:
