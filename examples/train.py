@@ -5,6 +5,7 @@ Each batch is split over all devices.
 python examples/train.py                      # Python's own documentation, about a minute
 python examples/train.py book.txt --preset large
 python examples/train.py --experts 4          # a mixture of experts, two for each token
+python examples/train.py --fp8                # fp8's rounding in the projections and MLPs
 python examples/train.py --ops both           # jaxkern, then plain JAX, on the same batches
 python examples/train.py --spread 5           # the same, beside plain JAX's spread over 5 seeds
 python examples/train.py --coordinator first-host:8476 --processes 2 --process-id 0
@@ -31,7 +32,7 @@ import terminal
 from training import cluster, curves
 from training.cluster import DATA
 from training.command_line import PRESETS, configure, parse_arguments
-from training.model import GPT, OPS, Config
+from training.model import FP8_OPS, GPT, OPS, Config
 
 SAMPLE_BYTES = 400
 TEMPERATURE = 0.7
@@ -78,10 +79,12 @@ def sample(model: GPT, window: jax.Array, key: jax.Array) -> jax.Array:
     return jax.lax.scan(append, window, jax.random.split(key, SAMPLE_BYTES))[1]
 
 
-def describe(part: str, ops: str, program: str) -> str:
+def describe(part: str, ops: str, program: str, fp8: bool = False) -> str:
     """Says what runs, going by the lowered program and not by what was asked for."""
     if kernels := sorted(set(re.findall(rf"custom_call @({KERNELS[part]}\w*)", program))):
         return f"jaxkern's CUDA kernels ({', '.join(kernels)})"
+    if fp8 and part == "MLP":
+        return "jaxkern's plain-JAX reference (fp8 has no kernel)"
     if ops == "jaxkern":
         return "jaxkern's plain-JAX reference (`python -P -m jaxkern` says why)"
     return "plain JAX"
@@ -99,7 +102,8 @@ def train(
     text: np.ndarray, config: Config, ops: str, seed: int, mesh: Mesh
 ) -> tuple[GPT, np.ndarray]:
     """Returns the model and each step's loss. The seed fixes the weights and the batches."""
-    model = GPT(config, OPS[ops], nnx.Rngs(seed))
+    fp8 = config.fp8 and ops == "jaxkern"
+    model = GPT(config, FP8_OPS if fp8 else OPS[ops], nnx.Rngs(seed))
     optimizer = nnx.Optimizer(model, adamw(config), wrt=nnx.Param)
     cluster.replicate((model, optimizer), mesh)
     windows = np.lib.stride_tricks.sliding_window_view(text, config.context + 1)
@@ -114,9 +118,11 @@ def train(
     print(f"\nModel      {parameters / 1e6:.1f}M parameters, context of {config.context:,} bytes")
     if config.experts:
         print(f"Experts    {config.experts} in each layer, {config.top_k} for each token")
+    if fp8:
+        print("fp8        the MLPs and attention's projections")
     program = lowered.as_text()
     for part in KERNELS:
-        print(f"{part:<10} {describe(part, ops, program)}", flush=True)
+        print(f"{part:<10} {describe(part, ops, program, fp8)}", flush=True)
     step = lowered.compile()
 
     # The first step loads the program, which would distort the rate.
@@ -183,7 +189,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     text = read_text(options.file, PRESETS[options.preset].context)
     print(f"Text       {options.file or 'the topics of pydoc'}, {len(text):,} bytes")
     mesh = cluster.join(options)
-    shared = ("preset", "ops", "spread", "experts", "top-k", "batch", "steps", "seed")
+    shared = ("preset", "ops", "spread", "experts", "top-k", "fp8", "batch", "steps", "seed")
     flags = {f"--{x}": str(getattr(options, x.replace("-", "_"))).encode() for x in shared}
     cluster.require_agreement({"text": text.tobytes()} | flags)
     config = configure(options, mesh.size)

@@ -18,7 +18,7 @@ from jaxkern._ops.attention import (
     save_attention,
     zigzag_order,
 )
-from jaxkern._ops.gemm import linear, mlp, quantized_matmul, ragged_dot
+from jaxkern._ops.gemm import fp8_dot_general, linear, mlp, quantized_matmul, ragged_dot
 from jaxkern._ops.kv_cache import append_kv, decode_attention
 from jaxkern._ops.loss import cross_entropy, linear_cross_entropy, linear_log_probs
 from jaxkern._ops.moe import moe_mlp
@@ -58,6 +58,7 @@ __all__ = [
     "dequantize",
     "dot_product_attention",
     "export_checks",
+    "fp8_dot_general",
     "gated_activation",
     "inference",
     "interleaved",

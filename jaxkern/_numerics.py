@@ -19,6 +19,12 @@ def mean(x: jax.Array) -> jax.Array:
     return x.sum(-1, keepdims=True) if x.shape[-1] == 0 else x.mean(-1, keepdims=True)
 
 
+def divide(dividend: jax.Array, divisor: jax.Array | float) -> jax.Array:
+    """XLA would multiply by the reciprocal of a broadcast divisor, which moves the ties."""
+    full = jnp.broadcast_to(jnp.asarray(divisor, dividend.dtype), dividend.shape)
+    return dividend / jax.lax.optimization_barrier(full)
+
+
 @jax.custom_jvp
 def distance(x: jax.Array, maximum: jax.Array) -> jax.Array:
     """`x - maximum`, in a form that no compiler fuses with a multiplication that gave `x`.

@@ -52,6 +52,9 @@ def parse_arguments(
     parser.add_argument(
         "--top-k", type=int, metavar="K", help="experts for each token; default: 2, or 1 of 1"
     )
+    parser.add_argument(
+        "--fp8", action="store_true", help="round the blocks' GEMMs to fp8 in jaxkern's run"
+    )
     parser.add_argument("--batch", type=int, help="windows a step, over all devices")
     parser.add_argument("--steps", type=int, help="in place of the preset's number")
     parser.add_argument("--seed", type=int, default=0, help="of weights, batches and the sample")
@@ -65,6 +68,8 @@ def parse_arguments(
         sys.exit(f"error: --spread must be at least 2 seeds, got {options.spread}")
     if options.spread and options.ops in OPS:
         sys.exit(f"error: --spread must run both kinds of ops, so leave out --ops {options.ops}")
+    if options.fp8 and options.ops == "jax":
+        sys.exit("error: --fp8 must run jaxkern's ops, so leave out --ops jax")
     options.ops = options.ops or ("both" if options.spread else "jaxkern")
     if options.batch is not None and options.batch < 1:
         sys.exit(f"error: --batch must be at least 1, got {options.batch}")
@@ -87,5 +92,10 @@ def configure(options: argparse.Namespace, devices: int) -> Config:
     batch = options.batch or config.batch + -config.batch % devices
     steps = options.steps or config.steps
     return dataclasses.replace(
-        config, steps=steps, batch=batch, experts=options.experts, top_k=options.top_k
+        config,
+        steps=steps,
+        batch=batch,
+        experts=options.experts,
+        top_k=options.top_k,
+        fp8=options.fp8,
     )

@@ -20,6 +20,7 @@ class Ops(NamedTuple):
     attention: Callable[..., jax.Array]
     rms_norm: Callable[..., jax.Array]
     add_rms_norm: Callable[..., tuple[jax.Array, jax.Array]]
+    dot_general: Callable[..., jax.Array]  # Of attention's projections.
     mlp: Callable[..., jax.Array]
     moe_mlp: Callable[..., jax.Array]
     cross_entropy: Callable[..., jax.Array]
@@ -57,21 +58,28 @@ def plain_cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
     return optax.softmax_cross_entropy_with_integer_labels(logits.astype(jnp.float32), labels)
 
 
-OPS = {
-    "jaxkern": Ops(
+def jaxkern_ops(fp8: bool) -> Ops:
+    return Ops(
         jk.dot_product_attention,
         jk.rms_norm,
         jk.add_rms_norm,
-        lambda x, up, down: jk.mlp(x, up, None, down, activation="gelu_tanh"),
+        jk.fp8_dot_general if fp8 else jax.lax.dot_general,
+        lambda x, up, down: jk.mlp(x, up, None, down, activation="gelu_tanh", fp8=fp8),
         lambda x, experts, weights, up, down: jk.moe_mlp(
-            x, experts, weights, up, None, down, activation="gelu_tanh"
+            x, experts, weights, up, None, down, activation="gelu_tanh", fp8=fp8
         ),
         jk.cross_entropy,
-    ),
+    )
+
+
+FP8_OPS = jaxkern_ops(fp8=True)
+OPS = {
+    "jaxkern": jaxkern_ops(fp8=False),
     "jax": Ops(
         jax.nn.dot_product_attention,
         plain_rms_norm,
         plain_add_rms_norm,
+        jax.lax.dot_general,
         plain_mlp,
         plain_moe_mlp,
         plain_cross_entropy,
@@ -90,6 +98,7 @@ class Config:
     learning_rate: float
     experts: int | None = None  # None for a dense MLP.
     top_k: int = 2
+    fp8: bool = False  # For jaxkern's run. Plain JAX stays in bfloat16, to compare with.
 
     @property
     def width(self) -> int:
@@ -105,8 +114,12 @@ def rotate(x: jax.Array) -> jax.Array:
     return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], axis=-1).astype(x.dtype)
 
 
-def linear(inputs: int, outputs: int, rngs: nnx.Rngs) -> nnx.Linear:
-    return nnx.Linear(inputs, outputs, use_bias=False, dtype=jnp.bfloat16, rngs=rngs)
+def linear(
+    inputs: int, outputs: int, dot_general: Callable[..., jax.Array], rngs: nnx.Rngs
+) -> nnx.Linear:
+    return nnx.Linear(
+        inputs, outputs, use_bias=False, dtype=jnp.bfloat16, dot_general=dot_general, rngs=rngs
+    )
 
 
 class Load(NamedTuple):
@@ -159,8 +172,8 @@ class Block(nnx.Module):
         self.qkv_shape = (-1, config.context, 3, config.heads, config.head_size)
         self.ops = ops
         self.attention_scale = nnx.Param(jnp.ones(width))
-        self.qkv = linear(width, 3 * width, rngs)
-        self.mix_heads = linear(width, width, rngs)
+        self.qkv = linear(width, 3 * width, ops.dot_general, rngs)
+        self.mix_heads = linear(width, width, ops.dot_general, rngs)
         self.mlp_scale = nnx.Param(jnp.ones(width))
         self.mlp = MLP(config, ops, rngs)
 
@@ -186,7 +199,7 @@ class GPT(nnx.Module):
         )
         self.blocks = nnx.List([Block(config, ops, rngs) for _ in range(config.layers)])
         self.scale = nnx.Param(jnp.ones(config.width))
-        self.unembed = linear(config.width, VOCABULARY, rngs)
+        self.unembed = linear(config.width, VOCABULARY, jax.lax.dot_general, rngs)
 
     def __call__(self, tokens: jax.Array) -> tuple[jax.Array, list[Load]]:
         """The logits, and each router's load."""

@@ -129,6 +129,9 @@ class Operation:
     """The operands and results that the backward pass reads, from operands and options."""
     recomputes: bool = False
     """Whether `saved` names no result, so that a program may hold the backward pass alone."""
+    rounds_cotangents: bool = False
+    """Whether the backward pass rounds as no derivative of the forward reference would. Then
+    `linearization` uses it under `"xla"` too."""
     checkpoint_names: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """The names by which a policy of `jax.checkpoint` knows these results."""
     required: Collection[str] = ()

@@ -33,9 +33,9 @@ def apply(
         operation = flattening.spread(operation, **{operation.pools: count})
     call = pairing.forward_call(operation, operands, options, implementation, ("out",))
     arrays = pairing.place(call, operands)
-    if implementation == "xla":
+    if implementation == "xla" and not operation.rounds_cotangents:
         return primitive.trace_reference(call, *arrays)[0]
-    (value,) = primitive.bind(call, *jax.lax.stop_gradient(arrays))
+    (value,) = primitive.run(call, *jax.lax.stop_gradient(arrays))
     return _differentiable.bind(value, *arrays, call=call)
 
 
@@ -51,7 +51,7 @@ def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, call: Call) -
     operation, operands = call.operation, call.named(primals[1:])
     outputs = {"out", *operation.saved(operands, call.options)}
     keeping = pairing.forward_call(operation, operands, call.options, call.implementation, outputs)
-    values = primitive.bind(keeping, *primals[1:])
+    values = primitive.run(keeping, *primals[1:])
     kept = {result.name: x for result, x in zip(keeping.results, values, strict=True)}
     value = kept.pop("out")
     if moved := tangent.nonzero(tangents[1:]):
@@ -65,7 +65,7 @@ def _batch(
     if all(dim is None for dim in dims):
         return _differentiable.bind(*arrays, call=call), None
     call, operands, dim = primitive.batched(call, axis, arrays[1:], dims[1:])
-    (value,) = primitive.bind(call, *jax.lax.stop_gradient(operands))
+    (value,) = primitive.run(call, *jax.lax.stop_gradient(operands))
     return _differentiable.bind(value, *operands, call=call), dim
 
 

@@ -134,7 +134,7 @@ def run_backward(
     call = dataclasses.replace(
         forward, direction=operation.backward, operands=names, results=tuple(results)
     )
-    grads = _by_name(call, primitive.bind(call, *(operands[name] for name in names)))
+    grads = _by_name(call, primitive.run(call, *(operands[name] for name in names)))
     known = saved | grads
     grads |= {x.name: dispatch.finish(x, rules[x.name].rule(known, call.options)) for x in derived}
     grads |= {name: grads[other] for name, other in equal.items()}

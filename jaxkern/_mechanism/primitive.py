@@ -98,6 +98,11 @@ def trace_reference(call: Call, *operands: jax.Array) -> list[jax.Array]:
     return list(_jax_internals.match_varying_axes([operands[0], *results])[1:])
 
 
+def run(call: Call, *operands: jax.Array) -> list[jax.Array]:
+    """`bind` or `trace_reference`, as the call's implementation says."""
+    return (trace_reference if call.implementation == "xla" else bind)(call, *operands)
+
+
 def _mesh(avals: Sequence[Any]) -> AbstractMesh:
     """The mesh of the operands, of which constants may have none."""
     return max((aval.sharding.mesh for aval in avals), key=lambda mesh: len(mesh.axis_names))

@@ -99,7 +99,7 @@ def _sharding(operation: "Operation") -> Iterator[str]:
 
 def _passes(operation: "Operation") -> Iterator[str]:
     if operation.backward is None:
-        for field in ("recomputes", "equal_grads", "derived"):
+        for field in ("recomputes", "rounds_cotangents", "equal_grads", "derived"):
             if getattr(operation, field):
                 yield f"{field} needs a backward pass"
     elif operation.backward.name == operation.forward.name:

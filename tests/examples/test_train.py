@@ -72,6 +72,24 @@ def test_it_learns_and_the_curve_follows_plain_jax(config, implementation, mesh,
     np.testing.assert_allclose(ours, plain, rtol=float(jax.numpy.finfo("bfloat16").eps))
 
 
+@pytest.mark.host
+@dense_and_sparse
+def test_fp8_rounds_the_blocks_and_learns_as_bfloat16_does(config, capsys):
+    flags = ["--fp8", *(["--experts", "4"] if config.experts else [])]
+    rounded = train.configure(train.parse_arguments(flags), 1)
+    assert rounded == dataclasses.replace(config, fp8=True)
+    text = train.read_text(None, TINY.context)
+    model, ours = train.train(text, rounded, "jaxkern", seed=0, mesh=cpus(1))
+    assert "fp8 has no kernel" in capsys.readouterr().out
+    # Two projections and the MLP, but not the head.
+    assert (
+        str(jax.make_jaxpr(lambda: model(WINDOWS[:, :-1]))()).count("jaxkern_differentiable") == 3
+    )
+    _, plain = train.train(text, rounded, "jax", seed=0, mesh=cpus(1))
+    assert "fp8" not in capsys.readouterr().out
+    np.testing.assert_allclose(ours, plain, rtol=0.02)
+
+
 @dense_and_sparse
 def test_loss_and_gradients_are_those_of_plain_jax(config, mesh):
     ours, plain = train.OPS["jaxkern"], train.OPS["jax"]
@@ -275,6 +293,7 @@ def test_an_unusable_file_gets_one_line(tmp_path, content, cause):
         "--top-k 1",
         "--top-k 0 --experts 4",
         "--top-k 5 --experts 4",
+        "--fp8 --ops jax",
         "--spread 1",
         "--spread 2 --ops jax",
         "--processes 2",

@@ -24,10 +24,12 @@ ACTIVATIONS = {
 GATES = (*ACTIVATIONS, "clamped_swiglu")
 
 
-def _gate(name, gate, up):
+def gate_with_slopes(name, gate, up):
     """The value, and its slopes in both arguments."""
     if name == "clamped_swiglu":
-        value, by_gate, by_up = _gate("quick_gelu", np.minimum(gate, 7), np.clip(up, -7, 7) + 1)
+        value, by_gate, by_up = gate_with_slopes(
+            "quick_gelu", np.minimum(gate, 7), np.clip(up, -7, 7) + 1
+        )
         return value, by_gate * (gate <= 7), by_up * (abs(up) <= 7)
     function, step = ACTIVATIONS[name], 1e-6
     slope = (function(gate + step) - function(gate - step)) / (2 * step)
@@ -78,7 +80,7 @@ def moe_mlp(arrays, out_grad, activation, gated=False, gate_first=False, rounds=
         before = np.concatenate([layer(x, part, expert) for part in parts], 1)
         before = before.astype(arrays["x"].dtype).astype(float) if rounds else before
         order = slice(None, None, 1 if gate_first or len(parts) == 2 else -1)
-        hidden, *slopes = _gate(
+        hidden, *slopes = gate_with_slopes(
             activation, *(np.split(before, 2, 1)[order] if gated else (before, 1))
         )
         rows = layer(hidden, "out", expert)

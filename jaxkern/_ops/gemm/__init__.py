@@ -1,5 +1,7 @@
 """Dense, grouped and weight-only quantized GEMMs, and the layers that are built on them."""
 
+from jaxkern._ops.gemm.dot_general import fp8_dot_general
+from jaxkern._ops.gemm.fp8 import checked_fp8, in_fp8
 from jaxkern._ops.gemm.kernels import ALIGNMENT, KERNELS, Gemms, rivals_xla, uncovered, workspace
 from jaxkern._ops.gemm.layers import checked_layers, kept_names
 from jaxkern._ops.gemm.layers import declare as declare_layers
@@ -18,8 +20,11 @@ __all__ = [
     "GemmOptions",
     "Gemms",
     "Weight",
+    "checked_fp8",
     "checked_layers",
     "declare_layers",
+    "fp8_dot_general",
+    "in_fp8",
     "kept_names",
     "linear",
     "mlp",

@@ -87,11 +87,11 @@ class Gemms:
         return self._call(_MATMUL, operands, wanted, **more)["out"]
 
     def weight_grad(
-        self, lhs: jax.Array, rhs: jax.Array, dtype: Any = None, **rows: jax.Array
+        self, lhs: jax.Array, rhs: jax.Array, dtype: Any = None, **more: Any
     ) -> jax.Array:
         shape = self.sizes.shape[1], lhs.shape[-1], rhs.shape[-1]
         operands, wanted = {"lhs": lhs, "rhs": rhs}, {"out": (shape, dtype or lhs.dtype)}
-        return self._call(_WEIGHT_GRAD, operands, wanted, **rows)["out"]
+        return self._call(_WEIGHT_GRAD, operands, wanted, **more)["out"]
 
     def bias_grad(
         self, grad: jax.Array, factors: jax.Array | None = None, **rows: jax.Array
@@ -99,7 +99,8 @@ class Gemms:
         """Each group's sum of its rows, as the gradient of a weight whose input is the factor."""
         shape = (*(grad.shape[:2] if factors is None else factors.shape), ALIGNMENT)
         lhs = jnp.broadcast_to(1 if factors is None else factors[..., None], shape)
-        return self.weight_grad(lhs.astype(grad.dtype), grad, wide_dtype(grad), **rows)[:, :, 0]
+        sums = self.weight_grad(lhs.astype(grad.dtype), grad, wide_dtype(grad), fp8=False, **rows)
+        return sums[:, :, 0]
 
     def activation(
         self, lhs: jax.Array, rhs: Parts, bias: Parts, keeps: bool, **more: Any

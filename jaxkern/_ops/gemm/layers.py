@@ -21,6 +21,7 @@ from jaxkern._mechanism.declaration import (
 )
 from jaxkern._ops.common import arguments
 from jaxkern._ops.gemm import kernels, passes
+from jaxkern._ops.gemm.fp8 import PRECISION, checked_fp8
 from jaxkern._ops.gemm.reference import dense
 from jaxkern._ops.gemm.reference.kernels import Options, named
 from jaxkern._ops.pointwise import checked_activation, in_halves
@@ -109,6 +110,7 @@ def checked_layers(
     gated: Any,
     gate_first: Any,
     precision: Any,
+    fp8: Any,
     stack: str = "",
 ) -> Layers:
     """`given` is both weights with their biases. `stack` names any leading axis, as in `"E, "`."""
@@ -147,9 +149,9 @@ def checked_layers(
         )
     if bias_out is not None:
         arrays["bias_out"] = checked_bias("bias_out", bias_out, "weight_out", second)
-    return Layers(
-        arrays, Options(arguments.precision(precision, x.dtype), activation, gated, gate_first)
-    )
+    fp8 = checked_fp8(fp8, precision, {"x": x} | arrays)
+    precision = PRECISION if fp8 else arguments.precision(precision, x.dtype)
+    return Layers(arrays, Options(precision, activation, gated, gate_first, fp8=fp8))
 
 
 def with_one_bias(body: Body, bias: str, mesh_axes: MeshAxes) -> Body:

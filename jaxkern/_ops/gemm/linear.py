@@ -8,10 +8,13 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
 from jaxkern._mechanism import linearization
-from jaxkern._mechanism.declaration import Arrays, Implementation, MeshAxes
+from jaxkern._mechanism.declaration import Arrays, Implementation, MeshAxes, Operation
 from jaxkern._mechanism.partitioning import explicit_axes, moved_to
+from jaxkern._numerics import wide_dtype
 from jaxkern._ops.common import arguments
 from jaxkern._ops.gemm import fused, layers
+from jaxkern._ops.gemm.fp8 import PRECISION, checked_fp8, in_fp8
+from jaxkern._ops.gemm.quantized_experts import with_leaves
 from jaxkern._ops.gemm.quantized_matmul import checked_operands, fused_matmul
 from jaxkern._ops.gemm.reference import dense
 from jaxkern._ops.gemm.reference.kernels import Options
@@ -70,6 +73,16 @@ def apply_linear(
     return bias_activation(out, bias, activation=activation, implementation=implementation)
 
 
+def apply_in_fp8(
+    operation: Operation, given: dict[str, Any], layer: Options, implementation: Implementation
+) -> jax.Array:
+    """`linear` or `mlp` as one operation at any size, since XLA has no such GEMM to leave it to."""
+    x, last = given["x"], "weight_out" if "weight_out" in given else "weight"
+    operation, operands = with_leaves(in_fp8(operation, given), given, wide_dtype(x))
+    out = linearization.apply(operation, operands, dense.Options(layer, 0), implementation)
+    return moved_to(out, result_sharding(x, operands[last]))
+
+
 def linear(
     x: ArrayLike,
     weight: Weight,
@@ -77,6 +90,7 @@ def linear(
     *,
     activation: str = "identity",
     precision: jax.lax.PrecisionLike = None,
+    fp8: bool = False,
     implementation: Implementation = None,
 ) -> jax.Array:
     """`activation(x @ weight + bias)`.
@@ -99,6 +113,8 @@ def linear(
         bias: `[N]`, of any floating dtype.
         activation: One of `bias_activation`'s.
         precision: For float32, as in `jnp.dot`.
+        fp8: Round the operands of every product to e4m3, as `fp8_dot_general` describes. It has no
+            kernel. Refused beside float64, a `precision`, or a quantized weight of another format.
         implementation: `"cuda"` (kernel or error), `"xla"` (reference), or None to choose.
 
     Returns:
@@ -116,6 +132,11 @@ def linear(
     activation = checked_activation(activation)
     weight = layers.checked_weight("weight", weight)
     operands = checked_operands(x, "weight", weight.shape, bias, "bias")
+    if checked_fp8(fp8, precision, operands | {"weight": weight}):
+        if not isinstance(weight, QuantizedWeight):
+            weight = weight.astype(operands["x"].dtype)
+        layer = Options(PRECISION, activation, fp8=True)
+        return apply_in_fp8(fused.LINEAR, operands | {"weight": weight}, layer, implementation)
     return apply_linear(
         operands["x"], weight, operands.get("bias"), activation, precision, implementation
     )

@@ -11,7 +11,13 @@ from jaxkern._mechanism.declaration import Implementation
 from jaxkern._mechanism.partitioning import moved_to
 from jaxkern._ops.common import arguments
 from jaxkern._ops.gemm import fused, layers
-from jaxkern._ops.gemm.linear import Weight, apply_linear, result_sharding, split_columns
+from jaxkern._ops.gemm.linear import (
+    Weight,
+    apply_in_fp8,
+    apply_linear,
+    result_sharding,
+    split_columns,
+)
 from jaxkern._ops.gemm.reference import dense
 from jaxkern._ops.gemm.reference.kernels import Options, parts_of
 from jaxkern._ops.pointwise import bias_activation, gated_activation
@@ -61,6 +67,7 @@ def mlp(
     gated: bool = False,
     gate_first: bool = False,
     precision: jax.lax.PrecisionLike = None,
+    fp8: bool = False,
     implementation: Implementation = None,
 ) -> jax.Array:
     """Two `linear` layers, with an activation or a gate between them.
@@ -87,6 +94,8 @@ def mlp(
         gated: Put `gated_activation`, `activation(gate) * up`, between the two.
         gate_first: In one matrix, the gate's columns come first. Refused unless `gated`.
         precision: For float32, as in `jnp.dot`.
+        fp8: Round the operands of every product to e4m3, as `fp8_dot_general` describes. It has no
+            kernel. Refused beside float64, a `precision`, or a quantized weight of another format.
         implementation: `"cuda"` (kernel or error), `"xla"` (reference), or None to choose.
 
     Returns:
@@ -101,7 +110,11 @@ def mlp(
     """
     implementation, x = arguments.implementation(implementation), arguments.floats("x", x)
     given = weight_in, bias_in, weight_out, bias_out
-    checked = layers.checked_layers(x, given, activation, gated, gate_first, precision)
+    checked = layers.checked_layers(x, given, activation, gated, gate_first, precision, fp8)
+    operation = fused.MLP[checked.is_packed]
+    if checked.options.fp8:
+        operands = {"x": x} | checked.operands(x.dtype)
+        return apply_in_fp8(operation, operands, checked.options, implementation)
     arrays = checked.arrays
     weights = list(parts_of(arrays, "weight_in"))
     # Split halves must be paired first, and the steps move activations for that and not weights.
@@ -111,5 +124,5 @@ def mlp(
         return _in_steps(x, arrays, checked.options, implementation)
     operands = {"x": x} | checked.operands(x.dtype)
     options = dense.Options(checked.options, fused.FEWEST_TILES)
-    out = linearization.apply(fused.MLP[checked.is_packed], operands, options, implementation)
+    out = linearization.apply(operation, operands, options, implementation)
     return moved_to(out, result_sharding(x, arrays["weight_out"]))

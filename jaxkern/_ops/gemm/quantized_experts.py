@@ -1,4 +1,4 @@
-"""Gives an operation on stacks of matrices the leaves of quantized ones as operands.
+"""Gives an operation on matrices, or stacks of them, the leaves of quantized ones as operands.
 
 The codes keep the weight's name, and the other leaves add their own, as in `rhs_scales`. Each
 device dequantizes its own shard inside a pass, so nothing keeps the floats between the passes.
@@ -32,7 +32,7 @@ class _Weight:
 
     name: str
     axes: tuple[str, ...]
-    """Of the floats: the stack, the rows, perhaps a gate's `halves`, and the columns."""
+    """Of the floats: any stack, the rows, perhaps a gate's `halves`, and the columns."""
     leaves: tuple[str, ...]
     rows: int
     options: QuantizationOptions
@@ -41,10 +41,14 @@ class _Weight:
         return self.name if leaf == "values" else f"{self.name}_{leaf}"
 
     @property
+    def row_axis(self) -> int:
+        return -3 if "halves" in self.axes else -2
+
+    @property
     def axes_of_leaves(self) -> dict[str, str]:
-        stack, rows, *columns = self.axes
+        stack, (rows, *columns) = self.axes[: self.row_axis], self.axes[self.row_axis :]
         own = leaf_axes(self.options.format, rows, " ".join(columns), f"{self.name}_")
-        return {leaf: f"{stack} {own[leaf]}" for leaf in self.leaves}
+        return {leaf: " ".join((*stack, own[leaf])) for leaf in self.leaves}
 
     @property
     def halves(self) -> dict[str, int]:
@@ -91,7 +95,7 @@ def _declared(operation: Operation, weights: tuple[_Weight, ...]) -> Operation:
     groups: dict[str, str] = {}
     granules: dict[str, int] = {}
     for weight in weights:
-        format, rows = FORMATS[weight.options.format], weight.axes[1]
+        format, rows = FORMATS[weight.options.format], weight.axes[weight.row_axis]
         if not operation.can_split(rows):
             continue
         if weight.options.group_size is None and "order" not in weight.leaves:

@@ -18,6 +18,7 @@ from jaxkern._mechanism.declaration import (
 from jaxkern._numerics import wide_dtype
 from jaxkern._ops.common import arguments
 from jaxkern._ops.gemm import kernels, layers, passes
+from jaxkern._ops.gemm.fp8 import PRECISION, checked_fp8, in_fp8
 from jaxkern._ops.gemm.quantized_experts import with_leaves
 from jaxkern._ops.gemm.reference import ragged_dot as reference
 from jaxkern._ops.quantization import QuantizedWeight
@@ -58,6 +59,15 @@ _RAGGED_DOT = primitive.register(
 )
 
 
+def _common_dtype(lhs: jax.Array, rhs: Any) -> Any:
+    with jax.numpy_dtype_promotion("standard"):
+        return (
+            lhs.dtype
+            if isinstance(rhs, QuantizedWeight)
+            else jnp.promote_types(lhs.dtype, rhs.dtype)
+        )
+
+
 def _cast(operands: dict[str, Any], dtype: Any) -> dict[str, Any]:
     arrays = (name for name in ("lhs", "rhs") if not isinstance(operands[name], QuantizedWeight))
     return operands | {name: operands[name].astype(dtype) for name in arrays}
@@ -74,9 +84,6 @@ def _checked(lhs: Any, rhs: Any, group_sizes: Any, bias: Any) -> dict[str, Any]:
     fix = "Give each matrix a size, with 0 for an empty group"
     arguments.require_shape("group_sizes", sizes, rhs.shape[:1], "one for each matrix of rhs", fix)
     operands = {"lhs": lhs, "rhs": rhs, "group_sizes": sizes}
-    if not isinstance(rhs, QuantizedWeight):
-        with jax.numpy_dtype_promotion("standard"):
-            operands = _cast(operands, jnp.promote_types(lhs.dtype, rhs.dtype))
     if bias is not None:
         operands["bias"] = arguments.reals("bias", bias)
         meaning, fix = "a row for each matrix of rhs", "Pass the biases of the same layers as rhs"
@@ -92,6 +99,7 @@ def ragged_dot(
     preferred_element_type: DTypeLike | None = None,
     *,
     bias: ArrayLike | None = None,
+    fp8: bool = False,
     implementation: Implementation = None,
 ) -> jax.Array:
     """A grouped GEMM, as `jax.lax.ragged_dot`: group `g` multiplies its rows by `rhs[g]`.
@@ -107,6 +115,8 @@ def ragged_dot(
     No kernel reads a quantized `rhs`, in any format. It runs the reference, which dequantizes every
     matrix, with a `FallbackWarning` on a GPU. The backward pass keeps the leaves and no copy.
 
+    With `fp8`, the gradient of `rhs` counts a group's runs of 128 rows from its first.
+
     Devices may split `M` or `N`. They gather `K` and the groups: `moe_mlp` leaves experts in place.
 
     Args:
@@ -117,6 +127,8 @@ def ragged_dot(
         preferred_element_type: The result's dtype. By default, that of `lhs @ rhs[g]`, or that of
             `lhs` beside a quantized `rhs`.
         bias: `[G, N]`, of any floating dtype.
+        fp8: Round the operands of every product to e4m3, as `fp8_dot_general` describes. It has no
+            kernel. Refused beside float64, a `precision`, or a quantized weight of another format.
         implementation: `"cuda"` (kernel or error), `"xla"` (reference), or None to choose.
 
     Returns:
@@ -131,12 +143,16 @@ def ragged_dot(
     """
     implementation = arguments.implementation(implementation)
     operands = _checked(lhs, rhs, group_sizes, bias)
-    own = dtype = operands["lhs"].dtype
+    own = dtype = _common_dtype(operands["lhs"], operands["rhs"])
     if preferred_element_type is not None:
         dtype = arguments.float_dtype("preferred_element_type", preferred_element_type)
+    fp8 = checked_fp8(fp8, precision, operands | {"preferred_element_type": dtype})
+    operands = _cast(operands, own)
     if dtype == jnp.float64:
         operands = _cast(operands, dtype)
     summed = own if dtype == own else wide_dtype(operands["lhs"])
-    options = reference.Options(arguments.precision(precision, own), summed)
-    operation, operands = with_leaves(_RAGGED_DOT, operands, wide_dtype(operands["lhs"]))
+    precision = PRECISION if fp8 else arguments.precision(precision, own)
+    options = reference.Options(precision, summed, fp8)
+    operation = in_fp8(_RAGGED_DOT, operands) if fp8 else _RAGGED_DOT
+    operation, operands = with_leaves(operation, operands, wide_dtype(operands["lhs"]))
     return linearization.apply(operation, operands, options, implementation).astype(dtype)

@@ -17,8 +17,10 @@ from jaxkern._ops.gemm import (
     KERNELS,
     GemmOptions,
     Weight,
+    checked_fp8,
     checked_layers,
     declare_layers,
+    in_fp8,
     kept_names,
     uncovered,
     with_leaves,
@@ -99,7 +101,8 @@ def _apply(
     mesh_axes: MeshAxes,
     implementation: Implementation,
 ) -> jax.Array:
-    operation, operands = with_leaves(_MOE[is_packed], given, wide_dtype(given["x"]))
+    operation = in_fp8(_MOE[is_packed], given) if layer.fp8 else _MOE[is_packed]
+    operation, operands = with_leaves(operation, given, wide_dtype(given["x"]))
     first, devices = operands["weight_in"], jax.lax.axis_size(mesh_axes) if mesh_axes else 1
     operands = operands | {"expert_ids": _expert_ids(first, mesh_axes)}
     recomputes = devices > 1 or _may_split_experts(first)
@@ -124,6 +127,7 @@ def moe_mlp(
     gate_first: bool = False,
     axis_name: str | tuple[str, ...] | None = None,
     precision: jax.lax.PrecisionLike = None,
+    fp8: bool = False,
     implementation: Implementation = None,
 ) -> jax.Array:
     """A mixture of experts: the sum over `j` of `weights[..., j] * mlp(x)` by `experts[..., j]`.
@@ -164,6 +168,8 @@ def moe_mlp(
             tokens, `experts` counts over all experts, and each device gets the whole sum. Sharded
             `jit` needs no such argument.
         precision: For float32, as in `jnp.dot`. TF32 on a GPU, unless `"highest"`.
+        fp8: Round the operands of every product to e4m3, as `fp8_dot_general` describes. It has no
+            kernel. Refused beside float64, a `precision`, or a quantized weight of another format.
         implementation: `"cuda"` (kernel or error), `"xla"` (reference), or None to choose.
 
     Returns:
@@ -185,7 +191,8 @@ def moe_mlp(
     """
     implementation, x = arguments.implementation(implementation), arguments.floats("x", x)
     given = weight_in, bias_in, weight_out, bias_out
-    layers = checked_layers(x, given, activation, gated, gate_first, precision, stack="E, ")
+    layers = checked_layers(x, given, activation, gated, gate_first, precision, fp8, stack="E, ")
     mesh_axes = arguments.manual_axes("axis_name", axis_name)
     operands = _checked_routing(x, experts, weights) | layers.operands(x.dtype)
+    checked_fp8(fp8, precision, {"weights": operands["weights"]})
     return _apply(operands, layers.is_packed, layers.options, mesh_axes, implementation)

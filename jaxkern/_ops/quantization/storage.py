@@ -61,7 +61,9 @@ def read(arrays: Any) -> dict[str, Any]:
         )
 
     fields: dict[str, Any] = {name: arguments.array(name, arrays[name]) for name in leaves}
-    if "columns" in keys and fields["values"].shape[-1:] != (columns := _integer(arrays, "columns"),):
+    if "columns" in keys and fields["values"].shape[-1:] != (
+        columns := _integer(arrays, "columns"),
+    ):
         raise _damaged(f"values must have {columns} columns, but got {fields['values'].shape}")
     if version == 2:
         for name, (dtype, bits) in _AS_BITS.items():

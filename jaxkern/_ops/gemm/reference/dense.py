@@ -1,4 +1,4 @@
-"""Both passes of `linear` and `mlp`. A GEMM with nothing to fuse is XLA's."""
+"""Both passes of `linear` and `mlp`. A GEMM with nothing to fuse is XLA's, except in fp8."""
 
 import dataclasses
 import functools
@@ -12,7 +12,7 @@ from jaxkern._mechanism import dispatch
 from jaxkern._mechanism.declaration import GRAD, Arrays, Runner
 from jaxkern._numerics import wide_dtype
 from jaxkern._ops.gemm.kernels import Gemms
-from jaxkern._ops.gemm.reference import kernels
+from jaxkern._ops.gemm.reference import e4m3, kernels
 from jaxkern._ops.gemm.reference.kernels import Parts, named, parts_of
 
 # The output that one block of the Hopper kernel has at a time.
@@ -58,19 +58,37 @@ def _dot(spec: str, left: jax.Array, right: jax.Array, options: Options) -> jax.
     return jnp.einsum(spec, left, right, precision=options.layer.precision)
 
 
+def _weight_grad(run: Runner, x: jax.Array, grad: jax.Array, options: Options) -> jax.Array:
+    if options.layer.fp8:
+        return Gemms.dense(run, options.layer, x).weight_grad(x, grad)[:, 0]
+    return _dot("etd,etf->edf", x, grad, options)
+
+
 def _layer_grads(
-    operands: Arrays, x: jax.Array, grads: Parts, options: Options, suffix: str
+    run: Runner, operands: Arrays, x: jax.Array, grads: Parts, options: Options, suffix: str
 ) -> Arrays:
     """Those of a layer's weights and biases, from its input and its preactivation's."""
-    results = named("weight" + suffix, [_dot("etd,etf->edf", x, y, options) for y in grads])
+    results = named("weight" + suffix, [_weight_grad(run, x, y, options) for y in grads])
     if "bias" + suffix in operands:
         results |= named("bias" + suffix, [y.sum(1, dtype=wide_dtype(y)) for y in grads])
     return {name + GRAD: x for name, x in results.items()}
 
 
-def _input_grad(grads: Parts, weights: Parts, options: Options) -> jax.Array:
+def _input_grad(run: Runner, grads: Parts, weights: Parts, options: Options) -> jax.Array:
+    if options.layer.fp8:
+        stacks = tuple(weight[:, None] for weight in weights)
+        return Gemms.dense(run, options.layer, grads[0]).matmul(grads, stacks, transposed=True)
     pairs = zip(grads, weights, strict=True)
     return functools.reduce(jnp.add, (_dot("etf,edf->etd", *pair, options) for pair in pairs))
+
+
+def _last_layer(run: Runner, operands: Arrays, hidden: jax.Array, options: Options) -> jax.Array:
+    weight, bias = operands["weight_out"], operands.get("bias_out")
+    if options.layer.fp8:
+        gemms = Gemms.dense(run, options.layer, hidden)
+        return gemms.matmul((hidden,), (weight[:, None],), None if bias is None else bias[:, None])
+    out = _dot("etf,efn->etn", hidden, weight, options)
+    return out if bias is None else out.astype(wide_dtype(out)) + bias[:, None]
 
 
 def linear_forward(run: Runner, operands: Arrays, options: Options) -> Arrays:
@@ -81,8 +99,9 @@ def linear_forward(run: Runner, operands: Arrays, options: Options) -> Arrays:
 def linear_from_partial_sums(operands: Arrays, options: Options, mesh_axes: Any) -> Arrays:
     """Where devices split K, the activation must wait for the all-reduce."""
     x, wide = operands["x"], wide_dtype(*operands.values())
+    lhs = e4m3.in_runs(x, -1) if options.layer.fp8 else x
     own = jnp.matmul(
-        x, operands["weight"], precision=options.layer.precision, preferred_element_type=wide
+        lhs, operands["weight"], precision=options.layer.precision, preferred_element_type=wide
     )
     own += operands["bias"][..., None, :] if "bias" in operands else 0
     preactivation = jax.lax.psum(own, mesh_axes).astype(x.dtype)
@@ -96,16 +115,13 @@ def linear_backward(run: Runner, operands: Arrays, options: Options) -> Arrays:
         activate = functools.partial(kernels.activate, options=options.layer)
         _, pull_back = jax.vjp(activate, (operands["preactivation"].astype(wide_dtype(grad)),))
         grad = pull_back(grad.astype(wide_dtype(grad)))[0][0].astype(grad.dtype)
-    x_grad = _input_grad((grad,), (operands["weight"],), options)
-    return {"x_grad": x_grad} | _layer_grads(operands, operands["x"], (grad,), options, "")
+    x_grad = _input_grad(run, (grad,), (operands["weight"],), options)
+    return {"x_grad": x_grad} | _layer_grads(run, operands, operands["x"], (grad,), options, "")
 
 
 def mlp_forward(run: Runner, operands: Arrays, options: Options) -> Arrays:
     hidden, kept = _activation(run, operands, options, "_in")
-    out = _dot("etf,efn->etn", hidden, operands["weight_out"], options)
-    if "bias_out" in operands:
-        out = out.astype(wide_dtype(out)) + operands["bias_out"][:, None]
-    return {"out": out} | kept
+    return {"out": _last_layer(run, operands, hidden, options)} | kept
 
 
 def mlp_backward(run: Runner, operands: Arrays, options: Options) -> Arrays:
@@ -114,7 +130,7 @@ def mlp_backward(run: Runner, operands: Arrays, options: Options) -> Arrays:
         out_grad, operands["weight_out"][:, None], parts_of(operands, "preactivation")
     )
     return (
-        {"x_grad": _input_grad(grads, weights, options)}
-        | _layer_grads(operands, operands["x"], grads, options, "_in")
-        | _layer_grads(operands, hidden, (out_grad,), options, "_out")
+        {"x_grad": _input_grad(run, grads, weights, options)}
+        | _layer_grads(run, operands, operands["x"], grads, options, "_in")
+        | _layer_grads(run, operands, hidden, (out_grad,), options, "_out")
     )

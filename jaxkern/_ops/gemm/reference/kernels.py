@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxkern._numerics import Arrays, wide_dtype
-from jaxkern._ops.gemm.reference import groups
+from jaxkern._ops.common.matmul import einsum
+from jaxkern._ops.gemm.reference import e4m3, groups
 from jaxkern._ops.pointwise import GATES
 
 # The columns that have one partial sum, or one maximum, in an epilogue's results.
@@ -27,6 +28,8 @@ class Options:
     transposed: bool = False
     clears_rest: bool = False
     """Whether rows past the last group must be zero. Here they always are."""
+    fp8: bool = False
+    """Whether activations and cotangents are rounded to e4m3. A weight arrives rounded."""
 
 
 def parts_of(arrays: Arrays, name: str) -> Parts:
@@ -52,6 +55,7 @@ def _by_entry(x: jax.Array, entries: int) -> jax.Array:
 
 def product(operands: Arrays, options: Options, lhs: jax.Array, part: str = "") -> jax.Array:
     """Wide, and with the bias. `part` ends the names of that and of `rhs`."""
+    lhs = e4m3.in_runs(lhs, -1) if options.fp8 else lhs
     lhs, rhs = take(lhs, operands.get("lhs_rows")), operands["rhs" + part]
     rhs, bias = rhs.mT if options.transposed else rhs, operands.get("bias" + part)
     if "group_sizes" not in operands:
@@ -75,10 +79,15 @@ def matmul(operands: Arrays, options: Options) -> Arrays:
 
 
 def weight_grad(operands: Arrays, options: Options) -> Arrays:
+    parts = (take(operands[x], operands.get(f"{x}_rows")) for x in ("lhs", "rhs"))
+    if "group_sizes" not in operands:
+        lhs, rhs = (e4m3.in_runs(x, 0) if options.fp8 else x for x in parts)
+        return {"out": einsum("mk,mn->kn", lhs, rhs, options.precision)[None]}
+
     sizes = operands["group_sizes"]
-    lhs, rhs = (
-        _by_entry(take(operands[x], operands.get(f"{x}_rows")), len(sizes)) for x in ("lhs", "rhs")
-    )
+    lhs, rhs = (_by_entry(x, len(sizes)) for x in parts)
+    if options.fp8:
+        lhs, rhs = (jax.vmap(e4m3.in_runs_of_groups)(x, sizes) for x in (lhs, rhs))
     each = functools.partial(groups.sum_over_rows, precision=options.precision)
     return {"out": jax.lax.collapse(jax.vmap(each)(lhs, rhs, sizes), 0, 2)}
 

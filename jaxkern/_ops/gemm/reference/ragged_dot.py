@@ -18,10 +18,12 @@ class Options:
     precision: Any
     dtype: Any
     """The result's: that of the operands, or float32 beside 16 bits."""
+    fp8: bool = False
 
 
 def _gemms(run: Runner, operands: Arrays, options: Options) -> Gemms:
-    return Gemms(run, kernels.Options(options.precision, clears_rest=True), operands["group_sizes"])
+    layer = kernels.Options(options.precision, clears_rest=True, fp8=options.fp8)
+    return Gemms(run, layer, operands["group_sizes"])
 
 
 def forward(run: Runner, operands: Arrays, options: Options) -> Arrays:
@@ -41,7 +43,7 @@ def backward(run: Runner, operands: Arrays, options: Options) -> Arrays:
     gemms, lhs, rhs = _gemms(run, operands, options), operands["lhs"], operands["rhs"]
     if lhs.dtype == jnp.float16 != options.dtype:  # It lacks the cotangent's range.
         lhs, rhs = lhs.astype(options.dtype), rhs.astype(options.dtype)
-    terms = _terms(operands["out_grad"], lhs.dtype)
+    terms = (operands["out_grad"],) if options.fp8 else _terms(operands["out_grad"], lhs.dtype)
     dtype = lhs.dtype if len(terms) == 1 else wide_dtype(lhs)
     grads = {
         "lhs_grad": gemms.matmul(terms, (rhs,) * len(terms), transposed=True),

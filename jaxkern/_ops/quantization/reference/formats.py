@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern._numerics import Arrays, wide_dtype
+from jaxkern._numerics import Arrays, divide, wide_dtype
 from jaxkern._ops.quantization.reference import nibbles
 
 _MANTISSA_BITS = 23  # Of float32.
@@ -142,20 +142,14 @@ def _peaks(grouped: jax.Array) -> jax.Array:
 
 def _steps(spans: jax.Array, count: float) -> jax.Array:
     """The float32 scales of which that many make up each span."""
-    scales = _divide(spans, count).astype(np.float32)
+    scales = divide(spans, count).astype(np.float32)
     return jnp.where(scales < np.finfo(np.float32).smallest_normal, 0, scales)
 
 
 def _in_steps(grouped: jax.Array, scales: jax.Array) -> jax.Array:
     """0 in a group whose scale is 0 or not finite."""
     usable = (scales > 0) & jnp.isfinite(scales)
-    return jnp.where(usable[..., None, :], _divide(grouped, scales[..., None, :]), 0)
-
-
-def _divide(dividend: jax.Array, divisor: jax.Array | float) -> jax.Array:
-    """XLA would multiply by the reciprocal of a broadcast divisor, which moves the ties."""
-    full = jnp.broadcast_to(jnp.asarray(divisor, dividend.dtype), dividend.shape)
-    return dividend / jax.lax.optimization_barrier(full)
+    return jnp.where(usable[..., None, :], divide(grouped, scales[..., None, :]), 0)
 
 
 def _bits(x: jax.Array) -> jax.Array:

@@ -144,6 +144,7 @@ ENTRIES = [
             call("int8_small_groups", matmul, 3, 67, 5, 1, F32),
         ],
     ),
+    Entry(jk.fp8_dot_general, built_from=(jk.inference.linear,)),
     Entry(jk.quantized_matmul, built_from=(jk.inference.linear,)),
     Entry(jk.inference.norm_linear, built_from=(jk.layer_norm, jk.rms_norm, jk.inference.linear)),
     Entry(
