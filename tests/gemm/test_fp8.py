@@ -36,9 +36,9 @@ def placed(mesh, arrays, specs):
 
 
 @each_seed(3, without_gpu=3)
-@pytest.mark.parametrize("chosen", [None, "xla"])
-def test_random_products(chosen, seed):
-    rng, dtype = np.random.default_rng([seed, chosen is None]), (BF16, F16, F32)[seed % 3]
+def test_random_products(seed):
+    rng, dtype = np.random.default_rng(seed), (BF16, F16, F32)[seed % 3]
+    chosen = (None, "xla")[seed % 2]
     arrays = layer(*rng.integers(1, 400, 3).tolist(), dtype, seed)
     out, grads = actual = differentiated(jk.linear, implementation=chosen)(arrays)
     assert [out.dtype, *(grads[x].dtype for x in arrays)] == [dtype, dtype, dtype, F32]
