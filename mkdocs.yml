@@ -46,6 +46,8 @@ nav:
       - guide/flax.md
       - guide/equinox.md
       - guide/training.md
+      - guide/current-models.md
+      - guide/fp8.md
       - guide/experts.md
       - guide/fine-tuning.md
       - guide/inference.md

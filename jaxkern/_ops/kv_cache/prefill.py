@@ -101,7 +101,7 @@ def attend_tiles(
     sinks = tiles.take(flat["sinks"]) if "sinks" in flat else -jnp.inf
     sinks = jnp.where(tiles.is_padding[:, None], -jnp.inf, sinks)
     is_bad = jnp.where(tiles.is_padding, tiles.is_spoiled, is_bad)
-    buffers = {name: flat[name] for name in ("query", *cache.SHARED_BY_PIECES) if name in flat}
+    buffers = {name: flat[name] for name in (*cache.SHARED_BY_PIECES, "query") if name in flat}
     buffers |= {name: tiles.take(flat[name]) for name in cache.SCALES if name in flat}
     buffers |= {name: tiles.each(flat[name]) for name in ("scale", "alibi_slopes") if name in flat}
     buffers |= {
