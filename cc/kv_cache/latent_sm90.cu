@@ -1,4 +1,4 @@
-// Decoding from a wide latent cache (MLA) on Hopper, for so many heads that the GEMMs set the pace.
+// Decoding from a wide latent cache (MLA) on Hopper.
 //
 // A block takes a part of the line for 64 queries. Their output fills two consumers' registers, so
 // the first finds the weights and hands them to the second, and each multiplies half of the values.
@@ -205,8 +205,8 @@ __global__ void __launch_bounds__(Team::kThreads, 1)
 
 bool suits_latent_sm90(const Decode& decode) {
   const DecodeSizes& sizes = decode.sizes;
-  return sizes.is_wide() && sizes.group_rows() > kTileRows && sizes.head_size % 8 == 0 &&
-         sizes.value_size <= 2 * kHalfColumns && size_of(decode.caches.type) == 2 && is_hopper();
+  return sizes.is_wide() && sizes.head_size % 8 == 0 && sizes.value_size <= 2 * kHalfColumns &&
+         size_of(decode.caches.type) == 2 && is_hopper();
 }
 
 void launch_latent_sm90(const Decode& decode, const Partials& partials, cudaStream_t stream) {

@@ -135,7 +135,7 @@ def test_from_deepspeed_reads_the_scales_that_deepspeed_uses(groups):
 
 
 def test_the_mask_recipes_show_what_they_say():
-    page = run(read(DOCS / "guide/training.md"))
+    page = run(read(DOCS / "guide/current-models.md"))
 
     def drawn(recipe, *arguments):
         mask = jax.jit(lambda: page[recipe](*arguments).to_dense())()

@@ -1,7 +1,8 @@
 // Prefill on Hopper: the forward pass's consumers behind another producer.
 //
-// TMA cannot follow a page table, so the producer's warps copy with cp.async. Each takes whole
-// blocks, keys or values in turn, and so waits for its own copies while the others issue theirs.
+// TMA brings a block whose slots lie in runs of 16, and cp.async any other. Each of the producer's
+// warps takes whole blocks, keys or values in turn, and so waits for its own copies while the
+// others issue theirs.
 #include "attention/forward/forward_kernel_sm90.cuh"
 #include "attention/prefill/prefill.h"
 #include "kv_cache/cached_rows.cuh"
@@ -16,6 +17,8 @@ using namespace sm90;
 using kv_producer::WorkTile;
 using Team = Roles<2>;
 
+constexpr int kRunRows = 16;
+
 template <class T, int kHead, int kKeys, int kBuffers, bool kChangesScores>
 struct Shape {
   using Element = T;
@@ -25,7 +28,7 @@ struct Shape {
 };
 
 struct Params {
-  CUtensorMap query;
+  CUtensorMap query, keys, values;
   Prefill problem;
   WorkQueue queue;
 };
@@ -87,6 +90,7 @@ class Producer {
   }
 
  private:
+  using T = typename Config::Element;
   static constexpr int kGroups = Config::kBlockKeys / kWarpSize;
 
   template <int kCount>
@@ -112,10 +116,13 @@ class Producer {
       rows[i] = finder.row_of(block * Config::kBlockKeys + i * kWarpSize + lane_index());
     });
     const bool is_value = warp_ % 2;
-    const auto source = RowSource::of<typename Config::Element>(
-        caches, is_value ? caches.values : caches.keys, key_head);
     auto& tile = (is_value ? shared_.values : shared_.keys)[at.stage];
+    const bool has_runs = !caches.is_fp8 && lie_in_runs(rows);
     Barrier& filled = (is_value ? shared_.value_ring : shared_.key_ring).acquire(at);
+    if (has_runs)
+      return load_runs(tile, is_value ? params_.values : params_.keys, key_head, rows, filled);
+
+    const auto source = RowSource::of<T>(caches, is_value ? caches.values : caches.keys, key_head);
 #pragma unroll 1
     for (int row = 0; row < Config::kBlockKeys; row += kWarpSize) {
       cached_rows<kWarpSize>(tile, row).copy(source, rows[0]);
@@ -128,6 +135,35 @@ class Producer {
     }
     publish_to_async_units();
     filled.arrive();
+  }
+
+  static JK_DEVICE bool lie_in_runs(const int (&rows)[kGroups]) {
+    bool follows = true;
+    repeat<kGroups>([&](int i) {
+      const int first = __shfl_sync(kAllLanes, rows[i], 0, kRunRows);
+      follows &= first != kv_cache::Caches::kNoRow && rows[i] == first + lane_index() % kRunRows;
+    });
+    return __all_sync(kAllLanes, follows);
+  }
+
+  template <class Block>
+  static JK_DEVICE void load_runs(Block& tile, const CUtensorMap& cache, int key_head,
+                                  const int (&rows)[kGroups], Barrier& filled) {
+    using Run = sm90::Tile<T, kRunRows, kPanelColumns>;
+    int firsts[Config::kBlockKeys / kRunRows];
+    repeat<Config::kBlockKeys / kRunRows>(
+        [&](int run) { firsts[run] = __shfl_sync(kAllLanes, rows[run / 2], run % 2 * kRunRows); });
+    if (elect_one()) {
+      filled.arrive_expecting(sizeof tile);
+      repeat<Config::kBlockKeys / kRunRows * Block::kPanels>([&](int i) {
+        const int run = i / Block::kPanels, panel = i % Block::kPanels;
+        load_tile(reinterpret_cast<Run&>(tile.panels[panel][run * kRunRows]), cache,
+                  {firsts[run], key_head, 0, panel * kPanelColumns}, filled);
+      });
+    } else {
+      filled.arrive();
+    }
+    __syncwarp();
   }
 
   const Params& params_;
@@ -174,7 +210,20 @@ void launch_for(const Params& params, cudaStream_t stream) {
 
 void prefill_sm90(const Prefill& prefill, int* counter, cudaStream_t stream) {
   check(cudaMemsetAsync(counter, 0, sizeof(int), stream), "clear the tile counter");
-  const Params params = {tensor_map(prefill.query, kWarpgroupRows), prefill, {counter}};
+  const kv_cache::Caches& caches = prefill.caches;
+  const auto describe = [&](const kv_cache::Cache& cache) {
+    if (caches.is_fp8) return CUtensorMap{};
+    const int rows = caches.pages * caches.page_size;
+    const int64_t row_size = caches.row_size(cache);
+    return tensor_map({cache.data, row_size * rows, row_size, cache.head_size, 1, rows,
+                       caches.key_heads, cache.head_size},
+                      kRunRows);
+  };
+  const Params params = {tensor_map(prefill.query, kWarpgroupRows),
+                         describe(caches.keys),
+                         describe(caches.values),
+                         prefill,
+                         {counter}};
   with_floating_type<2>(prefill.type, [&]<class T>() { launch_for<T>(params, stream); });
 }
 
