@@ -161,6 +161,8 @@ struct Correction {
   HeadArray given_keys;     // One for each query and key head.
   const float* given_sums;  // What this call's score gradients count as summing to. Null for zeros.
 
+  int keys_to_try;  // Near each query, for two that it sees. The pass decides: see typical_key.cuh.
+
   JK_HOST_DEVICE explicit operator bool() const { return typical_key || given_keys.data; }
 };
 
@@ -200,7 +202,7 @@ struct Footprint {
 size_t workspace_bytes(const Footprint& footprint);
 
 void launch_forward(const Problem& problem, void* workspace, cudaStream_t stream);
-void launch_backward(const Problem& problem, const Gradients& gradients, void* workspace,
+void launch_backward(const Problem& problem, Gradients gradients, void* workspace,
                      cudaStream_t stream);
 
 }  // namespace jaxkern::attention

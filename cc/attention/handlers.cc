@@ -213,10 +213,11 @@ class Reader {
     if (!call_.find("given_keys")) {
       return {floats("typical_key", int64_t{sizes_.batch} * sizes_.key_heads * sizes_.head_size),
               {},
-              nullptr};
+              nullptr,
+              0};
     }
     return {nullptr, heads({"given_keys"}, sizes_.queries, sizes_.key_heads, sizes_.head_size),
-            floats("given_sums", rows())};
+            floats("given_sums", rows()), 0};
   }
 
   PerBatch<float> scale() const {

@@ -7,6 +7,16 @@ namespace {
 // wgmma cannot transpose float32 operands, so those take the portable kernels everywhere.
 bool runs_on_hopper(const Problem& problem) { return size_of(problem.type) == 2 && is_hopper(); }
 
+// Where nothing ties a query to a place, the keys there would only pull its typical key away from
+// where the weight lies.
+int keys_to_try(const Problem& problem) {
+  const Matrices &mask = problem.mask, &bias = problem.bias;
+  if (problem.query_segments || mask.rows > 1 || bias.rows > 1) return 2 * kSlabRows + 4;
+  const bool is_banded =
+      std::min(problem.window.left, problem.window.right) < SlidingWindow::kUnbounded;
+  return is_banded || problem.alibi_slopes || mask.varies_by_head || bias.varies_by_head ? 4 : 0;
+}
+
 }  // namespace
 
 void launch_forward(const Problem& problem, void* memory, cudaStream_t stream) {
@@ -17,8 +27,9 @@ void launch_forward(const Problem& problem, void* memory, cudaStream_t stream) {
   (on_hopper ? forward_sm90 : forward_sm80)(pass);
 }
 
-void launch_backward(const Problem& problem, const Gradients& gradients, void* memory,
+void launch_backward(const Problem& problem, Gradients gradients, void* memory,
                      cudaStream_t stream) {
+  gradients.correction.keys_to_try = keys_to_try(problem);
   const bool on_hopper = runs_on_hopper(problem);
   const Workspace workspace(Footprint::of(problem, &gradients), on_hopper, memory);
   const Pass pass = {problem, workspace, stream};

@@ -2,7 +2,6 @@
 //
 // The head's typical key has little noise. But keys drift along a sequence, and packed sequences
 // need have nothing in common, so each feature is clamped to near two keys that the query sees.
-// Where nothing ties a query to a place, those two would only pull it from where the weight lies.
 #pragma once
 
 #include "attention/arrays.cuh"
@@ -52,7 +51,7 @@ class TypicalKeys {
     }
     of_head_ = correction.typical_key + (int64_t{batch} * sizes.key_heads + key_head) * features_;
     keys_ = view<T>(problem.key, batch, key_head, 0);
-    if (!sees_like_all_others(problem)) find_seen_keys(problem, batch, head, first_query);
+    find_seen_keys(problem, batch, head, first_query, correction.keys_to_try);
   }
 
   // Two features from an even one on. Zero past the head's size, or without a correction.
@@ -81,20 +80,10 @@ class TypicalKeys {
   }
 
  private:
-  static JK_DEVICE bool is_masked_by_query(const Problem& problem) {
-    return problem.query_segments || problem.mask.rows > 1 || problem.bias.rows > 1;
-  }
-
-  static JK_DEVICE bool sees_like_all_others(const Problem& problem) {
-    return min(problem.window.left, problem.window.right) >= SlidingWindow::kUnbounded &&
-           !is_masked_by_query(problem) && !problem.alibi_slopes && !problem.mask.varies_by_head &&
-           !problem.bias.varies_by_head;
-  }
-
   // Outwards from the first query's position, so that as a rule all 16 share the same two. Each
   // lane of a quad tries another key.
-  JK_DEVICE void find_seen_keys(const Problem& problem, int batch, int head, int first_query) {
-    const int tries = is_masked_by_query(problem) ? 2 * kSlabRows + 4 : 4;
+  JK_DEVICE void find_seen_keys(const Problem& problem, int batch, int head, int first_query,
+                                int tries) {
     const Band band = Band::of(problem, batch);
     const int64_t position = int64_t{first_query} + problem.query_offset[batch];
     const auto offset = [](int attempt) { return attempt % 2 ? -1 - attempt / 2 : attempt / 2; };
