@@ -29,8 +29,8 @@ struct Tally {
 };
 
 struct Shared {
+  static_assert(kThreads / kWarpSize + kLargestCluster <= kWarpSize, "the team needs more room");
   rowwise::Exchange<Tally> exchange;
-  Tally of_blocks[2 * kLargestCluster];  // The team's too.
   RadixSelect select;
 };
 

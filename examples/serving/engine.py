@@ -105,6 +105,8 @@ class Engine:
         return bool(self._waiting or self._running)
 
     def submit(self, request: Request) -> None:
+        if len(request.prompt) == 0 or request.new_tokens < 1:
+            raise InputError(f"{request.name} must have a prompt, and ask for a token or more")
         if (pages := self._pool.pages_for(request.capacity)) > self._table_width:
             raise InputError(
                 f"{request.name} needs {pages:,} pages of {self._pool.page_size:,} tokens, but the "

@@ -118,6 +118,7 @@ def _layer(
         new_lengths=new_lengths,
         page_table=page_table,
         packed=x.ndim == 2,
+        batch_invariant=x.ndim == 2,  # Where requests come and go.
         local_window_size=None if window is None else (window - 1, 0),
     )
     update = jk.inference.linear(x, *layer.attention_out)

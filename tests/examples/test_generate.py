@@ -18,6 +18,7 @@ import generate
 import jaxkern as jk
 import perplexity
 from checkpoints import oracle_greedy, oracle_logits
+from serving import InputError
 from serving.architectures import load
 from serving.checkpoint import Checkpoint
 from serving.display import Display
@@ -144,6 +145,16 @@ def test_a_prompt_that_the_pool_cannot_hold_is_refused_and_the_others_finish(tmp
     assert re.search(
         r"2 pages of 4, float8_e4m3fn.*Prompts +3 tokens.*Generated +8 tokens", output, re.DOTALL
     )
+
+
+@pytest.mark.parametrize(("prompt", "count"), [([], 3), ([1], 0)])
+def test_the_engine_refuses_a_request_for_nothing(tmp_path, prompt, count):
+    with pytest.raises(InputError, match="second must have a prompt"):
+        served(
+            random_model(tmp_path)[1],
+            [Request("second", prompt, count), Request("", [1], 4)],
+            budget=2,
+        )
 
 
 def test_shards_in_bfloat16_load_like_one_file(tmp_path):

@@ -189,6 +189,8 @@ def test_scratch_follows_the_new_tokens_and_not_the_table(is_packed):
     assert custom_calls(text) == calls
     shapes = re.findall(r"tensor<((?:\d+x)+)", text)
     assert max(np.prod(list(map(int, x[:-1].split("x")))) for x in shapes) < 2**25
+    reference = jax.jit(chunks).lower(query, cache, int32(64), int32(64, 8192)).compile()
+    assert reference.memory_analysis().temp_size_in_bytes < 256 * 2**20
 
 
 def test_too_many_queries_or_tokens_are_refused():

@@ -11,6 +11,7 @@ import jaxkern as jk
 from cache_stand_in import through_adapter
 from cache_trial import DTYPES, assert_same_bits, check_decode, decode, problem, store
 from jaxkern._ops.kv_cache import prefill
+from jaxkern._ops.kv_cache.reference import decode_attention as reference
 from kernel_paths import for_kernels
 from rounding import assert_same
 
@@ -117,6 +118,24 @@ def test_every_option(implementation, dtype, page_size):
 )
 def test_division_of_the_work(implementation, lengths):
     check_decode(implementation, lengths, H=2, K=1, D=72, capacity=max(lengths))
+
+
+@pytest.mark.host
+def test_the_reference_reads_a_wide_table_in_strips(monkeypatch):
+    arguments, _ = problem(LENGTHS, T=3, dtype=F32, page_size=8, **EVERY_OPTION)
+    arguments["query"] = np.nan_to_num(arguments["query"])
+    floats = {name: arguments.pop(name) for name in ("query", "value_cache", "sinks")}
+
+    def run():
+        jax.clear_caches()
+        attend = functools.partial(jk.decode_attention, **arguments, return_residual=True)
+        grad = jax.grad(lambda floats: jnp.sin(attend(**floats)[0]).sum())
+        return jax.jit(lambda floats: (attend(**floats), grad(floats)))(floats)
+
+    whole = run()
+    monkeypatch.setattr(reference, "_MOST_AT_ONCE", 0)
+    monkeypatch.setattr(reference, "_STRIP", 3 * 4 * 8 * 128)
+    assert_same(run(), whole, F32)
 
 
 def test_scores_far_from_zero(implementation):

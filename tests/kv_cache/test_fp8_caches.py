@@ -1,5 +1,6 @@
 """Caches of float8_e4m3fn: what a slot holds, and attention over it."""
 
+import jax
 import numpy as np
 import pytest
 
@@ -20,9 +21,11 @@ def test_a_slot_holds_the_nearest_number_that_fits(implementation, writer, dtype
     exact = np.sort(EVERY_BYTE.astype(F32))[:-2]
     ties = (exact[1:] + exact[:-1]) / 2
     near = [np.nextafter(ties, side) for side in (-np.inf, np.inf)]
-    values = np.concatenate([exact, ties, *near, [465, -6e4, np.inf, -np.inf]]).astype(dtype)
+    values = np.concatenate([exact, ties, 7 * ties, *near, [465, -6e4, np.inf, -np.inf]]).astype(
+        dtype
+    )
     rows = np.broadcast_to(values[None, :, None, None], (1, len(values), 2, D))
-    cache, scales = np.zeros(rows.shape, FP8), np.float32([1, 0.25])
+    cache, scales = np.zeros(rows.shape, FP8), np.float32([1, 7])
     arguments = {"key_cache": cache, "value_cache": cache, "past_lengths": 0}
     arguments |= {"key_scale": scales, "value_scale": np.float32(4)}
     if writer == "append_kv":
@@ -96,6 +99,16 @@ def test_queries_outside_the_range_of_float16(implementation, size):
     step = 2.0 ** np.round(np.log2(size))
     scaled = {"query": (arguments["query"].astype(F32) * step).astype(BF16), "scale": 0.125 / step}
     assert_same(decode(implementation, **arguments | scaled), decode("xla", **arguments), BF16)
+
+
+@pytest.mark.host
+def test_unused_slots_do_not_reach_the_gradients_of_the_scales():
+    dirty, _ = problem([4, 7], fp8=True, dtype=F32)
+    clean = dirty | {
+        x: np.nan_to_num(dirty[x].astype(F32)).astype(FP8) for x in ("key_cache", "value_cache")
+    }
+    grad = jax.jit(jax.grad(lambda scales, arrays: jk.decode_attention(**arrays, **scales).sum()))
+    assert_same(grad(SCALES, dirty), grad(SCALES, clean), F32)
 
 
 def test_a_latent_cache_is_appended_to_without_values(implementation):

@@ -171,3 +171,25 @@ def test_vmap_gives_each_entry_its_own_counts(implementation, page_size):
     actual = jax.vmap(attend)(**jax.tree.map(lambda *xs: jnp.stack(xs), *entries))
     expected = jax.tree.map(lambda *xs: np.stack(xs), *(attend(**x) for x in entries))
     assert_same(actual, expected, F32)
+
+
+@pytest.mark.host
+def test_padding_does_not_reach_the_gradient_of_a_norm():
+    arguments = as_packed(layer_problem(16, F32))
+
+    def loss(scale):
+        given = arguments | {"key_norm_scale": scale, "query_norm_scale": scale}
+        return jk.inference.cached_attention(**given, heads=4, packed=True)[0].sum()
+
+    assert np.isfinite(jax.jit(jax.grad(loss))(arguments["key_norm_scale"])).all()
+
+
+@pytest.mark.host
+def test_export_with_any_number_of_tokens_and_sequences():
+    arguments = jax.tree.map(jnp.asarray, as_packed(layer_problem(None, F32)))
+    attend = jax.jit(
+        lambda x: jk.inference.cached_attention(**x, heads=4, rotary_dim=8, packed=True)
+    )
+    sizes = dict.fromkeys(arguments, "b, ...") | {"qkv": "n, ...", "key_norm_scale": "..."}
+    exported = jax.export.export(attend)(jax.export.symbolic_args_specs(arguments, sizes))
+    assert_same(exported.call(arguments), attend(arguments), F32)

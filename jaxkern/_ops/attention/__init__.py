@@ -9,6 +9,7 @@ from jaxkern._ops.attention.mask_blocks import BlockMask
 from jaxkern._ops.attention.mask_rule import block_mask
 from jaxkern._ops.attention.merge import merge_attention
 from jaxkern._ops.attention.reference.attention import Options as AttentionOptions
+from jaxkern._ops.attention.reference.attention import add_keeping_error
 from jaxkern._ops.attention.reference.attention import backward as reference_backward
 from jaxkern._ops.attention.reference.attention import forward as reference_forward
 from jaxkern._ops.attention.ring_attention import ring_attention
@@ -20,6 +21,7 @@ __all__ = [
     "AttentionOptions",
     "BlockMask",
     "adapt_time_first",
+    "add_keeping_error",
     "attend",
     "block_mask",
     "declare_attention",

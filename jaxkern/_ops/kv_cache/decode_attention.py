@@ -142,8 +142,8 @@ def decode_attention(  # type: ignore[misc]  # The overloads abbreviate the opti
     """Causal attention of each sequence's newest tokens over a KV cache that already holds them.
 
     It serves decode, with a split-KV kernel, and prefill, with those of `dot_product_attention`.
-    The cache is contiguous or paged, and may be fp8, as `append_kv` describes. It is read where it
-    lies. Queries and probabilities are never rounded to fp8.
+    The cache is contiguous or paged, and may be fp8, as `append_kv` describes. Queries
+    and probabilities are never rounded to fp8.
 
     Query `i` stands at slot `p = lengths - new_lengths + i` and sees the slots from `starts` to
     `p`. Slots and page numbers that no query sees may hold anything. A query that sees nothing
@@ -152,8 +152,7 @@ def decode_attention(  # type: ignore[misc]  # The overloads abbreviate the opti
 
     The kernels take bfloat16, float16 and float32, head sizes up to 256, or 576 in a latent cache,
     fewer than `2**30` slots in a cache and elements in a slot, and fewer than `2**30` queries and
-    `2**34` slots over all sequences, of which each packed token counts as one. Derivatives are
-    plain JAX.
+    `2**34` slots over all sequences. Derivatives are plain JAX.
 
     Args:
         query: `[..., T, H, D]`, in the dtype of the caches unless they are fp8.

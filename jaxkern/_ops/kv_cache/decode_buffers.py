@@ -21,9 +21,9 @@ MAX_MASKED_TOKENS = 64
 
 def uncovered(operands: Shaped, options: reference.Options) -> str | None:
     *tokens, heads, _ = shape = operands["query"].shape
-    # Packed tokens may each count as a sequence.
     is_packed = len(tokens) <= operands["lengths"].ndim
-    sequences = max(operands["lengths"].size, math.prod(tokens) * is_packed)
+    by_token = is_packed and not prefill.reads_in_place(operands, options)
+    sequences = math.prod(tokens) if by_token else operands["lengths"].size
     tiles = sequences * (cache.capacity(operands) // _MIN_TILE_SLOTS + 1)
     if max(tiles, math.prod(tokens) * heads) >= cache_buffers.TOO_MANY:
         return (

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkern._mechanism import dispatch, pairing
-from jaxkern._mechanism.declaration import Arrays, Attributes, Kernel
+from jaxkern._mechanism.declaration import Arrays, Attributes, Kernel, Shaped
 from jaxkern._ops.attention import ATTENTION
 from jaxkern._ops.common import rows
 from jaxkern._ops.kv_cache import cache_buffers
@@ -50,11 +50,11 @@ def is_dense(flat: Arrays, options: reference.Options) -> bool:
     return is_plain and starts_at_zero and "page_table" not in flat
 
 
-def reads_in_place(flat: Arrays, options: reference.Options) -> bool:
+def reads_in_place(flat: Shaped, options: reference.Options) -> bool:
     """Whether the prefill kernel takes these caches, which cannot be padded without a copy."""
     sizes = [options.value_size, *(flat[f"{side}_cache"].shape[-1] for side in cache.sides(flat))]
     *tokens, heads, _ = flat["query"].shape
-    tiles = math.prod(tokens) // TILE_ROWS + 2 * len(flat["lengths"])
+    tiles = math.prod(tokens) // TILE_ROWS + 2 * flat["lengths"].size
     is_small = cache.capacity(flat) <= _MAX_SLOTS and tiles * heads <= _MAX_TILES
     return is_small and all(x % 8 == 0 and x <= cache_buffers.MAX_HEAD_SIZE for x in sizes)
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxkern._numerics import Arrays, wide_dtype
+from jaxkern._numerics import Arrays, divide, wide_dtype
 from jaxkern._ops.kv_cache.reference.packing import Pieces
 
 CACHES, SCALES = ("key_cache", "value_cache"), ("key_scale", "value_scale")
@@ -86,7 +86,7 @@ def _owned(array: jax.Array, operands: Arrays) -> jax.Array:
     if "owners" not in operands:
         return array
     if array.size == 0:
-        return jnp.zeros_like(array, shape=(len(operands["owners"]), *array.shape[1:]))
+        return jnp.zeros_like(array, shape=operands["owners"].shape + array.shape[1:])
     return array[operands["owners"]]
 
 
@@ -100,7 +100,7 @@ def write(operands: Arrays, side: str) -> jax.Array:
     if 0 in (*cache.shape, capacity(operands)):
         return cache
     if cache.dtype == FP8:
-        rows = rows.astype(wide_dtype(rows)) / _scales(operands, side)
+        rows = divide(rows.astype(wide_dtype(rows)), _scales(operands, side))
         rows = rows.clip(-(largest := float(jnp.finfo(FP8).max)), largest).astype(FP8)
     tokens = jnp.arange(rows.shape[1], dtype=jnp.int32)[None]
     # A sum that wraps is negative, and so dropped as it should be.
@@ -129,10 +129,10 @@ def _scales(operands: Arrays, side: str) -> jax.Array | int:
     return operands[name][:, None, :, None] if name in operands else 1
 
 
-def read(operands: Arrays, side: str, wide: Any) -> jax.Array:
-    """Every slot of every sequence, `[B, capacity, K, D]`. Those of a bad page hold anything.
+def read(operands: Arrays, side: str, is_live: jax.Array, wide: Any) -> jax.Array:
+    """Every slot of every sequence, `[B, capacity, K, D]`; an fp8 cache's in the dtype `wide`.
 
-    What an fp8 cache stands for comes in the dtype `wide`.
+    Those that are not live are zeros, since a NaN would survive a weight of zero.
     """
     cache = operands[f"{side}_cache"]
     if "page_table" in operands:
@@ -144,7 +144,9 @@ def read(operands: Arrays, side: str, wide: Any) -> jax.Array:
             cache = jnp.take(cache, table, axis=0, mode="clip").reshape(shape)
     else:
         cache = _owned(cache, operands)
-    return cache.astype(wide) * _scales(operands, side) if cache.dtype == FP8 else cache
+    if cache.dtype != FP8:
+        return jnp.where(is_live[..., None, None], cache, 0)
+    return jnp.where(is_live[..., None, None], cache.astype(wide), 0) * _scales(operands, side)
 
 
 class Live(NamedTuple):

@@ -71,6 +71,9 @@ def forward(operands: Arrays, options: Options) -> Arrays:
     flat, head_size = flatten(operands), operands["key_cache"].shape[-1]
     (*tokens, groups, _), heads = flat["qkv"].shape, key_heads * sharing
     qkv = flat["qkv"].reshape(*tokens, groups, (heads + 2 * key_heads) // groups, head_size)
+    if "new_lengths" in flat:  # Or a NaN in padding would reach the norms' gradients.
+        is_real = jnp.arange(tokens[1])[None] < flat["new_lengths"][:, None]
+        qkv = jnp.where(is_real[..., None, None, None], qkv, 0)
     parts = jnp.split(qkv, [heads // groups, (heads + key_heads) // groups], -2)
     query, key, value = map(ungrouped, parts)
     query = _normalized(query, flat.get("query_norm_scale"), options.norm_epsilon)

@@ -5,17 +5,20 @@ alibi_slopes, sinks [..., H]     the caches, as in `cache`
 """
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.lax import Precision
 
 from jaxkern._numerics import Arrays, wide_dtype
-from jaxkern._ops.attention import AttentionOptions, reference_forward
+from jaxkern._ops.attention import AttentionOptions, add_keeping_error, reference_forward
 from jaxkern._ops.kv_cache.reference import cache, packing
 from jaxkern._ops.kv_cache.reference.packing import Packing, Pieces
 
 LARGEST_PIECE = 128
+# Elements of gathered keys or scores. A page table that needs more is read a strip at a time.
+_MOST_AT_ONCE, _STRIP = 2**26, 2**21
 SCORING = ("scale", "window_left", "softcap")
 
 
@@ -49,15 +52,17 @@ def forward(operands: Arrays, options: Options) -> Arrays:
     flat, packed = flatten(operands)
     if packed is None:
         results = attend(flat, options)
-    elif len(flat["query"]) == 0:
+    elif flat["query"].shape[0] == 0:
         results = dict.fromkeys(("out", "residual"), query)
     else:
         # As long as a sequence's share, so that pieces at most double the work and the memory.
-        size = min(max(packed.tokens // packed.runs.shape[1], 1), LARGEST_PIECE)
+        share = packed.tokens // packed.runs.shape[1]
+        size = 1 if jax.export.is_symbolic_dim(share) else min(max(share, 1), LARGEST_PIECE)
         pieces = packed.cut(size)
         own = as_sequences(flat, packed, pieces, options)
         results = attend(own | {"query": packing.gather(flat["query"], pieces, size)}, options)
-        results = {k: packing.scatter(x, pieces, len(flat["query"])) for k, x in results.items()}
+        tokens = flat["query"].shape[0]
+        results = {name: packing.scatter(x, pieces, tokens) for name, x in results.items()}
     return {
         "out": results["out"].reshape(*query.shape[:-1], options.value_size),
         "residual": results["residual"].reshape(query.shape[:-1]),
@@ -90,29 +95,87 @@ def as_sequences(flat: Arrays, packed: Packing, pieces: Pieces, options: Options
 
 def attend(flat: Arrays, options: Options) -> Arrays:
     """On operands with one batch axis."""
-    query = flat["query"]
-    live = cache.live(flat, query.shape[1], options.window_left)
-    slots = jnp.arange(cache.capacity(flat), dtype=jnp.int32)[None]
-    is_live = (live.first[:, None] <= slots) & (slots < live.end[:, None])
-    # The others are cleared, since a NaN would survive a weight of zero.
-    key, *value = (
-        jnp.where(is_live[..., None, None], cache.read(flat, side, wide_dtype(query)), 0)
-        for side in cache.sides(flat)
-    )
-    mask = is_live[:, None]
-    if "new_mask" in flat:
-        tokens = (slots - live.position[:, None])[:, None]
-        among_new = jnp.take_along_axis(flat["new_mask"], tokens, 2, mode="clip")
-        mask &= (tokens < 0) | among_new
-
-    dense: Arrays = {x: flat[x] for x in ("query", "scale", "alibi_slopes", "sinks") if x in flat}
-    dense |= {"key": key, "value": value[0] if value else key[..., : options.value_size]}
-    dense |= {"mask": mask[:, None], "query_offset": live.position, "query_lengths": live.queries}
-    results = reference_forward(dense, options.for_attention(key, "new_mask" not in flat))
+    live = cache.live(flat, flat["query"].shape[1], options.window_left)
+    if columns := _strip_columns(flat):
+        results = _attend_in_strips(flat, live, options, columns)
+    else:
+        results = _attend_from(0, flat, live, options)
     is_bad = live.is_bad[:, None, None]
     return {
         "out": jnp.where(is_bad[..., None], jnp.nan, results["out"]),
         "residual": jnp.where(is_bad, jnp.nan, results["residual"]),
+    }
+
+
+def _attend_from(origin: Any, flat: Arrays, live: cache.Live, options: Options) -> Arrays:
+    """Over the slots that `flat` holds, of which the first is each sequence's slot `origin`."""
+    slots = origin + jnp.arange(cache.capacity(flat), dtype=jnp.int32)[None]
+    is_live = (live.first[:, None] <= slots) & (slots < live.end[:, None])
+    key, *value = (
+        cache.read(flat, x, is_live, wide_dtype(flat["query"])) for x in cache.sides(flat)
+    )
+    mask = is_live[:, None]
+    if "new_mask" in flat:
+        tokens = (slots - live.position[:, None])[:, None]
+        mask &= (tokens < 0) | jnp.take_along_axis(flat["new_mask"], tokens, 2, mode="clip")
+
+    dense: Arrays = {x: flat[x] for x in ("query", "scale", "alibi_slopes", "sinks") if x in flat}
+    dense |= {"key": key, "value": value[0] if value else key[..., : options.value_size]}
+    dense |= {"mask": mask[:, None], "query_lengths": live.queries}
+    dense["query_offset"] = live.position - origin
+    return reference_forward(dense, options.for_attention(key, "new_mask" not in flat))
+
+
+def _strip_columns(flat: Arrays) -> int | None:
+    """How many columns of the page table to read at a time, unless all fit."""
+    (batch, tokens, heads, _), (_, page_size, key_heads, size) = (
+        flat["query"].shape,
+        flat["key_cache"].shape,
+    )
+    sizes = batch * page_size, tokens * heads, key_heads * size, cache.capacity(flat)
+    if "page_table" not in flat or any(map(jax.export.is_symbolic_dim, sizes)):
+        return None
+    per_column, width = sizes[0] * max(sizes[1:3]), flat["page_table"].shape[1]
+    return (
+        max(_STRIP // per_column, 1) if width > 1 and per_column * width > _MOST_AT_ONCE else None
+    )
+
+
+def _attend_in_strips(flat: Arrays, live: cache.Live, options: Options, columns: int) -> Arrays:
+    table, slots = flat["page_table"], columns * flat["key_cache"].shape[1]
+    table = jnp.pad(table, [(0, 0), (0, -table.shape[1] % columns)])
+    without_sinks = {name: x for name, x in flat.items() if name != "sinks"}
+
+    def strip(operands: Arrays, index: Any) -> Arrays:
+        own = jax.lax.dynamic_slice_in_dim(table, index * columns, columns, 1)
+        results = _attend_from(index * slots, operands | {"page_table": own}, live, options)
+        low = results.pop("out_low")
+        return results | {"out": results["out"] + low}
+
+    @jax.checkpoint
+    def add_strip(total: Arrays, index: jax.Array) -> tuple[Arrays, None]:
+        is_seen = ((live.first < (index + 1) * slots) & (live.end > index * slots)).any()
+        return jax.lax.cond(
+            is_seen, lambda: _merged(total, strip(without_sinks, index)), lambda: total
+        ), None
+
+    later = jnp.arange(1, table.shape[1] // columns, dtype=jnp.int32)
+    return jax.lax.scan(add_strip, strip(flat, 0), later)[0]
+
+
+def _merged(*parts: Arrays) -> Arrays:
+    """Each LSE comes with its rounding error, which beside huge scores is the whole sum."""
+    top = jax.lax.stop_gradient(jnp.maximum(*(x["residual"] for x in parts)))
+    is_empty = jnp.isneginf(top)
+    base = jnp.where(is_empty, 0, top)
+    weights = [jnp.exp(x["residual"] - base + x["residual_low"]) for x in parts]
+    total = jnp.where(is_empty, 1, sum(weights))
+    out = sum(x["out"] * (w / total)[..., None] for x, w in zip(parts, weights, strict=True))
+    lse, lse_low = add_keeping_error(base, jnp.log(total))
+    return {
+        "out": jnp.asarray(out),
+        "residual": jnp.where(is_empty, top, lse),
+        "residual_low": lse_low,
     }
 
 

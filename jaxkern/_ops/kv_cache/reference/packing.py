@@ -26,12 +26,12 @@ class Pieces(NamedTuple):
 
     def take(self, array: jax.Array) -> jax.Array:
         """From each sequence's entry to each piece's. One that all share stays one."""
-        if len(array) == 0:
-            return jnp.zeros_like(array, shape=(len(self.owners), *array.shape[1:]))
-        return array if len(array) == 1 else array.at[self.owners].get(mode="clip")
+        if array.shape[0] == 0:
+            return jnp.zeros_like(array, shape=self.owners.shape + array.shape[1:])
+        return array if array.shape[0] == 1 else array.at[self.owners].get(mode="clip")
 
     def each(self, array: jax.Array) -> jax.Array:
-        return jnp.broadcast_to(self.take(array), (len(self.owners), *array.shape[1:]))
+        return jnp.broadcast_to(self.take(array), self.owners.shape + array.shape[1:])
 
 
 class Packing(NamedTuple):
@@ -70,8 +70,10 @@ class Packing(NamedTuple):
         """Into pieces of up to `size` tokens: the padding, and the sequences of more tokens than
         `longer_than`. With a size of 1, piece `i` is token `i`."""
         entries, width = self.runs.shape
-        if most is None:
-            cut_runs = min(width - 1, self.tokens // (longer_than + 1)) + 1
+        if size == 1:
+            most = entries * self.tokens
+        elif most is None:
+            cut_runs = jax.core.min_dim(width - 1, self.tokens // (longer_than + 1)) + 1
             most = entries * ((self.tokens + cut_runs * (size - 1)) // size)
         is_padding = jnp.arange(width) == width - 1
         runs = jnp.where((self.runs > longer_than) | is_padding[None], self.runs, 0).ravel()
