@@ -3,6 +3,7 @@
 python examples/generate.py                   # SmolLM2 continues three prompts
 python examples/generate.py --chat "Why is the sky blue?" --int8 --fp8-cache --top-p 0.9
 python examples/generate.py --model openai-community/gpt2 "The history of" "In 1969, NASA"
+python examples/generate.py --quantize int4
 """
 
 import argparse
@@ -17,12 +18,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+import jaxkern as jk
 import terminal
 from serving import InputError
 from serving.architectures import load
 from serving.cache import PagePool
 from serving.checkpoint import Checkpoint
-from serving.command_line import add_model_arguments, errors_in_one_line
+from serving.command_line import FORMATS, add_model_arguments, errors_in_one_line
 from serving.display import Display
 from serving.engine import Engine, Request, Sampling
 from serving.model import Model, require_vocabulary
@@ -37,6 +39,12 @@ PROMPTS = [
 
 def mebibytes(arrays: Any) -> str:
     return f"{sum(array.nbytes for array in jax.tree.leaves(arrays)) / 2**20:,.1f} MiB"
+
+
+def precision(model: Model) -> str:
+    leaves = jax.tree.leaves(model, is_leaf=lambda leaf: isinstance(leaf, jk.QuantizedWeight))
+    formats = {leaf.format for leaf in leaves if isinstance(leaf, jk.QuantizedWeight)}
+    return f"{model.embedding.dtype}" + "".join(f" with {name} matrices" for name in formats)
 
 
 def speed(tokens: int, seconds: float) -> str:
@@ -106,12 +114,11 @@ def stream(engine: Engine, texts: dict[Request, TextStream], display: Display) -
 
 def generate(options: argparse.Namespace) -> None:
     checkpoint = Checkpoint(options.model)
-    model = load(checkpoint, options.dtype, int8=options.int8)
+    model = load(checkpoint, options.dtype, quantize=options.quantize)
     tokenizer = Tokenizer(checkpoint)
     encode = tokenizer.encode_chat if options.chat else tokenizer.encode
     requests = make_requests(model, [encode(prompt) for prompt in options.prompts], options)
-    weights = f"{model.embedding.dtype}{' with int8 matrices' if options.int8 else ''}"
-    print(f"Model      {options.model}, {weights}, {mebibytes(model)}", flush=True)
+    print(f"Model      {options.model}, {precision(model)}, {mebibytes(model)}", flush=True)
 
     engine = make_engine(model, requests, checkpoint.stop_tokens(), options)
     keys, device = engine.layers[0][0], jax.devices()[0].device_kind
@@ -148,7 +155,9 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("prompts", nargs="*", type=decoded, default=PROMPTS, metavar="PROMPT")
     add_model_arguments(parser)
-    add("--int8", action="store_true", help="quantize the matrices while loading them")
+    either = parser.add_mutually_exclusive_group().add_argument
+    either("--quantize", choices=FORMATS, help="round the matrices while loading them")
+    either("--int8", dest="quantize", action="store_const", const="int8", help="--quantize int8")
     add("--fp8-cache", action="store_true", help="keep keys and values in 8 bits")
     add("--page-size", type=int, default=16, help="tokens in a page; default: %(default)s")
     add("--pages", type=int, help="in the cache; default: enough for a full batch")

@@ -1,4 +1,4 @@
-"""Measures what int8 weights cost a checkpoint in perplexity.
+"""Measures what each format of quantized weights costs a checkpoint in perplexity.
 
 python examples/perplexity.py LICENSE --model openai-community/gpt2
 """
@@ -18,7 +18,7 @@ from serving import InputError
 from serving.architectures import load
 from serving.cache import Cache
 from serving.checkpoint import Checkpoint
-from serving.command_line import add_model_arguments, errors_in_one_line
+from serving.command_line import FORMATS, add_model_arguments, errors_in_one_line
 from serving.model import Model, empty_layers, forward, logits, require_vocabulary
 from serving.text import Tokenizer
 
@@ -59,8 +59,13 @@ def compare(options: argparse.Namespace) -> None:
     print(f"Text       {options.file}, {len(tokens):,} tokens", flush=True)
     original = perplexity(load(checkpoint, options.dtype), tokens)
     print(f"Original   {original:.3f}", flush=True)
-    quantized = perplexity(load(checkpoint, options.dtype, int8=True), tokens)
-    print(f"int8       {quantized:.3f}, {quantized / original - 1:+.2%}")
+    formats = options.quantize
+    if formats is None:
+        is_quantized = checkpoint.json("config.json").get("quantization_config") is not None
+        formats = [] if is_quantized else FORMATS
+    for name in formats:
+        quantized = perplexity(load(checkpoint, options.dtype, quantize=name), tokens)
+        print(f"{name:<10} {quantized:.3f}, {quantized / original - 1:+.2%}", flush=True)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -70,6 +75,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     parser.add_argument("file", type=Path, help="UTF-8 text")
     add_model_arguments(parser)
+    parser.add_argument(
+        "--quantize",
+        action="append",
+        choices=FORMATS,
+        help="may be repeated; default: all, or none for a quantized checkpoint",
+    )
     with errors_in_one_line():
         compare(parser.parse_args(argv))
 

@@ -1,11 +1,12 @@
 """The files of a Hugging Face checkpoint, from a folder or from the hub."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-import ml_dtypes  # noqa: F401  Teaches NumPy bfloat16, which safetensors asks for by name.
+import ml_dtypes
 import numpy as np
 import safetensors
 import transformers
@@ -23,7 +24,9 @@ _SETTINGS = [
 ]
 _TEMPLATES = ["chat_template.jinja", "additional_chat_templates/*.jinja"]
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_FLOATS = ("BF16", "F16", "F32", "F64")
+_FLOATS = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32, "F64": np.float64}
+_DTYPES = _FLOATS | {"I32": np.int32, "I64": np.int64, "U8": np.uint8, "U32": np.uint32}
+_DTYPES |= {"F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E8M0": ml_dtypes.float8_e8m0fnu}
 
 
 def _read_text(path: Path) -> str:
@@ -98,31 +101,50 @@ class Checkpoint:
         return Tensors([self.path(file) for file in files])
 
 
+def _read_header(path: Path) -> tuple[dict[str, Any], int]:
+    """Each tensor's entry, and where their bytes start.
+
+    safetensors only checks the file, since it cannot give NumPy a tensor in fp8.
+    """
+    try:
+        keys = safetensors.safe_open(path, "numpy").keys()
+    except safetensors.SafetensorError as error:
+        raise InputError(f"cannot read {path}: {error}") from None
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        return {key: header[key] for key in keys}, file.tell()
+
+
 class Tensors:
     """Reads one tensor at a time. Names lose the prefix that only some checkpoints have."""
 
     def __init__(self, paths: list[Path]) -> None:
         self._places = {}
         for path in paths:
-            try:
-                file = safetensors.safe_open(path, "numpy")
-            except safetensors.SafetensorError as error:
-                raise InputError(f"cannot read {path}: {error}") from None
-            for key in file.keys():  # noqa: SIM118  It is no dict.
-                self._places[key.removeprefix("transformer.").removeprefix("model.")] = file, key
+            entries, start = _read_header(path)
+            for key, entry in entries.items():
+                name = key.removeprefix("transformer.").removeprefix("model.")
+                self._places[name] = path, start + entry["data_offsets"][0], entry
         self.unread = set(self._places)
 
     def __contains__(self, name: str) -> bool:
         return name in self._places
 
-    def read(self, name: str, *shape: int) -> np.ndarray:
+    def raw(self, name: str, dtypes: dict[str, type] = _DTYPES) -> np.ndarray:
         if name not in self:
             raise InputError(f"config.json calls for the tensor {name}, which the weights lack")
-        file, key = self._places[name]
+        path, offset, entry = self._places[name]
         self.unread.discard(name)
-        if (dtype := file.get_slice(key).get_dtype()) not in _FLOATS:
-            raise InputError(f"{key} is stored as {dtype}; supported: {', '.join(_FLOATS)}")
-        tensor = file.get_tensor(key)
+        dtype, shape = entry["dtype"], entry["shape"]
+        if dtype not in dtypes:
+            raise InputError(f"{name} is stored as {dtype}; supported: {', '.join(dtypes)}")
+        return np.fromfile(path, dtypes[dtype], math.prod(shape), offset=offset).reshape(shape)
+
+    def read(self, name: str, *shape: int) -> np.ndarray:
+        """Floats of this shape."""
+        tensor = self.raw(name, _FLOATS)
         if tensor.shape != shape:
-            raise InputError(f"{key} has the shape {tensor.shape}, but config.json implies {shape}")
+            raise InputError(
+                f"{name} has the shape {tensor.shape}, but config.json implies {shape}"
+            )
         return tensor

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from serving import InputError
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FORMATS = ["int8", "fp8", "int4", "mxfp4"]
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:

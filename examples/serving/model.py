@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Literal, NamedTuple
@@ -13,6 +14,8 @@ from jax.typing import DTypeLike
 import jaxkern as jk
 from serving import InputError
 from serving.cache import Cache, Layers
+
+Matrix = jax.Array | jk.QuantizedWeight  # [inputs, outputs], after any axis of experts.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +30,9 @@ class Config:
     gated: bool
     # Each layer's sliding window in keys, the query's own included. `None` is full attention.
     windows: tuple[int | None, ...] | None = None
+    attention_factor: float = 1  # YaRN's, on both queries and keys.
+    experts_per_token: int = 0
+    normalize_routing: bool = True  # The weights of a token's experts sum to 1.
 
 
 class Norm(NamedTuple):
@@ -35,8 +41,10 @@ class Norm(NamedTuple):
 
 
 class Linear(NamedTuple):
-    weight: jax.Array | jk.QuantizedWeight  # [inputs, outputs]
-    bias: jax.Array | None = None
+    """Tuples hold neighbouring columns that are stored apart."""
+
+    weight: Matrix | tuple[Matrix, ...]
+    bias: jax.Array | tuple[jax.Array, ...] | None = None
 
 
 class Layer(NamedTuple):
@@ -46,6 +54,10 @@ class Layer(NamedTuple):
     mlp_norm: Norm
     mlp_in: Linear  # The gate and then the up projection, if gated.
     mlp_out: Linear
+    router: Linear | None = None  # With one, the MLP is a mixture of experts.
+    query_norm: jax.Array | None = None
+    key_norm: jax.Array | None = None
+    sinks: jax.Array | None = None
 
 
 @jax.tree_util.register_dataclass
@@ -55,7 +67,7 @@ class Model:
     embedding: jax.Array
     layers: list[Layer]
     final_norm: Norm
-    head: Linear
+    head: Linear | None  # None if it is tied to the embedding.
     # A model has one of the two.
     position_embedding: jax.Array | None = None
     rope_frequencies: jax.Array | None = None
@@ -92,6 +104,25 @@ def _add_norm(
     return jk.add_layer_norm(update, stream, norm.scale, norm.bias, epsilon=config.epsilon)
 
 
+def _linear(x: jax.Array, linear: Linear) -> jax.Array:
+    if not isinstance(linear.weight, tuple):
+        return jk.linear(x, *linear)
+    parts = itertools.zip_longest(linear.weight, linear.bias or ())
+    return jnp.concatenate([jk.linear(x, *part) for part in parts], axis=-1)
+
+
+def _mlp(config: Config, layer: Layer, x: jax.Array) -> jax.Array:
+    gate_first = config.gated and not isinstance(layer.mlp_in.weight, tuple)
+    options = {"activation": config.activation, "gated": config.gated, "gate_first": gate_first}
+    if layer.router is None:
+        return jk.mlp(x, *layer.mlp_in, *layer.mlp_out, **options)
+    scores = _linear(x, layer.router).astype(jnp.float32)
+    weights, experts = jax.lax.top_k(jax.nn.softmax(scores), config.experts_per_token)
+    if config.normalize_routing:
+        weights /= weights.sum(-1, keepdims=True)
+    return jk.moe_mlp(x, experts, weights, *layer.mlp_in, *layer.mlp_out, **options)
+
+
 # Under jit, all layers share one trace.
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _layer(
@@ -109,29 +140,25 @@ def _layer(
     """Leaves its `update` for the next norm to add to `stream`, which saves a kernel."""
     x, stream = _add_norm(config, layer.attention_norm, update, stream)
     x, keys, values = jk.inference.cached_attention(
-        jk.inference.linear(x, *layer.qkv),
+        _linear(x, layer.qkv),
         *keys_and_values,
         past_lengths,
         heads=config.heads,
         rotary_dim=0 if rope_frequencies is None else config.head_size,
         rope_frequencies=rope_frequencies,
+        query_norm_scale=layer.query_norm,
+        key_norm_scale=layer.key_norm,
+        norm_epsilon=config.epsilon,
         new_lengths=new_lengths,
         page_table=page_table,
         packed=x.ndim == 2,
         batch_invariant=x.ndim == 2,  # Where requests come and go.
+        scale=config.attention_factor**2 * config.head_size**-0.5,
         local_window_size=None if window is None else (window - 1, 0),
+        sinks=layer.sinks,
     )
-    update = jk.inference.linear(x, *layer.attention_out)
-    x, stream = _add_norm(config, layer.mlp_norm, update, stream)
-    update = jk.inference.mlp(
-        x,
-        *layer.mlp_in,
-        *layer.mlp_out,
-        activation=config.activation,
-        gated=config.gated,
-        gate_first=config.gated,
-    )
-    return update, stream, (keys, values)
+    x, stream = _add_norm(config, layer.mlp_norm, _linear(x, layer.attention_out), stream)
+    return _mlp(config, layer, x), stream, (keys, values)
 
 
 def _positions(past_lengths: jax.Array, new_lengths: jax.Array, tokens: jax.Array) -> jax.Array:
@@ -169,4 +196,7 @@ def forward(
 
 def logits(model: Model, hidden: jax.Array) -> jax.Array:
     with _precision(model):
-        return jk.inference.linear(hidden, *model.head)
+        if model.head is None:
+            # A kernel would need a transposed copy of the table.
+            return jnp.einsum("...d,vd->...v", hidden, model.embedding)
+        return _linear(hidden, model.head)

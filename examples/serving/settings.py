@@ -17,7 +17,7 @@ _COUNTS = (
     *("n_embd", "n_inner", "n_layer", "n_head", "n_positions"),
 )
 _NUMBERS = ("rms_norm_eps", "layer_norm_epsilon")
-_SECTIONS = ("rope_parameters", "rope_scaling")
+_SECTIONS = ("rope_parameters", "rope_scaling", "quantization_config")
 # transformers acts on each of these, and the model implements only this value.
 _FIXED = {
     "is_causal": True,
@@ -28,6 +28,8 @@ _FIXED = {
     "attention_chunk_size": None,
     "per_layer_config": None,
     "transformers_weights": None,
+    "swiglu_limit": 7,
+    "swiglu_alpha": 1.702,
 }
 
 
@@ -46,10 +48,10 @@ def number(settings: Settings, key: str) -> float:
     return _positive(settings, key, (int, float), "number")
 
 
-def choice(key: str, value: Any, supported: Collection[Any]) -> Any:
+def choice(key: str, value: Any, supported: Collection[Any], of: str = "architecture") -> Any:
     if value not in list(supported):
         only = ", ".join(map(str, supported))
-        raise InputError(f"unsupported architecture: {key} is {value}; supported: {only}")
+        raise InputError(f"unsupported {of}: {key} is {value}; supported: {only}")
     return value
 
 
@@ -71,8 +73,6 @@ def _check_values(written: Settings) -> None:
 def read_settings(checkpoint: Checkpoint, model_types: Collection[str]) -> Settings:
     written = checkpoint.json("config.json")
     choice("model_type", written.get("model_type", "missing"), model_types)
-    if written.get("quantization_config") is not None:
-        raise InputError(f"{checkpoint.name} is already quantized; load the original with --int8")
     _check_values(written)
     with blaming(f"transformers cannot read {checkpoint.path('config.json')}"):
         config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)

@@ -50,6 +50,25 @@ def test_logits_match_the_oracle(tmp_path, architecture, dtype, page_size):
     assert error_against_the_oracle(tensors, model, page_size) < 16 * float(jnp.finfo(dtype).eps)
 
 
+@pytest.mark.parametrize("architecture", ["qwen3_moe", "gpt_oss"])
+def test_a_mixture_of_experts_is_served_with_the_oracles_tokens(tmp_path, architecture):
+    tensors, model = random_model(tmp_path, architecture)
+    tokens = generated(model, PROMPTS, 6, batch=8, budget=8)
+    assert tokens == [oracle_greedy(tensors, prompt, 6) for prompt in PROMPTS]
+
+
+@pytest.mark.parametrize("stored", [None, 1, 2], ids=["absent", "a copy", "another"])
+def test_a_tied_head_is_stored_once_unless_it_differs(tmp_path, stored):
+    tensors = checkpoints.write(tmp_path, "llama", tie_word_embeddings=True)
+    del tensors["lm_head.weight"]
+    if stored:
+        tensors["lm_head.weight"] = stored * tensors["model.embed_tokens.weight"]
+    save_file(tensors, tmp_path / "model.safetensors")
+    model = load(Checkpoint(str(tmp_path)), "float32")
+    tables = [leaf for leaf in jax.tree.leaves(model) if checkpoints.VOCABULARY in leaf.shape]
+    assert len(tables) == (stored or 1)
+
+
 SLIDING, FULL = "sliding_attention", "full_attention"
 QKV, MLP = ["q_proj", "k_proj", "v_proj"], ["gate_proj", "up_proj", "down_proj"]
 MISTRAL, QWEN2 = {"model_type": "mistral"}, {"model_type": "qwen2", "biases": QKV}
@@ -99,11 +118,11 @@ def test_the_generation_config_decides_where_a_text_ends(tmp_path, generation, s
     assert Checkpoint(str(tmp_path)).stop_tokens() == stops
 
 
-def test_int8_covers_every_matrix_and_costs_only_its_rounding(tmp_path):
-    tensors, model = random_model(tmp_path, "gpt2", "float16", int8=True)
+def test_int8_covers_every_layers_matrices_and_costs_only_its_rounding(tmp_path):
+    tensors, model = random_model(tmp_path, "gpt2", "float16", quantize="int8")
     leaves = jax.tree.leaves(model, is_leaf=lambda leaf: isinstance(leaf, jk.QuantizedWeight))
     matrices = sum(isinstance(leaf, jk.QuantizedWeight) for leaf in leaves)
-    assert matrices == 4 * checkpoints.LAYERS + 1
+    assert matrices == 4 * checkpoints.LAYERS
     assert error_against_the_oracle(tensors, model, 16) < matrices / 254
 
 
@@ -232,7 +251,8 @@ def test_a_run_streams_the_oracles_text_and_reports_its_speed(tmp_path, capsys, 
 def test_perplexity_matches_the_oracle(tmp_path, capsys, mark):
     tensors, text = checkpoints.write(tmp_path, "gpt2"), b"More than one window of text. " * 3
     (tmp_path / "text").write_bytes(mark + text)
-    perplexity.main([str(tmp_path / "text"), "--model", str(tmp_path), "--dtype", "float32"])
+    options = ["--dtype", "float32", "--quantize", "int8"]
+    perplexity.main([str(tmp_path / "text"), "--model", str(tmp_path), *options])
     scores = np.concatenate([oracle_logits(tensors, list(w)) for w in (text[:64], text[64:-1])])
     losses = np.log(np.exp(scores).sum(-1)) - scores[np.arange(89), list(text[1:])]
     report = re.search(r"Original +(\S+)\nint8 +(\S+), (\S+)%", capsys.readouterr().out)
@@ -298,9 +318,13 @@ def test_a_bad_prompt_or_option_gets_one_line(tmp_path, arguments, cause):
     ("changes", "cause"),
     [
         ({"model_type": "bert"}, "unsupported architecture: model_type is bert; .* gpt2, llama"),
-        ({"rope_scaling": {"type": "yarn", "factor": 2.0}}, "architecture: rope_type is yarn"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "rope_type is dynamic"),
         ({"hidden_act": "mish"}, "unsupported architecture: hidden_act is mish"),
-        ({"quantization_config": {}}, "already quantized"),
+        ({"quantization_config": {}}, "quant_method for llama is None"),
+        ({"quantization_config": "awq"}, "quantization_config .* a JSON object"),
+        ({"model_type": "gpt_oss", "swiglu_limit": 5.0}, "swiglu_limit is 5.0"),
+        ({"model_type": "qwen3_moe", "num_experts": 4}, "num_experts_per_tok .* is 8, of 4"),
+        ({"model_type": "qwen3_moe", "layer_types": [FULL, SLIDING]}, "layer_types is"),
         ({"hidden_size": None}, "hidden_size.*None"),
         ({"is_causal": False}, "unsupported architecture: is_causal is False"),
         ({"is_causal": None}, "unsupported architecture: is_causal is None"),

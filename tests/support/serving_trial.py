@@ -15,6 +15,12 @@ def _advance(model, cache, tokens, new_lengths):
     return logits(model, hidden), cache
 
 
+def prompt_logits(model, prompt):
+    """From one call, which saves compiling a second."""
+    cache = Cache(empty_layers(model, 1, len(prompt)), np.zeros(1, int))
+    return np.float32(_advance(model, cache, np.array([prompt]), np.array([len(prompt)]))[0])[0]
+
+
 def every_logit(model, prompts, continuations, page_size=None):
     """Each sequence's logits: its prompt's from one padded call, the rest a token at a time."""
     lengths, steps = np.array([len(prompt) for prompt in prompts]), len(continuations[0])
