@@ -7,11 +7,11 @@ namespace {
 using namespace quantization;
 
 Conversion conversion(const Call& call) {
-  const WeightShape shape = weight_shape(call);
-  const int64_t count = call.get("values").element_count(), matrices = count / shape.value_count();
-  return {matrices, shape, call.floats("weight", count),
-          static_cast<int8_t*>(call.data("values", DataType::S8, count)),
-          static_cast<float*>(call.data("scales", DataType::F32, matrices * shape.scale_count()))};
+  const WeightShape shape = weight_shape(call, size_along(call, "weight", 2));
+  const int64_t elements = int64_t{shape.rows} * shape.columns;
+  const int64_t matrices = call.get("weight").element_count() / elements;
+  return {matrices, shape, call.floats("weight", matrices * elements),
+          weight_leaves(call, shape, matrices)};
 }
 
 void quantize(const Call& call) { launch_quantize(conversion(call), call.stream()); }

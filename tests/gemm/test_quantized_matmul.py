@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 import jaxkern as jk
 import quantized_oracle as oracle
 from jaxkern._mechanism import pairing
-from jaxkern._ops.gemm.quantized_matmul import SHARE
+from jaxkern._ops.gemm.quantized_matmul import declared, with_wide_result
 from jaxkern._ops.gemm.reference.quantized_matmul import Options
 from lowering import custom_calls, lower, parse
 from quantized_oracle import assert_linear, normal, random_weight
@@ -82,7 +82,8 @@ def test_a_share_of_a_sum_is_not_rounded(M, K, N, dtype, implementation):
     operands = {"x": x.astype(dtype), "values": values.astype(np.int8), "bias": bias.astype(F32)}
     operands["scales"] = np.ones((1, K // 128, N), F32)
     options = Options(None, "identity", "highest")
-    (share,) = jax.jit(lambda xs: pairing.apply(SHARE, xs, options, implementation, ("out",)))(
+    wide = with_wide_result(declared("int8", True, False))
+    (share,) = jax.jit(lambda xs: pairing.apply(wide, xs, options, implementation, ("out",)))(
         operands
     )
     np.testing.assert_array_equal(share, x @ values[0] + bias)

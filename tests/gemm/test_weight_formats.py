@@ -1,4 +1,4 @@
-"""Products with int4, mxfp4 and fp8 weights, which run the reference on every back end."""
+"""int4, mxfp4 and fp8 weights in the blocks, under transformations and over devices."""
 
 import functools
 
@@ -12,13 +12,12 @@ import jaxkern as jk
 import quantized_oracle as oracle
 from lowering import custom_calls, lower
 from meshes import EXPLICIT, auto_or_explicit, collectives, make_mesh, place
-from quantized_oracle import KINDS, assert_linear, normal, weight_in
-from random_seeds import each_seed
+from quantized_oracle import KINDS, normal, weight_in
 from rounding import assert_same
 
 pytestmark = pytest.mark.host
 
-BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
+BF16, F32 = jnp.bfloat16, jnp.float32
 every_kind = pytest.mark.parametrize("kind", KINDS)
 dense = functools.partial(
     jax.tree.map, lambda w: F32(oracle.dense(w)), is_leaf=lambda x: hasattr(x, "shape")
@@ -29,15 +28,6 @@ dense = functools.partial(
 def with_x_grad(x, w, bias=None):
     out, pull_back = jax.vjp(lambda x: jk.linear(x, w, bias, activation="silu"), x)
     return out, *pull_back(jnp.cos(out))
-
-
-@every_kind
-@each_seed(3, without_gpu=3)
-def test_random_cases(kind, seed):
-    rng = np.random.default_rng([seed, KINDS.index(kind)])
-    M, K, N, group_size = (int(x) for x in rng.integers(1, [20, 300, 100, 150]))
-    x, w = normal((2, M, K), (BF16, F16, F32)[seed % 3]), weight_in(kind, (K, N), group_size, seed)
-    assert_linear(jax.jit(jk.quantized_matmul)(x, w, normal(N)), x, w, normal(N))
 
 
 @every_kind
@@ -144,11 +134,15 @@ def test_rows_split_inside_shard_map():
 
 
 @every_kind
-def test_a_gpu_warns_or_raises(kind, extension):
-    x, w = normal((4, 40), BF16), weight_in(kind, (40, 8))
-    cause = f"no kernel reads {w.format} weights"
-    with pytest.warns(jk.FallbackWarning, match=cause):
-        assert custom_calls(lower(with_x_grad, x, w)) == []
-    with pytest.raises(ValueError, match=cause):
-        lower(functools.partial(jk.linear, implementation="cuda"), x, w)
-    assert custom_calls(lower(functools.partial(jk.linear, implementation="xla"), x, w)) == []
+@pytest.mark.parametrize(("M", "call"), [(4, "quantized_matmul"), (257, "dequantize")])
+def test_a_gpu_runs_the_kernels(kind, M, call, extension):
+    x, w = normal((M, 40), BF16), weight_in(kind, (40, 8))
+    assert custom_calls(lower(jk.quantized_matmul, x, w)) == [f"jaxkern_{call}"]
+
+
+@every_kind
+def test_a_gpu_runs_the_kernel_on_its_own_rows(kind, extension):
+    mesh, spec = make_mesh(EXPLICIT), ("model", None)
+    x, w = normal((4, 256), BF16), weight_in(kind, (256, 48))
+    arguments = *place(mesh, [x], [P(None, "model")]), placed(mesh, w, spec)
+    assert custom_calls(lower(jk.quantized_matmul, *arguments)) == ["jaxkern_quantized_matmul"]

@@ -11,7 +11,7 @@ from gemm_oracle import ACTIVATIONS
 from rounding import EXACT_ROUNDING, Exact, assert_accurate
 
 E2M1 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel()
-# The formats that have no kernel. "ordered" is int4 with an order of the rows.
+# The formats other than int8. "ordered" is int4 with an order of the rows.
 KINDS = ("int4", "ordered", "mxfp4", "fp8")
 
 

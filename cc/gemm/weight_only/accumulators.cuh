@@ -5,25 +5,6 @@
 
 namespace jaxkern::gemm::weight_only {
 
-inline constexpr int kWarpSlabs = kBlockColumns / kSlabColumns / (kThreads / kWarpSize);
-
-JK_DEVICE int warp_column() { return threadIdx.x / kWarpSize * kWarpSlabs * kSlabColumns; }
-
-// The first of this thread's two in a slab.
-JK_DEVICE int thread_column(int slab) {
-  return warp_column() + slab * kSlabColumns + 2 * quad_index();
-}
-
-template <class T, int kRows>
-JK_DEVICE PackedFragment<T, kRows> load_slab(const ValueTile& tile, int row, int slab) {
-  const uint32_t first = tile.address(row, warp_column(), lane_index(), 0);
-  return load_values<T, kRows>(first ^ slab * kSlabColumns);
-}
-
-JK_DEVICE float2 load_scales(const float* scale_row, int slab) {
-  return *reinterpret_cast<const float2*>(scale_row + thread_column(slab));
-}
-
 template <int kTokens>
 class Accumulators {
  public:

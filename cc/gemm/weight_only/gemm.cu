@@ -10,7 +10,7 @@ namespace {
 
 constexpr int kMaxSplits = 8;  // The largest cluster that every GPU with clusters has.
 constexpr int kFewestSteps = 2;
-// These fill the memory's queues. More would only add sums to exchange.
+// With 8-bit codes these fill the memory's queues. More would only add sums to exchange.
 constexpr double kEnoughBlocksPerMultiprocessor = 1.4;
 
 // A thread finishes one element from the workspace.
@@ -31,20 +31,23 @@ __global__ void __launch_bounds__(kThreads) add_partial_sums(Params params) {
                         [&]<class T>() { static_cast<T*>(problem.out.data)[index] = T(result); });
 }
 
-template <class T, bool kIsRegular>
+template <Format kFormat, class T, bool kIsRegular>
 Kernel warp_kernel(int tokens) {
-  return tokens <= 16 ? kernel_for<WarpMma<T, 16, kIsRegular>>()
-                      : kernel_for<WarpMma<T, 32, kIsRegular>>();
+  return tokens <= 16 ? kernel_for<WarpMma<kFormat, T, 16, kIsRegular>>()
+                      : kernel_for<WarpMma<kFormat, T, 32, kIsRegular>>();
 }
 
+template <Format kFormat>
 Kernel choose_kernel(const Gemm& problem) {
   const ElementType type = problem.x.type;
   Kernel kernel;
   if (size_of(type) == 2 && is_regular(problem.shape)) {
-    if (problem.tokens > 32 && is_hopper()) return warpgroup_kernel(type);
-    with_floating_type<2>(type, [&]<class T>() { kernel = warp_kernel<T, true>(problem.tokens); });
+    if (problem.tokens > 32 && is_hopper()) return warpgroup_kernel(kFormat, type);
+    with_floating_type<2>(
+        type, [&]<class T>() { kernel = warp_kernel<kFormat, T, true>(problem.tokens); });
   } else {
-    with_floating_type<4>(type, [&]<class T>() { kernel = warp_kernel<T, false>(problem.tokens); });
+    with_floating_type<4>(
+        type, [&]<class T>() { kernel = warp_kernel<kFormat, T, false>(problem.tokens); });
   }
   return kernel;
 }
@@ -53,7 +56,8 @@ Kernel choose_kernel(const Gemm& problem) {
 
 void launch_gemm(const Gemm& problem, void* workspace, size_t workspace_bytes,
                  cudaStream_t stream) {
-  const Kernel kernel = choose_kernel(problem);
+  const Kernel kernel = quantization::with_format(
+      problem.shape.format, [&]<Format kFormat>() { return choose_kernel<kFormat>(problem); });
   Params params = {problem, ceil_div(problem.tokens, kernel.tile_tokens),
                    ceil_div(problem.shape.columns, kBlockColumns), /*splits=*/1};
   const int64_t tiles = int64_t{problem.entries} * params.token_tiles * params.strips;
@@ -72,7 +76,8 @@ void launch_gemm(const Gemm& problem, void* workspace, size_t workspace_bytes,
            tiles * splits <=
                resident_blocks(reinterpret_cast<const void*>(kernel.function), shape_for(splits));
   };
-  const double enough = kEnoughBlocksPerMultiprocessor * multiprocessor_count();
+  const double enough = kEnoughBlocksPerMultiprocessor * multiprocessor_count() *
+                        (is_packed(problem.shape.format) ? 2 : 1);
   while (params.splits < kMaxSplits && tiles * params.splits < enough && fits(2 * params.splits)) {
     params.splits *= 2;
   }

@@ -1,4 +1,5 @@
-// activation(x @ weight + bias) for few tokens, which reads an int8 weight once and writes no copy.
+// activation(x @ weight + bias) for few tokens. It reads a quantized weight once and writes no
+// copy.
 #pragma once
 
 #include <cstddef>
@@ -8,6 +9,7 @@
 
 namespace jaxkern::gemm::weight_only {
 
+using quantization::Format;
 using quantization::WeightShape;
 
 // Each entry is a GEMM of its own. All arrays are dense, and of at most 32 bits.
@@ -15,13 +17,11 @@ struct Gemm {
   int entries;
   int tokens;
   WeightShape shape;
-  Array x;               // [entries, tokens, rows]
-  const int8_t* values;  // [entries or 1, rows, columns]
-  const float* scales;   // [entries or 1, groups, columns]
-  Array bias;            // [entries or 1, columns], or none.
-  Array out;             // [entries, tokens, columns], of x's type or float32.
-  // Elements from one entry to the next: 0 where all share the array.
-  int64_t values_stride, scales_stride, bias_stride;
+  Array x;  // [entries, tokens, rows]
+  quantization::Leaves leaves;
+  Array bias;           // [entries or 1, columns], or none.
+  int64_t bias_stride;  // Elements from one entry to the next: 0 where all share the bias.
+  Array out;            // [entries, tokens, columns], of x's type or float32.
   Activation activation;
 };
 

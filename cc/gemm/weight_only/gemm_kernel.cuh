@@ -20,14 +20,17 @@ struct Params {
   float* partial_sums;  // [splits, entries, tokens, columns], or null if a cluster adds them.
 };
 
-inline constexpr int kResidentBlocks = 3;
+// A stage of 4-bit codes has half the bytes, so it takes more blocks to keep as many in flight.
+template <class Mma>
+inline constexpr int kResidentBlocks =
+    is_packed(Mma::kFormat) && Mma::kIsRegular && Mma::kTokens == 16 ? 4 : 3;
 // With more loads in flight than this, the memory delivers less.
 inline constexpr int kStages = 4;
 
-template <class T, int kTokens>
+template <Format kFormat, class T, int kTokens>
 struct Shared {
   union {
-    Stage<T, kTokens> ring[kStages];
+    Stage<kFormat, T, kTokens> ring[kStages];
     float sums[kTokens][kBlockColumns + 4];  // Padded against bank conflicts.
   };
   sm90::Barrier sums_arrived;
@@ -54,12 +57,17 @@ struct Place {
   }
 };
 
-template <class T>
+template <Format kFormat, class T>
 JK_DEVICE Sources<T> sources_of(const Gemm& problem, const Place& place) {
-  return {static_cast<const T*>(problem.x.data) + place.first_row(problem) * problem.shape.rows,
-          problem.values + place.entry * problem.values_stride + place.first_column,
-          problem.scales + place.entry * problem.scales_stride + place.first_column, place.tokens,
-          place.columns};
+  const WeightShape& shape = problem.shape;
+  const auto& [values, scales, zero_points] = problem.leaves;
+  return {
+      static_cast<const T*>(problem.x.data) + place.first_row(problem) * shape.rows,
+      values.of<int8_t>(place.entry) + code_offset(kFormat, shape.columns, 0, place.first_column),
+      scales.of(place.entry) + int64_t{place.first_column} * scale_bytes<kFormat>(shape),
+      kFormat == Format::kInt4 ? zero_points.of(place.entry) + place.first_column : nullptr,
+      place.tokens,
+      place.columns};
 }
 
 // From `column` on. Columns past the edge repeat the last.
@@ -96,10 +104,10 @@ struct Team {
 };
 
 // Afterwards a block has every member's sums of its own run, one member after another.
-template <class T, int kTokens>
+template <Format kFormat, class T, int kTokens>
 JK_DEVICE void exchange_sums(const Team& team, int tokens,
                              const Accumulators<kTokens>& accumulators,
-                             Shared<T, kTokens>& shared) {
+                             Shared<kFormat, T, kTokens>& shared) {
   const auto slot = [&](int token, int column) -> float2& {
     const int row = team.rank * team.run() + (token & team.run() - 1);
     return reinterpret_cast<float2&>(shared.sums[row][column]);
@@ -128,9 +136,10 @@ JK_DEVICE void exchange_sums(const Team& team, int tokens,
   __syncthreads();
 }
 
-template <class T, int kTokens>
+template <Format kFormat, class T, int kTokens>
 JK_DEVICE void finish(const Params& params, const Place& place,
-                      const Accumulators<kTokens>& accumulators, Shared<T, kTokens>& shared) {
+                      const Accumulators<kTokens>& accumulators,
+                      Shared<kFormat, T, kTokens>& shared) {
   constexpr int kThreadsPerToken = kBlockColumns / 4;
   const Gemm& problem = params.problem;
   const Team team =
@@ -170,18 +179,19 @@ JK_DEVICE void finish(const Params& params, const Place& place,
 }
 
 template <class Mma>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks) weight_only_gemm(Params params) {
+__global__ void __launch_bounds__(kThreads, kResidentBlocks<Mma>) weight_only_gemm(Params params) {
   using T = typename Mma::Element;
+  constexpr Format kFormat = Mma::kFormat;
   constexpr int kTokens = Mma::kTokens;
-  auto& shared = sm80::dynamic_shared<Shared<T, kTokens>>();
+  auto& shared = sm80::dynamic_shared<Shared<kFormat, T, kTokens>>();
   constexpr int kAhead = kStages - 1;
   const WeightShape& shape = params.problem.shape;
   const Place place(params, kTokens);
-  const Sources<T> sources = sources_of<T>(params.problem, place);
+  const Sources<T> sources = sources_of<kFormat, T>(params.problem, place);
   const int all_steps = ceil_div(shape.rows, kStepRows);
   const Range steps = {all_steps * place.split / params.splits,
                        all_steps * (place.split + 1) / params.splits};
-  StageReader<T, kTokens, Mma::kIsRegular> reader(sources, shape, steps.begin * kStepRows);
+  StageReader<kFormat, T, kTokens, Mma::kIsRegular> reader(sources, shape, steps.begin * kStepRows);
   Mma mma(sources, shape, steps.begin * kStepRows);
   Accumulators<kTokens> accumulators;
 
@@ -213,10 +223,11 @@ struct Kernel {
 
 template <class Mma>
 Kernel kernel_for() {
-  return {weight_only_gemm<Mma>, Mma::kTokens, sizeof(Shared<typename Mma::Element, Mma::kTokens>)};
+  return {weight_only_gemm<Mma>, Mma::kTokens,
+          sizeof(Shared<Mma::kFormat, typename Mma::Element, Mma::kTokens>)};
 }
 
 // For Hopper, 16-bit tokens, and a regular weight.
-Kernel warpgroup_kernel(ElementType type);
+Kernel warpgroup_kernel(Format format, ElementType type);
 
 }  // namespace jaxkern::gemm::weight_only

@@ -6,10 +6,11 @@
 namespace jaxkern::gemm::weight_only {
 namespace {
 
-template <class T>
+template <Format kWeights, class T>
 class WarpgroupMma {
  public:
   using Element = T;
+  static constexpr Format kFormat = kWeights;
   static constexpr int kTokens = 64;
   static constexpr bool kIsRegular = true;
 
@@ -19,16 +20,20 @@ class WarpgroupMma {
 
   // The registers hold one slab's sums beside the totals. While a block converts and scales, the
   // tensor cores serve the other blocks of the multiprocessor.
-  JK_DEVICE void add_step(Accumulators<kTokens>& accumulators, const Stage<T, kTokens>& stage,
-                          const WeightShape&, int) const {
+  JK_DEVICE void add_step(Accumulators<kTokens>& accumulators,
+                          const Stage<kFormat, T, kTokens>& stage, const WeightShape& shape,
+                          int) const {
     // In a cluster an address's high bits number the block, and a descriptor has no room for them.
     const uint32_t address = shared_address(&stage.x) & 0x3ffff;
-    const sm90::SharedOperand<T, /*kSumsRows=*/false, kTokens * kPanelRowBytes> x(address);
-    repeat<kWarpSlabs>([&](int i) {
-      auto slab = load_slab<T, kStepRows>(stage.values, 0, i);
-      const float2 scales = load_scales(stage.scales[0], i);
+    constexpr int kRows = regular_rows(kFormat);
+    repeat<kStepRows / kRows * kWarpSlabs>([&](int index) {
+      const int part = index / kWarpSlabs, i = index % kWarpSlabs;
+      const sm90::SharedOperand<T, /*kSumsRows=*/false, kTokens * kPanelRowBytes> x(
+          address + part * kRows * sizeof(T));
+      auto slab = load_slab<T, kRows>(stage.values, stage.groups[part], part * kRows, i);
+      const float2 scales = load_scales(stage.groups[part], shape, i);
       Fragment<kTokens> sums;
-      sm90::start_gemm<kStepRows>(sums, slab, x);
+      sm90::start_gemm<kRows>(sums, slab, x);
       sm90::finish<0>(sums, slab);
       accumulators.add(i, 0, sums, scales);
     });
@@ -37,9 +42,11 @@ class WarpgroupMma {
 
 }  // namespace
 
-Kernel warpgroup_kernel(ElementType type) {
-  return type == ElementType::kFloat16 ? kernel_for<WarpgroupMma<float16>>()
-                                       : kernel_for<WarpgroupMma<bfloat16>>();
+Kernel warpgroup_kernel(Format format, ElementType type) {
+  return quantization::with_format(format, [&]<Format kFormat>() {
+    return type == ElementType::kFloat16 ? kernel_for<WarpgroupMma<kFormat, float16>>()
+                                         : kernel_for<WarpgroupMma<kFormat, bfloat16>>();
+  });
 }
 
 }  // namespace jaxkern::gemm::weight_only

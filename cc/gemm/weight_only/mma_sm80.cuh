@@ -1,4 +1,4 @@
-// Multiplies one step after another with mma.sync, for any type and any size of group.
+// Multiplies one step after another with mma.sync, for any format, type and size of group.
 #pragma once
 
 #include <array>
@@ -8,25 +8,28 @@
 
 namespace jaxkern::gemm::weight_only {
 
-template <class T, int kTileTokens, bool kRegular>
+template <Format kWeights, class T, int kTileTokens, bool kRegular>
 class WarpMma {
  public:
   using Element = T;
+  static constexpr Format kFormat = kWeights;
   static constexpr int kTokens = kTileTokens;
   static constexpr bool kIsRegular = kRegular;
+  using OwnStage = Stage<kFormat, T, kTokens>;
 
   JK_DEVICE WarpMma(const Sources<T>& sources, const WeightShape& shape, int first_row)
       : tokens_(sources.tokens), columns_(sources.columns), group_(sources, shape, first_row) {}
 
   static JK_DEVICE void publish_copies() {}
 
-  JK_DEVICE void add_step(Accumulators<kTokens>& accumulators, Stage<T, kTokens>& stage,
+  JK_DEVICE void add_step(Accumulators<kTokens>& accumulators, OwnStage& stage,
                           const WeightShape& shape, int row) {
     if constexpr (kIsRegular) {
       repeat<kStepRows / kHeldRows>([&](int part) {
         const Range k_range = {part * kHeldRows, (part + 1) * kHeldRows};
-        add_k_range</*kIsPart=*/false>(accumulators, load_slabs(stage, k_range.begin), stage,
-                                       k_range.begin, k_range, stage.scales[0]);
+        const auto& group = stage.groups[k_range.begin / regular_rows(kFormat)];
+        add_k_range</*kIsPart=*/false>(accumulators, load_slabs(stage, group, shape, k_range.begin),
+                                       stage, k_range.begin, k_range);
       });
     } else {
       add_groups(accumulators, stage, shape, row);
@@ -34,63 +37,78 @@ class WarpMma {
   }
 
  private:
-  // These rows are converted once for all tokens and groups, as many as the registers allow.
-  static constexpr int kHeldRows = kTokens * sizeof(T) <= 32 ? kStepRows : kStepRows / 2;
-  using Slabs = std::array<PackedFragment<Narrow<T>, kHeldRows>, kWarpSlabs>;
+  // These rows are converted once for all tokens, as many as the registers allow. Small groups of
+  // 4-bit codes are runs as a rule.
+  static constexpr bool kHoldsRuns =
+      kIsRegular ? regular_rows(kFormat) == kRunRows : is_packed(kFormat);
+  static constexpr int kHeldRows =
+      kTokens * sizeof(T) <= 32 && !kHoldsRuns ? kStepRows : kStepRows / 2;
 
-  static JK_DEVICE Slabs load_slabs(const Stage<T, kTokens>& stage, int first) {
+  struct Slab {
+    PackedFragment<Narrow<T>, kHeldRows> rows;
+    float2 scales;
+  };
+  using Slabs = std::array<Slab, kWarpSlabs>;
+
+  static JK_DEVICE Slabs load_slabs(const OwnStage& stage, const GroupRow<kFormat>& group,
+                                    const WeightShape& shape, int first) {
     Slabs slabs;
-    repeat<kWarpSlabs>(
-        [&](int i) { slabs[i] = load_slab<Narrow<T>, kHeldRows>(stage.values, first, i); });
+    repeat<kWarpSlabs>([&](int i) {
+      slabs[i] = {load_slab<Narrow<T>, kHeldRows>(stage.values, group, first, i),
+                  load_scales(group, shape, i)};
+    });
     return slabs;
   }
 
-  JK_DEVICE void add_groups(Accumulators<kTokens>& accumulators, Stage<T, kTokens>& stage,
+  JK_DEVICE void add_groups(Accumulators<kTokens>& accumulators, OwnStage& stage,
                             const WeightShape& shape, int row) {
     if (group_.end_row() == row) group_.advance(shape);
     const int rows = min(shape.rows - row, kStepRows);
     int group_in_step = 0;
     JK_NO_UNROLL
     for (int first = 0; first < rows; first += kHeldRows) {
-      const Slabs slabs = load_slabs(stage, first);
+      Slabs slabs;
       const int end = min(first + kHeldRows, rows);
       Range k_range = {first, first};
       do {
         if (group_.end_row() == row + k_range.end) enter_group(stage, shape, ++group_in_step);
         k_range = {k_range.end, min(group_.end_row() - row, end)};
-        const float* scales = stage.scales[group_in_step % kStagedGroups];
-        if (k_range.size() == kHeldRows) {
-          add_k_range</*kIsPart=*/false>(accumulators, slabs, stage, first, k_range, scales);
+        const auto& group = stage.groups[group_in_step % kStagedGroups];
+        if (k_range.begin == first || kFormat == Format::kInt4) {  // Zero points are in the rows.
+          slabs = load_slabs(stage, group, shape, first);
         } else {
-          add_k_range</*kIsPart=*/true>(accumulators, slabs, stage, first, k_range, scales);
+          repeat<kWarpSlabs>([&](int i) { slabs[i].scales = load_scales(group, shape, i); });
+        }
+        if (k_range.size() == kHeldRows) {
+          add_k_range</*kIsPart=*/false>(accumulators, slabs, stage, first, k_range);
+        } else {
+          add_k_range</*kIsPart=*/true>(accumulators, slabs, stage, first, k_range);
         }
       } while (k_range.end < end);
     }
   }
 
-  JK_DEVICE void enter_group(Stage<T, kTokens>& stage, const WeightShape& shape, int index) {
+  JK_DEVICE void enter_group(OwnStage& stage, const WeightShape& shape, int index) {
     group_.advance(shape);
-    if (index >= kStagedGroups) group_.copy_now(stage.scales[index % kStagedGroups], columns_);
+    if (index >= kStagedGroups)
+      group_.copy_now(stage.groups[index % kStagedGroups], shape, columns_);
   }
 
   // `k_range` lies in one group, among the rows from `first` on that `slabs` hold.
   template <bool kIsPart>
   JK_DEVICE void add_k_range(Accumulators<kTokens>& accumulators, const Slabs& slabs,
-                             const Stage<T, kTokens>& stage, int first, Range k_range,
-                             const float* scale_row) const {
-    float2 scales[kWarpSlabs];
-    repeat<kWarpSlabs>([&](int slab) { scales[slab] = load_scales(scale_row, slab); });
+                             const OwnStage& stage, int first, Range k_range) const {
     repeat<kTokens / kTokensAtOnce>([&](int octet) {
       const int token = octet * kTokensAtOnce;
       if (kIsPart && token >= tokens_) return;
       KSlice<T, kHeldRows> x(stage.x, token, first);
       if constexpr (kIsPart) x.keep(k_range.relative_to(first));
       repeat<kWarpSlabs>(
-          [&](int slab) { accumulators.add(slab, token, problem(slabs[slab], x), scales[slab]); });
+          [&](int i) { accumulators.add(i, token, product(slabs[i].rows, x), slabs[i].scales); });
     });
   }
 
-  static JK_DEVICE Fragment<kTokensAtOnce> problem(const PackedFragment<Narrow<T>, kHeldRows>& slab,
+  static JK_DEVICE Fragment<kTokensAtOnce> product(const PackedFragment<Narrow<T>, kHeldRows>& slab,
                                                    const KSlice<T, kHeldRows>& x) {
     Fragment<kTokensAtOnce> sums;
     sums.clear();
@@ -104,7 +122,7 @@ class WarpMma {
   }
 
   int tokens_, columns_;
-  ScaleReader group_;
+  GroupReader<kFormat> group_;
 };
 
 }  // namespace jaxkern::gemm::weight_only

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "gemm/weight_only/stage.cuh"
+#include "gemm/weight_only/widening.cuh"
 
 namespace jaxkern::gemm::weight_only {
 
@@ -15,54 +16,73 @@ inline constexpr int kTokensAtOnce = 8;
 template <class T>
 using Narrow = std::conditional_t<sizeof(T) == 2, T, bfloat16>;
 
-// (bits & mask) ^ flipped. The compiler would spend an instruction on each constant.
-JK_DEVICE uint32_t mask_and_flip(uint32_t bits, uint32_t mask, uint32_t flipped) {
-  uint32_t result;
-  asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(result) : "r"(bits), "r"(mask), "r"(flipped));
-  return result;
+inline constexpr int kWarpSlabs = kBlockColumns / kSlabColumns / (kThreads / kWarpSize);
+
+JK_DEVICE int warp_column() { return threadIdx.x / kWarpSize * kWarpSlabs * kSlabColumns; }
+
+// The first of this thread's two in a slab: quad q has the columns 2q and 2q + 1, as the
+// instruction's rows q and q + 8.
+JK_DEVICE int thread_column(int slab) {
+  return warp_column() + slab * kSlabColumns + 2 * quad_index();
 }
 
-template <class T>
-JK_DEVICE uint32_t subtract_pairs(uint32_t a, uint32_t b) {
-  uint32_t difference;
-  if constexpr (std::is_same_v<T, bfloat16>) {
-    // b * -1 + a, since Ampere has no other arithmetic on bfloat16.
-    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(difference) : "r"(b), "r"(0xbf80bf80u), "r"(a));
-  } else {
-    asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(difference) : "r"(a), "r"(b));
-  }
-  return difference;
+// This thread's two numbers of a slab, in a row that has one for each column.
+template <class Pair>
+JK_DEVICE Pair own_pair(const char* row, int slab) {
+  return reinterpret_cast<const Pair*>(row)[thread_column(slab) / 2];
 }
 
-// Bytes 0 and 2 as a pair of T. They go into the mantissa of a number whose last place is worth 1,
-// which is then subtracted: several times the rate of the conversion instructions.
-template <class T>
-JK_DEVICE uint32_t widen_even_bytes(uint32_t bytes) {
-  if constexpr (std::is_same_v<T, bfloat16>) {
-    // Only seven bits fit. The sign goes into the subtrahend's exponent, and turns 128 into 256.
-    constexpr uint32_t k128 = 0x43004300;
-    return subtract_pairs<T>(mask_and_flip(bytes, 0x007f007f, k128),
-                             mask_and_flip(bytes, 0x00800080, k128));
-  } else {
-    constexpr uint32_t k1152 = 0x64806480;
-    return subtract_pairs<T>(mask_and_flip(bytes, 0x00ff00ff, k1152), k1152);
-  }
-}
-
-// Rows of a slab as a left operand: quad q has the columns 2q and 2q + 1, as its rows q and q + 8.
-// `address` is the slab's in the row with this lane's number.
-template <class T, int kRows>
-JK_DEVICE PackedFragment<T, kRows> load_values(uint32_t address) {
-  PackedFragment<T, kRows> slab;
+// Rows of a slab as a left operand. For int4 they are those of `group`.
+template <class T, int kRows, Format kFormat>
+JK_DEVICE PackedFragment<T, kRows> load_slab(const ByteTile& tile, const GroupRow<kFormat>&,
+                                             int row, int slab) {
+  const uint32_t address = tile.address(row, warp_column(), lane_index(), 0) ^ slab * kSlabColumns;
+  PackedFragment<T, kRows> rows;
   repeat<kRows / kWarpSize>([&](int i) {
     // Transposed in pairs of bytes, a word has two columns of one row and then of the next.
     const uint4 four =
         load_matrices</*kTransposes=*/true>(address + i * kWarpSize * kPanelRowBytes);
     const uint32_t words[] = {four.x, four.y, four.z, four.w};
-    repeat<8>(
-        [&](int j) { slab.pairs[8 * i + j] = widen_even_bytes<T>(words[j / 2] >> j % 2 * 8); });
+    repeat<8>([&](int j) {
+      rows.pairs[8 * i + j] = widen_even_bytes<kFormat, T>(words[j / 2] >> j % 2 * 8);
+    });
   });
-  return slab;
+  return rows;
+}
+
+template <class T, int kRows, Format kFormat>
+JK_DEVICE PackedFragment<T, kRows> load_slab(const RunTile& tile, const GroupRow<kFormat>& group,
+                                             int row, int slab) {
+  PackedFragment<T, kRows> rows;
+  repeat<kRows / kRunRows * 2>([&](int i) {
+    const int run = i / 2, side = i % 2;
+    const int slot = RunTile::slot(thread_column(0) + side) + slab * kSlabColumns;
+    const uint32_t word = tile.words[row / kRunRows + run][slot][lane_in_quad()];
+    repeat<4>([&](int j) {
+      uint32_t& pair = rows.pairs[8 * run + 2 * j + side];
+      if constexpr (kFormat == Format::kInt4) {
+        const uint32_t zeros = own_pair<uint16_t>(group.zero_points, slab);
+        pair = subtract_pairs<T>(based_nibbles<T>(word >> 4 * j),
+                                 based_nibbles<T>(__byte_perm(zeros, 0, side * 0x1111)));
+      } else {
+        pair = widen_e2m1<T>(word, j);
+      }
+    });
+  });
+  return rows;
+}
+
+template <Format kFormat>
+JK_DEVICE float2 load_scales(const GroupRow<kFormat>& group, const WeightShape& shape, int slab) {
+  if constexpr (kFormat == Format::kMxfp4) {
+    const uchar2 exponents = own_pair<uchar2>(group.scales, slab);
+    return {quantization::e8m0_scale(exponents.x), quantization::e8m0_scale(exponents.y)};
+  } else if (scale_bytes<kFormat>(shape) == 2) {
+    const auto scales = widened<2>(own_pair<uint32_t>(group.scales, slab), shape.scale_type);
+    return {scales[0], scales[1]};
+  } else {
+    return own_pair<float2>(group.scales, slab);
+  }
 }
 
 // A slice of K of eight tokens. Quad q has token q, and pair i of lane l starts at k = 8i + 2l.

@@ -1,205 +1,207 @@
 // What one step of the GEMM reads, and its way from global to shared memory.
 #pragma once
 
-#include "common/tile.cuh"
-#include "common/vector.cuh"
-#include "quantization/quantization.h"
-#include "sm80/async_copy.cuh"
+#include "gemm/weight_only/gemm.h"
+#include "gemm/weight_only/tile_reader.cuh"
 
 namespace jaxkern::gemm::weight_only {
 
-using quantization::WeightShape;
+using quantization::code_offset;
+using quantization::is_packed;
+using quantization::kRunRows;
+using quantization::kRunWords;
 
-inline constexpr int kThreads = 128;
 inline constexpr int kStepRows = 64;
 // One cache line of each row. Wider strips would be too few to fill the GPU at a width of 4,096.
 inline constexpr int kBlockColumns = 128;
+static_assert(kBlockColumns == kThreads, "a thread copies one column's runs and scales");
 // A step that has more groups fetches the others' scales as it reaches them.
 inline constexpr int kStagedGroups = 2;
 
-// A regular weight has aligned rows, and its groups are made of whole steps. Its loop is free of
-// the branches for other weights, which would otherwise be half of the instructions.
+// The groups of a regular weight are made of whole blocks of this many rows.
+JK_HOST_DEVICE constexpr int regular_rows(Format format) {
+  return format == Format::kMxfp4 ? kRunRows : kStepRows;
+}
+
+// A regular weight also has aligned rows and whole steps. Its loop is free of the branches for
+// other weights, which would otherwise be half of the instructions.
 inline bool is_regular(const WeightShape& shape) {
-  return shape.rows % kStepRows == 0 && shape.group_size % kStepRows == 0 &&
+  return shape.rows % kStepRows == 0 && shape.group_size % regular_rows(shape.format) == 0 &&
          shape.columns % kPieceBytes == 0;
 }
 
-using ValueTile = Tile<int8_t, kStepRows, kBlockColumns>;
+using ByteTile = Tile<int8_t, kStepRows, kBlockColumns>;
 
-// Whatever lies past the edges of the arrays is unspecified.
-template <class T, int kTokens>
-struct Stage {
-  ValueTile values;
-  Tile<T, kTokens, kStepRows> x;
-  float scales[kStagedGroups][kBlockColumns];
+struct RunTile {
+  static constexpr int kRuns = kStepRows / kRunRows;
+  alignas(kPieceBytes) uint32_t words[kRuns][kBlockColumns][kRunWords];
+
+  // A warp reads every other one of 16 columns. Swapped in the upper eight, they cover all banks.
+  static JK_DEVICE int slot(int column) { return column ^ (column >> 3 & 1); }
 };
 
-// A pointer for one of a tile's shared addresses.
-template <class Word, class AnyTile>
-JK_DEVICE Word* at(const AnyTile& tile, uint32_t address) {
-  char* start = reinterpret_cast<char*>(const_cast<AnyTile*>(&tile));
-  return reinterpret_cast<Word*>(start + (address - shared_address(start)));
-}
+// One group's scales, and int4's zero points, as they are stored.
+template <Format kFormat>
+struct alignas(kPieceBytes) GroupRow {
+  char scales[kBlockColumns * (kFormat == Format::kMxfp4 ? 1 : sizeof(float))];
+};
 
-// A thread's share of a series of tiles: one piece in every few rows.
-template <class AnyTile>
-class TileReader {
-  using T = typename AnyTile::Element;
+template <>
+struct alignas(kPieceBytes) GroupRow<Format::kInt4> {
+  char scales[kBlockColumns * sizeof(float)];
+  char zero_points[kBlockColumns];
+};
 
+// Whatever lies past the edges of the arrays is unspecified.
+template <Format kFormat, class T, int kTokens>
+struct Stage {
+  std::conditional_t<is_packed(kFormat), RunTile, ByteTile> values;
+  Tile<T, kTokens, kStepRows> x;
+  GroupRow<kFormat> groups[kStagedGroups];
+};
+
+// As TileReader, for packed codes. Their runs are always aligned.
+class RunReader {
  public:
-  JK_DEVICE TileReader(const T* origin, int row_stride)
-      : next_(origin + int64_t{own_row()} * row_stride + own_column()) {}
+  JK_DEVICE RunReader(const int8_t* origin, int) : next_(origin + threadIdx.x * kPieceBytes) {}
 
-  JK_DEVICE void advance(int64_t elements) { next_ += elements; }
+  JK_DEVICE void advance(int64_t bytes) { next_ += bytes; }
 
-  template <bool kIsAligned>
-  JK_DEVICE void copy(AnyTile& tile, int row_stride, int rows, int columns) const {
-    const int rows_left = own_column() < columns ? rows - own_row() : 0;
-    if (!kIsAligned && row_stride % kPieceColumns != 0) {
-      return copy_unaligned(tile, row_stride, rows_left, columns);
-    }
-    const T* source = next_;
-    repeat<kPieces>([&](int piece) {
-      sm80::copy_or_clear_async(address(tile, piece), source, piece * kRowsAtOnce < rows_left);
-      source += int64_t{row_stride} * kRowsAtOnce;
+  template <bool>
+  JK_DEVICE void copy(RunTile& tile, int all_columns, int rows, int columns) const {
+    repeat<RunTile::kRuns>([&](int run) {
+      sm80::copy_or_clear_async(shared_address(tile.words[run][RunTile::slot(threadIdx.x)]),
+                                next_ + int64_t{run} * all_columns * kPieceBytes,
+                                int(threadIdx.x) < columns && run * kRunRows < rows);
     });
   }
 
  private:
-  static constexpr int kPieceColumns = kPieceBytes / sizeof(T);
-  static constexpr int kPiecesPerRow = AnyTile::kColumns / kPieceColumns;
-  static constexpr int kRowsAtOnce = kThreads / kPiecesPerRow;
-  static constexpr int kPieces = AnyTile::kRows / kRowsAtOnce;
-
-  static JK_DEVICE int own_row() { return threadIdx.x / kPiecesPerRow; }
-  static JK_DEVICE int own_column() { return threadIdx.x % kPiecesPerRow * kPieceColumns; }
-
-  static JK_DEVICE uint32_t address(const AnyTile& tile, int piece) {
-    return tile.address(piece * kRowsAtOnce, own_column(), own_row(), 0);
-  }
-
-  // cp.async needs aligned rows, so others go through registers. A whole word could reach past the
-  // array's end, so the last few pieces are read by elements.
-  JK_DEVICE void copy_unaligned(AnyTile& tile, int row_stride, int rows_left, int columns) const {
-    const int last = (rows_left - 1) / kRowsAtOnce, rows_after = (rows_left - 1) % kRowsAtOnce;
-    const int own_columns = columns - own_column();
-    const bool is_at_end = rows_left > 0 && last < kPieces &&
-                           int64_t{rows_after} * row_stride + own_columns < kPieceColumns + 3;
-    copy_words(tile, row_stride, is_at_end ? last * kRowsAtOnce : rows_left, columns);
-    if (!is_at_end) return;
-    const T* source = next_ + int64_t{last} * kRowsAtOnce * row_stride;
-    Stored<T, kPieceColumns>::load_part(source, 1, {0, own_columns})
-        .store_shared(at<uint4>(tile, address(tile, last)));
-  }
-
-  // Reads the aligned words that hold a byte of the source, and shifts them into place.
-  JK_DEVICE void copy_words(AnyTile& tile, int row_stride, int rows_left, int columns) const {
-    static_assert(kRowsAtOnce % 4 == 0, "a thread's pieces must be misaligned alike");
-    const int skipped = reinterpret_cast<uintptr_t>(next_) % 4;
-    const int bytes = skipped + min(columns - own_column(), kPieceColumns) * int{sizeof(T)};
-    const char* source = reinterpret_cast<const char*>(next_) - skipped;
-    uint32_t words[kPieces][5] = {};
-    repeat<kPieces>([&](int piece) {
-      repeat<5>([&](int i) {
-        if (piece * kRowsAtOnce >= rows_left || 4 * i >= bytes) return;
-        words[piece][i] = __ldg(reinterpret_cast<const uint32_t*>(source) + i);
-      });
-      source += int64_t{row_stride} * kRowsAtOnce * sizeof(T);
-    });
-    repeat<kPieces>([&](int piece) {
-      const auto word = [&](int i) {
-        return __funnelshift_r(words[piece][i], words[piece][i + 1], 8 * skipped);
-      };
-      *at<uint4>(tile, address(tile, piece)) = {word(0), word(1), word(2), word(3)};
-    });
-  }
-
-  const T* next_;
+  const int8_t* next_;
 };
 
-// One block's tokens and columns.
+// One block's tokens and columns. The leaves start at its entry and its first column.
 template <class T>
 struct Sources {
   const T* x;
   const int8_t* values;
-  const float* scales;
+  const char *scales, *zero_points;
   int tokens, columns;
 };
 
-// A thread's column of the scales, one group after another. A warp has those that it uses.
-class ScaleReader {
+template <Format kFormat>
+JK_DEVICE int scale_bytes(const WeightShape& shape) {
+  if (kFormat == Format::kInt4) return shape.scale_type == ElementType::kFloat32 ? 4 : 2;
+  return kFormat == Format::kMxfp4 ? 1 : sizeof(float);
+}
+
+// The block's columns of one group after another.
+template <Format kFormat>
+class GroupReader {
  public:
   template <class T>
-  JK_DEVICE ScaleReader(const Sources<T>& sources, const WeightShape& shape, int row)
-      : next_(sources.scales + int64_t{row / shape.group_size} * shape.columns + own_column()),
-        end_row_((row / shape.group_size + 1) * shape.group_size) {}
+  JK_DEVICE GroupReader(const Sources<T>& sources, const WeightShape& shape, int row)
+      : scales_(sources.scales),
+        zero_points_(sources.zero_points),
+        end_row_((row / shape.group_size + 1) * shape.group_size) {
+    skip(shape, row / shape.group_size);
+  }
 
   JK_DEVICE int end_row() const { return end_row_; }
 
-  JK_DEVICE void advance(const WeightShape& shape) {
-    next_ += shape.columns, end_row_ += shape.group_size;
+  JK_DEVICE void advance(const WeightShape& shape) { skip(shape, 1), end_row_ += shape.group_size; }
+
+  template <bool kIsAligned>
+  JK_DEVICE void copy(GroupRow<kFormat>& group, const WeightShape& shape, int columns) const {
+    for_each_leaf(group, shape, [&](char* target, const char* source, int size) {
+      if (!kIsAligned && size < 4 && shape.columns % 4 != 0) {
+        return copy_own_column(target, source, size, columns);
+      }
+      const int byte = 4 * threadIdx.x;
+      if (byte < columns * size) sm80::copy_async<4>(target + byte, source + byte);
+    });
   }
 
-  JK_DEVICE void copy(float* target, int columns) const {
-    if (own_column() < columns) sm80::copy_async<4>(target + own_column(), next_);
-  }
-
-  JK_DEVICE void copy_now(float* target, int columns) const {
+  // A warp copies the columns that it uses.
+  JK_DEVICE void copy_now(GroupRow<kFormat>& group, const WeightShape& shape, int columns) const {
     __syncwarp();
-    if (own_column() < columns) target[own_column()] = __ldg(next_);
+    for_each_leaf(group, shape, [&](char* target, const char* source, int size) {
+      copy_own_column(target, source, size, columns);
+    });
     __syncwarp();
   }
 
  private:
-  static_assert(kBlockColumns == kThreads);
-  static JK_DEVICE int own_column() { return threadIdx.x; }
+  JK_DEVICE void skip(const WeightShape& shape, int64_t groups) {
+    scales_ += groups * shape.columns * scale_bytes<kFormat>(shape);
+    if (kFormat == Format::kInt4) zero_points_ += groups * shape.columns;
+  }
 
-  const float* next_;
+  JK_DEVICE void for_each_leaf(GroupRow<kFormat>& group, const WeightShape& shape,
+                               auto visit) const {
+    visit(group.scales, scales_, scale_bytes<kFormat>(shape));
+    if constexpr (kFormat == Format::kInt4) visit(group.zero_points, zero_points_, 1);
+  }
+
+  static JK_DEVICE void copy_own_column(char* target, const char* source, int size, int columns) {
+    if (int(threadIdx.x) >= columns) return;
+    const auto copy = [&]<class Word>(Word* words) {
+      words[threadIdx.x] = __ldg(reinterpret_cast<const Word*>(source) + threadIdx.x);
+    };
+    if (size == 4) return copy(reinterpret_cast<uint32_t*>(target));
+    size == 2 ? copy(reinterpret_cast<uint16_t*>(target)) : copy(target);
+  }
+
+  const char *scales_, *zero_points_;
   int end_row_;
 };
 
 // Copies one step after another.
-template <class T, int kTokens, bool kIsRegular>
+template <Format kFormat, class T, int kTokens, bool kIsRegular>
 class StageReader {
+  using OwnStage = Stage<kFormat, T, kTokens>;
+
  public:
   JK_DEVICE StageReader(const Sources<T>& sources, const WeightShape& shape, int row)
-      : values_(sources.values + int64_t{row} * shape.columns, shape.columns),
+      : values_(sources.values + code_offset(kFormat, shape.columns, row, 0), shape.columns),
         x_(sources.x + row, shape.rows),
-        scales_(sources, shape, row),
+        groups_(sources, shape, row),
         tokens_(sources.tokens),
         columns_(sources.columns) {}
 
-  JK_DEVICE void copy_step(Stage<T, kTokens>& stage, const WeightShape& shape, int row) {
+  JK_DEVICE void copy_step(OwnStage& stage, const WeightShape& shape, int row) {
     const int rows = kIsRegular ? kStepRows : shape.rows - row;
-    values_.copy<kIsRegular>(stage.values, shape.columns, rows, columns_);
-    values_.advance(int64_t{kStepRows} * shape.columns);
+    values_.template copy<kIsRegular>(stage.values, shape.columns, rows, columns_);
+    values_.advance(code_offset(kFormat, shape.columns, kStepRows, 0));
     x_.template copy<kIsRegular>(stage.x, shape.rows, tokens_, rows);
     x_.advance(kStepRows);
 
     if constexpr (kIsRegular) {
-      if (scales_.end_row() == row) scales_.advance(shape);
-      scales_.copy(stage.scales[0], columns_);
+      repeat<kStepRows / regular_rows(kFormat)>([&](int i) {
+        if (groups_.end_row() == row + i * regular_rows(kFormat)) groups_.advance(shape);
+        groups_.template copy</*kIsAligned=*/true>(stage.groups[i], shape, columns_);
+      });
     } else {
-      copy_any_scales(stage, shape, row);
+      copy_any_groups(stage, shape, row);
     }
   }
 
  private:
-  JK_DEVICE void copy_any_scales(Stage<T, kTokens>& stage, const WeightShape& shape, int row) {
+  JK_DEVICE void copy_any_groups(OwnStage& stage, const WeightShape& shape, int row) {
     JK_NO_UNROLL
-    while (scales_.end_row() <= row) scales_.advance(shape);
+    while (groups_.end_row() <= row) groups_.advance(shape);
     repeat<kStagedGroups>([&](int i) {
       if (i > 0) {
-        if (scales_.end_row() >= min(row + kStepRows, shape.rows)) return;
-        scales_.advance(shape);
+        if (groups_.end_row() >= min(row + kStepRows, shape.rows)) return;
+        groups_.advance(shape);
       }
-      scales_.copy(stage.scales[i], columns_);
+      groups_.template copy</*kIsAligned=*/false>(stage.groups[i], shape, columns_);
     });
   }
 
-  TileReader<ValueTile> values_;
+  std::conditional_t<is_packed(kFormat), RunReader, TileReader<ByteTile>> values_;
   TileReader<Tile<T, kTokens, kStepRows>> x_;
-  ScaleReader scales_;
+  GroupReader<kFormat> groups_;
   int tokens_, columns_;
 };
 

@@ -29,18 +29,17 @@ from jaxkern._ops.common import arguments, pointwise, rows
 from jaxkern._ops.gemm.reference import quantized_matmul as reference
 from jaxkern._ops.pointwise import ACTIVATIONS, BIAS_ACTIVATION, ActivationOptions, activation_code
 from jaxkern._ops.quantization import (
-    DEQUANTIZE,
     EQUAL_GROUPS,
     FORMATS,
     QUANTIZED_AXES,
     QuantizationOptions,
     QuantizedWeight,
     checked_leaves,
+    dequantize_on_device,
     group_attributes,
     leaf_axes,
     leaves_as_operands,
     unequal_group_size,
-    unread,
     with_equal_groups,
 )
 
@@ -52,10 +51,10 @@ _MOST_SPLITS, _MOST_WORKSPACE = 8, 2**24
 
 
 def _uncovered(operands: Shaped, options: reference.Options) -> str | None:
-    if cause := unread(options.format) or pointwise.too_wide_a_dtype(operands):
+    if cause := pointwise.too_wide_a_dtype(operands):
         return cause
     entries = math.prod(operands["x"].shape[: _entry_axes(operands)])
-    return rows.too_long(entries, *operands["values"].shape[-2:])
+    return rows.too_long(entries, operands["x"].shape[-1], operands["scales"].shape[-1])
 
 
 def _attributes(options: reference.Options) -> dict[str, int]:
@@ -93,11 +92,11 @@ def _flatten(operands: Arrays) -> Arrays:
 
 
 def _through_dequantized(operands: Arrays, options: reference.Options, dtype: Any) -> jax.Array:
-    x, leaves = operands["x"], {name: operands[name] for name in QUANTIZED_AXES}
+    x, leaves = operands["x"], {k: v for k, v in operands.items() if k not in ("x", "bias")}
     entries = max(len(leaf) for leaf in leaves.values())
     leaves = {k: jnp.broadcast_to(leaf, (entries, *leaf.shape[1:])) for k, leaf in leaves.items()}
-    to_dtype = QuantizationOptions(options.group_size, x.dtype)
-    weight = pairing.run_kernel(DEQUANTIZE, leaves, to_dtype, "weight")["weight"]
+    to_dtype = QuantizationOptions(options.group_size, x.dtype, options.format)
+    weight = dequantize_on_device(leaves, x.shape[-1], to_dtype)
 
     epilogue = {"x": reference.matmul(x, weight[:, None], options, dtype)}
     if "bias" in operands:
@@ -111,7 +110,8 @@ def _through_dequantized(operands: Arrays, options: reference.Options, dtype: An
 def _adapter(
     launch: Launch, operands: Arrays, wanted: Shaped, options: reference.Options
 ) -> Arrays:
-    flat, shape, dtype = _flatten(operands), wanted["out"].shape, wanted["out"].dtype
+    flat = _flatten(reference.in_stored_order(operands))
+    shape, dtype = wanted["out"].shape, wanted["out"].dtype
     x = flat["x"]
     if x.shape[1] * x.dtype.itemsize > 2 * MOST_TOKENS:
         out = _through_dequantized(flat, options, dtype)
@@ -134,7 +134,9 @@ def _row_parallel(mesh_axes: MeshAxes) -> list[tuple[Body, Body]]:
         return {"out": ACTIVATIONS[options.activation](total)}
 
     def kernel(operands: Arrays, options: reference.Options) -> Arrays:
-        return pairing.run_kernel(SHARE, operands, options, "out")
+        # The partial sum stays in float32: in float16 it can overflow where the total does not.
+        share = with_wide_result(declared(options.format, True, "order" in operands))
+        return pairing.run_kernel(share, operands, options, "out")
 
     return [(functools.partial(run, reference.forward), functools.partial(run, kernel))]
 
@@ -152,12 +154,10 @@ _GEMM = primitive.register(
         attributes=_attributes,
     )
 )
-# One device's partial sum stays in float32: in float16 it can overflow where the total does not.
-SHARE = dataclasses.replace(_GEMM, results=lambda operands, options: {"out": jnp.float32})
 
 
 @functools.cache
-def _declared(format: str, has_equal_groups: bool, is_ordered: bool) -> Operation:
+def declared(format: str, has_equal_groups: bool, is_ordered: bool) -> Operation:
     """With an order, a device's rows of the weight may meet any part of `x`, which stays whole."""
     leaves, run = leaf_axes(format), FORMATS[format].run
     axes = {"x": "inputs" if is_ordered else "features", **leaves}
@@ -232,7 +232,7 @@ def _jvp(
         # The activation's derivative needs its input, which the fused epilogue does not give.
         bare = dataclasses.replace(options, activation="identity")
         preactivation = functools.partial(
-            _matmul, _with_wide_result(operation), bare, implementation
+            _matmul, with_wide_result(operation), bare, implementation
         )
         activate = jax.checkpoint(ACTIVATIONS[options.activation])
         return along(
@@ -249,7 +249,7 @@ def _jvp(
 
 
 @functools.cache
-def _with_wide_result(operation: Operation) -> Operation:
+def with_wide_result(operation: Operation) -> Operation:
     return dataclasses.replace(
         operation, results=lambda operands, options: {"out": wide_dtype(*operands.values())}
     )
@@ -267,7 +267,7 @@ def fused_matmul(
     group_size = unequal_group_size(x.shape[-1], weight.group_size)
     precision = arguments.precision(precision, x.dtype)
     options = reference.Options(group_size, function, precision, weight.format)
-    operation = _declared(weight.format, group_size is None, weight.order is not None)
+    operation = declared(weight.format, group_size is None, weight.order is not None)
     return _matmul(operation, options, implementation, operands | leaves_as_operands("w", weight))
 
 
@@ -281,9 +281,8 @@ def quantized_matmul(
 ) -> jax.Array:
     """`x @ dequantize(w) + bias`: a weight-only GEMM, accumulated in float32 or wider.
 
-    int4, mxfp4 and fp8 weights have no kernel: they run the reference, which dequantizes the
-    weight, with a `FallbackWarning` on a GPU. For int8, what runs depends on `M`, the number of
-    rows of `x` that share a weight on one device. Rows that `vmap` adds count.
+    In every format, what runs depends on `M`, the number of rows of `x` that share a weight on one
+    device. Rows that `vmap` adds count.
 
     - **Up to 256 rows (128 in float32):** one kernel, with the bias in its epilogue. It writes no
       copy of the weight. It multiplies exactly, accumulates and scales in float32, and rounds once.

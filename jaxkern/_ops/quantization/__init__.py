@@ -1,11 +1,11 @@
 """Quantized weights and their stored format."""
 
-from jaxkern._ops.quantization.leaves import leaf_axes, unread
+from jaxkern._ops.quantization.leaves import leaf_axes
 from jaxkern._ops.quantization.quantization import AXES as QUANTIZED_AXES
 from jaxkern._ops.quantization.quantization import (
-    DEQUANTIZE,
     EQUAL_GROUPS,
     dequantize,
+    dequantize_on_device,
     quantize,
     unequal_group_size,
 )
@@ -21,7 +21,6 @@ from jaxkern._ops.quantization.reference.quantization import dequantize as refer
 from jaxkern._ops.quantization.reference.quantization import with_equal_groups
 
 __all__ = [
-    "DEQUANTIZE",
     "EQUAL_GROUPS",
     "FORMATS",
     "QUANTIZED_AXES",
@@ -29,12 +28,12 @@ __all__ = [
     "QuantizedWeight",
     "checked_leaves",
     "dequantize",
+    "dequantize_on_device",
     "group_attributes",
     "leaf_axes",
     "leaves_as_operands",
     "quantize",
     "reference_dequantize",
     "unequal_group_size",
-    "unread",
     "with_equal_groups",
 ]

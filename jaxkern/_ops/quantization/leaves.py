@@ -73,8 +73,3 @@ def leaf_axes(
     per_group = f"{prefix}groups {columns}"
     axes = {"values": values, "scales": per_group, "zero_points": per_group, "order": rows}
     return {leaf: axes[leaf] for leaf in FORMATS[format].leaves}
-
-
-def unread(format: str) -> str | None:
-    """Why no kernel takes a matrix of this format, or None if they do."""
-    return None if format == "int8" else f"no kernel reads {format} weights"

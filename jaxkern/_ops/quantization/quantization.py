@@ -46,7 +46,9 @@ def unequal_group_size(features: int, group_size: int) -> int | None:
 def _uncovered(operands: Shaped, options: reference.Options) -> str | None:
     if options.dtype == np.float64:
         return "the kernels take 16 or 32 bits, but the weight is float64"
-    return rows.too_long(*rows.main(operands).shape[-2:])
+    if "values" in operands:
+        return rows.too_long(*FORMATS[options.format].stored_shape(operands["values"])[-2:])
+    return rows.too_long(*operands["weight"].shape[-2:])
 
 
 def attributes(options: Any) -> dict[str, int]:
@@ -104,12 +106,12 @@ def _dequantize_shard(mesh_axes: MeshAxes) -> list[tuple[Body, Body]]:
 
     def kernel(operands: Arrays, options: reference.Options) -> Arrays:
         own = reference.with_equal_groups(operands, options, mesh_axes)
-        return pairing.run_kernel(DEQUANTIZE, *own, "weight")
+        return pairing.run_kernel(_DEQUANTIZE, *own, "weight")
 
     return [(plain, kernel)]
 
 
-DEQUANTIZE: Operation = primitive.register(
+_DEQUANTIZE: Operation = primitive.register(
     Operation(
         name="dequantize",
         forward=Pass("jaxkern_dequantize", reference.dequantize),
@@ -122,8 +124,14 @@ DEQUANTIZE: Operation = primitive.register(
     )
 )
 _DEQUANTIZE_EQUAL_GROUPS = dataclasses.replace(
-    DEQUANTIZE, independent={"features", "outputs"}, groups=EQUAL_GROUPS, exchange=None
+    _DEQUANTIZE, independent={"features", "outputs"}, groups=EQUAL_GROUPS, exchange=None
 )
+
+
+def dequantize_on_device(leaves: Arrays, rows: int, options: reference.Options) -> jax.Array:
+    """The kernel, for another operation's adapter."""
+    operation = tiled.dequantizing(_DEQUANTIZE, options.format, rows)
+    return pairing.run_kernel(operation, leaves, options, "weight")["weight"]
 
 
 def quantize(
@@ -202,8 +210,8 @@ def dequantize(
 ) -> jax.Array:
     """The matrix that a quantized weight stands for, computed in float32 or wider.
 
-    The kernel reads int8 and gives bfloat16, float16 or float32, with `K` and `N` below 2^30. The
-    other formats and float64 run the reference, with a `FallbackWarning` on a GPU.
+    The kernels give bfloat16, float16 or float32, with `K` and `N` below 2^30. float64 runs the
+    reference, with a `FallbackWarning` on a GPU.
 
     Any axis may be sharded with no communication. In formats other than int8, `K` is gathered
     unless each device has whole groups and runs, and the weight has no `order`. So are fp8's
@@ -228,7 +236,7 @@ def dequantize(
     operands = leaves_as_operands("w", w)
     dtype = arguments.float_dtype("dtype", w.dtype if dtype is None else dtype)
     if w.format != "int8":
-        return tiled.dequantize(DEQUANTIZE, w, operands, dtype, implementation)
+        return tiled.dequantize(_DEQUANTIZE, w, operands, dtype, implementation)
     options = reference.Options(unequal_group_size(w.shape[-2], w.group_size), dtype)
-    operation = _DEQUANTIZE_EQUAL_GROUPS if options.group_size is None else DEQUANTIZE
+    operation = _DEQUANTIZE_EQUAL_GROUPS if options.group_size is None else _DEQUANTIZE
     return pairing.apply(operation, operands, options, implementation, ("weight",))[0]

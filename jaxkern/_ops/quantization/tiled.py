@@ -13,13 +13,13 @@ import jax
 import numpy as np
 
 from jaxkern._mechanism import pairing, partitioning
-from jaxkern._mechanism.declaration import Arrays, Implementation, Operation
+from jaxkern._mechanism.declaration import Arrays, Implementation, Launch, Operation, Shaped
 from jaxkern._ops.quantization import blocks
-from jaxkern._ops.quantization.leaves import count_groups, leaf_axes, unread
+from jaxkern._ops.quantization.leaves import count_groups, leaf_axes
 from jaxkern._ops.quantization.quantized_weight import QuantizedWeight
 from jaxkern._ops.quantization.reference import nibbles
 from jaxkern._ops.quantization.reference.formats import FORMATS
-from jaxkern._ops.quantization.reference.quantization import Options
+from jaxkern._ops.quantization.reference.quantization import Options, in_order
 
 _WEIGHT = {"weight": "features outputs"}
 
@@ -83,14 +83,20 @@ def quantize(
     )
 
 
+def _then_ordered(launch: Launch, operands: Arrays, wanted: Shaped, options: Options) -> Arrays:
+    leaves = {name: x for name, x in operands.items() if name != "order"}
+    return {"weight": in_order(launch(leaves, wanted)["weight"], operands)}
+
+
 @functools.cache
-def _dequantizing(operation: Operation, format: str, rows: int) -> Operation:
+def dequantizing(operation: Operation, format: str, rows: int) -> Operation:
+    """For whole matrices of that many rows, which packed values do not tell."""
     return dataclasses.replace(
         operation,
+        forward=dataclasses.replace(operation.forward, adapter=_then_ordered),
         axes=leaf_axes(format) | _WEIGHT,
         fixed_sizes={"features": rows},
         exchange=None,
-        uncovered=lambda operands, options: unread(format),
     )
 
 
@@ -105,7 +111,7 @@ def dequantize(
     rows, axis = w.shape[-2], w.ndim - 2
     tiles = 1 if "order" in leaves else _count_tiles(rows, w.group_size, w.format)
     options = Options(_capped(w.group_size, rows), dtype, w.format, w.padding)
-    operation = _dequantizing(operation, w.format, rows // tiles)
+    operation = dequantizing(operation, w.format, rows // tiles)
     operands = {name: _cut(x, axis, tiles) for name, x in leaves.items()}
     (weight,) = pairing.apply(operation, operands, options, implementation, ("weight",))
     return partitioning.flatten(weight, axis)

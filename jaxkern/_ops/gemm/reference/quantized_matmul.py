@@ -30,10 +30,8 @@ class Options:
 def forward(operands: Arrays, options: Options) -> Arrays:
     wide = wide_dtype(*operands.values())
     dtype = operands["x"].dtype if options.rounds_weight else wide
-    x, leaves = operands["x"].astype(dtype), dict(operands)
-    if "order" in operands:
-        # Moving x, and not the weight, lets a device that has all of x multiply by its own rows.
-        x = jnp.take_along_axis(x, leaves.pop("order"), axis=-1)
+    leaves = in_stored_order(operands | {"x": operands["x"].astype(dtype)})
+    x = leaves["x"]
     padding = -x.shape[-1] % FORMATS[options.format].run
     to_wide = QuantizationOptions(options.group_size, wide, options.format, padding)
     weight = reference_dequantize(leaves, to_wide)["weight"]
@@ -41,6 +39,14 @@ def forward(operands: Arrays, options: Options) -> Arrays:
     if "bias" in operands:
         out += operands["bias"]
     return {"out": ACTIVATIONS[options.activation](out)}
+
+
+def in_stored_order(operands: Arrays) -> Arrays:
+    """Moving x, and not the weight, lets a device that has all of x multiply by its own rows."""
+    operands = dict(operands)
+    if (order := operands.pop("order", None)) is not None:
+        operands["x"] = jnp.take_along_axis(operands["x"], order, axis=-1)
+    return operands
 
 
 def matmul(x: jax.Array, weight: jax.Array, options: Options, dtype: Any) -> jax.Array:

@@ -80,7 +80,7 @@ class Int4(Format):
         return {"values": codes, "scales": scales, "zero_points": zero_points[..., 0, :]}
 
     def decode(self, leaves: Arrays, dtype: np.dtype) -> jax.Array:
-        levels = leaves["values"].astype(dtype) - leaves["zero_points"].astype(dtype)
+        levels = leaves["values"].astype(dtype) - (leaves["zero_points"] & 15).astype(dtype)
         return levels * leaves["scales"].astype(dtype)
 
 

@@ -55,9 +55,14 @@ def dequantize(operands: Arrays, options: Options) -> Arrays:
     leaves = {x: jnp.repeat(operands[x], size, axis=-2) for x in PER_GROUP if x in operands}
     leaves["values"] = nibbles.unpack(values) if format.is_packed else values
     weight = format.decode({k: x[..., :rows, :] for k, x in leaves.items()}, wide_dtype(options))
-    if "order" in operands:
-        weight = jnp.take_along_axis(weight, jnp.argsort(operands["order"])[..., None], axis=-2)
-    return {"weight": weight}
+    return {"weight": in_order(weight, operands)}
+
+
+def in_order(stored: jax.Array, leaves: Arrays) -> jax.Array:
+    """A weight, from its rows as they are stored."""
+    if "order" not in leaves:
+        return stored
+    return jnp.take_along_axis(stored, jnp.argsort(leaves["order"])[..., None], axis=-2)
 
 
 def with_equal_groups(

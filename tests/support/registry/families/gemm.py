@@ -11,12 +11,12 @@ from jax.sharding import PartitionSpec as P
 import gemm_trial
 import jaxkern as jk
 from jaxkern._ops.gemm import fused
-from quantized_oracle import random_weight
+from quantized_oracle import random_weight, weight_in
 from registry.contract_row import Row
 from registry.entry import Entry
 from registry.export_case import Export, bf16, f32, forward_only, ints
-from registry.int8_weights import stored_weight, weight_from_scales
 from registry.kernel_call import BF16, F16, F32, Problem, both_paths, call, normal, normals, trained
+from registry.quantized_weights import in_formats, stored_formats, stored_weight, weight_from_scales
 
 _BY_TOKEN = P("data", "model")
 
@@ -31,8 +31,12 @@ def _linear_of_parts(x, values, scales, *, group_size, **options):
     return jk.inference.linear(x, weight, **options)
 
 
-def matmul(M, K, N, group_size, dtype, **options):
-    arrays = normals(dtype, x=(M, K), bias=(N,)) | {"weight": random_weight((K, N), group_size)}
+def _linear_in_formats(x, *, implementation, **leaves):
+    return tuple(jk.linear(x, w, implementation=implementation) for w in in_formats(**leaves))
+
+
+def matmul(M, K, N, group_size, dtype, kind="int8", **options):
+    arrays = normals(dtype, x=(M, K), bias=(N,)) | {"weight": weight_in(kind, (K, N), group_size)}
     return Problem(jk.inference.linear, arrays, options)
 
 
@@ -134,6 +138,9 @@ ENTRIES = [
                 stored_weight(40, 32) | {"x": bf16(3, 40), "bias": f32(16)},
                 {"group_size": 32, "activation": "silu"},
             ),
+            "quantized_matmul_formats": forward_only(
+                _linear_in_formats, stored_formats(40) | {"x": bf16(3, 40)}, {}
+            ),
         },
         sanitizer=[
             both_paths("int8_1_token", matmul, 1, 1088, 272, 128, BF16),
@@ -142,6 +149,11 @@ ENTRIES = [
             both_paths("int8_64_tokens", matmul, 64, 1088, 144, 64, BF16, activation="silu"),
             both_paths("int8_67_tokens_unsplit", matmul, 67, 128, 77, 128, F16),
             call("int8_small_groups", matmul, 3, 67, 5, 1, F32),
+            both_paths("int4_16_tokens", matmul, 16, 576, 144, 64, BF16, "ordered"),
+            call("int4_small_groups", matmul, 20, 131, 67, 7, F32, "int4"),
+            both_paths("mxfp4_40_tokens", matmul, 40, 576, 144, 32, BF16, "mxfp4"),
+            call("mxfp4_odd", matmul, 3, 70, 131, 32, F16, "mxfp4"),
+            call("fp8_weight", matmul, 3, 300, 131, 128, BF16, "fp8"),
         ],
     ),
     Entry(jk.fp8_dot_general, built_from=(jk.inference.linear,)),

@@ -1,15 +1,21 @@
-"""The entries of the conversions to and from int8 weights."""
+"""The entries of the conversions to and from quantized weights."""
 
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
 import jaxkern as jk
-from quantized_oracle import random_weight
+from quantized_oracle import weight_in
 from registry.contract_row import Row
 from registry.entry import Entry
 from registry.export_case import bf16, forward_only
-from registry.int8_weights import GROUP_SIZE, stored_weight, weight_from_scales
 from registry.kernel_call import BF16, F16, F32, Problem, call, normals
+from registry.quantized_weights import (
+    GROUP_SIZE,
+    in_formats,
+    stored_formats,
+    stored_weight,
+    weight_from_scales,
+)
 
 _COLUMNS = P("data", None, "model")
 
@@ -34,15 +40,19 @@ def _dequantize_parts(values, scales, *, group_size, **options):
     return jk.dequantize(weight, **options)
 
 
+def _dequantize_formats(*, implementation, **leaves):
+    return tuple(jk.dequantize(w, implementation=implementation) for w in in_formats(**leaves))
+
+
 def quantize(shape, dtype, group_size):
     return Problem(jk.quantize, normals(dtype, weight=shape), {"group_size": group_size})
 
 
-def dequantize(shape, dtype, group_size):
+def dequantize(shape, dtype, group_size, kind="int8"):
     def function(weight, **options):
-        return jk.dequantize(weight, **options)
+        return jk.dequantize(weight, dtype, **options)
 
-    return Problem(function, {"weight": random_weight(shape, group_size, dtype)}, {})
+    return Problem(function, {"weight": weight_in(kind, shape, group_size)}, {})
 
 
 ENTRIES = [
@@ -93,10 +103,13 @@ ENTRIES = [
             "dequantize_short_group": forward_only(
                 _dequantize_parts, stored_weight(40, 32), {"group_size": 32}
             ),
+            "dequantize_formats": forward_only(_dequantize_formats, stored_formats(40), {}),
         },
         sanitizer=[
             call("dequantize_vectors", dequantize, (2, 131, 264), F16, 128),
             call("dequantize_odd", dequantize, (67, 33), F32, 5),
+            call("dequantize_int4", dequantize, (2, 131, 264), BF16, 48, "int4"),
+            call("dequantize_mxfp4", dequantize, (67, 33), F32, 32, "mxfp4"),
         ],
     ),
 ]

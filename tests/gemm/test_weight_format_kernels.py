@@ -1,0 +1,125 @@
+"""The kernels that read int4, mxfp4 and fp8 weights: each code, tile and edge."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxkern as jk
+import quantized_oracle as oracle
+from quantized_oracle import KINDS, assert_linear, normal, packed, weight_in
+from random_seeds import each_seed
+from rounding import assert_same
+
+BF16, F16, F32, FP8 = jnp.bfloat16, jnp.float16, jnp.float32, jnp.float8_e4m3fn
+FORMATS = ("int4", "mxfp4", "fp8")
+gpu = functools.partial(pytest.param, marks=pytest.mark.gpu)
+
+
+def product(implementation, *arrays):
+    options = {"precision": "highest", "implementation": implementation}
+    return jax.jit(lambda *arrays: jk.quantized_matmul(*arrays, **options))(*arrays)
+
+
+def check(M, w, dtype, implementation):
+    """An offset and an outlier channel, as activations have, show a wrong zero point or row."""
+    x, bias = normal((M, w.shape[0])) + 1, normal(w.shape[1], seed=2)
+    x[:, w.shape[0] // 3] *= 50
+    assert_linear(product(implementation, x.astype(dtype), w, bias), x.astype(dtype), w, bias)
+
+
+def with_scales(w, scales):
+    values, _, *others = jax.tree.leaves(w)
+    return jax.tree.structure(w).unflatten([values, scales, *others])
+
+
+def every_code(format, columns):
+    """With scales of 1, or for mxfp4 from 2^-8 to 2^7."""
+    rows, column = np.ogrid[:64, :columns]
+    fields = {"values": packed((rows + column // 16) % 16)}
+    if format == "fp8":
+        bits = (rows + column).astype(np.uint8)
+        fields["values"] = np.where(bits & 127 == 127, 0, bits).view(FP8)
+        fields["scales"] = np.ones((1, -(-columns // 128)), F32)
+    elif format == "mxfp4":
+        fields["scales"] = np.uint8([119 + column[0] % 16, 134 - column[0] % 16])
+    else:
+        fields |= {"scales": np.ones((1, columns), BF16), "zero_points": np.uint8(column % 16)}
+    return jk.QuantizedWeight(**fields, format=format, dtype=F32)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(("N", "dtype"), [(256, BF16), gpu(256, F16), gpu(257, F32)])
+def test_every_code_is_exact(format, N, dtype, implementation):
+    w = every_code(format, N)
+    actual = product(implementation, np.eye(64, dtype=dtype), w)
+    np.testing.assert_array_equal(np.asarray(actual, float), oracle.dense(w))
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "fp8"])
+@pytest.mark.parametrize("dtype", [BF16, gpu(F16)])
+def test_a_stored_nan_shows_in_its_own_column(format, dtype, implementation):
+    w = weight_in(format, (128, 16))
+    (w.scales if format == "mxfp4" else w.values.view(np.uint8))[2, 5] = 255
+    for result in (
+        product(implementation, normal((3, 128), dtype), w),
+        jk.dequantize(w, dtype, implementation=implementation),
+    ):
+        assert np.flatnonzero(np.isnan(F32(result)).any(0)).tolist() == [5]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(
+    ("M", "K", "N", "dtype"),
+    [(1, 1216, 272, BF16), (17, 576, 144, F16), (70, 320, 144, BF16), (9, 300, 131, F16)],
+)
+def test_tiles_and_splits(format, M, K, N, dtype, kernel_path, implementation):
+    check(M, weight_in(format, (K, N), 128), dtype, implementation)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("M", "N", "group_size", "scale_dtype"),
+    [(16, 144, 64, BF16), (40, 144, 192, F16), (20, 132, 32, F16), (5, 67, 7, BF16)],
+)
+def test_int4_groups_and_scales(M, N, group_size, scale_dtype, implementation):
+    w = weight_in("int4", (576, N), group_size)
+    check(M, with_scales(w, w.scales.astype(scale_dtype)), BF16, implementation)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@each_seed(6, without_gpu=2)
+def test_random_cases(kind, seed, implementation):
+    rng = np.random.default_rng([seed, KINDS.index(kind)])
+    M, K, N, group_size = (int(x) for x in rng.integers(1, [50, 300, 300, 150]))
+    check(M, weight_in(kind, (K, N), group_size, seed), (F32, BF16, F16)[seed % 3], implementation)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", KINDS)
+def test_many_tokens_meet_the_rounded_weight(kind, implementation):
+    x, w = normal((300, 100), BF16), weight_in(kind, (100, 136))
+    expected = np.asarray(x, float) @ oracle.dense(w).astype(BF16).astype(float)
+    assert_same(product(implementation, x, w), expected.astype(BF16), BF16)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", KINDS)
+def test_vmap_over_weights(kind, implementation):
+    x, w = normal((3, 5, 70)), weight_in(kind, (3, 70, 9), 16)
+    actual = jax.vmap(functools.partial(product, implementation))(x, w)
+    assert_same(actual, F32(x @ oracle.dense(w)), F32)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("shape", "group_size", "dtype"),
+    [((2, 70, 67), 5, F32), gpu((256, 520), 128, BF16), gpu((131, 264), 48, F32)],
+)
+def test_dequantize_rounds_once(kind, shape, group_size, dtype, implementation):
+    w = weight_in(kind, shape, group_size)
+    actual = jax.jit(lambda w: jk.dequantize(w, dtype, implementation=implementation))(w)
+    np.testing.assert_array_equal(actual, oracle.dense(w).astype(F32).astype(dtype))
