@@ -18,6 +18,7 @@ from suites import (
     quantization,
     rowwise,
     sampling,
+    weight_formats,
 )
 
 _FAMILIES = (
@@ -29,6 +30,7 @@ _FAMILIES = (
     kv_cache,
     sampling,
     quantization,
+    weight_formats,
     gemm,
 )
 SUITES = {name: cases for family in _FAMILIES for name, cases in family.SUITES.items()}
@@ -49,7 +51,13 @@ OVERVIEWS = {
     "pointwise": [tables.fastest, tables.bandwidth],
     **{
         name: [tables.fastest]
-        for name in ("pointwise-variants", *kv_cache.SUITES, *sampling.SUITES, *quantization.SUITES)
+        for name in (
+            "pointwise-variants",
+            *kv_cache.SUITES,
+            *sampling.SUITES,
+            *quantization.SUITES,
+            *weight_formats.SUITES,
+        )
     },
 }
 

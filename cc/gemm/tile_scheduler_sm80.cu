@@ -1,7 +1,7 @@
 // Turns the groups' sizes into the scheduler's table, so that they never reach the host.
 #include "common/require.h"
 #include "common/runtime.h"
-#include "common/warp.cuh"
+#include "gemm/group_sizes.cuh"
 #include "gemm/tile_scheduler.h"
 
 namespace jaxkern::gemm {
@@ -13,23 +13,6 @@ struct Params {
   Groups groups;
   TileScheduler scheduler;
 };
-
-JK_DEVICE int size_of_group(const Groups& groups, int entry, int group) {
-  if (group >= groups.count) return 0;
-  return groups.sizes ? __ldg(groups.sizes + entry * groups.count + group) : groups.rows;
-}
-
-JK_DEVICE bool sizes_fit(const Groups& groups, int entry) {
-  uint64_t total = 0;  // A negative size counts as 2^31 or more.
-#pragma unroll 4
-  for (int group = lane_index(); group < groups.count; group += kWarpSize) {
-    total += unsigned(size_of_group(groups, entry, group));
-  }
-  for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    total += __shfl_xor_sync(kAllLanes, total, distance);
-  }
-  return total <= unsigned(groups.rows);
-}
 
 // Calls visit(index in the table, group) with tiles counted from the entry's first. Gives their
 // number.

@@ -29,6 +29,7 @@ from suites import (
     quantization,
     rowwise,
     sampling,
+    weight_formats,
 )
 
 pytestmark = pytest.mark.usefixtures("quick_compiles", "shared_programs")
@@ -160,6 +161,8 @@ INFERENCE_CASES = {
     "prefill": lambda: kv_cache.prefill(16, FEW_HEADS),
     "paged prefill": lambda: kv_cache.prefill(16, FEW_HEADS, page_size=4),
     "quantized_matmul": lambda: quantization.matmul(3, (256, 33)),
+    "int4": lambda: weight_formats.matmul("int4", 3, (256, 33)),
+    "mxfp4 experts": lambda: weight_formats.experts("mxfp4", 6, (3, 64, 8)),
     "ragged_dot": lambda: gemm.ragged_dot("", 40, 16, 24, 3),
     "moe_mlp": lambda: gemm.moe_mlp("", 24, 16, 24, 4, 2),
     "mlp": lambda: gemm.mlp(24, 16, 24),
@@ -182,7 +185,9 @@ def test_every_side_of_an_inference_case_agrees_with_its_oracle(
 
 
 @pytest.mark.host
-@pytest.mark.parametrize("suite", [*pointwise.SUITES, *kv_cache.SUITES, *quantization.SUITES])
+@pytest.mark.parametrize(
+    "suite", [*pointwise.SUITES, *kv_cache.SUITES, *quantization.SUITES, "weight-formats"]
+)
 def test_every_full_size_inference_case_reaches_a_kernel(extension, suite):
     for case in measure.SUITES[suite]():
         if case.group != COPY:

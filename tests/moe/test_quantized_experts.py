@@ -1,4 +1,4 @@
-"""`ragged_dot` and `moe_mlp` with quantized matrices, which run the reference on every back end."""
+"""`ragged_dot` and `moe_mlp` with quantized matrices."""
 
 import functools
 
@@ -18,10 +18,9 @@ from meshes import AUTO, EXPLICIT, collectives, make_mesh, place
 from quantized_oracle import weight_in
 from rounding import assert_same
 
-pytestmark = pytest.mark.host
-
 SWIGLU = {"activation": "silu", "gated": True}
 BLOCK = functools.partial(moe_mlp, **SWIGLU)
+gpu = functools.partial(pytest.param, marks=pytest.mark.gpu)
 
 
 def quantized(arrays, group_size=32, **kinds):
@@ -65,15 +64,42 @@ def exact(function, arrays, out, **options):
     return out, grads
 
 
+def ragged_dot(implementation):
+    return functools.partial(jk.ragged_dot, precision="highest", implementation=implementation)
+
+
 @pytest.mark.parametrize(
-    ("kind", "dtype"),
-    [("int8", F32), ("int4", F32), ("ordered", F16), ("mxfp4", BF16), ("fp8", F32)],
+    ("kind", "sizes", "K", "N", "dtype"),
+    [
+        ("int8", [5, 0, 11], 150, 13, F32),
+        ("int4", [5, 0, 11], 152, 24, F32),
+        ("ordered", [5, 0, 11], 152, 24, F16),
+        ("mxfp4", [5, 0, 11], 128, 16, BF16),
+        ("fp8", [5, 0, 11], 152, 136, F32),
+        gpu("int8", [70, 1, 64], 512, 144, BF16),
+        gpu("int4", [300, 1], 64, 24, BF16),
+    ],
 )
-def test_ragged_dot(kind, dtype):
-    arrays = quantized(gemm_trial.ragged([5, 0, 11], 150, 13, dtype, 3, bias=True), rhs=kind)
-    actual = jax.jit(functools.partial(both_passes, jk.ragged_dot))(arrays)
+def test_ragged_dot(kind, sizes, K, N, dtype, implementation):
+    arrays = quantized(gemm_trial.ragged(sizes, K, N, dtype, 3, bias=True), rhs=kind)
+    actual = jax.jit(functools.partial(both_passes, ragged_dot(implementation)))(arrays)
     assert actual[0].dtype == dtype
     assert_close(actual, exact(gemm_oracle.ragged_dot, arrays, actual[0]), dtype, 2)
+
+
+@pytest.mark.parametrize("groups", [gpu(31), gpu(32), 70])
+def test_any_sizes_of_many_groups(groups, kernel_path, implementation):
+    """A warp takes the sizes 32 at a time, and the rows past the last group count as one more."""
+    rng = np.random.default_rng(groups)
+    x, w = oracle.normal((200, 256), BF16), weight_in("mxfp4", (groups, 256, 16))
+    dense, run = oracle.dense(w), jax.jit(ragged_dot(implementation))
+    each = rng.multinomial(170, rng.dirichlet(np.full(groups, 0.3)))
+    for sizes in [each, 0 * each, np.ones_like(each), 200 * np.eye(groups, dtype=int)[-1]]:
+        owners, expected = np.repeat(np.arange(groups), sizes), np.zeros((200, 16))
+        expected[: len(owners)] = np.einsum("mk,mkn->mn", F32(x[: len(owners)]), dense[owners])
+        assert_same(run(x, w, sizes.astype(np.int32)), expected.astype(BF16), BF16)
+    for bad in (-1, 201, 2**31 - 1):
+        assert np.isnan(run(x, w, np.int32([*each[1:], bad]))).all()
 
 
 @pytest.mark.parametrize(
@@ -86,10 +112,14 @@ def test_ragged_dot(kind, dtype):
         ("ungated", F32, {"weight_out": "int8"}),
     ],
 )
-def test_moe_mlp(form, dtype, kinds):
-    arrays = quantized(gemm_trial.experts(30, 40, 70, 3, 2, dtype, form, bias=True), **kinds)
+@pytest.mark.parametrize(("T", "W"), [(30, 72), gpu(200, 70)])
+def test_moe_mlp(form, dtype, kinds, T, W, implementation):
+    arrays = quantized(gemm_trial.experts(T, 40, W, 3, 2, dtype, form, bias=True), **kinds)
     options = SWIGLU | {"gated": form != "ungated"}
-    actual = jax.jit(functools.partial(both_passes, functools.partial(moe_mlp, **options)))(arrays)
+    block = functools.partial(
+        moe_mlp, **options, precision="highest", implementation=implementation
+    )
+    actual = jax.jit(functools.partial(both_passes, block))(arrays)
     assert_close(actual, exact(gemm_oracle.moe_mlp, arrays, actual[0], **options), dtype, 4)
 
 
@@ -110,13 +140,13 @@ def test_the_backward_pass_keeps_no_float_copy(chosen):
     assert large_residuals(BLOCK, "x", arrays) == {"uint32", "float8_e4m3fn"}
 
 
-def test_vmap_and_scan_over_layers():
+def test_vmap_and_scan_over_layers(implementation):
     arrays = gemm_trial.experts(6, 40, 24, 3, 2, F32, "packed")
     stacks = {"weight_in": weight_in("ordered", (2, 3, 40, 48))}
     stacks["weight_out"] = weight_in("mxfp4", (2, 3, 24, 40))
 
     def layer(weights):
-        return BLOCK(**arrays | weights)
+        return BLOCK(**arrays | weights, precision="highest", implementation=implementation)
 
     each = [arrays | {k: oracle.dense(w)[i] for k, w in stacks.items()} for i in range(2)]
     expected = F32([gemm_oracle.moe_mlp(x, arrays["x"], **SWIGLU)[0] for x in each])
@@ -149,6 +179,7 @@ def placed(mesh, arrays, stack, hidden):
         (EXPLICIT, "pair", 100, "fp8", "int8", False),  # The last group is short.
     ],
 )
+@pytest.mark.host
 def test_expert_and_tensor_parallelism(kind, form, W, first, second, stay):
     arrays = gemm_trial.experts(4, 40, W, 4, 2, F32, form)
     kinds = {name: first for name in ("weight_in", "weight_up") if name in arrays}
@@ -163,6 +194,7 @@ def test_expert_and_tensor_parallelism(kind, form, W, first, second, stay):
     assert (max(moved, default=0) < 4 * 40 * W // 32) == stay
 
 
+@pytest.mark.host
 def test_experts_inside_shard_map():
     arrays = gemm_trial.experts(4, 40, 24, 4, 2, F32, "packed")
     arrays, mesh = quantized(arrays, weight_in="ordered", weight_out="fp8"), make_mesh(EXPLICIT)
@@ -176,17 +208,26 @@ def test_experts_inside_shard_map():
     assert_same(out, F32(exact(gemm_oracle.moe_mlp, arrays, out, **SWIGLU)[0]), F32)
 
 
-@pytest.mark.parametrize("kind", ["int8", "mxfp4"])
-def test_a_gpu_warns_or_raises(kind, extension):
-    cause = f"no grouped GEMM kernel reads {kind} weights"
-    for function, arrays in [
-        (jk.ragged_dot, quantized(gemm_trial.ragged([1, 2], 8, 8, BF16), rhs=kind)),
-        (BLOCK, quantized(gemm_trial.experts(2, 8, 8, 2, 1, BF16), weight_out=kind)),
-    ]:
-        with pytest.warns(jk.FallbackWarning, match=cause):
-            assert custom_calls(lower(lambda x, f=function: f(**x), arrays)) == []
-        with pytest.raises(ValueError, match=cause):
-            lower(lambda x, f=function: f(**x, implementation="cuda"), arrays)
+@pytest.mark.parametrize(
+    ("rows", "calls"), [(256, ["gemm_quantized"]), (257, ["dequantize", "gemm"])]
+)
+def test_few_rows_need_no_copy(rows, calls, extension):
+    arrays = quantized(gemm_trial.ragged([1, rows - 1], 8, 8, BF16), rhs="int4")
+    assert custom_calls(lower(lambda x: jk.ragged_dot(**x), arrays)) == [
+        f"jaxkern_{x}" for x in calls
+    ]
+
+
+@pytest.mark.host
+def test_each_device_reads_its_own_experts_in_place(extension):
+    arrays = gemm_trial.experts(4, 40, 128, 4, 2, BF16, "packed")
+    arrays = quantized(arrays, weight_in="ordered", weight_out="mxfp4")
+    split = placed(make_mesh(EXPLICIT), arrays, "data", "model")
+    calls = [
+        f"jaxkern_{x}" for x in ("moe_sort", "gemm_quantized", "gemm_quantized", "moe_combine")
+    ]
+    assert custom_calls(lower(lambda x: BLOCK(**x), split)) == calls
+    assert "jaxkern_dequantize" in custom_calls(lower(functools.partial(both_passes, BLOCK), split))
 
 
 def test_one_matrix_is_no_stack():

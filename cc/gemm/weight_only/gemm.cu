@@ -37,17 +37,29 @@ Kernel warp_kernel(int tokens) {
                       : kernel_for<WarpMma<kFormat, T, 32, kIsRegular>>();
 }
 
+// Groups differ in size, and a second tile reads the weight again, so this is twice their mean.
+int typical_tokens(const Gemm& problem) {
+  if (!problem.groups.sizes) return problem.tokens;
+  return std::min(2 * ceil_div(problem.tokens, problem.groups.count), problem.tokens);
+}
+
+int token_tiles(const Gemm& problem, int tile_tokens) {
+  const int64_t ragged_ends = problem.groups.sizes ? problem.groups.count + 1 : 1;
+  return std::min<int64_t>((problem.tokens + ragged_ends * (tile_tokens - 1)) / tile_tokens,
+                           problem.tokens);
+}
+
 template <Format kFormat>
 Kernel choose_kernel(const Gemm& problem) {
   const ElementType type = problem.x.type;
+  const int tokens = typical_tokens(problem);
   Kernel kernel;
   if (size_of(type) == 2 && is_regular(problem.shape)) {
-    if (problem.tokens > 32 && is_hopper()) return warpgroup_kernel(kFormat, type);
-    with_floating_type<2>(
-        type, [&]<class T>() { kernel = warp_kernel<kFormat, T, true>(problem.tokens); });
+    if (tokens > 32 && is_hopper()) return warpgroup_kernel(kFormat, type);
+    with_floating_type<2>(type, [&]<class T>() { kernel = warp_kernel<kFormat, T, true>(tokens); });
   } else {
-    with_floating_type<4>(
-        type, [&]<class T>() { kernel = warp_kernel<kFormat, T, false>(problem.tokens); });
+    with_floating_type<4>(type,
+                          [&]<class T>() { kernel = warp_kernel<kFormat, T, false>(tokens); });
   }
   return kernel;
 }
@@ -58,7 +70,7 @@ void launch_gemm(const Gemm& problem, void* workspace, size_t workspace_bytes,
                  cudaStream_t stream) {
   const Kernel kernel = quantization::with_format(
       problem.shape.format, [&]<Format kFormat>() { return choose_kernel<kFormat>(problem); });
-  Params params = {problem, ceil_div(problem.tokens, kernel.tile_tokens),
+  Params params = {problem, token_tiles(problem, kernel.tile_tokens),
                    ceil_div(problem.shape.columns, kBlockColumns), /*splits=*/1};
   const int64_t tiles = int64_t{problem.entries} * params.token_tiles * params.strips;
   require(tiles <= INT_MAX, "the GEMM needs more than 2^31 blocks");

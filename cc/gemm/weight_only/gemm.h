@@ -5,6 +5,7 @@
 #include <cstddef>
 
 #include "common/activation.h"
+#include "gemm/gemm.h"
 #include "quantization/quantization.h"
 
 namespace jaxkern::gemm::weight_only {
@@ -23,6 +24,10 @@ struct Gemm {
   int64_t bias_stride;  // Elements from one entry to the next: 0 where all share the bias.
   Array out;            // [entries, tokens, columns], of x's type or float32.
   Activation activation;
+  // With sizes, there is one entry, and each group of its tokens has a matrix and a bias. Rows past
+  // the last group are zero, and all are NaN if the sizes do not fit.
+  Groups groups;
+  const int* out_rows;  // With groups, where each row of `out` goes. Or null.
 };
 
 // Any workspace will do. On a GPU without clusters, it limits how many blocks share a sum: each

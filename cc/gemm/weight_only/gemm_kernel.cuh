@@ -8,17 +8,11 @@
 
 #include "common/activation.cuh"
 #include "gemm/weight_only/accumulators.cuh"
-#include "gemm/weight_only/gemm.h"
+#include "gemm/weight_only/place.cuh"
 #include "sm80/pipeline.cuh"
 #include "sm90/pipeline.cuh"
 
 namespace jaxkern::gemm::weight_only {
-
-struct Params {
-  Gemm problem;
-  int token_tiles, strips, splits;
-  float* partial_sums;  // [splits, entries, tokens, columns], or null if a cluster adds them.
-};
 
 // A stage of 4-bit codes has half the bytes, so it takes more blocks to keep as many in flight.
 template <class Mma>
@@ -36,47 +30,26 @@ struct Shared {
   sm90::Barrier sums_arrived;
 };
 
-// Blocks that read the same values are neighbours, so that all but one find them in the cache.
-struct Place {
-  int split, first_token, first_column, entry;
-  int tokens, columns;
-
-  JK_DEVICE Place(const Params& params, int tile_tokens) {
-    unsigned block = blockIdx.x;
-    split = block % params.splits, block /= params.splits;
-    first_token = block % params.token_tiles * tile_tokens, block /= params.token_tiles;
-    first_column = block % params.strips * kBlockColumns;
-    entry = block / params.strips;
-    tokens = min(params.problem.tokens - first_token, tile_tokens);
-    columns = min(params.problem.shape.columns - first_column, kBlockColumns);
-  }
-
-  // Among the tokens of all entries.
-  JK_DEVICE int64_t first_row(const Gemm& problem) const {
-    return int64_t{entry} * problem.tokens + first_token;
-  }
-};
-
 template <Format kFormat, class T>
 JK_DEVICE Sources<T> sources_of(const Gemm& problem, const Place& place) {
   const WeightShape& shape = problem.shape;
   const auto& [values, scales, zero_points] = problem.leaves;
   return {
-      static_cast<const T*>(problem.x.data) + place.first_row(problem) * shape.rows,
-      values.of<int8_t>(place.entry) + code_offset(kFormat, shape.columns, 0, place.first_column),
-      scales.of(place.entry) + int64_t{place.first_column} * scale_bytes<kFormat>(shape),
-      kFormat == Format::kInt4 ? zero_points.of(place.entry) + place.first_column : nullptr,
+      static_cast<const T*>(problem.x.data) + place.first_row * shape.rows,
+      values.of<int8_t>(place.matrix) + code_offset(kFormat, shape.columns, 0, place.first_column),
+      scales.of(place.matrix) + int64_t{place.first_column} * scale_bytes<kFormat>(shape),
+      kFormat == Format::kInt4 ? zero_points.of(place.matrix) + place.first_column : nullptr,
       place.tokens,
       place.columns};
 }
 
 // From `column` on. Columns past the edge repeat the last.
 template <int kLength>
-JK_DEVICE Vector<float, kLength> load_bias(const Gemm& problem, int entry, int column) {
+JK_DEVICE Vector<float, kLength> load_bias(const Gemm& problem, int matrix, int column) {
   auto bias = Vector<float, kLength>::all(0);
   if (!problem.bias) return bias;
   with_floating_type<4>(problem.bias.type, [&]<class Bias>() {
-    const Bias* row = static_cast<const Bias*>(problem.bias.data) + entry * problem.bias_stride;
+    const Bias* row = static_cast<const Bias*>(problem.bias.data) + matrix * problem.bias_stride;
     repeat<kLength>([&](int i) { bias[i] = row[min(column + i, problem.shape.columns - 1)]; });
   });
   return bias;
@@ -146,7 +119,9 @@ JK_DEVICE void finish(const Params& params, const Place& place,
       params.partial_sums ? Team::of(1, 0, kTokens) : Team::of(params.splits, place.split, kTokens);
   const int run = team.run();
   const int column = threadIdx.x % kThreadsPerToken * 4;
-  const auto bias = load_bias<4>(problem, place.entry, place.first_column + column);
+  const auto bias = place.content == Content::kProduct
+                        ? load_bias<4>(problem, place.matrix, place.first_column + column)
+                        : Vector<float, 4>::all(place.content == Content::kZeros ? 0 : NAN);
   exchange_sums(team, place.tokens, accumulators, shared);
 
   if (column >= place.columns) return;
@@ -161,7 +136,8 @@ JK_DEVICE void finish(const Params& params, const Place& place,
       const auto part = Stored<float, 4>::load_shared(&shared.sums[rank * run + token][column]);
       repeat<4>([&](int i) { sums[i] += part.words[i]; });
     }
-    const int64_t row = place.first_row(problem) + team.rank * run + token;
+    int64_t row = place.first_row + team.rank * run + token;
+    if (problem.out_rows) row = __ldg(problem.out_rows + row);
     const int64_t index = row * columns + place.first_column + column;
     if (params.partial_sums) {
       const int64_t outputs = int64_t{problem.entries} * problem.tokens * columns;
@@ -187,8 +163,9 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<Mma>) weight_only_ge
   constexpr int kAhead = kStages - 1;
   const WeightShape& shape = params.problem.shape;
   const Place place(params, kTokens);
+  if (place.tokens == 0) return;
   const Sources<T> sources = sources_of<kFormat, T>(params.problem, place);
-  const int all_steps = ceil_div(shape.rows, kStepRows);
+  const int all_steps = place.content == Content::kProduct ? ceil_div(shape.rows, kStepRows) : 0;
   const Range steps = {all_steps * place.split / params.splits,
                        all_steps * (place.split + 1) / params.splits};
   StageReader<kFormat, T, kTokens, Mma::kIsRegular> reader(sources, shape, steps.begin * kStepRows);

@@ -7,32 +7,47 @@ namespace {
 
 using namespace gemm::weight_only;
 
-void quantized_matmul(const Call& call) {
-  Gemm problem = {};
-  const WeightShape shape = problem.shape = weight_shape(call, size_along(call, "x", 1));
-  problem.entries = size_along(call, "x", 3);
-  problem.tokens = size_along(call, "x", 2);
-  const int64_t all_tokens = int64_t{problem.entries} * problem.tokens;
-  problem.x = call.floats("x", all_tokens * shape.rows);
+// The fields that both calls have. `x` is [entries, tokens, rows].
+Gemm read_gemm(const Call& call, const char* x, int entries, int matrices) {
+  Gemm problem = {.entries = entries, .tokens = size_along(call, x, 2)};
+  const WeightShape shape = problem.shape = weight_shape(call, size_along(call, x, 1));
+  const int64_t all_tokens = int64_t{entries} * problem.tokens;
+  problem.x = call.floats(x, all_tokens * shape.rows);
   problem.out = call.floats("out", all_tokens * shape.columns);
   require(problem.out.type == problem.x.type || problem.out.type == ElementType::kFloat32,
-          "out must have the dtype of x, or float32");
-  problem.activation = activation_from(call.attribute<int64_t>("activation"));
-
-  problem.leaves = weight_leaves(call, shape, problem.entries);
+          "out must have the dtype of ", x, ", or float32");
+  problem.leaves = weight_leaves(call, shape, matrices);
   const std::optional<Buffer> bias = call.find("bias");
   problem.bias_stride = bias && int64_t(bias->element_count()) > shape.columns ? shape.columns : 0;
-  problem.bias =
-      call.floats_or_none("bias", shape.columns + problem.bias_stride * (problem.entries - 1));
+  problem.bias = call.floats_or_none("bias", shape.columns + problem.bias_stride * (matrices - 1));
+  return problem;
+}
 
+void quantized_matmul(const Call& call) {
+  const int entries = size_along(call, "x", 3);
+  Gemm problem = read_gemm(call, "x", entries, entries);
+  problem.activation = activation_from(call.attribute<int64_t>("activation"));
   const Buffer workspace = call.get("workspace");
   launch_gemm(problem, workspace.untyped_data(), workspace.size_bytes(), call.stream());
+}
+
+void quantized_groups(const Call& call) {
+  const int groups = size_along(call, "group_sizes", 1);
+  Gemm problem = read_gemm(call, "lhs", 1, groups);
+  problem.activation = Activation::kIdentity;
+  problem.groups.entries = 1, problem.groups.count = groups, problem.groups.rows = problem.tokens;
+  problem.groups.sizes = static_cast<int*>(call.data("group_sizes", DataType::S32, groups));
+  problem.out_rows =
+      static_cast<int*>(call.data_or_null("out_rows", DataType::S32, problem.tokens));
+  // The kernel that adds a workspace's sums knows no groups.
+  launch_gemm(problem, nullptr, 0, call.stream());
 }
 
 }  // namespace
 
 std::vector<Target> weight_only_targets() {
-  return {target<"jaxkern_quantized_matmul", quantized_matmul>()};
+  return {target<"jaxkern_quantized_matmul", quantized_matmul>(),
+          target<"jaxkern_gemm_quantized", quantized_groups>()};
 }
 
 }  // namespace jaxkern::ffi

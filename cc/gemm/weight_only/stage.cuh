@@ -80,7 +80,7 @@ class RunReader {
   const int8_t* next_;
 };
 
-// One block's tokens and columns. The leaves start at its entry and its first column.
+// One block's tokens and columns. The leaves start at its matrix and its first column.
 template <class T>
 struct Sources {
   const T* x;

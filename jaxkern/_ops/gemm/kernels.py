@@ -1,8 +1,10 @@
 """The grouped GEMM's custom calls, as the passes that build on them use them."""
 
 import dataclasses
+import itertools
 import math
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -13,9 +15,11 @@ from jaxkern._mechanism.declaration import Arrays, Attributes, Kernel, Runner, S
 from jaxkern._numerics import wide_dtype
 from jaxkern._ops.common import pointwise
 from jaxkern._ops.common.matmul import exceeds_tf32
+from jaxkern._ops.gemm.quantized_stack import QuantizedStack, floats
 from jaxkern._ops.gemm.reference import kernels as reference
 from jaxkern._ops.gemm.reference.kernels import SEGMENT, Options, Parts, named, parts_of
 from jaxkern._ops.pointwise import activation_code
+from jaxkern._ops.quantization import group_attributes
 
 # Rows are copied 16 bytes at a time, and the epilogues work on 8 columns.
 ALIGNMENT = 8
@@ -35,11 +39,12 @@ def _attributes(options: Options) -> Attributes:
     }
 
 
-KERNELS = _MATMUL, _WEIGHT_GRAD, _ACTIVATION, _ACTIVATION_GRAD = (
+KERNELS = _MATMUL, _WEIGHT_GRAD, _ACTIVATION, _ACTIVATION_GRAD, _QUANTIZED = (
     Kernel("jaxkern_gemm", reference.matmul, _attributes, workspace),
     Kernel("jaxkern_gemm_weight_grad", reference.weight_grad, _attributes, workspace),
     Kernel("jaxkern_gemm_activation", reference.activation, _attributes, workspace),
     Kernel("jaxkern_gemm_activation_grad", reference.activation_grad, _attributes, workspace),
+    Kernel("jaxkern_gemm_quantized", reference.quantized_matmul, group_attributes),
 )
 
 
@@ -57,6 +62,12 @@ def uncovered(operands: Shaped, options: Any = None) -> str | None:
                 f"{operand.shape}"
             )
     return pointwise.too_wide_a_dtype(operands)
+
+
+def _stacks_that_pay(weights: Sequence[Any], rows: int) -> list[QuantizedStack]:
+    """All the weights if the weight-only kernel should take them, and else none."""
+    pay = all(isinstance(x, QuantizedStack) and x.pays_for(rows) for x in weights)
+    return list(weights) if pay else []
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,6 +90,9 @@ class Gemms:
         self, lhs: Parts, rhs: Parts, bias: jax.Array | None = None, dtype: Any = None, **more: Any
     ) -> jax.Array:
         """With `transposed=True`, pairs add their products."""
+        if stacks := _stacks_that_pay(rhs, lhs[0].shape[1]):
+            return self._weight_only(lhs[0], stacks[0], bias, dtype, **more)
+        rhs = tuple(map(floats, rhs))
         operands = (
             named("lhs", lhs) | named("rhs", rhs) | self._bias(() if bias is None else (bias,))
         )
@@ -107,6 +121,9 @@ class Gemms:
     ) -> tuple[jax.Array, Parts]:
         """The result and, if it `keeps` that, the preactivation."""
         rows, columns = self._rows(lhs, more), rhs[0].shape[-1]
+        if stacks := _stacks_that_pay(rhs, rows):
+            return self._weight_only_activation(lhs, stacks, bias, keeps, more)
+        rhs = tuple(map(floats, rhs))
         width = columns // 2 if self.options.gated and len(rhs) == 1 else columns
         wanted = {"out": ((rows, width), lhs.dtype)}
         wanted |= named("preactivation", [((rows, columns), lhs.dtype)] * (len(rhs) * keeps))
@@ -134,6 +151,39 @@ class Gemms:
         results = self._call(_ACTIVATION_GRAD, operands, wanted, transposed=True, **rows)
         dots = None if factors is None else results["factors_grad"].sum(-1)
         return parts_of(results, "preactivation_grad"), results["activated"], dots
+
+    def _weight_only(
+        self,
+        lhs: jax.Array,
+        rhs: QuantizedStack,
+        bias: jax.Array | None,
+        dtype: Any = None,
+        **rows: jax.Array,
+    ) -> jax.Array:
+        """For one entry."""
+        x, leaves = lhs[0], dict(rhs.leaves)
+        if (order := leaves.pop("order", None)) is not None:
+            own = jnp.repeat(order, self.sizes[0], 0, total_repeat_length=len(x))
+            x = jnp.take_along_axis(x, own, -1)
+        operands = {"lhs": x, **leaves, "group_sizes": self.sizes, **rows}
+        operands |= {} if bias is None else {"bias": bias[0]}
+        out = jax.ShapeDtypeStruct((len(x), rhs.shape[-1]), dtype or x.dtype)
+        return self.run(_QUANTIZED, operands, {"out": out}, rhs.options)["out"][None]
+
+    def _weight_only_activation(
+        self,
+        lhs: jax.Array,
+        rhs: list[QuantizedStack],
+        bias: Parts,
+        keeps: bool,
+        more: dict[str, Any],
+    ) -> tuple[jax.Array, Parts]:
+        """The rows are so few beside the weights that XLA may gather and activate them."""
+        lhs = lhs[:, more["lhs_rows"]] if "lhs_rows" in more else lhs
+        parts = [self._weight_only(lhs, *pair) for pair in itertools.zip_longest(rhs, bias)]
+        out = reference.activate(tuple(x.astype(wide_dtype(x)) for x in parts), self.options)
+        kept = (reference.put(x[0], more.get("out_rows"))[None] for x in parts if keeps)
+        return out.astype(lhs.dtype), tuple(kept)
 
     @staticmethod
     def _bias(parts: Parts) -> Arrays:

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 from jaxkern._mechanism import dispatch
 from jaxkern._mechanism.declaration import GRAD, Arrays, Body, Runner
 from jaxkern._ops.gemm.kernels import ALIGNMENT
+from jaxkern._ops.gemm.quantized_stack import QuantizedStack, floats
 
 # Its arrays have one leading axis of entries, of size 1 in weights that all share, and no axis of
-# halves: that has joined the next.
+# halves: that has joined the next. In a forward composite, a weight may be a `QuantizedStack`.
 Composition = Callable[[Runner, Arrays, Any], Arrays]
 
 _ALIGNED = ("features", "hidden", "outputs")
@@ -57,8 +58,11 @@ def _run(
         changes = [(0, new - old, 0) for old, new in zip(x.shape, shape, strict=True)]
         return x if shape == x.shape else jax.lax.pad(x, jnp.zeros((), x.dtype), changes)
 
-    def flattened(x: jax.Array, name: str) -> jax.Array:
-        x = resized(x, name, padded)
+    def flattened(x: Any, name: str) -> Any:
+        is_plain = math.prod(batch) == 1 and all(padded[k] == sizes[k] for k in axes_of(name))
+        if isinstance(x, QuantizedStack) and is_plain:
+            return x.as_one_entry()
+        x = resized(floats(x), name, padded)
         if not (is_shared and name in weights):
             x = jnp.broadcast_to(x, batch + x.shape[len(batch) :])
         x = jax.lax.collapse(x[None], 0, len(batch) + 1)

@@ -1,7 +1,7 @@
 """Gives an operation on matrices, or stacks of them, the leaves of quantized ones as operands.
 
 The codes keep the weight's name, and the other leaves add their own, as in `rhs_scales`. Each
-device dequantizes its own shard inside a pass, so nothing keeps the floats between the passes.
+device reads or dequantizes its own shard inside a pass, so nothing keeps floats between passes.
 """
 
 import dataclasses
@@ -14,7 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkern._mechanism import partitioning
-from jaxkern._mechanism.declaration import GRAD, Arrays, Body, MeshAxes, Operation, Pass
+from jaxkern._mechanism.declaration import GRAD, Arrays, Body, MeshAxes, Operation, Pass, Shaped
+from jaxkern._ops.gemm.quantized_stack import QuantizedStack, floats
 from jaxkern._ops.quantization import (
     FORMATS,
     QuantizationOptions,
@@ -56,33 +57,74 @@ class _Weight:
         named = {leaf: axes.split() for leaf, axes in self.axes_of_leaves.items()}
         return {k: x.index("halves") - len(x) for k, x in named.items() if "halves" in x}
 
+    def shape(self, leaves: Shaped) -> tuple[int, ...]:
+        """Of the floats."""
+        count = leaves["scales"].ndim + self.row_axis
+        leading = jnp.broadcast_shapes(*(x.shape[:count] for x in leaves.values()))
+        rows = leaves["values"].shape[count] * FORMATS[self.options.format].run
+        return (*leading, rows - self.options.padding, *leaves["scales"].shape[count + 1 :])
+
+    def _joined(self, leaves: Arrays) -> Arrays:
+        return leaves | {k: partitioning.flatten(leaves[k], x) for k, x in self.halves.items()}
+
     def dequantized(self, leaves: Arrays) -> jax.Array:
-        joined = {k: partitioning.flatten(leaves[k], axis) for k, axis in self.halves.items()}
-        weight = reference_dequantize(leaves | joined, self.options)["weight"]
-        return weight.reshape(*weight.shape[:-1], 2, weight.shape[-1] // 2) if joined else weight
+        weight = reference_dequantize(self._joined(leaves), self.options)["weight"]
+        return (
+            weight.reshape(*weight.shape[:-1], 2, weight.shape[-1] // 2) if self.halves else weight
+        )
+
+    def stack(self, leaves: Arrays, dtype: np.dtype) -> QuantizedStack:
+        shape = self.shape(leaves)
+        leading = shape[: self.row_axis]
+        flat = {
+            k: jax.lax.collapse(
+                jnp.broadcast_to(x, leading + x.shape[len(leading) :]), 0, len(leading)
+            )
+            for k, x in self._joined(leaves).items()
+        }
+        options = dataclasses.replace(self.options, dtype=dtype)
+        return QuantizedStack(flat, shape[self.row_axis], shape, options)
 
     def grads(self, leaves: Arrays, grad: jax.Array) -> Arrays:
         """Those of the floating leaves, unsummed, from that of the dequantized weight."""
         batch = grad.shape[: -len(self.axes)]
         full = {k: jnp.broadcast_to(x, batch + x.shape[len(batch) :]) for k, x in leaves.items()}
         wide = self.options.dtype
-        floats = {k: x.astype(wide) for k, x in full.items() if jnp.issubdtype(x, jnp.floating)}
-        _, pull_back = jax.vjp(lambda floats: self.dequantized(full | floats), floats)
+        moving = {k: x.astype(wide) for k, x in full.items() if jnp.issubdtype(x, jnp.floating)}
+        _, pull_back = jax.vjp(lambda moving: self.dequantized(full | moving), moving)
         return {self.operand(k) + GRAD: x for k, x in pull_back(grad.astype(wide))[0].items()}
 
 
-def _on_leaves(weights: tuple[_Weight, ...], body: Body, operands: Arrays, options: Any) -> Arrays:
+def _taken_apart(weights: tuple[_Weight, ...], operands: Any) -> tuple[Any, dict[_Weight, Any]]:
+    """The other operands, and each weight's leaves."""
+    others = dict(operands)
+    return others, {w: {leaf: others.pop(w.operand(leaf)) for leaf in w.leaves} for w in weights}
+
+
+def _with_leaf_grads(results: Arrays, leaves: dict[_Weight, Arrays]) -> Arrays:
+    for weight, own in leaves.items():
+        if (grad := results.pop(weight.name + GRAD, None)) is not None:
+            results |= weight.grads(own, grad)
+    return results
+
+
+def _reference(weights: tuple[_Weight, ...], body: Body, operands: Arrays, options: Any) -> Arrays:
     @jax.checkpoint  # Where JAX differentiates this itself, it would keep the floats.
     def run(operands: Arrays) -> Arrays:
-        operands = dict(operands)
-        leaves = {w: {leaf: operands.pop(w.operand(leaf)) for leaf in w.leaves} for w in weights}
-        results = body(operands | {w.name: w.dequantized(x) for w, x in leaves.items()}, options)
-        for weight, own in leaves.items():
-            if (grad := results.pop(weight.name + GRAD, None)) is not None:
-                results |= weight.grads(own, grad)
-        return results
+        others, leaves = _taken_apart(weights, operands)
+        results = body(others | {w.name: w.dequantized(x) for w, x in leaves.items()}, options)
+        return _with_leaf_grads(results, leaves)
 
     return run(operands)
+
+
+def _composite(weights: tuple[_Weight, ...], body: Body, operands: Arrays, options: Any) -> Arrays:
+    others, leaves = _taken_apart(weights, operands)
+    dtype = others["x" if "x" in others else "lhs"].dtype
+    stacks: dict[str, Any] = {w.name: w.stack(own, dtype) for w, own in leaves.items()}
+    if "out_grad" in operands:  # The weight-only kernel does not transpose.
+        stacks = {name: floats(stack) for name, stack in stacks.items()}
+    return _with_leaf_grads(body(others | stacks, options), leaves)
 
 
 @functools.cache
@@ -105,15 +147,24 @@ def _declared(operation: Operation, weights: tuple[_Weight, ...]) -> Operation:
         else:
             granules[rows] = weight.rows or 1  # A shard would not know its rows' scales.
 
-    wrap = functools.partial(functools.partial, _on_leaves, weights)
+    plain, composite = (
+        functools.partial(functools.partial, f, weights) for f in (_reference, _composite)
+    )
     exchange = operation.exchange
     assert exchange is not None
 
     def on_shard(mesh_axes: MeshAxes) -> list[tuple[Body, Body]]:
-        return [(wrap(plain),) * 2 for plain, _ in exchange.bodies(mesh_axes)]
+        return [(plain(first), composite(second)) for first, second in exchange.bodies(mesh_axes)]
 
-    forward, backward = (Pass(x.name, wrap(x.reference)) for x in operation.passes)
-    formats = " or ".join(dict.fromkeys(weight.options.format for weight in weights))
+    def uncovered(operands: Shaped, options: Any) -> str | None:
+        others, own = _taken_apart(weights, operands)
+        shapes = {w.name: jax.ShapeDtypeStruct(w.shape(x), np.float32) for w, x in own.items()}
+        return operation.uncovered(others | shapes, options)
+
+    forward, backward = (
+        Pass(x.name, plain(x.reference), composite=x.composite and composite(x.composite))
+        for x in operation.passes
+    )
     return dataclasses.replace(
         operation,
         forward=forward,
@@ -123,15 +174,15 @@ def _declared(operation: Operation, weights: tuple[_Weight, ...]) -> Operation:
         groups=groups,
         granules=granules,
         broadcast={*operation.broadcast, *(name for own in leaves.values() for name in own)},
-        uncovered=lambda operands, options: f"no grouped GEMM kernel reads {formats} weights",
+        uncovered=uncovered,
     )
 
 
 def with_leaves(
     operation: Operation, given: Mapping[str, Any], dtype: np.dtype
 ) -> tuple[Operation, Arrays]:
-    """The operation and its operands, if any of those given are quantized. Such weights are
-    dequantized to `dtype`, which is wide, and come with a gate's halves side by side."""
+    """The operation and its operands, if any of those given are quantized. They come with a
+    gate's halves side by side, and the reference dequantizes them to `dtype`, which is wide."""
     weights, operands = [], dict(given)
     for name, w in given.items():
         if not isinstance(w, QuantizedWeight):

@@ -112,8 +112,9 @@ def ragged_dot(
     `N` cost a padded copy unless they are multiples of 8. A float32 result of 16-bit operands makes
     the backward pass slower, since its cotangent is not rounded to 16 bits.
 
-    No kernel reads a quantized `rhs`, in any format. It runs the reference, which dequantizes every
-    matrix, with a `FallbackWarning` on a GPU. The backward pass keeps the leaves and no copy.
+    A quantized `rhs`, in any format, is read in place while the mean group has up to 128 rows (64
+    in float32), and only where a group has rows. More rows, `vmap`, a `K` or `N` that needs padding
+    and the backward pass dequantize every matrix, to the dtype of `lhs`. No copy outlives a pass.
 
     With `fp8`, the gradient of `rhs` counts a group's runs of 128 rows from its first.
 

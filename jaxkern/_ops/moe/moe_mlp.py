@@ -139,10 +139,9 @@ def moe_mlp(
     The matrices are cast to the dtype of `x`. The kernels take bfloat16, float16 and float32. `D`,
     `W` and `N` cost a padded copy unless they are multiples of 8.
 
-    Any of the matrices may be a `QuantizedWeight`, in any format. No kernel reads those: the call
-    runs the reference, which dequantizes every expert, with a `FallbackWarning` on a GPU. The
-    backward pass keeps the leaves and no copy. Devices gather a quantized `W` if `weight_out` has
-    an `order` or a short last group, or 4 bits and no multiple of 32 rows on each device.
+    Any of the matrices may be a `QuantizedWeight`, in any format. It is read as in `ragged_dot`,
+    with each choice of a token as a row. Devices gather a quantized `W` if `weight_out` has an
+    `order` or a short last group, or 4 bits and no multiple of 32 rows on each device.
 
     All floating arguments get gradients. The backward pass keeps `x`, the routing and the
     preactivation, and no gathered tokens or experts' outputs.

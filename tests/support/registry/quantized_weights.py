@@ -31,7 +31,7 @@ def stored_formats(rows):
 
 def in_formats(words, codes):
     """An int4, an mxfp4 and an fp8 weight."""
-    common, small = {"dtype": jnp.bfloat16, "rows": len(codes)}, codes[:2] % 8
+    common, small = {"dtype": jnp.bfloat16, "rows": len(codes)}, codes[: len(words)] % 8
     int4 = {"zero_points": small, "group_size": 32, "format": "int4"}
     bytes_, scale = codes.view(jnp.float8_e4m3fn), jnp.full((1, 1), 1 / 256, jnp.float32)
     return (

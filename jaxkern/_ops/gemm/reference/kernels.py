@@ -11,6 +11,7 @@ from jaxkern._numerics import Arrays, wide_dtype
 from jaxkern._ops.common.matmul import einsum
 from jaxkern._ops.gemm.reference import e4m3, groups
 from jaxkern._ops.pointwise import GATES
+from jaxkern._ops.quantization import QuantizationOptions, reference_dequantize
 
 # The columns that have one partial sum, or one maximum, in an epilogue's results.
 SEGMENT = 128
@@ -76,6 +77,14 @@ def matmul(operands: Arrays, options: Options) -> Arrays:
     pairs = zip(parts_of(operands, "lhs"), ("", "_up"), strict=False)
     out = functools.reduce(jnp.add, (product(operands, options, *pair) for pair in pairs))
     return {"out": put(out, operands.get("out_rows"))}
+
+
+def quantized_matmul(operands: Arrays, options: QuantizationOptions) -> Arrays:
+    wide = dataclasses.replace(options, dtype=wide_dtype(options))
+    return matmul(
+        operands | {"rhs": reference_dequantize(operands, wide)["weight"]},
+        Options("highest", clears_rest=True),
+    )
 
 
 def weight_grad(operands: Arrays, options: Options) -> Arrays:

@@ -72,6 +72,16 @@ def ragged(*arguments, bias=True, **options):
     return trained(jk.ragged_dot, gemm_trial.ragged(*arguments, bias=bias), options)
 
 
+def _ragged_dot_in_int4(lhs, words, codes, **arguments):
+    stack = jax.tree.map(lambda x: jnp.stack([x, x[::-1]]), in_formats(words, codes)[0])
+    return jk.ragged_dot(lhs, stack, **arguments)
+
+
+def quantized_ragged(kind, sizes, K, N, dtype):
+    arrays = gemm_trial.ragged(sizes, K, N, dtype, 3, bias=True)
+    return Problem(jk.ragged_dot, arrays | {"rhs": weight_in(kind, arrays["rhs"].shape)}, {})
+
+
 def bad_sizes(*sizes):
     problem = ragged([9, 20], 16, 16, BF16)
     problem.arrays["group_sizes"] = np.array(sizes, np.int32)
@@ -104,7 +114,12 @@ ENTRIES = [
                 jk.ragged_dot,
                 {"lhs": bf16(9, 8), "rhs": bf16(3, 8, 16), "bias": f32(3, 16)}
                 | {"group_sizes": ints(3, 0, 5)},
-            )
+            ),
+            "ragged_dot_quantized": forward_only(
+                _ragged_dot_in_int4,
+                stored_formats(40)
+                | {"lhs": bf16(9, 40), "bias": f32(2, 16), "group_sizes": ints(3, 5)},
+            ),
         },
         sanitizer=[
             both_paths("ragged", ragged, [130, 0, 3, 70], 136, 264, BF16, 5),
@@ -114,6 +129,8 @@ ENTRIES = [
             call("ragged_highest", ragged, [130, 9], 13, 21, F32, precision="highest"),
             both_paths("ragged_negative_size", bad_sizes, -1, 20),
             call("ragged_too_many_rows", bad_sizes, 2**31 - 1, 2**31 - 1),
+            both_paths("ragged_mxfp4", quantized_ragged, "mxfp4", [70, 0, 3], 576, 144, BF16),
+            call("ragged_int4", quantized_ragged, "int4", [1, 0] * 20, 72, 24, F16),
         ],
     ),
     Entry(

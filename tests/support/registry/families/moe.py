@@ -1,5 +1,6 @@
 """The entry of the mixture of experts."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec as P
@@ -8,8 +9,9 @@ import gemm_trial
 import jaxkern as jk
 from registry.contract_row import Row
 from registry.entry import Entry
-from registry.export_case import Export, bf16, f32, ints
+from registry.export_case import Export, bf16, f32, forward_only, ints
 from registry.kernel_call import BF16, F16, F32, both_paths, call, trained
+from registry.quantized_weights import in_formats, stored_formats
 
 _BY_TOKEN = P("data", "model")
 _SWIGLU = {"activation": "silu", "gated": True}
@@ -34,6 +36,11 @@ def bad_experts(*sizes):
     problem = experts(*sizes)
     problem.arrays["experts"][1:4, 1] = sizes[3], np.iinfo(np.int32).max, np.iinfo(np.int32).min
     return problem
+
+
+def _quantized(x, experts, weights, words, codes, **options):
+    gate, up, down = jax.tree.map(lambda x: jnp.stack([x, x[::-1], x]), in_formats(words, codes))
+    return jk.moe_mlp(x, experts, weights, (gate, up), None, down, **options)
 
 
 ENTRIES = [
@@ -65,7 +72,10 @@ ENTRIES = [
                 | {f"weight_{part}": bf16(3, 8, 16) for part in ("in", "up")}
                 | {f"bias_{part}": f32(3, 16) for part in ("in", "up")},
                 _SWIGLU,
-            )
+            ),
+            "moe_mlp_quantized": forward_only(
+                _quantized, _ROUTING | stored_formats(16) | {"x": bf16(3, 16)}, _SWIGLU
+            ),
         },
         sanitizer=[
             both_paths("moe_pair", experts, 150, 72, 136, 3, 2, BF16),

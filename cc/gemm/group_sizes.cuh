@@ -1,0 +1,27 @@
+// Reads the groups' sizes, which only the device knows.
+#pragma once
+
+#include "common/warp.cuh"
+#include "gemm/gemm.h"
+
+namespace jaxkern::gemm {
+
+JK_DEVICE int size_of_group(const Groups& groups, int entry, int group) {
+  if (group >= groups.count) return 0;
+  return groups.sizes ? __ldg(groups.sizes + entry * groups.count + group) : groups.rows;
+}
+
+// For a whole warp.
+JK_DEVICE bool sizes_fit(const Groups& groups, int entry) {
+  uint64_t total = 0;  // A negative size counts as 2^31 or more.
+#pragma unroll 4
+  for (int group = lane_index(); group < groups.count; group += kWarpSize) {
+    total += unsigned(size_of_group(groups, entry, group));
+  }
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    total += __shfl_xor_sync(kAllLanes, total, distance);
+  }
+  return total <= unsigned(groups.rows);
+}
+
+}  // namespace jaxkern::gemm
