@@ -81,7 +81,6 @@ struct Conversion {
   Leaves leaves;
 };
 
-// To int8.
 void launch_quantize(const Conversion& conversion, cudaStream_t stream);
 void launch_dequantize(const Conversion& conversion, cudaStream_t stream);
 

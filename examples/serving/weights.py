@@ -56,11 +56,7 @@ class Weights:
         return Norm(scale, self.vector(f"{name}.bias", width) if biased else None)
 
     def rounded(self, matrix: Matrix) -> Matrix:
-        if not self.quantize:
-            return matrix
-        # Only int8 is written by a kernel, and the others would warn of that.
-        chosen: Literal[xla] | None = None if self.quantize == "int8" else "xla"
-        return jk.quantize(matrix, format=self.quantize, implementation=chosen)
+        return jk.quantize(matrix, format=self.quantize) if self.quantize else matrix
 
     def packed(self, prefix: str) -> Collection[str]:
         """The endings of a quantized matrix's tensors. One in floats has none."""

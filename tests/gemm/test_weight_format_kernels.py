@@ -1,4 +1,4 @@
-"""The kernels that read int4, mxfp4 and fp8 weights: each code, tile and edge."""
+"""The kernels that read and write int4, mxfp4 and fp8 weights: each code, tile and edge."""
 
 import functools
 
@@ -123,3 +123,33 @@ def test_dequantize_rounds_once(kind, shape, group_size, dtype, implementation):
     w = weight_in(kind, shape, group_size)
     actual = jax.jit(lambda w: jk.dequantize(w, dtype, implementation=implementation))(w)
     np.testing.assert_array_equal(actual, oracle.dense(w).astype(F32).astype(dtype))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(
+    ("shape", "group_size", "dtype"),
+    [
+        ((2, 170, 131), 5, F32),
+        ((256, 520), 128, BF16),
+        ((300, 264), 48, F16),
+        ((131, 388), 32, F32),
+    ],
+)
+def test_quantize_gives_the_bits_of_the_reference(format, shape, group_size, dtype, implementation):
+    rng = np.random.default_rng(0)
+    weight = (rng.standard_t(3, shape) + rng.normal(size=shape[-1])) * 10 ** rng.uniform(
+        -2, 1, shape[-1]
+    )
+    weight[..., 3], weight[..., 4] = 0, rng.integers(-12, 19, shape[-2]) / 4  # Ties.
+    weight[..., -1, -1], weight[..., 0, -2] = np.nan, -np.inf
+
+    def leaves(chosen):
+        options = {"format": format, "group_size": group_size if format == "int4" else None}
+        run = jax.jit(lambda x: jk.quantize(x, **options, implementation=chosen))
+        return [np.asarray(x, float) for x in jax.tree.leaves(run(weight.astype(dtype)))]
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = leaves("xla")
+    for pair in zip(leaves(implementation), expected, strict=True):
+        np.testing.assert_array_equal(*pair)

@@ -191,13 +191,9 @@ def test_fp8_has_one_scale_for_each_block():
 
 
 @every_format
-def test_a_gpu_reads_with_a_kernel_and_writes_without(format, extension):
-    assert custom_calls(lower(jk.dequantize, weight_in(format, (40, 8)))) == ["jaxkern_dequantize"]
-    quantize, weight = functools.partial(jk.quantize, format=format), normal((40, 8))
-    with pytest.warns(jk.FallbackWarning, match=f"no kernel writes {format} weights"):
-        assert custom_calls(lower(quantize, weight)) == []
-    with pytest.raises(ValueError, match=f"no kernel writes {format} weights"):
-        lower(functools.partial(quantize, implementation="cuda"), weight)
+def test_a_gpu_runs_the_kernels(format, extension):
+    calls = custom_calls(lower(lambda x: round_trip(x, format), normal((40, 8))))
+    assert calls == ["jaxkern_quantize", "jaxkern_dequantize"]
 
 
 def test_the_leaves():

@@ -156,8 +156,8 @@ def quantize(
     scale would be below 1.2e-38, such as a group of zeros, dequantizes to 0; mxfp4 gives it its
     smallest scale.
 
-    The kernel writes int8, from bfloat16, float16 and float32, with `K` and `N` below 2^30. The
-    other formats and float64 run the reference, with a `FallbackWarning` on a GPU.
+    The kernels take bfloat16, float16 and float32, with `K` and `N` below 2^30. float64 runs the
+    reference, with a `FallbackWarning` on a GPU.
 
     Sharding needs no communication if each device has whole groups, whole runs of 32 rows in a
     4-bit format, and whole blocks in fp8. Otherwise that axis is gathered.
@@ -180,7 +180,7 @@ def quantize(
         assert w.values.dtype == jnp.int8 and w.scales.shape == (2, 8)
         assert abs(jk.dequantize(w) - weight).max() <= 0.501 * w.scales.max()
 
-        w = jk.quantize(weight, format="int4", implementation="xla")
+        w = jk.quantize(weight, format="int4")
         assert w.shape == (64, 8) and w.values.nbytes == 64 * 8 // 2
         ```
     """

@@ -55,7 +55,6 @@ def _quantizing(operation: Operation, options: Options, rows: int) -> Operation:
         granules={"outputs": format.block_columns},
         results=lambda operands, options: dtypes,
         required=set(dtypes),
-        uncovered=lambda operands, options: f"no kernel writes {options.format} weights",
     )
 
 

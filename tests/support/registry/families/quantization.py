@@ -7,7 +7,7 @@ import jaxkern as jk
 from quantized_oracle import weight_in
 from registry.contract_row import Row
 from registry.entry import Entry
-from registry.export_case import bf16, forward_only
+from registry.export_case import bf16, f32, forward_only
 from registry.kernel_call import BF16, F16, F32, Problem, call, normals
 from registry.quantized_weights import (
     GROUP_SIZE,
@@ -40,12 +40,18 @@ def _dequantize_parts(values, scales, *, group_size, **options):
     return jk.dequantize(weight, **options)
 
 
+def _round_trips(weight, **options):
+    weights = (jk.quantize(weight, format=x, **options) for x in ("int4", "mxfp4", "fp8"))
+    return tuple(jk.dequantize(w, **options) for w in weights)
+
+
 def _dequantize_formats(*, implementation, **leaves):
     return tuple(jk.dequantize(w, implementation=implementation) for w in in_formats(**leaves))
 
 
-def quantize(shape, dtype, group_size):
-    return Problem(jk.quantize, normals(dtype, weight=shape), {"group_size": group_size})
+def quantize(shape, dtype, group_size, format="int8"):
+    options = {"group_size": group_size, "format": format}
+    return Problem(jk.quantize, normals(dtype, weight=shape), options)
 
 
 def dequantize(shape, dtype, group_size, kind="int8"):
@@ -76,10 +82,14 @@ ENTRIES = [
             "quantize_short_group": forward_only(
                 _values_and_scales, {"weight": bf16(40, 16)}, {"group_size": 32}
             ),
+            "quantize_formats": forward_only(_round_trips, {"weight": f32(40, 16)}),
         },
         sanitizer=[
             call("quantize_vectors", quantize, (2, 131, 264), BF16, 128),
             call("quantize_odd", quantize, (67, 33), F32, 5),
+            call("quantize_int4", quantize, (2, 131, 264), BF16, 48, "int4"),
+            call("quantize_mxfp4", quantize, (67, 33), F32, 32, "mxfp4"),
+            call("quantize_fp8", quantize, (131, 136), F16, 128, "fp8"),
         ],
     ),
     Entry(
