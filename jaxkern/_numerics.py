@@ -25,6 +25,16 @@ def divide(dividend: jax.Array, divisor: jax.Array | float) -> jax.Array:
     return dividend / jax.lax.optimization_barrier(full)
 
 
+def round_to_e4m3(x: jax.Array) -> jax.Array:
+    """In its own dtype, for `x` in range. On a GPU, XLA drops a cast to float8 and back."""
+    smallest_normal, subnormal_step = 2.0**-6, 2.0**-9
+    return jnp.where(
+        abs(x) < smallest_normal,
+        jnp.rint(x / subnormal_step) * subnormal_step,
+        jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=3),
+    )
+
+
 @jax.custom_jvp
 def distance(x: jax.Array, maximum: jax.Array) -> jax.Array:
     """`x - maximum`, in a form that no compiler fuses with a multiplication that gave `x`.

@@ -153,3 +153,12 @@ def test_quantize_gives_the_bits_of_the_reference(format, shape, group_size, dty
         expected = leaves("xla")
     for pair in zip(leaves(implementation), expected, strict=True):
         np.testing.assert_array_equal(*pair)
+
+
+def test_the_reference_rounds_though_xla_drops_a_pair_of_casts():
+    @jax.jit
+    def round_trip(weight):
+        w = jk.quantize(weight, format="fp8", implementation="xla")
+        return jk.dequantize(w, implementation="xla")
+
+    assert round_trip(F32([[448, 17.5, 0.3 * 2**-9]])).tolist() == [[448, 18, 0]]

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern._numerics import divide
+from jaxkern._numerics import divide, round_to_e4m3
 
 # The terms of a sum that share a scale.
 RUN = 128
 
-_LARGEST, _SMALLEST_NORMAL, _SUBNORMAL_STEP = 448.0, 2.0**-6, 2.0**-9
+_LARGEST = 448.0
 
 
 def in_runs(x: jax.Array, axis: int) -> jax.Array:
@@ -59,13 +59,7 @@ def _amax(magnitudes: jax.Array, axis: int) -> jax.Array:
 def _rounded(x: jax.Array, amax: jax.Array) -> jax.Array:
     """An infinite scale makes NaN of all that share it."""
     scales = divide(amax, _LARGEST)
-    exact = divide(x.astype(np.float32), scales)
-    # XLA may drop a cast to float8 and back as excess precision.
-    codes = jnp.where(
-        abs(exact) < _SMALLEST_NORMAL,
-        jnp.rint(exact / _SUBNORMAL_STEP) * _SUBNORMAL_STEP,
-        jax.lax.reduce_precision(exact, exponent_bits=8, mantissa_bits=3),
-    )
+    codes = round_to_e4m3(divide(x.astype(np.float32), scales))
     return jnp.where(scales < np.finfo(np.float32).smallest_normal, 0, codes * scales)
 
 

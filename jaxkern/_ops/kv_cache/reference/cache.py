@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxkern._numerics import Arrays, divide, wide_dtype
+from jaxkern._numerics import Arrays, divide, round_to_e4m3, wide_dtype
 from jaxkern._ops.kv_cache.reference.packing import Pieces
 
 CACHES, SCALES = ("key_cache", "value_cache"), ("key_scale", "value_scale")
@@ -101,7 +101,8 @@ def write(operands: Arrays, side: str) -> jax.Array:
         return cache
     if cache.dtype == FP8:
         rows = divide(rows.astype(wide_dtype(rows)), _scales(operands, side))
-        rows = rows.clip(-(largest := float(jnp.finfo(FP8).max)), largest).astype(FP8)
+        largest = float(jnp.finfo(FP8).max)
+        rows = round_to_e4m3(rows.clip(-largest, largest)).astype(FP8)
     tokens = jnp.arange(rows.shape[1], dtype=jnp.int32)[None]
     # A sum that wraps is negative, and so dropped as it should be.
     slots = operands["past_lengths"][:, None] + tokens

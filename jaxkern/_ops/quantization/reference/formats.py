@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern._numerics import Arrays, divide, wide_dtype
+from jaxkern._numerics import Arrays, divide, round_to_e4m3, wide_dtype
 from jaxkern._ops.quantization.reference import nibbles
 
 _MANTISSA_BITS = 23  # Of float32.
@@ -124,7 +124,8 @@ class Fp8(Format):
         padded = jnp.pad(peaks, [*((0, 0) for _ in leading), (0, count * width - columns)])
         blocks = padded.reshape(*leading, count, width)
         scales = _steps(_peaks(blocks.mT), largest)[..., jnp.arange(columns) // width]
-        return {"values": _in_steps(grouped, scales).clip(-largest, largest), "scales": scales}
+        codes = round_to_e4m3(_in_steps(grouped, scales).clip(-largest, largest))
+        return {"values": codes, "scales": scales}
 
     def decode(self, leaves: Arrays, dtype: np.dtype) -> jax.Array:
         # Codes get no gradient, though these are floats.
