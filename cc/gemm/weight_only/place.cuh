@@ -31,6 +31,8 @@ struct Place {
     columns = min(problem.shape.columns - first_column, kBlockColumns);
     if (problem.groups.sizes) {
       find_group(problem.groups, tile, tile_tokens);
+      // The main loop depends on these, and its descriptors would leave the uniform registers.
+      tokens = warp_uniform(tokens), content = Content(warp_uniform(int(content)));
     } else {
       matrix = block / params.strips;
       first_row = int64_t{matrix} * problem.tokens + tile * tile_tokens;
