@@ -115,13 +115,12 @@ def test_gives_the_bits_of_the_dense_mask_beside_every_option(implementation):
     def rule(b, h, i, j):
         return (j < 128 * b) | ((i + j * h) % 3 > 0)
 
-    @jax.jit
-    def both(arrays):
-        masks = jk.block_mask(rule, 130, 150, batch=2, heads=4), dense(rule, 130, 150, 2, 4)
-        options = static | {"implementation": implementation}
-        return [both_passes(arrays | {"mask": mask}, **options) for mask in masks]
+    def run(mask):
+        return both_passes(arrays | {"mask": mask}, **static, implementation=implementation)
 
-    jax.tree.map(np.testing.assert_array_equal, *both(arrays))
+    # Outside `jit`, or XLA would fuse the expansion into the reference's sums and reorder them.
+    masks = jk.block_mask(rule, 130, 150, batch=2, heads=4), dense(rule, 130, 150, 2, 4)
+    jax.tree.map(np.testing.assert_array_equal, *map(run, masks))
 
 
 @host

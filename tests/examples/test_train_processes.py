@@ -1,4 +1,4 @@
-"""examples/train.py as two real processes on this machine, with two CPU devices each."""
+"""examples/train.py as two real processes on this machine, on CPU devices."""
 
 import contextlib
 import dataclasses
@@ -37,14 +37,14 @@ def free_loopback_address():
         return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
-def run_processes(folder, *arguments_of_each):
+def run_processes(folder, *arguments_of_each, devices=2):
     """Each process's exit status and output. Each runs in a folder named by its number."""
     address = free_loopback_address()
     # A proxy would take the connection elsewhere, and by default JAX listens on every interface.
     environment = {name: x for name, x in os.environ.items() if "_proxy" not in name.lower()} | {
         "JAX_COORDINATOR_BIND_ADDRESS": address,
         "JAX_PLATFORMS": "cpu",
-        "JAX_NUM_CPU_DEVICES": "2",
+        "JAX_NUM_CPU_DEVICES": str(devices),
         "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
         "PYTHONUTF8": "1",
     }
@@ -68,17 +68,18 @@ def run_processes(folder, *arguments_of_each):
     return statuses, [log.read_text(encoding="utf-8") for log in logs]
 
 
-def test_two_processes_have_the_losses_of_one(tmp_path):
-    """With experts, whose loads cross between the processes as the gradients do."""
-    arguments = ["--losses", "losses.json", "--experts", "3"]
-    statuses, outputs = run_processes(tmp_path, arguments, arguments)
+@pytest.mark.parametrize(("devices", "experts"), [(2, 0), (1, 3)])
+def test_two_processes_have_the_losses_of_one(tmp_path, devices, experts):
+    """A last bit can change a token's experts, so their sums have two terms, and hence no order."""
+    arguments = ["--losses", "losses.json", *(["--experts", str(experts)] if experts else [])]
+    statuses, outputs = run_processes(tmp_path, arguments, arguments, devices=devices)
     assert statuses == [0, 0], "\n".join(outputs)
-    assert all("4 x cpu, 2 here" in output for output in outputs)
+    assert all(f"{2 * devices} x cpu, {devices} here" in output for output in outputs)
     assert [" Sample " in output for output in outputs] == [True, False]
     assert [file.name for file in (tmp_path / "1").iterdir()] == ["log"]
 
-    mesh = Mesh(jax.devices("cpu")[:4], (cluster.DATA,))
-    config = dataclasses.replace(TINY, experts=3)
+    mesh = Mesh(jax.devices("cpu")[: 2 * devices], (cluster.DATA,))
+    config = dataclasses.replace(TINY, experts=experts)
     _, expected = train.train(train.read_text(None, TINY.context), config, "jaxkern", 0, mesh)
     losses = json.loads((tmp_path / "0" / "losses.json").read_text())["jaxkern"]
     assert expected[-1] < expected[0] - 1
