@@ -47,7 +47,9 @@ class Routing:
         """From a row for each assignment to their sum for each token."""
         entries, tokens, choices = self.experts.shape
         shape, width = (entries * tokens, choices), rows.shape[-1]
-        operands = {"rows": rows.reshape(*shape, width), "experts": self.experts.reshape(shape)}
+        # In two steps: under `vmap` on Explicit axes, jax 0.10 cannot both join and split.
+        rows = jax.lax.collapse(rows, 0, 2).reshape(*shape, width)
+        operands = {"rows": rows, "experts": self.experts.reshape(shape)}
         if weights is not None:
             operands["weights"] = weights.reshape(shape)
         wanted = {"out": jax.ShapeDtypeStruct((shape[0], width), rows.dtype)}
