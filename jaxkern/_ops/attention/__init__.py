@@ -8,8 +8,8 @@ from jaxkern._ops.attention.attention_checkpoint import ATTENTION_CHECKPOINT_NAM
 from jaxkern._ops.attention.mask_blocks import BlockMask
 from jaxkern._ops.attention.mask_rule import block_mask
 from jaxkern._ops.attention.merge import merge_attention
+from jaxkern._ops.attention.reference import partials
 from jaxkern._ops.attention.reference.attention import Options as AttentionOptions
-from jaxkern._ops.attention.reference.attention import add_keeping_error
 from jaxkern._ops.attention.reference.attention import backward as reference_backward
 from jaxkern._ops.attention.reference.attention import forward as reference_forward
 from jaxkern._ops.attention.ring_attention import ring_attention
@@ -21,12 +21,12 @@ __all__ = [
     "AttentionOptions",
     "BlockMask",
     "adapt_time_first",
-    "add_keeping_error",
     "attend",
     "block_mask",
     "declare_attention",
     "dot_product_attention",
     "merge_attention",
+    "partials",
     "reference_backward",
     "reference_forward",
     "ring_attention",

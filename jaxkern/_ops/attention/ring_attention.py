@@ -14,7 +14,7 @@ from jaxkern._mechanism.declaration import GRAD, Arrays, Call, Implementation
 from jaxkern._numerics import wide_dtype
 from jaxkern._ops.attention import attention_buffers, attention_call, ring_sinks
 from jaxkern._ops.attention.attention import ATTENTION
-from jaxkern._ops.attention.reference import attention, merge
+from jaxkern._ops.attention.reference import attention, partials
 from jaxkern._ops.attention.reference import ring_attention as reference
 from jaxkern._ops.attention.ring import Chunks, Reduction, Ring, circulate, zeros_like
 from jaxkern._ops.common import arguments
@@ -261,25 +261,6 @@ def _kv_shard(operands: Arrays) -> Arrays:
     return {name: x for name, x in operands.items() if name in _KV_SHARD}
 
 
-def _widen(part: Arrays) -> Arrays:
-    terms = (part[x].astype(part["residual"].dtype) for x in ("out", "out_low") if x in part)
-    out = functools.reduce(jnp.add, terms)
-    return {"out": out, "residual": part["residual"], "residual_low": part["residual_low"]}
-
-
-def _combine(total: Arrays, part: Arrays) -> Arrays:
-    """XLA fuses this with widening the block's output, which `merge_attention` would copy."""
-    row_max = jax.lax.stop_gradient(jnp.maximum(total["residual"], part["residual"]))
-    row_max = jnp.where(jnp.isneginf(row_max), 0, row_max)
-    sides = {}
-    for name, side in (("a", total), ("b", _widen(part))):
-        sides[f"out_{name}"] = side["out"]
-        sides[f"residual_{name}"] = (side["residual"] - row_max) + side["residual_low"]
-    merged = merge.forward(sides, None)
-    lse, low = attention.add_keeping_error(row_max, merged["residual"])
-    return merged | {"residual": lse, "residual_low": jnp.where(jnp.isinf(lse), 0, low)}
-
-
 def _over_no_keys(like: Arrays) -> Arrays:
     zeros = zeros_like(like)
     return zeros | {"residual": zeros["residual"] - jnp.inf}
@@ -309,7 +290,8 @@ def _ring_forward(
     if ring.chunks == 1 and not ring.legs() and "sinks" not in operands:
         results, _ = diagonal[0]
         return results | {"out": results["out"].astype(dtype)}
-    totals, _ = circulate(ring, shard, diagonal, visit, Reduction(_widen, _combine, _over_no_keys))
+    reduction = Reduction(partials.widen, partials.combine, _over_no_keys)
+    totals, _ = circulate(ring, shard, diagonal, visit, reduction)
     results = _join(totals)
     if not ring.queries or not ring.keys:
         # The same values. The compiler of jax 0.11 can crash if a `shard_map` reads an empty array.

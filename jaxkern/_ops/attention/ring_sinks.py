@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxkern._mechanism.declaration import Arrays
+from jaxkern._ops.attention.reference import partials
 from jaxkern._ops.attention.reference.attention import add_keeping_error
 
 
@@ -42,8 +43,7 @@ def backward(arrays: Arrays, sinks: jax.Array) -> tuple[jax.Array, Arrays]:
     """
     key_share, sink_share, lse, lse_low = denominator(arrays, sinks)
     is_blind = jnp.isneginf(arrays["residual"])
-    terms = (arrays[x].astype(lse.dtype) for x in ("out", "out_low") if x in arrays)
-    delta = (sum(terms) * arrays["out_grad"].astype(lse.dtype)).sum(-1)
+    delta = (partials.widen(arrays)["out"] * arrays["out_grad"].astype(lse.dtype)).sum(-1)
     delta = jnp.where(is_blind, 0, delta)
     lse_grad = jnp.where(jnp.isneginf(lse), 0, arrays["residual_grad"])
     return (sink_share * (lse_grad - delta)).sum(-2), {

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.lax import Precision
 
 from jaxkern._numerics import Arrays, wide_dtype
-from jaxkern._ops.attention import AttentionOptions, add_keeping_error, reference_forward
+from jaxkern._ops.attention import AttentionOptions, partials, reference_forward
 from jaxkern._ops.kv_cache.reference import cache, packing
 from jaxkern._ops.kv_cache.reference.packing import Packing, Pieces
 
@@ -148,35 +148,17 @@ def _attend_in_strips(flat: Arrays, live: cache.Live, options: Options, columns:
 
     def strip(operands: Arrays, index: Any) -> Arrays:
         own = jax.lax.dynamic_slice_in_dim(table, index * columns, columns, 1)
-        results = _attend_from(index * slots, operands | {"page_table": own}, live, options)
-        low = results.pop("out_low")
-        return results | {"out": results["out"] + low}
+        return _attend_from(index * slots, operands | {"page_table": own}, live, options)
 
     @jax.checkpoint
     def add_strip(total: Arrays, index: jax.Array) -> tuple[Arrays, None]:
         is_seen = ((live.first < (index + 1) * slots) & (live.end > index * slots)).any()
         return jax.lax.cond(
-            is_seen, lambda: _merged(total, strip(without_sinks, index)), lambda: total
+            is_seen, lambda: partials.combine(total, strip(without_sinks, index)), lambda: total
         ), None
 
     later = jnp.arange(1, table.shape[1] // columns, dtype=jnp.int32)
-    return jax.lax.scan(add_strip, strip(flat, 0), later)[0]
-
-
-def _merged(*parts: Arrays) -> Arrays:
-    """Each LSE comes with its rounding error, which beside huge scores is the whole sum."""
-    top = jax.lax.stop_gradient(jnp.maximum(*(x["residual"] for x in parts)))
-    is_empty = jnp.isneginf(top)
-    base = jnp.where(is_empty, 0, top)
-    weights = [jnp.exp(x["residual"] - base + x["residual_low"]) for x in parts]
-    total = jnp.where(is_empty, 1, sum(weights))
-    out = sum(x["out"] * (w / total)[..., None] for x, w in zip(parts, weights, strict=True))
-    lse, lse_low = add_keeping_error(base, jnp.log(total))
-    return {
-        "out": jnp.asarray(out),
-        "residual": jnp.where(is_empty, top, lse),
-        "residual_low": lse_low,
-    }
+    return jax.lax.scan(add_strip, partials.widen(strip(flat, 0)), later)[0]
 
 
 def prefill(tiles: Arrays, options: Options) -> Arrays:
