@@ -8,6 +8,8 @@ import numpy as np
 
 Arrays = dict[str, jax.Array]
 
+E4M3_MAX = 448.0
+
 
 def wide_dtype(*arrays: Any) -> np.dtype:
     """The dtype of sums: float64 if any array has it, else float32."""
@@ -26,7 +28,8 @@ def divide(dividend: jax.Array, divisor: jax.Array | float) -> jax.Array:
 
 
 def round_to_e4m3(x: jax.Array) -> jax.Array:
-    """In its own dtype, for `x` in range. On a GPU, XLA drops a cast to float8 and back."""
+    """Saturates, and keeps the dtype. On a GPU, XLA drops a cast to float8 and back."""
+    x = x.clip(-E4M3_MAX, E4M3_MAX)
     smallest_normal, subnormal_step = 2.0**-6, 2.0**-9
     return jnp.where(
         abs(x) < smallest_normal,

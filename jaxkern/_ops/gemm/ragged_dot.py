@@ -148,9 +148,7 @@ def ragged_dot(
     if preferred_element_type is not None:
         dtype = arguments.float_dtype("preferred_element_type", preferred_element_type)
     fp8 = checked_fp8(fp8, precision, operands | {"preferred_element_type": dtype})
-    operands = _cast(operands, own)
-    if dtype == jnp.float64:
-        operands = _cast(operands, dtype)
+    operands = _cast(operands, dtype if dtype == jnp.float64 else own)
     summed = own if dtype == own else wide_dtype(operands["lhs"])
     precision = PRECISION if fp8 else arguments.precision(precision, own)
     options = reference.Options(precision, summed, fp8)

@@ -7,12 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern._numerics import divide, round_to_e4m3
+from jaxkern._numerics import E4M3_MAX, divide, round_to_e4m3
 
 # The terms of a sum that share a scale.
 RUN = 128
-
-_LARGEST = 448.0
 
 
 def in_runs(x: jax.Array, axis: int) -> jax.Array:
@@ -58,7 +56,7 @@ def _amax(magnitudes: jax.Array, axis: int) -> jax.Array:
 @jax.custom_jvp
 def _rounded(x: jax.Array, amax: jax.Array) -> jax.Array:
     """An infinite scale makes NaN of all that share it."""
-    scales = divide(amax, _LARGEST)
+    scales = divide(amax, E4M3_MAX)
     codes = round_to_e4m3(divide(x.astype(np.float32), scales))
     return jnp.where(scales < np.finfo(np.float32).smallest_normal, 0, codes * scales)
 

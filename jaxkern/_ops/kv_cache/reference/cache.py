@@ -101,8 +101,7 @@ def write(operands: Arrays, side: str) -> jax.Array:
         return cache
     if cache.dtype == FP8:
         rows = divide(rows.astype(wide_dtype(rows)), _scales(operands, side))
-        largest = float(jnp.finfo(FP8).max)
-        rows = round_to_e4m3(rows.clip(-largest, largest)).astype(FP8)
+        rows = round_to_e4m3(rows).astype(FP8)
     tokens = jnp.arange(rows.shape[1], dtype=jnp.int32)[None]
     # A sum that wraps is negative, and so dropped as it should be.
     slots = operands["past_lengths"][:, None] + tokens

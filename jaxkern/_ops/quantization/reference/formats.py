@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern._numerics import Arrays, divide, round_to_e4m3, wide_dtype
+from jaxkern._numerics import E4M3_MAX, Arrays, divide, round_to_e4m3, wide_dtype
 from jaxkern._ops.quantization.reference import nibbles
 
 _MANTISSA_BITS = 23  # Of float32.
@@ -119,12 +119,12 @@ class Fp8(Format):
     def encode(self, grouped: jax.Array) -> Arrays:
         grouped = grouped.astype(wide_dtype(grouped))
         *leading, columns = (peaks := _peaks(grouped)).shape
-        width, largest = self.block_columns, float(jnp.finfo(self.value_dtype).max)
+        width = self.block_columns
         count = (columns + width - 1) // width
         padded = jnp.pad(peaks, [*((0, 0) for _ in leading), (0, count * width - columns)])
         blocks = padded.reshape(*leading, count, width)
-        scales = _steps(_peaks(blocks.mT), largest)[..., jnp.arange(columns) // width]
-        codes = round_to_e4m3(_in_steps(grouped, scales).clip(-largest, largest))
+        scales = _steps(_peaks(blocks.mT), E4M3_MAX)[..., jnp.arange(columns) // width]
+        codes = round_to_e4m3(_in_steps(grouped, scales))
         return {"values": codes, "scales": scales}
 
     def decode(self, leaves: Arrays, dtype: np.dtype) -> jax.Array:
