@@ -106,6 +106,15 @@ def kernel_path(request, monkeypatch):
 
 
 @pytest.fixture
+def torch():
+    """A fixture, since the import takes seconds, which every worker would spend collecting."""
+    module = pytest.importorskip("torch")
+    module.set_num_threads(1)  # The other workers use the other cores.
+    module.manual_seed(0)
+    return module
+
+
+@pytest.fixture
 def implementation(request):
     """`"cuda"` where the kernels run, so that no test passes on the reference; else None."""
     gpus = _extension.local_gpus()

@@ -17,16 +17,6 @@ B, T, FEATURES, H, K, D = 2, 13, 40, 4, 2, 16
 NOPE, ROPE, VALUE, LATENT = 12, 8, 20, 24
 
 
-# A fixture, since the import takes seconds, which every worker would spend while collecting.
-@pytest.fixture
-def torch():
-    module = pytest.importorskip("torch")
-    pytest.importorskip("transformers")
-    module.set_num_threads(1)
-    module.manual_seed(0)
-    return module
-
-
 @pytest.fixture(autouse=True)
 def _exact_and_on_the_kernels(implementation):
     with jax.default_matmul_precision("highest"), jk.default_implementation(implementation):
@@ -35,8 +25,7 @@ def _exact_and_on_the_kernels(implementation):
 
 def build(torch, architecture, **options):
     """A model that is its layers alone, with no norm's scale at a value that does nothing."""
-    import transformers
-
+    transformers = pytest.importorskip("transformers")
     sizes = {"vocab_size": 8, "hidden_size": FEATURES, "intermediate_size": 56}
     sizes |= {"num_hidden_layers": 1, "num_attention_heads": H, "num_key_value_heads": K}
     tokens = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))

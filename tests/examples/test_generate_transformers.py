@@ -65,9 +65,7 @@ SMALL = {
 
 # A fixture, since the import takes seconds, which every worker would spend while collecting.
 @pytest.fixture
-def transformers():
-    # The other workers use the other cores.
-    pytest.importorskip("torch").set_num_threads(1)
+def transformers(torch):
     return pytest.importorskip("transformers")
 
 

@@ -13,21 +13,9 @@ TOLERANCE = 2e-5
 FEATURES, WIDTH, EXPERTS, TOP_K, TOKENS = 32, 24, 6, 3, (2, 37)
 
 
-# A fixture, since the import takes seconds, which every worker would spend while collecting.
-@pytest.fixture
-def torch():
-    module = pytest.importorskip("torch")
-    pytest.importorskip("transformers")
-    # The other workers use the other cores.
-    module.set_num_threads(1)
-    module.manual_seed(0)
-    return module
-
-
 def sparse_block(torch, architecture, **options):
     """From a whole model, which is what initializes the parameters."""
-    import transformers
-
+    transformers = pytest.importorskip("transformers")
     config = transformers.AutoConfig.for_model(
         architecture,
         vocab_size=8,

@@ -16,14 +16,6 @@ K, N, GROUP_SIZE = 128, 96, 32
 need = pytest.importorskip
 
 
-@pytest.fixture
-def torch():
-    module = need("torch")
-    module.set_num_threads(1)
-    module.manual_seed(0)
-    return module
-
-
 def arrays(torch, *tensors):
     """Through their bits, since PyTorch converts neither bfloat16 nor fp8 to NumPy."""
 
