@@ -9,10 +9,11 @@ list(REMOVE_ITEM host_sources "${cc}/module.cc")
 list(REMOVE_ITEM adaptive_sources ${hopper_sources} ${ampere_sources})
 
 function(add_kernels name architectures spilled_bytes)
+  set(guard "${CMAKE_CURRENT_SOURCE_DIR}/refuse_slow_code.sh")
   add_library(${name} OBJECT ${ARGN})
   set_target_properties(${name} PROPERTIES
     CUDA_ARCHITECTURES "${architectures}"
-    CUDA_COMPILER_LAUNCHER "sh;${CMAKE_CURRENT_SOURCE_DIR}/refuse_slow_code.sh;${spilled_bytes}")
+    CUDA_COMPILER_LAUNCHER "sh;${guard};${CMAKE_CUDA_COMPILER_VERSION};${spilled_bytes}")
   target_include_directories(${name} PRIVATE "${cc}")
   target_compile_options(${name} PRIVATE --expt-relaxed-constexpr --compress-mode=size
     "--pre-include=${cc}/common/module_anchor.cuh")
@@ -27,7 +28,7 @@ add_library(handlers OBJECT ${host_sources})
 target_include_directories(handlers PUBLIC "${cc}")
 target_include_directories(handlers SYSTEM PUBLIC
   "${JAXKERN_XLA_INCLUDE_DIR}" ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-target_compile_options(handlers PRIVATE -Wall -Wextra)
+target_compile_options(handlers PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
 
 add_kernels(hopper 90a-real 0 ${hopper_sources})
 # These use Hopper's features where they find them. The older PTX serves sm_87.

@@ -42,10 +42,10 @@ __global__ void multiply(float* x, unsigned long long tile) {
 pytestmark = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc on PATH")
 
 
-def compile_kernel(source, folder, spilled_bytes=0):
+def compile_kernel(source, folder, spilled_bytes=0, version="13.0.88"):
     (folder / "kernel.cu").write_text(source)
     nvcc = ["nvcc", "-cubin", "-gencode=arch=compute_90a,code=sm_90a", "kernel.cu"]
-    command = ["sh", LAUNCHER, str(spilled_bytes), *nvcc]
+    command = ["sh", LAUNCHER, version, str(spilled_bytes), *nvcc]
     return subprocess.run(command, cwd=folder, capture_output=True, text=True)
 
 
@@ -67,6 +67,14 @@ def test_a_slow_or_broken_kernel_fails(tmp_path, source, report):
     result = compile_kernel(source, tmp_path)
     assert result.returncode != 0
     assert report in result.stderr
+
+
+@pytest.mark.parametrize("version", ["12.8.93", "13.5.79"])
+def test_another_nvcc_fails_only_a_broken_kernel(tmp_path, version):
+    slow = compile_kernel(SPILLS + TOUCHES_ACCUMULATOR_IN_FLIGHT, tmp_path, version=version)
+    assert slow.returncode == 0
+    assert "Registers are spilled" in slow.stderr
+    assert compile_kernel("missing();", tmp_path, version=version).returncode != 0
 
 
 def test_spills_pass_up_to_the_allowance(tmp_path):
