@@ -11,7 +11,7 @@ namespace jaxkern::attention {
 inline CUtensorMap tensor_map(const HeadArray& array, int tile_rows) {
   return sm90::make_tensor_map(array.data, {array.features, array.tokens, array.heads, array.batch},
                                {array.token_stride, array.head_stride, array.batch_stride},
-                               tile_rows);
+                               sm90::Box::panel(tile_rows));
 }
 
 // Tokens past a length have to arrive as zeros, since a weight of zero does not stop a NaN.

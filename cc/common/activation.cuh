@@ -148,17 +148,4 @@ JK_DEVICE void with_gate(Activation activation, Run run) {
   with_activation(activation, [&]<class Function>() { run.template operator()<Gate<Function>>(); });
 }
 
-// In place, with one branch for all the values.
-template <int kCount>
-JK_DEVICE void activate(Activation activation, float (&values)[kCount]) {
-  with_activation(activation, [&]<class Function>() {
-    repeat<kCount>([&](int i) { values[i] = Function::value(values[i]); });
-  });
-}
-
-JK_DEVICE float activated(Activation activation, float x) {
-  with_activation(activation, [&]<class Function>() { x = Function::value(x); });
-  return x;
-}
-
 }  // namespace jaxkern

@@ -3,6 +3,7 @@
 
 #include <cfloat>
 
+#include "common/denominator.h"
 #include "common/fragment.cuh"
 
 namespace jaxkern {
@@ -22,9 +23,32 @@ struct Exponents {
   JK_DEVICE bool is_exact(float shift) const { return fabsf(shift) > exact_above; }
 };
 
-// The softmax's denominator is sum * exp(maximum).
+// Those of a thread's two rows.
 struct Denominators {
   RowValues maximum, sum;
+};
+
+// The end of a row's softmax, where any sink joins the denominator.
+struct Normalization {
+  float factor;        // For the weighted values.
+  float lse, lse_low;  // The latter is what rounding the former lost.
+
+  JK_DEVICE Normalization(Denominator keys, float gain, bool has_sink, auto load_sink) {
+    float maximum = keys.maximum, sum = keys.sum, log_sum = __logf(sum);
+    if (has_sink) {
+      const float sink = load_sink();
+      const float top = fmaxf(maximum, sink), kept = fast_exp(maximum - top);
+      const float of_keys = sum * kept;
+      sum = of_keys + fast_exp(sink - top);
+      // The backward pass takes the keys' share from this, however little a sink leaves them.
+      log_sum = sink == top && of_keys < 0x1p-6f ? small_log1p(of_keys) : __logf(sum);
+      gain *= kept;
+      maximum = top;
+    }
+    factor = sum == 0 ? 0 : rough_quotient(gain, sum);
+    lse = maximum + log_sum;
+    lse_low = sum == 0 ? 0 : (maximum - lse) + log_sum;
+  }
 };
 
 struct MultiplyAdd {

@@ -38,13 +38,19 @@ void raise_limits(const void* kernel, const LaunchShape& shape) {
   }
 }
 
-// The result points to `cluster`.
+// The result points to `attributes`.
 cudaLaunchConfig_t configure(const LaunchShape& shape, cudaStream_t stream,
-                             cudaLaunchAttribute& cluster) {
-  cluster.id = cudaLaunchAttributeClusterDimension;
-  cluster.val.clusterDim = {shape.cluster_blocks, 1, 1};
-  return {shape.blocks, shape.threads, shape.shared_bytes,
-          stream,       &cluster,      shape.cluster_blocks > 1};
+                             cudaLaunchAttribute (&attributes)[2]) {
+  unsigned count = 0;
+  if (shape.cluster_blocks > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {shape.cluster_blocks, 1, 1};
+  }
+  if (shape.starts_early && has_clusters()) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  return {shape.blocks, shape.threads, shape.shared_bytes, stream, attributes, count};
 }
 
 // Python refuses an unfit machine while lowering, but a program that was exported skips that.
@@ -96,8 +102,8 @@ int resident_blocks(const void* kernel, LaunchShape shape) {
     return count * multiprocessor_count();
   }
   shape.blocks = shape.cluster_blocks;
-  cudaLaunchAttribute cluster;
-  const cudaLaunchConfig_t config = configure(shape, nullptr, cluster);
+  cudaLaunchAttribute attributes[2];
+  const cudaLaunchConfig_t config = configure(shape, nullptr, attributes);
   const cudaError_t status = cudaOccupancyMaxActiveClusters(&count, kernel, &config);
   if (status == cudaErrorInvalidClusterSize) {  // Not every GPU with clusters has large ones.
     cudaGetLastError();
@@ -111,8 +117,8 @@ int leaving_room(int resident) { return resident - resident / 16; }
 
 void launch(const void* kernel, LaunchShape shape, cudaStream_t stream, void* params) {
   raise_limits(kernel, shape);
-  cudaLaunchAttribute cluster;
-  const cudaLaunchConfig_t config = configure(shape, stream, cluster);
+  cudaLaunchAttribute attributes[2];
+  const cudaLaunchConfig_t config = configure(shape, stream, attributes);
   check(cudaLaunchKernelExC(&config, kernel, &params), "launch the kernel");
 }
 

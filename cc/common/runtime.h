@@ -23,6 +23,9 @@ struct LaunchShape {
   unsigned threads;
   unsigned shared_bytes = 0;  // A kernel that asks for any has no static shared memory.
   unsigned cluster_blocks = 1;
+  // Programmatic dependent launch, from Hopper on: the kernel itself waits for the one before it.
+  // XLA captures each custom call in a graph of its own, so this gains only within one call.
+  bool starts_early = false;
 };
 
 // How many blocks of this shape the device runs at once. 0 if not one cluster fits.

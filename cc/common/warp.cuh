@@ -37,10 +37,17 @@ JK_DEVICE float quad_max(float value) {
   return fmaxf(value, __shfl_xor_sync(kAllLanes, value, 2));
 }
 
-JK_DEVICE float quad_sum(float value) {
-  value += __shfl_xor_sync(kAllLanes, value, 1);
-  return value + __shfl_xor_sync(kAllLanes, value, 2);
+// Of each kCount adjacent lanes.
+template <int kCount>
+JK_DEVICE float sum_over_lanes(float value) {
+#pragma unroll
+  for (int distance = 1; distance < kCount; distance *= 2) {
+    value += __shfl_xor_sync(kAllLanes, value, distance);
+  }
+  return value;
 }
+
+JK_DEVICE float quad_sum(float value) { return sum_over_lanes<4>(value); }
 
 // The sum of the lanes up to and with this one.
 JK_DEVICE int warp_prefix_sum(int value) {

@@ -2,6 +2,8 @@
 #pragma once
 
 #include "common/online_softmax.cuh"
+#include "common/runtime.h"
+#include "common/scores.cuh"
 #include "kv_cache/row_copy.cuh"
 #include "kv_cache/split_kv.h"
 
@@ -12,6 +14,14 @@ struct DecodeParams {
   SplitKv split;
   Partials partials;
 };
+
+// A long call leaves room for a collective. A short one needs every block to load the memory, and a
+// batch-invariant one for its whole chunks to come out even.
+inline int usable_blocks(const Decode& decode, int resident) {
+  const DecodeSizes& sizes = decode.sizes;
+  const double slots = double(sizes.batch) * sizes.key_heads * decode.caches.capacity();
+  return slots >= 1 << 20 && !sizes.is_batch_invariant ? leaving_room(resident) : resident;
+}
 
 // The line of all sequences' steps. The lanes read 32 sequences at a time.
 template <int kStepSlots>
@@ -101,15 +111,14 @@ class ScoreMod {
   JK_DEVICE void apply(Fragment<kSlots>& products, int first_slot) const {
     float factor = scale_;
     if (decode_.softcap != 0) {
-      const float inner = rough_quotient(scale_, decode_.softcap);
-      products.for_each([&](float& product, int, int) { product = any_tanh(product * inner); });
+      saturate(scale_, decode_.softcap, products);
       factor = decode_.softcap;
     }
     const int own_first = first_slot + fragment_first_column();
     products.for_each([&](float& score, int half, int column) {
       const int slot = own_first + column;
-      const float distance = fabsf(own_slot_[half] - slot);
-      score = seen_[half].contains(slot) ? score * factor - slope_[half] * distance : -kInfinity;
+      score = with_alibi(score, factor, slope_[half], own_slot_[half] - slot);
+      score = seen_[half].contains(slot) ? score : -kInfinity;
     });
     if (decode_.new_mask && first_slot + kSlots > first_new_slot_) {
       apply_new_mask(products, own_first - first_new_slot_);

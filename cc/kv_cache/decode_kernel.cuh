@@ -137,7 +137,8 @@ template <class Gemms, class Tiles>
 void launch_parts(const Decode& decode, const Partials& partials, cudaStream_t stream) {
   const auto kernel = decode_parts<Gemms, Tiles>;
   LaunchShape shape = {1, Tiles::kWarps * kWarpSize, Tiles::kWarps * sizeof(Tiles)};
-  const int resident = leaving_room(resident_blocks(reinterpret_cast<const void*>(kernel), shape));
+  const int resident =
+      usable_blocks(decode, resident_blocks(reinterpret_cast<const void*>(kernel), shape));
   const int warps =
       std::min(resident * Tiles::kWarps, multiprocessor_count() * Tiles::kWarpsPerMultiprocessor);
   const SplitKv split = SplitKv::over(warps / Tiles::kSharers, decode.sizes);

@@ -184,15 +184,13 @@ class Consumer {
 template <class T>
 __global__ void __launch_bounds__(Team::kThreads, 1)
     decode_latent(const __grid_constant__ DecodeParams params) {
-  extern __shared__ __align__(1024) char shared_bytes[];
-  auto& shared = *reinterpret_cast<Shared<T>*>(shared_bytes);
-  static_assert(sizeof shared <= sm90::kMaxSharedBytes);
+  auto& shared = sm90::dynamic_shared<Shared<T>>();
   if (threadIdx.x == 0) shared.init();
   __syncthreads();
 
   constexpr int kProducerRegisters = 72;
   if (const int warpgroup = warp_uniform(threadIdx.x / kWarpgroupSize); warpgroup == 0) {
-    Team::become_producer<kProducerRegisters>();
+    give_registers<kProducerRegisters>();
     produce(params, shared, warp_index());
   } else {
     Team::become_consumer<kProducerRegisters>();
@@ -210,7 +208,8 @@ bool suits_latent_sm90(const Decode& decode) {
 }
 
 void launch_latent_sm90(const Decode& decode, const Partials& partials, cudaStream_t stream) {
-  const SplitKv split = SplitKv::over(leaving_room(multiprocessor_count()), decode.sizes, kRows);
+  const SplitKv split =
+      SplitKv::over(usable_blocks(decode, multiprocessor_count()), decode.sizes, kRows);
   with_floating_type<2>(decode.caches.type, [&]<class T>() {
     const unsigned blocks = split.parts * split.warps_per_part;
     launch(decode_latent<T>, {blocks, Team::kThreads, sizeof(Shared<T>)}, stream,

@@ -10,6 +10,7 @@
 
 #include <algorithm>
 
+#include "common/denominator.h"
 #include "kv_cache/decode.h"
 
 namespace jaxkern::kv_cache {
@@ -100,11 +101,6 @@ struct SplitKv {
     return {steps.begin / steps_per_part + sequence, -(steps.begin % steps_per_part),
             steps_per_part, steps.size()};
   }
-};
-
-// The softmax's denominator is sum * exp(maximum).
-struct alignas(8) Denominator {
-  float maximum, sum;
 };
 
 // The workspace. The rows of a partial result are [key head, token, head of the group].

@@ -1,3 +1,4 @@
+#include <bit>
 
 #include "common/require.h"
 #include "kv_cache/split_kv.h"
@@ -33,7 +34,8 @@ SplitKv SplitKv::over(int warps, const DecodeSizes& sizes, int tile_rows) {
   const int most_chunks =
       std::max<int>(std::clamp<int64_t>((64 << 20) / bytes, 1, 64), parts / sizes.batch);
   // A large batch has work for all parts anyway, and each chunk costs a partial result.
-  const int fewest = std::clamp<int64_t>(int64_t{32} * sizes.batch / parts, fewest_steps, 16);
+  const int fewest = std::bit_ceil<unsigned>(
+      std::clamp<int64_t>(int64_t{32} * sizes.batch / parts, fewest_steps, 16));
   return {tiles, per_part, parts, fewest_steps, most_chunks, fewest};
 }
 

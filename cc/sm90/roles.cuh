@@ -11,32 +11,42 @@ inline constexpr int kMaxSharedBytes = 227 * 1024;
 
 JK_DEVICE int warp_in_group() { return warp_index() % kWarpsPerGroup; }
 
+template <class Shared>
+JK_DEVICE Shared& dynamic_shared() {
+  static_assert(sizeof(Shared) <= kMaxSharedBytes);
+  extern __shared__ __align__(1024) char shared_bytes[];
+  return *reinterpret_cast<Shared*>(shared_bytes);
+}
+
+// A warpgroup's branch starts with one of these, which leaves each thread that many registers.
+template <int kRegisters>
+JK_DEVICE void give_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+JK_DEVICE void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
 template <int kConsumers>
 struct Roles {
   static_assert(kConsumers == 2 || kConsumers == 3);
   static constexpr int kThreads = (1 + kConsumers) * kWarpgroupSize;
   static constexpr int kConsumerWarps = kConsumers * kWarpsPerGroup;
 
-  // Each role's branch starts with one of these. The consumers get what the producer gives up.
-  template <int kProducerRegisters>
-  static JK_DEVICE void become_producer() {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kProducerRegisters));
-  }
-
+  // The consumers get what the producer gives up.
   template <int kProducerRegisters>
   static JK_DEVICE void become_consumer() {
     constexpr int kAtLaunch = 65536 / kThreads / 8 * 8;
-    constexpr int kRegisters = kAtLaunch + (kAtLaunch - kProducerRegisters) / kConsumers;
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+    take_registers<kAtLaunch + (kAtLaunch - kProducerRegisters) / kConsumers>();
   }
 
   // Sets up `Shared`, then runs produce(shared) on one thread and consume(shared, index) on each
   // consumer warpgroup. If any copy may need it, shared.trimmer gets a warp beside the producer's.
   template <class Shared, class Produce, class Consume>
   static JK_DEVICE void run(bool trims, Produce produce, Consume consume) {
-    static_assert(sizeof(Shared) <= kMaxSharedBytes);
-    extern __shared__ __align__(1024) char shared_bytes[];
-    Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
+    Shared& shared = dynamic_shared<Shared>();
     if (threadIdx.x == 0) {
       shared.init();
       shared.trimmer.init();
@@ -47,7 +57,7 @@ struct Roles {
     constexpr int kProducerRegisters = kConsumers == 2 ? 24 : 32;
     const int warpgroup = warp_uniform(threadIdx.x / kWarpgroupSize);
     if (warpgroup == 0) {
-      become_producer<kProducerRegisters>();
+      give_registers<kProducerRegisters>();
       const int warp = warp_index();
       if (trims && warp == 1) shared.trimmer.run();
       if (warp == 0 && elect_one()) {

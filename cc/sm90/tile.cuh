@@ -40,6 +40,12 @@ class SharedOperand {
   uint32_t start_;
 };
 
+JK_DEVICE void store_matrices(uint32_t address, const uint32_t* pairs) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+               "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+               : "memory");
+}
+
 template <class T, int kRows, int kColumns>
 struct Tile : jaxkern::Tile<T, kRows, kColumns> {
   static_assert(sizeof(T) == 2);
@@ -72,11 +78,7 @@ struct Tile : jaxkern::Tile<T, kRows, kColumns> {
   JK_DEVICE void store(const PackedFragment<T, kWidth>& fragment, int row, int first_column) {
 #pragma unroll
     for (int column = 0; column < kWidth; column += 16) {
-      const uint32_t* pairs = fragment.pairs + column / 4;
-      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                       this->square_address(row, first_column + column)),
-                   "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
-                   : "memory");
+      store_matrices(this->square_address(row, first_column + column), fragment.pairs + column / 4);
     }
   }
 };

@@ -28,6 +28,24 @@ JK_DEVICE void load_tile(Tile<T, kRows, kColumns>& tile, const CUtensorMap& sour
   }
 }
 
+// For the L2 cache. What is read once should be the first to leave it.
+JK_DEVICE uint64_t cache_policy(bool is_read_once) {
+  uint64_t first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+  return is_read_once ? first : normal;
+}
+
+JK_DEVICE void load_box(void* target, const CUtensorMap& source, TileOrigin origin, Barrier& filled,
+                        uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
+      ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(target)),
+      "l"(&source), "r"(origin.column), "r"(origin.row), "r"(origin.inner), "r"(origin.outer),
+      "r"(filled.address()), "l"(policy)
+      : "memory");
+}
+
 // Brings a tile as far as the L2 cache, while its place in shared memory is still taken.
 template <class TileType>
 JK_DEVICE void prefetch_tile(const CUtensorMap& source, TileOrigin origin) {
@@ -48,5 +66,17 @@ JK_DEVICE void load_bytes(Object& target, const void* source, Barrier& filled) {
       "l"(source), "n"(sizeof(Object)), "r"(filled.address())
       : "memory");
 }
+
+// Both addresses and the size are multiples of 16 bytes.
+JK_DEVICE void store_bytes(void* target, const void* source, uint32_t bytes) {
+  asm volatile(
+      "cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;\n"
+      "cp.async.bulk.commit_group;" ::"l"(target),
+      "r"(shared_address(source)), "r"(bytes)
+      : "memory");
+}
+
+// Until this thread's stores have read their sources.
+JK_DEVICE void wait_for_stores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
 }  // namespace jaxkern::sm90

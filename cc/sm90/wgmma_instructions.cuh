@@ -2,6 +2,7 @@
 // hence the macros; nothing outside this file sees them.
 #pragma once
 
+#include "common/fp8.cuh"
 #include "common/fragment.cuh"
 
 namespace jaxkern::sm90 {
@@ -89,6 +90,20 @@ JK_WGMMA(96, 48, 49, 50, 51, 52, 53, 54)
 JK_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
 JK_WGMMA(192, 96, 97, 98, 99, 100, 101, 102)
 JK_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
+
+// With a K of 32, which is as many bytes. Neither operand can be transposed.
+template <>
+struct Wgmma<float8, 128> {
+  template <bool kSumsRowsOfA, bool kSumsRowsOfB>
+  static JK_DEVICE void issue(float (&d)[64], uint64_t a, uint64_t b, bool adds) {
+    static_assert(!kSumsRowsOfA && !kSumsRowsOfB);
+    asm volatile("{\n.reg .pred adds;\nsetp.ne.b32 adds, %64, 0;\n"
+                 "wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" JK_NAMES_64 "}, "
+                 "%65, %66, adds, 1, 1;\n}"
+                 : JK_BIND_64
+                 : "r"(int{adds}), "l"(a), "l"(b));
+  }
+};
 // clang-format on
 
 }  // namespace jaxkern::sm90

@@ -1,52 +1,67 @@
-// Split-KV's combine kernel. A warp takes 32 columns of 16
-// queries.
-#include "attention/forward/split_kv_partials.cuh"
+// The forward pass's job for the combine kernel. A row is a slab, and a piece one lane's vector.
+#include "attention/arrays.cuh"
+#include "attention/forward/split_kv.h"
 #include "attention/stages.h"
+#include "common/combine.cuh"
+#include "common/online_softmax.cuh"
 
 namespace jaxkern::attention {
 namespace {
 
-constexpr int kWarps = 2, kColumns = 32, kReadsAtOnce = 8;
-
-struct Params {
-  Problem problem;
-  SplitKv split;
-  int warps_per_slab;
-};
+using Partial = combine::Partial<2>;
 
 template <class T>
-__global__ void __launch_bounds__(kWarps* kWarpSize, 1)
-    combine(const __grid_constant__ Params params) {
-  const auto& [problem, split, warps_per_slab] = params;
-  const int warp = blockIdx.x * kWarps + warp_index(), slab = warp / warps_per_slab;
-  const int sequence = slab / split.slabs, first_query = slab % split.slabs * kSlabRows;
-  const int batch = sequence / problem.sizes.heads, head = sequence % problem.sizes.heads;
-  const int first_column = warp % warps_per_slab * kColumns;
-  if (batch >= problem.sizes.batch) return;
+struct Job {
+  static constexpr int kQueries = 2;
+  Problem problem;
+  SplitKv split;
+  Divisor heads;
 
-  PartialRows<kColumns> total;
-#pragma unroll 1
-  for (int first = 0; first < split.count; first += kReadsAtOnce) {
-    PartialRows<kColumns> partials[kReadsAtOnce];
-    repeat<kReadsAtOnce>([&](int i) {
-      if (first + i >= split.count) return;
-      partials[i].read(split, first + i, sequence, first_query, first_column);
-    });
-    repeat<kReadsAtOnce>([&](int i) { total.combine(partials[i]); });
+  JK_DEVICE Range partials_of(int) const { return {0, split.count}; }
+
+  JK_DEVICE Partial load(int partial, int sequence, int slab, int piece) const {
+    const float4* source = split.partials + split.index(sequence, slab * kSlabRows, partial);
+    const float4 head = source[piece % kWarpSize], values = __ldcs(source + kWarpSize + piece);
+    return {{values.x, values.y, values.z, values.w}, {{{head.x, head.z}, {head.y, head.w}}}};
   }
-  run_epilogue<T>(problem, total.weighted_values, total.denominators, batch, head, first_query,
-                  first_column);
-}
+
+  JK_DEVICE void write(Partial total, int sequence, int slab, int piece) const {
+    const Divisor::Division place = heads.divide(sequence);
+    const int batch = place.quotient, head = place.remainder;
+    const int feature = piece / kWarpSize * 8 + piece % 4 * 2;
+    repeat<kQueries>([&](int half) {
+      const int query = slab * kSlabRows + piece % kWarpSize / 4 + 8 * half;
+      if (query >= problem.sizes.queries) return;
+      const Normalization row(total.denominators[half], problem.dropout.gain, problem.sinks,
+                              [&] { return __ldg(problem.sinks + sequence); });
+      if (feature == 0) {
+        const auto index = problem.row_index(batch, query, head);
+        problem.lse[index] = row.lse;
+        if (problem.lse_low) problem.lse_low[index] = row.lse_low;
+      }
+      const auto store = [&](const HeadArray& array, uint32_t pair) {
+        *reinterpret_cast<uint32_t*>(view<T>(array, batch, head, query, feature).origin) = pair;
+      };
+      const auto values = total.of(half, row.factor);
+      const uint32_t pair = pack_pair<T>(values[0], values[1]);
+      store(problem.out, pair);
+      if (!problem.out_low) return;
+      const float2 rounded = unpack_pair<T>(pair);
+      store(problem.out.at(problem.out_low),
+            pack_pair<bfloat16>(values[0] - rounded.x, values[1] - rounded.y));
+    });
+  }
+};
 
 }  // namespace
 
 void combine_sm90(const Pass& pass, const SplitKv& split) {
   const Sizes& sizes = pass.problem.sizes;
-  const int warps_per_slab = ceil_div(sizes.value_size, kColumns);
-  const unsigned warps = sizes.batch * sizes.heads * split.slabs * warps_per_slab;
   with_floating_type<2>(pass.problem.type, [&]<class T>() {
-    launch(combine<T>, {ceil_div(warps, kWarps), kWarps * kWarpSize}, pass.stream,
-           {pass.problem, split, warps_per_slab});
+    combine::launch_kernel(
+        Job<T>{pass.problem, split, Divisor(sizes.heads)},
+        {sizes.batch * sizes.heads, split.slabs, (split.vectors - 1) * kWarpSize}, split.count,
+        pass.stream);
   });
 }
 

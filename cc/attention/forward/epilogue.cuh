@@ -36,21 +36,10 @@ JK_DEVICE void run_epilogue(const Problem& problem, Fragment<kColumns>& weighted
   RowValues normalizer, lse, lse_low;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    float maximum = denominators.maximum.of[half], sum = sums.of[half];
-    float gain = problem.dropout.gain, log_sum = __logf(sum);
-    if (problem.sinks) {
-      const float sink = __ldg(problem.sinks + problem.sequence(batch, head));
-      const float top = fmaxf(maximum, sink), kept = fast_exp(maximum - top);
-      const float of_keys = sum * kept;
-      sum = of_keys + fast_exp(sink - top);
-      // The backward pass takes the keys' share from this, however little a sink leaves them.
-      log_sum = sink == top && of_keys < 0x1p-6f ? small_log1p(of_keys) : __logf(sum);
-      gain *= kept;
-      maximum = top;
-    }
-    normalizer.of[half] = sum == 0 ? 0 : rough_quotient(gain, sum);
-    lse.of[half] = maximum + log_sum;
-    lse_low.of[half] = sum == 0 ? 0 : (maximum - lse.of[half]) + log_sum;
+    const Normalization row({denominators.maximum.of[half], sums.of[half]}, problem.dropout.gain,
+                            problem.sinks,
+                            [&] { return __ldg(problem.sinks + problem.sequence(batch, head)); });
+    normalizer.of[half] = row.factor, lse.of[half] = row.lse, lse_low.of[half] = row.lse_low;
   }
   if (first_column == 0) {
     store_per_query(problem, lse, problem.lse, batch, head, first_query);

@@ -11,10 +11,11 @@ constexpr int kTileRows = 128;  // The queries of two warpgroups.
 // In the time of one step.
 constexpr double kCombineCost = 3, kPartialCost = 2;
 
-// Lengths and a traced offset are known only on the device. This takes all tokens to count, and
-// the queries to be the last of the keys.
+// Lengths, a traced window and a traced offset are known only on the device. This takes all tokens
+// to count, and the queries to be the last of the keys.
 Band likely_band(Problem problem) {
   problem.query_lengths.array = problem.key_lengths.array = nullptr;
+  problem.window.lefts = problem.window.rights = nullptr;
   if (problem.query_offset.array) {
     problem.query_offset = {problem.sizes.keys - problem.sizes.queries, nullptr};
   }

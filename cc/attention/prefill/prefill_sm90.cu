@@ -184,7 +184,7 @@ __global__ void __launch_bounds__(Team::kThreads, 1) kernel(const __grid_constan
 
   constexpr int kProducerRegisters = Config::kIsGeneral ? 56 : 72;
   if (const int warpgroup = warp_uniform(threadIdx.x / kWarpgroupSize); warpgroup == 0) {
-    Team::become_producer<kProducerRegisters>();
+    sm90::give_registers<kProducerRegisters>();
     Producer<Config>(params, shared, warp_index()).run();
   } else {
     Team::become_consumer<kProducerRegisters>();

@@ -160,6 +160,22 @@ struct Batch {
     return values;
   }
 
+  // The same vector of a row that started where a vector does. It may then have no elements.
+  JK_DEVICE Spot<F> from_row_start(Spot<F> spot) const {
+    const int column = round_up(spot.column + kLength, kLength) - kLength;
+    return {spot.index, column, span.relative_to(column)};
+  }
+
+  // For such a vector, from the caches, by elements.
+  JK_DEVICE Values read_again(Array array, int row, Spot<F> spot) const {
+    Values values;
+    F::with_type(array.type, [&]<class T>() {
+      const T* source = element<T>(array, min(row, rows - 1), spot);
+      Stored<T, kLength>::load_part(source, 1, spot.shown).to(&values[0]);
+    });
+    return values;
+  }
+
   // Replaces what was fetched, for later reads.
   JK_DEVICE void replace(Input input, int row, Spot<F> spot, const Values& values) const {
     F::with_type(input.array.type, [&]<class T>() {
