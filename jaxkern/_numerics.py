@@ -16,6 +16,13 @@ def wide_dtype(*arrays: Any) -> np.dtype:
     return np.dtype(np.float64 if any(x.dtype == np.float64 for x in arrays) else np.float32)
 
 
+def padded(x: jax.Array, multiple: int, value: float = 0) -> jax.Array:
+    """With `value` up to a multiple of that many columns."""
+    extra = -x.shape[-1] % multiple
+    widths = [(0, 0)] * (x.ndim - 1) + [(0, extra)]
+    return x if extra == 0 else jnp.pad(x, widths, constant_values=value)
+
+
 def mean(x: jax.Array) -> jax.Array:
     """Over the last axis, which is kept. An empty row gives 0."""
     return x.sum(-1, keepdims=True) if x.shape[-1] == 0 else x.mean(-1, keepdims=True)

@@ -68,6 +68,13 @@ struct Lengths {
 struct SlidingWindow {
   static constexpr int64_t kUnbounded = int64_t{1} << 33;
   int64_t left = kUnbounded, right = kUnbounded;
+  const int *lefts = nullptr, *rights = nullptr;  // [batch]. Further bounds, of either sign.
+
+  bool is_bounded() const { return std::min(left, right) < kUnbounded || lefts || rights; }
+
+  JK_HOST_DEVICE SlidingWindow of(int batch) const {
+    return {lefts ? lefts[batch] : left, rights ? std::min<int64_t>(rights[batch], right) : right};
+  }
 };
 
 // A stack of matrices with a row for each query and a column for each key. Sequences, which are the
@@ -79,6 +86,18 @@ struct Matrices {
   AxisMap<uint32_t> of_sequence;
 
   JK_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
+};
+
+// A mask as a table of blocks, with bits for the partial ones alone: see options/block_mask.cuh.
+struct BlockMask {
+  static constexpr int kSide = 128, kFull = -2;
+
+  const int* table;  // [matrix, row, column]: kFull, an index into `words`, or else empty.
+  int rows, columns;
+  const uint16_t* words;
+  unsigned partial_blocks;
+
+  JK_HOST_DEVICE explicit operator bool() const { return table != nullptr; }
 };
 
 struct Dropout {
@@ -101,7 +120,8 @@ struct Problem {
   SlidingWindow window;
   Lengths query_lengths, key_lengths;
   const int *query_segments, *key_segments;  // [batch, token]
-  Matrices mask;
+  Matrices mask;                             // Of booleans, unless the next one holds it.
+  BlockMask block_mask;
 
   PerBatch<float> scale;
   float softcap;
@@ -134,10 +154,7 @@ struct Problem {
   // Whether kernels without the code of the other options can serve it.
   bool is_plain() const { return !is_sparse() && !changes_scores(); }
 
-  bool has_uneven_tiles() const {
-    return is_sparse() || has_lengths() ||
-           std::min(window.left, window.right) < SlidingWindow::kUnbounded;
-  }
+  bool has_uneven_tiles() const { return is_sparse() || has_lengths() || window.is_bounded(); }
 };
 
 // Sums of the scores' gradients, [part, matrix, row, column], that the caller adds up. An axis
@@ -181,17 +198,19 @@ struct Footprint {
   bool is_backward;
   Sizes sizes;
   int element_bytes;
-  Matrices mask;  // Its sizes alone, with a count of zero if there is none.
+  Matrices mask;  // Its sizes alone: no count if there is none, and no rows if it has its bits.
   bool has_segments;
   bool reproducible;
   bool corrects_query_grad;
 
   // Of the backward pass if there are gradients.
   static Footprint of(const Problem& problem, const Gradients* gradients = nullptr) {
+    Matrices mask = problem.mask;
+    if (problem.block_mask) mask.rows = 0;
     return {gradients != nullptr,
             problem.sizes,
             size_of(problem.type),
-            problem.mask,
+            mask,
             bool(problem.query_segments),
             problem.reproducible,
             gradients && gradients->correction};

@@ -72,7 +72,8 @@ class Reader {
         .key_lengths = {sizes_.keys, ints("key_lengths", batch)},
         .query_segments = segments("query_segments", sizes_.queries),
         .key_segments = segments("key_segments", sizes_.keys),
-        .mask = matrices("mask", DataType::PRED, 1),
+        .mask = mask(),
+        .block_mask = block_mask(),
         .scale = scale(),
         .softcap = float(call_.attribute_or("softcap", 0.0)),
         .bias = matrices("bias", own_type("bias"), 8),
@@ -180,6 +181,30 @@ class Reader {
             {own, sequence_axes_}};
   }
 
+  Matrices mask() const {
+    const BlockMask blocks = block_mask();
+    if (!blocks) return matrices("mask", DataType::PRED, 1);
+    const Shape axes = shape("mask_blocks", 3);
+    const std::span own(axes.data(), axes.size() - 2);
+    require(own.size() == sequence_axes_.size(), "mask_blocks does not broadcast to the scores");
+    return {blocks.table, int(product(own)), sizes_.queries,
+            sizes_.keys,  own.back() > 1,    {own, sequence_axes_}};
+  }
+
+  // mask_blocks [..., heads, rows, columns], and mask_bits [partial blocks, 8, 8, 16]
+  BlockMask block_mask() const {
+    if (!call_.find("mask_blocks")) return {};
+    constexpr int kSide = BlockMask::kSide;
+    const int rows = ceil_div(sizes_.queries, kSide), columns = ceil_div(sizes_.keys, kSide);
+    const Shape axes = shape("mask_blocks", 3);
+    const int64_t entries = product({axes.data(), axes.size() - 2}) * rows * columns;
+    const int64_t count = shape("mask_bits", 4)[0];
+    require(std::max(entries, count) <= INT_MAX, "a mask must have fewer than 2^31 blocks");
+    const void* words = call_.data("mask_bits", DataType::U16, count * kSide * kSide / 16);
+    return {ints("mask_blocks", entries), rows, columns, static_cast<const uint16_t*>(words),
+            unsigned(count)};
+  }
+
   PartialSums partial_sums(const char* name) const {
     if (!call_.find(name)) return {};
     const Shape axes = shape(name, 4);
@@ -237,7 +262,8 @@ class Reader {
       require(keys >= 0, name, " must not be negative");
       return std::min(keys, SlidingWindow::kUnbounded);
     };
-    return {side("window_left"), call_.attribute<bool>("is_causal") ? 0 : side("window_right")};
+    return {side("window_left"), call_.attribute<bool>("is_causal") ? 0 : side("window_right"),
+            ints("window_left", sizes_.batch), ints("window_right", sizes_.batch)};
   }
 
   Dropout dropout() const {

@@ -12,8 +12,7 @@ bool runs_on_hopper(const Problem& problem) { return size_of(problem.type) == 2 
 int keys_to_try(const Problem& problem) {
   const Matrices &mask = problem.mask, &bias = problem.bias;
   if (problem.query_segments || mask.rows > 1 || bias.rows > 1) return 2 * kSlabRows + 4;
-  const bool is_banded =
-      std::min(problem.window.left, problem.window.right) < SlidingWindow::kUnbounded;
+  const bool is_banded = problem.window.is_bounded();
   return is_banded || problem.alibi_slopes || mask.varies_by_head || bias.varies_by_head ? 4 : 0;
 }
 
@@ -23,7 +22,7 @@ void launch_forward(const Problem& problem, void* memory, cudaStream_t stream) {
   const bool on_hopper = runs_on_hopper(problem);
   const Workspace workspace(Footprint::of(problem), on_hopper, memory);
   const Pass pass = {problem, workspace, stream};
-  if (problem.mask) pack_mask(pass);
+  pack_mask(pass);
   (on_hopper ? forward_sm90 : forward_sm80)(pass);
 }
 
@@ -33,7 +32,7 @@ void launch_backward(const Problem& problem, Gradients gradients, void* memory,
   const bool on_hopper = runs_on_hopper(problem);
   const Workspace workspace(Footprint::of(problem, &gradients), on_hopper, memory);
   const Pass pass = {problem, workspace, stream};
-  if (problem.mask) pack_mask(pass);
+  pack_mask(pass);
   preprocess_backward(pass, gradients);
   (on_hopper ? backward_sm90 : key_grads_sm80)(pass, gradients);
   if (workspace.query_splits > 1) postprocess_key_sums(pass, gradients);

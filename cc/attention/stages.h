@@ -20,6 +20,7 @@ inline bool can_stage_bias(const Problem& problem) {
          bias.columns >= sizes.keys && sizes.widest_head() <= 128;
 }
 
+// Turns a mask of booleans, if there is one, into bits.
 void pack_mask(const Pass& pass);
 
 // Fills the lists for a kernel that is about to run. Without mask and segments there are none.

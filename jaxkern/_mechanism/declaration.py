@@ -52,8 +52,8 @@ class Kernel:
     """A custom call that is only one step of composite passes, and so needs no primitive."""
 
     name: str
-    reference: Body
-    """The same in plain JAX, which lets one function be a pass's reference and its composite."""
+    reference: Body | None = None
+    """The same in plain JAX, where one function is both a pass's reference and its composite."""
     attributes: Callable[[Any], Attributes] = lambda options: {}
     workspace: Callable[[Shaped], int] | None = None
     aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)

@@ -85,6 +85,7 @@ def on_gpu(kernel: Kernel, operands: Arrays, wanted: Shaped, options: Any) -> Ar
 
 def in_plain_jax(kernel: Kernel, operands: Arrays, wanted: Shaped, options: Any) -> Arrays:
     """A `Runner` for references."""
+    assert kernel.reference is not None
     results = kernel.reference(operands, options)
     return {name: results[name].astype(x.dtype) for name, x in wanted.items()}
 

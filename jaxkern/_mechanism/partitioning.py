@@ -163,6 +163,12 @@ def _mesh_axes(spec: PartitionSpec) -> list[MeshAxes]:
     return [x if isinstance(x, tuple) else (x,) if x else () for x in spec.partitions]
 
 
+def has_auto_axes(x: jax.Array) -> bool:
+    """Whether the compiler may split it in a way that tracing cannot see."""
+    mesh = jax.typeof(x).sharding.mesh
+    return any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
+
+
 def explicit_axes(array: jax.Array) -> list[MeshAxes]:
     """The Explicit mesh axes that split each axis."""
     return _mesh_axes(jax.typeof(array).sharding.spec)
@@ -174,6 +180,12 @@ def moved_to(array: jax.Array, sharding: NamedSharding | None) -> jax.Array:
         return array
     with jax.sharding.use_abstract_mesh(sharding.mesh.abstract_mesh):
         return jax.sharding.reshard(array, sharding)
+
+
+def split_like(array: jax.Array, other: jax.Array) -> jax.Array:
+    """For elementwise operations, which refuse two arrays that Explicit axes split differently."""
+    are_both_split = any(explicit_axes(array)) and any(explicit_axes(other))
+    return moved_to(array, jax.typeof(other).sharding) if are_both_split else array
 
 
 def unflatten(array: jax.Array, axis: int, sizes: Shape, split: int = 0) -> jax.Array:

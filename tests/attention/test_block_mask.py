@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxkern as jk
 from attention_options import EVERY_OPTION, with_options
-from attention_trial import both_passes, inputs
+from attention_trial import both_passes, inputs, run
 from jaxkern._ops.attention import mask_rule
 from lowering import lower, parse
 from meshes import auto_or_explicit, collectives, make_mesh, place
@@ -115,26 +116,81 @@ def test_gives_the_bits_of_the_dense_mask_beside_every_option(implementation):
     def rule(b, h, i, j):
         return (j < 128 * b) | ((i + j * h) % 3 > 0)
 
-    def run(mask):
-        return both_passes(arrays | {"mask": mask}, **static, implementation=implementation)
+    def under(mask):
+        # Compiled whole, the reference sums in an order that follows XLA's fusions and the CPU.
+        with jax.disable_jit(implementation is None):
+            options = static | {"implementation": implementation or "xla"}
+            return both_passes(arrays | {"mask": mask}, **options)
 
-    # Outside `jit`, or XLA would fuse the expansion into the reference's sums and reorder them.
     masks = jk.block_mask(rule, 130, 150, batch=2, heads=4), dense(rule, 130, 150, 2, 4)
-    jax.tree.map(np.testing.assert_array_equal, *map(run, masks))
+    jax.tree.map(np.testing.assert_array_equal, *map(under, masks))
 
 
-@host
-def test_out_of_room_gives_nan():
+@pytest.mark.gpu
+@each_seed(16)
+def test_kernels_give_the_bits_of_the_dense_mask(seed, implementation, kernel_path):
+    rng = np.random.default_rng(seed)
+    T, S = map(int, rng.choice([1, 127, 256, 257, 400, 513], 2))
+    sizes = {"batch": [None, 3][seed % 2], "heads": [None, 3][seed // 2 % 2]}
+    rule = random_rule(rng, T, S)
+    mask = jk.block_mask(functools.partial(rule, jnp), T, S, **sizes)
+    D, dtype = [(64, jnp.bfloat16), (128, jnp.float16), (256, jnp.bfloat16), (32, np.float32)][
+        seed // 4
+    ]
+    arrays = inputs(T, S, H=3, K=1, D=D, batch=(3,), dtype=dtype)
+    actual, expected = (
+        run(arrays | {"mask": x}, reproducible=True, implementation=implementation)
+        for x in (mask, mask.to_dense())
+    )
+    jax.tree.map(np.testing.assert_array_equal, actual, expected)
+    assert_same(run(arrays | {"mask": mask}, implementation=implementation), expected, dtype)
+
+
+def test_out_of_room_gives_nan(implementation):
     arrays = inputs(256, H=1, D=8, batch=(), dtype=np.float32)
 
     @jax.jit
     def attend(reach):
         rule = lambda b, h, i, j: j <= i + reach  # noqa: E731
-        return both_passes(arrays, mask=jk.block_mask(rule, 256, 256, max_partial_blocks=2))
+        mask = jk.block_mask(rule, 256, 256, max_partial_blocks=2)
+        return both_passes(arrays, mask=mask, implementation=implementation)
 
     assert all(np.isfinite(x).all() for x in attend(0).values())
     for name, result in attend(1).items():
         assert np.isnan(result).any() if name.endswith("_grad") else np.isnan(result).all()
+
+
+@host
+def test_any_slice_of_a_mask_that_is_out_of_room_gives_nan():
+    """As a device's shard is. These have fewer blocks than the whole has room for."""
+    mask = jax.jit(lambda: jk.block_mask(causal, 256, 256, batch=4, max_partial_blocks=4))()
+    x = inputs(256, H=1, D=8, batch=(1,), dtype=np.float32)["query"]
+    for blocks in mask.blocks[:1], mask.blocks[3:]:
+        part = dataclasses.replace(mask, blocks=blocks)
+        assert np.isnan(jk.dot_product_attention(x, x, x, mask=part)).all()
+
+
+@host
+@pytest.mark.parametrize("is_interleaved", [False, True])
+def test_an_index_past_the_bits_spoils_its_own_entry_and_head(is_interleaved):
+    mask = jk.block_mask(causal, 5, 5, batch=2, heads=3)
+    mask = dataclasses.replace(mask, blocks=mask.blocks.at[1, 2].set(len(mask.bits)))
+    qkv = np.ones((5, 2, 3, 3, 4), np.float32)
+    if is_interleaved:
+        out = jk.interleaved.self_attention(qkv.reshape(5, 2, -1), heads=3, mask=mask)
+        out = out.reshape(5, 2, 3, 4).swapaxes(0, 1)
+    else:
+        out = jk.dot_product_attention(*qkv.transpose(3, 1, 0, 2, 4), mask=mask)
+    expected = np.ones((2, 5, 3, 4))
+    expected[1, :, 2] = np.nan
+    np.testing.assert_allclose(out, expected, rtol=1e-6)
+
+
+@host
+def test_a_rule_that_indexes_numpy_is_told_the_fix():
+    ids = np.arange(8) // 4
+    with pytest.raises(TypeError, match=r"rule gets traced indices.*jnp\.asarray"):
+        jk.block_mask(lambda b, h, i, j: ids[i] == ids[j], 8, 8)
 
 
 @host
@@ -167,20 +223,23 @@ def prefix_case():
     return x, lengths, attend(dense(prefix_rule(lengths), 130, 130, 2))
 
 
-@host
-def test_built_under_vmap_and_read_under_scan():
-    x, lengths, expected = prefix_case()
+def test_built_under_vmap_and_read_under_scan(implementation):
+    x, lengths, _ = prefix_case()
+    attend_with = functools.partial(
+        jk.dot_product_attention, precision="highest", implementation=implementation
+    )
 
     def attend(x, mask):
-        return jk.dot_product_attention(x, x, x, mask=mask)
+        return attend_with(x, x, x, mask=mask)
 
     @jax.jit
-    def run(lengths):
+    def each_way(lengths):
         masks = jax.vmap(lambda n: jk.block_mask(prefix_rule(n), 130, 130))(lengths[:, None])
         scanned = jax.lax.map(lambda xs: attend(*xs), (x, masks))
         return jax.vmap(attend)(x, masks), scanned, attend(x[:, None], masks)[:, 0]
 
-    assert_same(run(lengths), (expected,) * 3, np.float32)
+    expected = attend(x, dense(prefix_rule(lengths), 130, 130, 2))
+    assert_same(each_way(lengths), (expected,) * 3, np.float32)
 
 
 @host
@@ -233,7 +292,25 @@ def test_the_kernels_get_a_shared_mask_once(sizes, shape, extension):
 
     text = lower(attend, inputs(40, 50, H=4))
     for name in ("jaxkern_attention_forward", "jaxkern_attention_backward"):
-        assert parse(text, name)[1]["mask"] == f"{shape}x40x50xi1"
+        assert parse(text, name)[1]["mask_blocks"] == f"{shape}x1x1xi32"
+
+
+@host
+def test_attention_over_128k_tokens_takes_no_quadratic_memory(extension):
+    T = 2**17
+    arrays = dict.fromkeys(inputs(), jax.ShapeDtypeStruct((1, T, 1, 64), jnp.bfloat16))
+    mask = jax.eval_shape(lambda: jk.block_mask(causal, T, T, max_partial_blocks=1024))
+    text = lower(both_passes, arrays | {"mask": mask})
+    assert f"{T}x{T}" not in text
+    assert max(map(int, re.findall(r"<(\d+)xui8>", text))) < 2**26
+
+
+@host
+def test_leaves_that_do_not_fit_are_refused():
+    mask = jk.block_mask(causal, 200, 200)
+    for changes in ({"blocks": mask.blocks[..., :1]}, {"bits": mask.bits.astype(np.int32)}):
+        with pytest.raises(ValueError, match=r"must hold int32 blocks \[B, H, 2, 2\]"):
+            both_passes(inputs(200), mask=dataclasses.replace(mask, **changes))
 
 
 @host

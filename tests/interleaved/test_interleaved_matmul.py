@@ -56,7 +56,7 @@ def both_passes(function, arrays, heads=3, **options):
 
 
 def run(function, arrays, **options):
-    return jax.jit(functools.partial(both_passes, function, **options))(arrays)
+    return jax.device_get(jax.jit(functools.partial(both_passes, function, **options))(arrays))
 
 
 def round_to_tf32(x):

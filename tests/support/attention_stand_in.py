@@ -9,6 +9,7 @@ from jaxkern._ops.interleaved.reference import interleaved_attention
 
 _FEATURES = ("query", "key", "value", "qkv", "kv", "out")
 _WORDS = {"query_segments", "key_segments", "query_lengths", "key_lengths", "query_offset"}
+_WORDS |= {"window_left", "window_right"}
 
 
 def launch(options, buffers, shapes):

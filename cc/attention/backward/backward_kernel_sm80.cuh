@@ -64,7 +64,10 @@ __global__ void __launch_bounds__(Shared<kRows, Math, kHeadSize>::kThreads, 1)
   const Band band = Band::of(problem, at.batch, kRows);
   const Walk walk = tiling.walk(band, params.lists, at.batch, at.head, at.tile);
   const int first_row = at.tile * tiling.tile_rows, warp_row = warp_index() * kSlabs * kSlabRows;
-  const int first_feature = blockIdx.x % S::kParts * (kHeadSize / S::kParts);
+  // Found anew each time, or the addresses of all its columns would take registers.
+  const auto first_feature = [] {
+    return fresh(blockIdx.x) % unsigned{S::kParts} * (kHeadSize / S::kParts);
+  };
   const float scale = problem.scale[at.batch];
   const bool is_shifted = has_shifts(params.statistics);
 
@@ -133,9 +136,9 @@ __global__ void __launch_bounds__(Shared<kRows, Math, kHeadSize>::kThreads, 1)
     if constexpr (!S::kOwnsKeys) {
       repeat<kSlabs>([&](int slab) { add_row_sums(Math(), row_sums[slab], grads[slab]); });
     }
-    add_weighted_rows(Math(), scored_grad, grads, streamed.scored, first_feature);
+    add_weighted_rows(Math(), scored_grad, grads, streamed.scored, first_feature());
     if constexpr (S::kOwnsKeys) {
-      add_weighted_rows(Math(), weighted_grad, weights, streamed.weighted, first_feature);
+      add_weighted_rows(Math(), weighted_grad, weights, streamed.weighted, first_feature());
     }
   };
 
@@ -150,7 +153,7 @@ __global__ void __launch_bounds__(Shared<kRows, Math, kHeadSize>::kThreads, 1)
     const int row = first_row + warp_row + slab * kSlabRows;
     if constexpr (S::kOwnsKeys) {
       const auto write = [&](const auto& grad, float factor, const HeadArray& target) {
-        store(grad, {factor, factor}, view<T>(target, at.batch, at.head, row, first_feature));
+        store(grad, {factor, factor}, view<T>(target, at.batch, at.head, row, first_feature()));
       };
       write(scored_grad[slab], scale, gradients.key);
       write(weighted_grad[slab], problem.dropout.gain, gradients.value);

@@ -127,7 +127,7 @@ struct Differentiation {
     const bool has_cap = kCap != Cap::kNeverHasOne && problem.softcap;
     Fragment<kColumns> slopes;
     if (has_cap) {
-      saturate(problem, scale, products);
+      saturate(scale, problem.softcap, products);
       // Saturating turns a hidden NaN into zero.
       slopes = products;
       slopes.for_each([](float& tanh, int, int) { tanh = __saturatef(fmaf(tanh, -tanh, 1)); });

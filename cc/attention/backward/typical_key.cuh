@@ -5,7 +5,7 @@
 #pragma once
 
 #include "attention/arrays.cuh"
-#include "attention/options/visibility.h"
+#include "attention/options/block_mask.cuh"
 #include "common/vector.cuh"
 
 namespace jaxkern::attention {
@@ -20,7 +20,15 @@ JK_DEVICE bool is_visible(const Problem& problem, int batch, int head, int query
         matrices.data)[row * matrices.columns + min(key, matrices.columns - 1)];
   };
   const Sizes& sizes = problem.sizes;
-  bool sees = !problem.mask || element(uint8_t(), problem.mask);
+  bool sees = true;
+  if (const BlockMask& mask = problem.block_mask) {
+    const int matrix = problem.mask.of_sequence(problem.sequence(batch, head));
+    sees =
+        MaskBlock(mask, matrix, query, key).load<uint16_t>(query % kSlabRows) >> key % kSlabRows &
+        1;
+  } else if (problem.mask) {
+    sees = element(uint8_t(), problem.mask);
+  }
   if (problem.query_segments) {
     sees &= problem.query_segments[int64_t{batch} * sizes.queries + query] ==
             problem.key_segments[int64_t{batch} * sizes.keys + key];

@@ -3,6 +3,7 @@
 #include <climits>
 #include <stdexcept>
 
+#include "attention/options/block_mask.cuh"
 #include "attention/stages.h"
 #include "common/warp.cuh"
 
@@ -62,15 +63,18 @@ __global__ void __launch_bounds__(kPackWarps* kWarpSize)
   }
 }
 
-JK_DEVICE Coverage mask_coverage(const MaskBits& bits, int matrix, Range queries, Range keys) {
+JK_DEVICE Coverage mask_coverage(const BlockMask& blocks, const MaskBits& packed, int matrix,
+                                 Range queries, Range keys) {
   // A lane reads half a square at a time.
   const uint32_t across = keys.size() / kSlabRows * 2, halves = queries.size() / kSlabRows * across;
   uint32_t any = 0, all = ~0u;
 #pragma unroll 4
   for (uint32_t half = lane_index(); half < halves; half += kWarpSize) {
-    const uint16_t* square = bits.square(matrix, queries.begin + half / across * kSlabRows,
-                                         keys.begin + half % across / 2 * kSlabRows);
-    const uint4 words = reinterpret_cast<const uint4*>(square)[half % 2];
+    const int query = queries.begin + half / across * kSlabRows;
+    const int key = keys.begin + half % across / 2 * kSlabRows;
+    const uint4 words = blocks
+                            ? MaskBlock(blocks, matrix, query, key).load<uint4>(half % 2)
+                            : reinterpret_cast<uint4*>(packed.square(matrix, query, key))[half % 2];
     any |= words.x | words.y | words.z | words.w;
     all &= words.x & words.y & words.z & words.w;
   }
@@ -123,7 +127,7 @@ JK_DEVICE Coverage coverage(const ListParams& params, int batch, int head, int t
   Coverage by_mask;
   for (int i = 0; i < heads; ++i) {
     const int matrix = problem.mask.of_sequence(problem.sequence(batch, head * heads + i));
-    const Coverage own = mask_coverage(bits, matrix, queries, keys);
+    const Coverage own = mask_coverage(problem.block_mask, bits, matrix, queries, keys);
     by_mask = i == 0 || own == by_mask ? own : kSome;
   }
   return Coverage(min(by_segments, by_mask));
@@ -180,6 +184,7 @@ BlockLists judge_blocks(const Pass& pass, Tiling tiling, bool closes_gaps) {
 
 void pack_mask(const Pass& pass) {
   const Matrices& mask = pass.problem.mask;
+  if (!mask || pass.problem.block_mask) return;
   const MaskBits& bits = pass.workspace.mask_bits;
   const int64_t warps =
       int64_t{mask.count} * bits.query_slabs * ceil_div(bits.key_slabs, kSquaresPerWarp);

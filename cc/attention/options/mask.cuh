@@ -1,7 +1,12 @@
 // Masking: puts `filler` in the place of the scores that a query does not see, whatever they hold.
 #pragma once
 
+#include <numeric>
+#include <type_traits>
+
+#include "attention/options/block_mask.cuh"
 #include "attention/options/patch.cuh"
+#include "common/vector.cuh"
 
 namespace jaxkern::attention {
 
@@ -37,28 +42,51 @@ JK_DEVICE void apply_band_mask(const Band& band, Patch<kRows> patch, Fragment<kC
   }
 }
 
-template <Rows kRows, int kColumns>
-JK_DEVICE void apply_dense_mask(const MaskBits& bits, int matrix, Patch<kRows> patch,
-                                Fragment<kColumns>& scores, float filler) {
+// For kCount squares from the `first` on. load(square, index) gives one of a square's words: of 16
+// bits, or for transposed scores of 32.
+template <bool kIsTransposed, int kCount, int kColumns>
+JK_DEVICE void apply_squares(Fragment<kColumns>& scores, int first, float filler, auto load) {
   // Two words of each square, shifted so that this lane's bits have fixed places.
-  uint32_t words[kColumns / kSlabRows][2];
-#pragma unroll
-  for (int i = 0; i < kColumns / 8; ++i) {
-    const int column = patch.first_column + i / 2 * kSlabRows;
-    if constexpr (patch.kIsTransposed) {
-      const auto* pairs = reinterpret_cast<uint32_t*>(bits.square(matrix, column, patch.first_row));
-      words[i / 2][i % 2] = __ldg(pairs + i % 2 * 4 + lane_in_quad()) >> quad_index();
-    } else {
-      const uint16_t* rows = bits.square(matrix, patch.first_row, column);
-      words[i / 2][i % 2] = __ldg(rows + fragment_row(i % 2)) >> fragment_first_column();
-    }
-  }
+  uint32_t words[kCount][2];
+  repeat<2 * kCount>([&](int i) {
+    words[i / 2][i % 2] = kIsTransposed
+                              ? load(i / 2, i % 2 * 4 + lane_in_quad()) >> quad_index()
+                              : load(i / 2, fragment_row(i % 2)) >> fragment_first_column();
+  });
   scores.for_each([&](float& score, int half, int column) {
-    const uint32_t* square = words[column / kSlabRows];
-    const bool is_visible = patch.kIsTransposed
+    if (!Range{first, first + kCount}.contains(column / kSlabRows)) return;
+    const uint32_t* square = words[column / kSlabRows - first];
+    const bool is_visible = kIsTransposed
                                 ? square[column / 8 % 2] & 1u << (column % 2 * 16 + half * 8)
                                 : square[half] & 1u << column % kSlabRows;
     if (!is_visible) score = filler;
+  });
+}
+
+// The branches do not meet before the scores, since the widest kernels would then spill.
+template <Rows kRows, int kColumns>
+JK_DEVICE void apply_mask_bits(const Problem& problem, const MaskBits& packed, Patch<kRows> patch,
+                               Fragment<kColumns>& scores, float filler) {
+  constexpr int kSquares = kColumns / kSlabRows, kDown = patch.kIsTransposed, kAcross = 1 - kDown;
+  using Word = std::conditional_t<kDown, uint32_t, uint16_t>;
+  const int matrix = problem.mask.of_sequence(problem.sequence(patch.batch, patch.head));
+  const auto query = [&](int square) { return patch.first_query() + kDown * square * kSlabRows; };
+  const auto key = [&](int square) { return patch.first_key() + kAcross * square * kSlabRows; };
+  if (!problem.block_mask) {
+    return apply_squares<kDown, kSquares>(scores, 0, filler, [&](int square, int index) {
+      return __ldg(reinterpret_cast<Word*>(packed.square(matrix, query(square), key(square))) +
+                   index);
+    });
+  }
+  // A patch starts at a multiple of its width, so a run of this many squares lies in one block.
+  constexpr int kRun = std::gcd(kSquares, MaskBlock::kSquares);
+  repeat<kSquares / kRun>([&](int run) {
+    const int first = run * kRun;
+    const MaskBlock block(problem.block_mask, fresh(matrix), fresh(query(first)),
+                          fresh(key(first)));
+    apply_squares<kDown, kRun>(scores, first, filler, [&](int square, int index) {
+      return block.load<Word>(index, kDown * square, kAcross * square);
+    });
   });
 }
 
@@ -80,10 +108,7 @@ JK_DEVICE void apply_segment_mask(const Problem& problem, Patch<kRows> patch,
 template <Rows kRows, int kColumns>
 JK_DEVICE void apply_sparse_masks(const Problem& problem, const MaskBits& bits, Patch<kRows> patch,
                                   Fragment<kColumns>& scores, float filler) {
-  if (problem.mask) {
-    const int matrix = problem.mask.of_sequence(problem.sequence(patch.batch, patch.head));
-    apply_dense_mask(bits, matrix, patch, scores, filler);
-  }
+  if (problem.mask) apply_mask_bits(problem, bits, patch, scores, filler);
   if (problem.query_segments) apply_segment_mask(problem, patch, scores, filler);
 }
 

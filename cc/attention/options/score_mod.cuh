@@ -7,6 +7,7 @@
 
 #include "attention/options/bias.cuh"
 #include "common/online_softmax.cuh"
+#include "common/scores.cuh"
 
 namespace jaxkern::attention {
 
@@ -30,23 +31,6 @@ JK_DEVICE void for_each_with_distance(const Problem& problem, Patch<kRows> patch
   });
 }
 
-// Replaces products by tanh(scale * product / softcap).
-template <int kColumns>
-JK_DEVICE void saturate(const Problem& problem, float scale, Fragment<kColumns>& scores) {
-  const float factor = rough_quotient(scale, problem.softcap);
-  RowValues largest = {0, 0};
-  scores.for_each([&](float& score, int half, int) {
-    score *= factor;
-    largest.of[half] = fmaxf(largest.of[half], fabsf(score));
-  });
-  // As a rule, scores stay well below their cap.
-  if (__all_sync(kAllLanes, fmaxf(largest.of[0], largest.of[1]) <= kSmallTanh)) {
-    scores.for_each([](float& score, int, int) { score = small_tanh(score); });
-  } else {
-    scores.for_each([](float& score, int, int) { score = any_tanh(score); });
-  }
-}
-
 // Takes products, or what saturate() made of them.
 template <class T, Rows kRows, int kColumns, class Bias>
 JK_DEVICE void add_biases(const Problem& problem, float scale, Patch<kRows> patch,
@@ -62,7 +46,7 @@ JK_DEVICE void add_biases(const Problem& problem, float scale, Patch<kRows> patc
   if (problem.alibi_slopes) {
     const float slope = __ldg(problem.alibi_slopes + problem.sequence(patch.batch, patch.head));
     for_each_with_distance(problem, patch, scores, [=](float& score, float distance) {
-      score = fmaf(distance, -slope, score * factor);
+      score = with_alibi(score, factor, slope, distance);
     });
   }
 }
@@ -71,7 +55,7 @@ JK_DEVICE void add_biases(const Problem& problem, float scale, Patch<kRows> patc
 template <class T, Rows kRows, int kColumns, class Bias = GlobalBias>
 JK_DEVICE void apply_score_mod(const Problem& problem, float scale, Patch<kRows> patch,
                                Fragment<kColumns>& products, Bias bias = {}) {
-  if (problem.softcap) saturate(problem, scale, products);
+  if (problem.softcap) saturate(scale, problem.softcap, products);
   add_biases<T>(problem, scale, patch, products, bias);
 }
 

@@ -10,7 +10,7 @@ namespace jaxkern::attention {
 inline CUtensorMap tensor_map(const Matrices& bias, int tile_rows) {
   const int64_t size = int64_t{bias.rows} * bias.columns;
   return sm90::make_tensor_map(bias.data, {bias.columns, bias.rows, bias.count, 1},
-                               {bias.columns, size, size}, tile_rows);
+                               {bias.columns, size, size}, sm90::Box::panel(tile_rows));
 }
 
 // Takes the place of GlobalBias. The tile starts at multiples of its own sizes.

@@ -27,8 +27,8 @@ struct Band {
       return int(std::min<int64_t>(std::max<int64_t>(distance, -problem.sizes.queries),
                                    problem.sizes.keys));
     };
-    const Range reach = {clamp(offset - problem.window.left),
-                         clamp(offset + problem.window.right + 1)};
+    const SlidingWindow window = problem.window.of(batch);
+    const Range reach = {clamp(offset - window.left), clamp(offset + window.right + 1)};
     int queries = problem.query_lengths[batch], keys = problem.key_lengths[batch];
     if (queries == 0 || keys == 0) queries = keys = 0;  // So that neither side is ever read.
     if (rows == Rows::kQueries) return {queries, keys, reach};

@@ -111,16 +111,12 @@ def dot_product_attention(  # type: ignore[misc]  # The overloads abbreviate the
     Those are tested only on Hopper, where `JAXKERN_PORTABLE=1` forces them.
 
     **Limits.** The reference, which holds all `T x S` scores, runs with a warning for float64, for
-    `D` or `E` above 256, for a traced window beside a bias, a mask, ALiBi or dropout, and for a
-    bias or mask whose batch axes and heads form more than seven alternating runs of broadcast and
-    full axes. A call is refused if a length exceeds `2**29`, or `batch * heads * ceil(length / 64)`
-    exceeds `2**27` on one device, for queries or for keys.
+    `D` or `E` above 256, and for a bias or mask whose batch axes and heads form more than seven
+    alternating runs of broadcast and full axes. A call is refused if a length exceeds `2**29`, or
+    `batch * heads * ceil(length / 64)` exceeds `2**27` on one device, for queries or for keys.
 
     **Copies.** A bias or mask is never expanded along its broadcast axes. These cost a copy:
 
-    - A `BlockMask` is expanded to `T x S` bytes for each of its own batch entries and heads.
-    - Under a traced window, keys and values are copied to a length of up to `T + 3 * S`, or
-      `T + 2 * S` if causal with no offset. The limits above apply to that length.
     - `D`, `E` or the last axis of a bias is no multiple of 8. Those arrays are padded to one.
     - A bias is in neither the inputs' dtype nor float32. It is cast to float32.
     - The gradient of a bias that is broadcast along the queries, or the keys, takes float32

@@ -13,6 +13,8 @@ import numpy as np
 
 from jaxkern import _extension
 from jaxkern._mechanism.declaration import GRAD, Arrays, Launch, Shape, Shaped
+from jaxkern._numerics import padded
+from jaxkern._ops.attention.reference import block_mask
 from jaxkern._ops.attention.reference.attention import Options
 
 _MAX_HEAD_SIZE = 256
@@ -53,7 +55,7 @@ def uncovered(operands: Shaped, options: Options) -> str | None:
                 f"{array.shape[-1]}"
             )
     full = _batch_and_heads(operands)
-    for name in ("bias", "mask"):
+    for name in ("bias", "mask", "mask_blocks"):
         own = operands[name].shape[:-2] if name in operands else full
         in_full = (x == size for x, size in zip(own, full, strict=True) if size > 1)
         if len(list(itertools.groupby(in_full))) > _MAX_RUNS:
@@ -83,9 +85,15 @@ def _has_features(name: str) -> bool:
 def adapt(launch: Launch, operands: Arrays, wanted: Shaped, options: Options) -> Arrays:
     """For query, key and value that are `[..., tokens, heads, features]`."""
     dtype = next(iter(operands.values())).dtype
-    buffers = {name: _pad(x) if _has_features(name) else x for name, x in operands.items()}
+    buffers = {
+        name: padded(x, _ALIGNMENT) if _has_features(name) else x for name, x in operands.items()
+    }
     if "bias" in operands:
         buffers["bias"] = _bias(operands["bias"], dtype)
+    if "mask_blocks" in operands:
+        buffers["mask_blocks"], buffers["mask_bits"] = block_mask.pooled(
+            operands["mask_blocks"], operands["mask_bits"]
+        )
     if "query_segments" in operands:
         buffers |= _int32_segments(operands["query_segments"], operands["key_segments"])
 
@@ -140,12 +148,14 @@ def _sizes(buffers: Shaped, lse_shape: Shape) -> _Sizes:
 
 
 def _workspace(buffers: Shaped, sizes: _Sizes, dtype: np.dtype, options: Options) -> int:
-    mask = buffers.get("mask")
+    mask = buffers["mask"].shape if "mask" in buffers else None
+    if "mask_blocks" in buffers:  # It needs no room for bits.
+        mask = (*buffers["mask_blocks"].shape[:-2], 0, 0)
     return _extension.kernels.attention_workspace(
         is_backward="out_grad" in buffers,
         **sizes._asdict(),
         itemsize=dtype.itemsize,
-        mask_shape=None if mask is None else (math.prod(mask.shape[:-3]), *mask.shape[-3:]),
+        mask_shape=None if mask is None else (math.prod(mask[:-3]), *mask[-3:]),
         has_segments="query_segments" in buffers,
         reproducible=options.reproducible,
         corrects_query_grad="typical_key" in buffers or "given_keys" in buffers,
@@ -160,16 +170,11 @@ def _aligned(size: int) -> int:
     return _ceil_div(size, _ALIGNMENT) * _ALIGNMENT
 
 
-def _pad(array: jax.Array) -> jax.Array:
-    missing = _aligned(array.shape[-1]) - array.shape[-1]
-    return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, missing)]) if missing else array
-
-
 def _bias(bias: jax.Array, dtype: np.dtype) -> jax.Array:
     bias = bias if bias.dtype == dtype else bias.astype(jnp.float32)
     if bias.shape[-1] == 1:
         return jnp.broadcast_to(bias, (*bias.shape[:-1], _ALIGNMENT))
-    return _pad(bias)
+    return padded(bias, _ALIGNMENT)
 
 
 def _int32_segments(query_ids: jax.Array, key_ids: jax.Array) -> Arrays:

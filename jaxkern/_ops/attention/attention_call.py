@@ -1,6 +1,5 @@
 """What attention shares across its layouts: the declaration, and the way from options to a call."""
 
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,25 +7,18 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxkern._mechanism import dispatch, pairing, primitive
+from jaxkern._mechanism import pairing, primitive
 from jaxkern._mechanism.declaration import (
     GRAD,
     Adapter,
     Arrays,
     Implementation,
-    Kernel,
-    Launch,
     Operation,
     Pass,
     Shaped,
 )
 from jaxkern._numerics import wide_dtype
-from jaxkern._ops.attention import (
-    attention_buffers,
-    attention_checkpoint,
-    mask_blocks,
-    traced_window,
-)
+from jaxkern._ops.attention import attention_buffers, attention_checkpoint, mask_blocks
 from jaxkern._ops.attention.mask_blocks import BlockMask
 from jaxkern._ops.attention.reference.attention import Options
 from jaxkern._ops.common import arguments
@@ -43,6 +35,8 @@ _SHARED_AXES = {
     "window_right": "",
     "bias": "heads queries keys",
     "mask": "heads queries keys",
+    "mask_blocks": "heads query_blocks key_blocks",
+    "mask_bits": "partial_blocks squares_down squares_across square_rows",
     "query_lengths": "",
     "key_lengths": "",
     "query_segments": "queries",
@@ -73,8 +67,8 @@ def declare(
 
     operation = Operation(
         name=name,
-        forward=_pass("jaxkern_attention_forward", forward, adapter),
-        backward=_pass("jaxkern_attention_backward", backward, adapter),
+        forward=Pass("jaxkern_attention_forward", forward, adapter=adapter),
+        backward=Pass("jaxkern_attention_backward", backward, adapter=adapter),
         axes={
             **inputs,
             **batch_first(_SHARED_AXES),
@@ -84,34 +78,15 @@ def declare(
         },
         independent={"heads", *batch_axis.split()},
         groups=groups or {},
-        broadcast={"bias", "mask"},
+        broadcast={"bias", "mask", "mask_blocks", "mask_bits"},
         results=_results,
         saved=_saved,
         checkpoint_names=attention_checkpoint.NAMES,
         required={"out", "residual", "out_grad", *(array + GRAD for array in inputs)},
-        uncovered=_uncovered,
+        uncovered=attention_buffers.uncovered,
         attributes=_attributes,
     )
     return primitive.register(operation)
-
-
-def _pass(name: str, reference: Reference, adapter: Adapter) -> Pass:
-    def run(operands: Arrays, wanted: Shaped, options: Options) -> Arrays:
-        """Launches with the attributes of these options, and not of the call's own."""
-        kernel = Kernel(name, reference, _attributes)
-        launch = functools.partial(dispatch.on_gpu, kernel, options=options)
-        return adapter(launch, operands, wanted, options)
-
-    def adapt(launch: Launch, operands: Arrays, wanted: Shaped, options: Options) -> Arrays:
-        if traced_window.is_in(operands):
-            return traced_window.run_as_static(run, operands, wanted, options)
-        return adapter(launch, operands, wanted, options)
-
-    return Pass(name, reference, adapter=adapt)
-
-
-def _uncovered(operands: Shaped, options: Options) -> str | None:
-    return attention_buffers.uncovered(operands, options) or traced_window.uncovered(operands)
 
 
 def _results(operands: Shaped, options: Options) -> dict[str, Any]:
@@ -201,8 +176,12 @@ def attend(
         operands["query_offset"] = query_offset
     operands |= traced_sides
 
-    dense = mask_blocks.checked_dense(mask, queries, keys) if isinstance(mask, BlockMask) else mask
-    operands |= check.bias_and_mask(bias, dense, (*batch, heads, queries, keys))
+    scores = (*batch, heads, queries, keys)
+    if isinstance(mask, BlockMask):
+        operands |= check.bias_and_mask(bias, None, scores)
+        operands |= mask_blocks.checked_operands(mask, scores)
+    else:
+        operands |= check.bias_and_mask(bias, mask, scores)
     if query_seq_lengths is not None:
         operands["query_lengths"] = check.lengths("query_seq_lengths", query_seq_lengths, batch)
     if key_value_seq_lengths is not None:
@@ -219,5 +198,6 @@ def attend(
 
     out, lse = pairing.apply(operation, operands, options, implementation, ("out", "residual"))
     if isinstance(mask, BlockMask):
-        out, lse = (mask_blocks.nan_if_out_of_room(mask, x) for x in (out, lse))
+        out = mask_blocks.nan_if_out_of_room(operands, out, operation.named_axes("out"))
+        lse = mask_blocks.nan_if_out_of_room(operands, lse, operation.named_axes("residual"))
     return out, lse if return_residual else None

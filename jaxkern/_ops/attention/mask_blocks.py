@@ -2,17 +2,15 @@
 
 import dataclasses
 import json
-import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-BLOCK = 128
-# The side of a square of the kernels' `MaskBits`, and the bits of a word.
-SQUARE = 16
-SQUARES = BLOCK // SQUARE
-# In the table. Any other entry is the index of a partial block.
-FULL, EMPTY = -2, -1
+from jaxkern._mechanism.declaration import Arrays, Shape
+from jaxkern._ops.attention.reference import block_mask
+from jaxkern._ops.common import arguments
 
 
 @jax.tree_util.register_dataclass
@@ -49,23 +47,13 @@ class BlockMask:
     key_length: int = dataclasses.field(metadata={"static": True})
 
     def to_dense(self) -> jax.Array:
-        """Boolean `[B, H, T, S]`, True where a key is visible. A block that got no room is False.
+        """Boolean `[B, H, T, S]`, True where a key is visible. Out of room, some blocks are lost.
 
         Masks that `vmap` or `scan` has stacked keep their leading axes.
         """
         if self.blocks.ndim > 4:
             return jax.vmap(BlockMask.to_dense)(self)
-        *matrices, rows, columns = self.blocks.shape
-        # Counted from the end, FULL and EMPTY are the indices of these two.
-        full = jnp.full((1, *self.bits.shape[1:]), 2**SQUARE - 1, jnp.uint16)
-        bits = jnp.concatenate([self.bits, full, ~full])
-        index = jnp.where(self.blocks < len(self.bits), self.blocks, EMPTY)
-        words = bits.at[index].get(out_sharding=_with_whole_axes(index, 3))
-        words = words.transpose(0, 1, 2, 4, 6, 3, 5)[..., None]
-        visible = (words & jax.lax.expand_dims(_key_bits(), range(words.ndim - 1))) != 0
-        shape = (*matrices, rows * BLOCK, columns * BLOCK)
-        visible = visible.reshape(shape, out_sharding=_with_whole_axes(index, 0))
-        return visible[..., : self.query_length, : self.key_length]
+        return block_mask.to_dense(self.blocks, self.bits, self.query_length, self.key_length)
 
 
 jax.export.register_pytree_node_serialization(
@@ -76,37 +64,48 @@ jax.export.register_pytree_node_serialization(
 )
 
 
-def _key_bits() -> jax.Array:
-    return 1 << jnp.arange(SQUARE, dtype=jnp.uint16)
-
-
-def _with_whole_axes(array: jax.Array, count: int) -> jax.NamedSharding | None:
-    """Its sharding along Explicit axes, if any, for an array with that many more axes."""
-    sharding = jax.typeof(array).sharding
-    spec = jax.P(*sharding.spec, *[None] * count)
-    return sharding.update(spec=spec) if any(sharding.spec) else None
-
-
-def pack(visible: jax.Array) -> jax.Array:
-    """The bits of one boolean block."""
-    squares = visible.reshape(SQUARES, SQUARE, SQUARES, SQUARE).swapaxes(1, 2)
-    return jnp.where(squares, _key_bits()[None, None, None], 0).sum(-1, jnp.uint16)
-
-
-def checked_dense(mask: BlockMask, queries: int, keys: int) -> jax.Array:
-    """The form that the kernels read. Unlike an array, it broadcasts along no queries or keys."""
+def checked_operands(mask: BlockMask, scores: Shape) -> Arrays:
+    """Unlike an array, a `BlockMask` broadcasts along no queries or keys."""
+    *batch, _, queries, keys = scores
     if (mask.query_length, mask.key_length) != (queries, keys):
         raise ValueError(
             f"mask must be built for the call's {queries} queries and {keys} keys, but got a "
             f"BlockMask for {mask.query_length} and {mask.key_length}. Pass those lengths to "
             "jaxkern.block_mask."
         )
-    return mask.to_dense()
+    blocks, bits = jnp.asarray(mask.blocks), jnp.asarray(mask.bits)
+    grid = tuple(-(-length // block_mask.BLOCK) for length in (queries, keys))
+    block = (block_mask.SQUARES, block_mask.SQUARES, block_mask.SQUARE)
+    expected = np.dtype(np.int32), grid, np.dtype(np.uint16), block, blocks.ndim
+    if (blocks.dtype, blocks.shape[-2:], bits.dtype, bits.shape[-3:], bits.ndim) != expected:
+        raise ValueError(
+            f"mask must hold int32 blocks [B, H, {grid[0]}, {grid[1]}] and uint16 bits "
+            f"[room, 8, 8, 16], but got {jax.typeof(blocks)} and {jax.typeof(bits)}. Make it with "
+            "jaxkern.block_mask."
+        )
+    if not bits.shape[-4]:  # The kernels take no empty buffer.
+        bits = jnp.zeros((*bits.shape[:-4], 1, *block), bits.dtype)
+    # The batch shares the bits. Only masks that are stacked have their own.
+    bits = jnp.expand_dims(bits, -5)
+    if not batch and blocks.shape[:-3] == (1,):
+        blocks, bits = blocks[0], bits[0]
+    arguments.require_broadcast(
+        "mask", (*blocks.shape[:-2], queries, keys), scores, "[..., H, T, S]"
+    )
+    missing = len(scores) - blocks.ndim
+    return {
+        "mask_blocks": arguments.with_batch_axes(blocks, missing),
+        "mask_bits": arguments.with_batch_axes(bits, missing),
+    }
 
 
-def nan_if_out_of_room(mask: BlockMask, result: jax.Array) -> jax.Array:
-    """By a factor, so that it reaches the gradients too."""
-    room = mask.bits.shape[-4]
-    if room >= math.prod(mask.blocks.shape[-4:]):
-        return result
-    return result * jnp.where((mask.blocks >= room).any(), jnp.nan, 1).astype(result.dtype)
+def nan_if_out_of_room(operands: Arrays, result: jax.Array, axes: Sequence[str]) -> jax.Array:
+    """By a factor, so that it reaches the gradients too. `axes` names the result's last ones.
+
+    Shapes cannot rule it out, since a slice of the table still indexes the whole mask's bits. Each
+    matrix answers for itself, so that devices exchange nothing.
+    """
+    lacks_room = (operands["mask_blocks"] >= operands["mask_bits"].shape[-4]).any((-2, -1))
+    missing = range(axes.index("heads") + 1 - len(axes), 0)
+    lacks_room = jnp.expand_dims(lacks_room, (axes.index("queries") - len(axes), *missing))
+    return result * jnp.where(lacks_room, jnp.nan, 1).astype(result.dtype)

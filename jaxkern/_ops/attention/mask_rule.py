@@ -14,7 +14,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxkern import _jax_internals
-from jaxkern._ops.attention.mask_blocks import BLOCK, EMPTY, FULL, SQUARE, SQUARES, BlockMask, pack
+from jaxkern._ops.attention.mask_blocks import BlockMask
+from jaxkern._ops.attention.reference.block_mask import BLOCK, EMPTY, FULL, SQUARE, SQUARES, pack
 from jaxkern._ops.common import arguments
 
 Rule = Callable[[jax.Array, jax.Array, jax.Array, jax.Array], ArrayLike]
@@ -40,8 +41,7 @@ def block_mask(
 
     XLA evaluates the rule a strip at a time, so building never holds `T x S` bytes. The result
     takes 4 bytes for each block of 128 x 128, and 2 KiB for each partial one that it has room for.
-    **A call of `dot_product_attention` expands it, and so does take `T x S` bytes** for each of the
-    mask's batch entries and heads.
+    The kernels read it as it is. Only the reference expands it.
 
     Outside `jit`, the mask gets the room that it needs, and each call compiles the rule. Where the
     mask is traced, it has room for `max_partial_blocks`. If it needs more, attention's output and
@@ -50,7 +50,7 @@ def block_mask(
     Args:
         rule: `rule(b, h, i, j)` says whether query `i` sees key `j` in batch entry `b` and query
             head `h`. It is mapped over int32 scalars, all in range, and gives a boolean. It may use
-            any `jax.numpy` code, and index arrays that it captures, traced ones too. `i` is the
+            any `jax.numpy` code, and index JAX arrays that it captures, traced ones too. `i` is the
             query's index, without attention's `query_offset`.
         query_length: `T`.
         key_length: `S`.
@@ -93,7 +93,11 @@ def block_mask(
     evaluate = functools.partial(_evaluate, rule, lengths)
     blocks, count = _number(_classify(evaluate, shape))
     room = room if isinstance(count, jax.core.Tracer) else int(count)
-    return BlockMask(blocks, _pack_partial(evaluate, blocks, count, room), *lengths)
+    bits = _pack_partial(evaluate, blocks, count, room)
+    # Without room, each matrix's last entry points past the bits, so that every shard shows it.
+    i, j = (jax.lax.broadcasted_iota(jnp.int32, shape, dim) for dim in (2, 3))
+    is_last = (i == shape[2] - 1) & (j == shape[3] - 1)
+    return BlockMask(jnp.where(is_last & (count > room), room, blocks), bits, *lengths)
 
 
 def _size(name: str, value: Any) -> int:
@@ -109,7 +113,13 @@ def _evaluate(rule: Rule, lengths: tuple[int, int], *block: jax.Array) -> jax.Ar
         jnp.minimum(index * BLOCK + jnp.arange(BLOCK, dtype=jnp.int32), length - 1)
         for index, length in zip(corner, lengths, strict=True)
     )
-    return jax.vmap(lambda i: jax.vmap(lambda j: _checked(rule(b, h, i, j)))(j))(i)
+    try:
+        return jax.vmap(lambda i: jax.vmap(lambda j: _checked(rule(b, h, i, j)))(j))(i)
+    except jax.errors.TracerArrayConversionError as cause:
+        raise TypeError(
+            "rule gets traced indices, but handed one to NumPy. Use jax.numpy's functions, and "
+            "convert each array that it indexes with jnp.asarray."
+        ) from cause
 
 
 def _checked(result: Any) -> jax.Array:

@@ -259,13 +259,17 @@ def require_dtype(name: str, array: jax.Array, other_name: str, other: jax.Array
         )
 
 
-def broadcastable(name: str, value: jax.Array, shape: tuple[int, ...], axes: str) -> jax.Array:
-    """The array with leading axes of size 1 up to the rank of `shape`, and never expanded."""
-    if not _broadcasts(value.shape, shape):
+def require_broadcast(name: str, own: tuple[int, ...], shape: tuple[int, ...], axes: str) -> None:
+    if not _broadcasts(own, shape):
         raise ValueError(
-            f"{name} must broadcast to {axes} = {shape}, but got the shape {value.shape}. "
+            f"{name} must broadcast to {axes} = {shape}, but got the shape {own}. "
             "Give it size 1 on each axis that it does not depend on."
         )
+
+
+def broadcastable(name: str, value: jax.Array, shape: tuple[int, ...], axes: str) -> jax.Array:
+    """The array with leading axes of size 1 up to the rank of `shape`, and never expanded."""
+    require_broadcast(name, value.shape, shape, axes)
     return with_batch_axes(value, len(shape) - value.ndim)
 
 

@@ -186,7 +186,7 @@ def traced_window(value: Any, batch: Shape) -> tuple[tuple[int | None, int | Non
     """Like `window`, but a side that is an array is None there, and an operand beside it."""
     name = "local_window_size"
     if _is_array(value) and value.shape == (2,):
-        value = value[0], value[1]
+        value = value[0, ...], value[1, ...]  # NumPy's sides stay arrays too.
     sides = value if isinstance(value, tuple | list) else (value, value)
     if len(sides) != 2 or not any(map(_is_array, sides)):
         return window(value), {}

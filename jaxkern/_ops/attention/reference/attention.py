@@ -6,8 +6,9 @@ Operands come by name, all with the same number of leading batch axes:
     scale, query_offset, window_left, window_right, query_lengths, key_lengths [...]
     query_segments [..., T]     key_segments [..., S]
     bias, mask [..., H, T, S]     alibi_slopes, sinks [..., H]     dropout_seeds [..., H, 2]
+    mask_blocks [..., H, T / 128, S / 128]     mask_bits [..., room, 8, 8, 16]
 
-Only the first three are always present. `bias` and `mask` may have size 1 on any axis.
+Only the first three are always present. `bias` and the masks may have size 1 on any axis.
 """
 
 import dataclasses
@@ -20,9 +21,10 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 
 from jaxkern._numerics import Arrays, distance, wide_dtype
+from jaxkern._ops.attention.reference import block_mask
 from jaxkern._ops.common import dropout, matmul, positions
 
-WINDOW = ("window_left", "window_right")
+_WINDOW = ("window_left", "window_right")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -185,10 +187,13 @@ def _mask(operands: Arrays, options: Options) -> jax.Array:
         conditions.append(~jnp.isneginf(operands["bias"]))
     if "mask" in operands:
         conditions.append(operands["mask"])
+    if "mask_blocks" in operands:
+        blocks, bits = block_mask.pooled(operands["mask_blocks"], operands["mask_bits"])
+        conditions.append(block_mask.to_dense(blocks, bits, *visible.shape[-2:]))
     if options.is_causal:
         conditions.append(positions.in_band(visible, offset, None, 0))
     if options.window is not None:
-        conditions.append(positions.in_band(visible, offset, *window_sides(operands, options)))
+        conditions.append(positions.in_band(visible, offset, *_window_sides(operands, options)))
     if "query_lengths" in operands:
         conditions.append(i < operands["query_lengths"][..., None, None, None])
     if "key_lengths" in operands:
@@ -199,10 +204,10 @@ def _mask(operands: Arrays, options: Options) -> jax.Array:
     return functools.reduce(jnp.logical_and, conditions, visible)
 
 
-def window_sides(operands: Arrays, options: Options) -> list[Any]:
+def _window_sides(operands: Arrays, options: Options) -> list[Any]:
     """Left and right: each an array, an int, or None for no bound."""
     static = options.window or (None, None)
-    return [operands.get(name, side) for name, side in zip(WINDOW, static, strict=True)]
+    return [operands.get(name, side) for name, side in zip(_WINDOW, static, strict=True)]
 
 
 def _softmax(scores: jax.Array, sinks: jax.Array | None) -> _Softmax:

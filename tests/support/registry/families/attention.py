@@ -61,6 +61,26 @@ def attention(T, S, D, names="", *, E=None, B=2, H=2, K=1, dtype=BF16, bias=None
     return trained(jk.dot_product_attention, arrays, options, sums_in_any_order=in_any_order)
 
 
+def _block_mask(T, S, H):
+    return jk.block_mask(lambda b, h, i, j: (j < 140) | (j <= i + h), T, S, heads=H)
+
+
+def _by_rule(query, key, value, *, window, mask=None, **options):
+    mask = mask or _block_mask(query.shape[-3], key.shape[-3], query.shape[-2])
+    return jk.dot_product_attention(
+        query, key, value, mask=mask, local_window_size=window, **options
+    )
+
+
+def by_rule(T, S, D):
+    # On a GPU, initcheck reports the counter of XLA's loop.
+    with jax.default_device(jax.devices("cpu")[0]):
+        mask = jax.device_get(_block_mask(T, S, 2))
+    arrays = attention_trial.inputs(T, S, 2, 1, D) | {"window": np.int32([200, 150])}
+    options = {"mask": mask, "return_residual": True}
+    return trained(_by_rule, arrays, options, sums_in_any_order=True)
+
+
 def merge(E, dtype):
     rows = (2, 23, 3)
     outs = normals(dtype, out_a=(*rows, E), out_b=(*rows, E))
@@ -123,6 +143,7 @@ ENTRIES = [
                 dict.fromkeys(_GQA, f32(1, 8, 2, 8)),
                 {"precision": "highest"},
             ),
+            "attention_block_mask": Export(_by_rule, _GQA | {"window": ints(6, 2)}),
             "attention_low_parts": Export(jk.dot_product_attention, _GQA, {"softcap": 5.0}),
         },
         sanitizer=[
@@ -162,6 +183,8 @@ ENTRIES = [
             ),
             both_paths("attention_options_128", attention, 67, 261, 120, _ALL, bias=("B11S", BF16)),
             both_paths("attention_options_256", attention, 67, 133, 200, _ALL, bias=("11T1", F32)),
+            both_paths("attention_block_mask_64", by_rule, 131, 395, 64),
+            both_paths("attention_block_mask_128", by_rule, 261, 259, 128),
             both_paths("attention_segments", attention, 261, 261, 64, "segments causal", H=1),
             both_paths(
                 "attention_staged_bias_64", attention, 131, 395, 64, bias=("11TS", BF16), H=1
