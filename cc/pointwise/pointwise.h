@@ -94,7 +94,7 @@ struct ResidualMix {
 void launch_forward(const ResidualMix& operands, Rows out, cudaStream_t stream);
 
 // The rope kernel holds up to 8 heads of 16 bits in 64 KiB of shared memory.
-inline constexpr int kMaxRopeHeadSize = 4096;
+inline constexpr int kMaxRopeHeadSize = 4096, kMaxPositionAxes = 128;
 
 struct Rope {
   int64_t tokens;
@@ -102,9 +102,12 @@ struct Rope {
   Array x;    // [tokens, heads, head_size]
   void* out;  // Like x.
   Rotation rotation;
-  bool is_inverse;  // Which is the backward pass.
-  Array positions;  // int32, float32 or float64.
-  // Where a token's position and frequencies start.
+  int rotary_start;       // The feature from which the rotation counts.
+  bool is_inverse;        // Which is the backward pass.
+  Array positions;        // int32, float32 or float64.
+  int position_axes = 1;  // Of each token.
+  const int* pair_axes;   // Which of those each pair takes, or null for the first.
+  // Where a token's positions and frequencies start.
   AxisMap<uint64_t> position_of_token, frequencies_of_token;
 };
 

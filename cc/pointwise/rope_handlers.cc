@@ -17,7 +17,9 @@ Rope read_rope(const Call& call, const char* name, size_t head_axes, bool is_inv
   const int64_t heads = product(axes.subspan(tokens.size(), head_axes)), head_size = axes.back();
   require(heads < 1 << 30 && head_size <= kMaxRopeHeadSize, name,
           " must have fewer than 2^30 heads, of size 4096 at most");
-  require(axes_of(positions).size() == tokens.size(), "positions must have the tokens' axes");
+  const bool has_axes = call.find("pair_axes").has_value();
+  require(axes_of(positions).size() == tokens.size() + has_axes,
+          "positions must have the tokens' axes, and one more beside pair_axes");
 
   Rope rope = {};
   rope.tokens = product(tokens), rope.heads = heads, rope.head_size = head_size;
@@ -28,9 +30,17 @@ Rope read_rope(const Call& call, const char* name, size_t head_axes, bool is_inv
                        ? Array{call.data("positions", DataType::S32, count), ElementType::kInt32}
                        : call.floats("positions", count);
   require(size_of(rope.positions.type) >= 4, "positions must be int32, float32 or float64");
-  rope.position_of_token = {axes_of(positions), tokens};
+  const int64_t position_axes = has_axes ? axes_of(positions).back() : 1;
+  require(1 <= position_axes && position_axes <= kMaxPositionAxes,
+          "a token has 1 to 128 positions");
+  rope.position_axes = position_axes;
+  rope.position_of_token = {axes_of(positions).first(tokens.size()), tokens, position_axes};
 
   const int64_t rotary_dim = call.attribute<int64_t>("rotary_dim");
+  const int64_t start = call.attribute_or("rotary_start", int64_t{0});
+  require(0 <= start && start <= head_size, "rotary_start must lie within a head");
+  rope.rotary_start = start;
+  rope.pair_axes = static_cast<int*>(call.data_or_null("pair_axes", DataType::S32, rotary_dim / 2));
   Array frequencies;
   if (const std::optional<Buffer> buffer = call.find("frequencies")) {
     require(axes_of(*buffer).size() == tokens.size() + 1, "frequencies must be [..., pairs]");
@@ -38,8 +48,9 @@ Rope read_rope(const Call& call, const char* name, size_t head_axes, bool is_inv
     frequencies = call.floats("frequencies", product(own) * (rotary_dim / 2));
     rope.frequencies_of_token = {own, tokens, rotary_dim / 2};
   }
-  rope.rotation = checked_rotation(rotary_dim, head_size, call.attribute<bool>("interleaved"),
-                                   call.attribute<double>("base"), frequencies);
+  rope.rotation =
+      checked_rotation(rotary_dim, head_size - start, call.attribute<bool>("interleaved"),
+                       call.attribute<double>("base"), frequencies);
   return rope;
 }
 

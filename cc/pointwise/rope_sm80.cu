@@ -68,13 +68,14 @@ struct Params {
   int runs;  // The threads of one pair share a tile's rows in this many runs.
 };
 
+// One for each of a token's positions.
 struct Token {
   double position;
   int64_t frequencies_origin;
 };
 
-JK_DEVICE Token read_token(const Rope& rope, int64_t token) {
-  const int64_t index = rope.position_of_token(token);
+JK_DEVICE Token read_token(const Rope& rope, int64_t token, int axis) {
+  const int64_t index = rope.position_of_token(token) + axis;
   double position;
   if (rope.positions.type == ElementType::kInt32) {
     // Wider integers that did not fit have stopped at these two.
@@ -94,16 +95,18 @@ JK_DEVICE void rotate_pair(const Params& params, T* tile, const Token* tokens, i
   const Rope& rope = params.rope;
   const Rotation& rotation = rope.rotation;
   const int distance = rotation.second_feature(0);
-  T* at = tile + rows.begin * rope.head_size + rotation.first_feature(pair);
+  T* at = tile + rows.begin * rope.head_size + rope.rotary_start + rotation.first_feature(pair);
+  if (rope.pair_axes) tokens += std::clamp(__ldg(rope.pair_axes + pair), 0, rope.position_axes - 1);
   double frequency = frequency_of(rotation, pair);
   int64_t origin = 0;
   JK_NO_UNROLL
   for (int row = rows.begin, token = (first_head + row) / rope.heads; row < rows.end; ++token) {
-    if (tokens[token].frequencies_origin != origin) {  // Only under vmap.
-      origin = tokens[token].frequencies_origin;
+    const Token& own = tokens[token * rope.position_axes];
+    if (own.frequencies_origin != origin) {  // Only under vmap.
+      origin = own.frequencies_origin;
       frequency = load_wide<double>(rotation.frequencies, origin + pair);
     }
-    const Angle angle = Angle::by(tokens[token].position, frequency);
+    const Angle angle = Angle::by(own.position, frequency);
     const int end = min(rows.end, (token + 1) * rope.heads - first_head);
 #pragma unroll 4
     for (; row < end; ++row, at += rope.head_size) {
@@ -153,8 +156,8 @@ __global__ void __launch_bounds__(kThreads) rotate_heads(const __grid_constant__
   const int first_head = first_row - first_token * rope.heads;
   const int token_count = ceil_div(first_head + rows, rope.heads);
   JK_NO_UNROLL
-  for (int i = threadIdx.x; i < token_count; i += kThreads) {
-    tokens[i] = read_token(rope, first_token + i);
+  for (int i = threadIdx.x; i < token_count * rope.position_axes; i += kThreads) {
+    tokens[i] = read_token(rope, first_token + i / rope.position_axes, i % rope.position_axes);
   }
   sm80::wait_for_copies();
   __syncthreads();
@@ -179,9 +182,10 @@ void launch_tiles(const Rope& rope, const Packing& packing, cudaStream_t stream)
   const int row_bytes = rope.head_size * size_of(rope.x.type);
   // So many rows that every tile starts at a whole vector.
   const int unit = 16 / std::gcd(row_bytes, 16);
-  const int wanted = std::min<int64_t>({kTileBytes / row_bytes, kMaxTileRows, rows / kEnoughTiles});
+  const int wanted = std::min<int64_t>(
+      {kTileBytes / row_bytes, kMaxTileRows / rope.position_axes, rows / kEnoughTiles});
   const int tile_rows = std::max(wanted / unit, 1) * unit;
-  const int tokens = ceil_div(tile_rows, rope.heads) + 1;
+  const int tokens = (ceil_div(tile_rows, rope.heads) + 1) * rope.position_axes;
   const LaunchShape shape = {unsigned(ceil_div(rows, tile_rows)), kThreads,
                              unsigned(tile_rows * row_bytes + tokens * sizeof(Token))};
   const Params params = {rope, packing, tile_rows,

@@ -82,8 +82,9 @@ def test_angles_are_not_rounded_to_float32(reference, implementation):
 def test_position_beyond_int32_gives_nan_for_its_token_alone(implementation):
     x = np.ones((4, 2, 6), F32)
     out = jk.rope(x, np.array([2**40, 0, -(2**31), 0]), rotary_dim=4, implementation=implementation)
-    x[::2, :, :4] = np.nan
-    np.testing.assert_array_equal(out, x)
+    expected = x.copy()
+    expected[::2, :, :4] = np.nan
+    np.testing.assert_array_equal(out, expected)
 
 
 @pytest.mark.host

@@ -10,8 +10,6 @@ from jax.sharding import PartitionSpec as P
 
 import jaxkern as jk
 import pointwise_trial as trial
-from jaxkern._mechanism import dispatch
-from jaxkern._ops.pointwise.reference import rope as reference
 from lowering import custom_calls, lower, parse
 from meshes import auto_or_explicit, make_mesh, place
 from pointwise_trial import BF16, F16, F32
@@ -29,6 +27,10 @@ def test_rope(implementation):
         trial.rope((2, 5, 3, 24), F16, rotary_start=16, interleaved=True),
         trial.rope((2, 5, 3, 15), F32, FRACTIONS, F32, axes=MIXED, rotary_start=3, rotary_dim=8),
         trial.mapped(trial.rope((2, 5, 3, 8), F32, GRID[0], axes=MIXED), 2, ("x",)),
+        trial.rope((2, 5, 3, 4), BF16, GRID, axes=(), rotary_start=4),
+        trial.rope(
+            (3, 700, 1, 8), F16, np.arange(700 * 128).reshape(700, 128), axes=(127, 0, 5, 64)
+        ),
     ]
     trial.check(cases, implementation)
 
@@ -41,7 +43,7 @@ def test_rope_qkv(implementation):
     trial.check(cases, implementation)
 
 
-def assert_far_angles(implementation):
+def test_far_positions_keep_their_accuracy_and_reach_their_own_pairs_alone(implementation):
     positions = np.array([[1_000_003, -12_345_678], [2**31 - 2, 7], [5, 2**40]])
     axes = [0, 1] * 8
     x = np.tile(np.float32([np.inf, *[1] * 16, *[0] * 16]), (3, 1, 1))
@@ -56,37 +58,21 @@ def assert_far_angles(implementation):
     assert not (abs(out[:, 1:] - expected) > bound).any()
 
 
-def test_far_positions_keep_their_accuracy_and_reach_their_own_pairs_alone(implementation):
-    assert_far_angles(implementation)
+@pytest.mark.host
+def test_more_positions_than_the_kernels_take_warn(extension):
+    turn = functools.partial(jk.rope, positions=np.zeros((5, 129), int), axes=MIXED)
+    with pytest.warns(jk.FallbackWarning, match="up to 128 positions a token, but got 129"):
+        assert custom_calls(lower(turn, np.ones((5, 2, 8), BF16))) == []
 
 
 @pytest.mark.host
-def test_the_adapter_with_plain_jax_for_the_kernels(monkeypatch, extension):
-    def launch(target, attributes, buffers, shapes):
-        (result,), is_backward = shapes, "out_grad" in buffers
-        with jax.enable_x64(), jax.numpy_dtype_promotion("standard"):
-            run = reference.backward if is_backward else reference.forward
-            value = run(buffers, reference.Options(**attributes))[result]
-            return {result: value.astype(shapes[result].dtype)}
-
-    monkeypatch.setattr(dispatch, "use_kernel", lambda call, *_: call.implementation == "cuda")
-    monkeypatch.setattr(dispatch, "_launch", launch)
-    assert_far_angles("cuda")
-    cases = [
-        trial.rope((2, 5, 3, 15), F32, FRACTIONS, F32, axes=MIXED, rotary_start=3, rotary_dim=8),
-        trial.rope((2, 5, 3, 4), BF16, GRID, axes=(), rotary_start=4),
-    ]
-    trial.check(cases, "cuda")
-
-
-@pytest.mark.host
-def test_axes_take_one_launch_a_pass(extension):
-    unpack = functools.partial(jk.rope_qkv, positions=GRID[0], heads=2, axes=SECTIONS)
+def test_both_take_one_launch_a_pass(extension):
+    unpack = functools.partial(jk.rope_qkv, positions=GRID[0], heads=2, axes=MIXED, rotary_start=8)
     text = lower(both_passes(unpack), np.ones((2, 5, 6 * 16), BF16))
     assert custom_calls(text) == ["jaxkern_rope_qkv_forward", "jaxkern_rope_qkv_backward"]
     attributes, operands, _ = parse(text, "jaxkern_rope_qkv_backward")
-    assert attributes.keys() == {"rotary_dim", "interleaved", "base"}
-    assert (operands["positions"], operands["frequencies"]) == ("1x1xi32", "1x5x8xf64")
+    assert attributes.keys() == {"rotary_dim", "interleaved", "base", "rotary_start"}
+    assert (operands["positions"], operands["pair_axes"]) == ("1x5x3xi32", "4xi32")
 
 
 @pytest.mark.host
@@ -136,3 +122,8 @@ def test_refused_while_tracing(error, changes, message):
     ):
         with pytest.raises(error, match=message + r".*\. [A-Z].*\."):
             jax.eval_shape(call)
+
+
+def test_too_many_frequencies_are_not_advised_a_rotary_dim_that_does_not_fit():
+    with pytest.raises(ValueError, match="not one for each feature"):
+        jk.rope(jnp.ones((2, 5, 1, 8)), np.arange(5), rotary_start=4, frequencies=np.ones(4))

@@ -27,6 +27,7 @@ from jaxkern._ops.pointwise.reference import rope as reference
 
 # The kernel holds up to 8 heads of 16 bits in 64 KiB of shared memory.
 _MAX_HEAD_SIZE = 4096
+_MAX_POSITION_AXES = 128
 AXES = {"positions": "", "positions_low": "", "frequencies": "pairs", "frequencies_low": "pairs"}
 EQUAL_GRADS = {"positions_low_grad": "positions_grad", "frequencies_low_grad": "frequencies_grad"}
 
@@ -36,6 +37,8 @@ def uncovered(operands: Shaped, options: reference.Options, head_axes: int = 1) 
     x = operands[name]
     if x.shape[-1] > _MAX_HEAD_SIZE:
         return f"the kernels take head sizes up to {_MAX_HEAD_SIZE}, but got {x.shape[-1]}"
+    if _rotation(options).axes and (count := operands["positions"].shape[-1]) > _MAX_POSITION_AXES:
+        return f"the kernels take up to {_MAX_POSITION_AXES} positions a token, but got {count}"
     main_first = {name: x} | {**operands}
     return pointwise.too_wide_a_dtype({name: x}) or rows.uncovered(main_first, None, head_axes + 1)
 
@@ -118,7 +121,7 @@ def _widened(operand: str, name: str, value: Any) -> Arrays:
     return arrays
 
 
-def _frequencies(name: str, value: Any, rotary_dim: int, head_size: int) -> Arrays:
+def _frequencies(name: str, value: Any, rotary_dim: int, room: int) -> Arrays:
     arrays = _widened("frequencies", name, value)
     given, pairs = arrays["frequencies"].shape, rotary_dim // 2
     if given == (pairs,):
@@ -126,8 +129,8 @@ def _frequencies(name: str, value: Any, rotary_dim: int, head_size: int) -> Arra
     fix = "Pass the frequencies alone, not a table of angles; map over several with jax.vmap"
     if len(given) != 1:
         fix = arguments.shape_fix(name, given, (pairs,), fix)
-    elif 2 * given[0] <= head_size:
-        fix = f"To rotate the first {2 * given[0]} features, pass rotary_dim={2 * given[0]}"
+    elif 2 * given[0] <= room:
+        fix = f"To rotate {2 * given[0]} features, pass rotary_dim={2 * given[0]}"
     else:
         fix = "Pass one for each pair that rotates, and not one for each feature"
     raise ValueError(
@@ -137,10 +140,16 @@ def _frequencies(name: str, value: Any, rotary_dim: int, head_size: int) -> Arra
 
 
 def checked_rotation(
-    head_size: int, rotary_dim: Any, interleaved: Any, base: Any, frequencies: Any, prefix: str = ""
+    head_size: int,
+    rotary_dim: Any,
+    interleaved: Any,
+    base: Any,
+    frequencies: Any,
+    prefix: str = "",
+    start: int = 0,
 ) -> tuple[reference.Options, Arrays]:
-    """The options, and the operands that hold any frequencies. The caller's names for the last
-    three arguments start with `prefix`."""
+    """The options, and the operands that hold any frequencies. The caller's names for
+    `interleaved`, `base` and `frequencies` begin with `prefix`."""
     rotary_dim = arguments.integer("rotary_dim", head_size if rotary_dim is None else rotary_dim)
     if rotary_dim % 2 or not 0 <= rotary_dim <= head_size:
         raise ValueError(
@@ -160,7 +169,7 @@ def checked_rotation(
             f"{name} replaces {prefix}base, but got both, with {prefix}base={base}. "
             "Leave one of them out."
         )
-    return options, _frequencies(name, frequencies, rotary_dim, head_size)
+    return options, _frequencies(name, frequencies, rotary_dim, head_size - start)
 
 
 def checked_features(head_size: int, rotary_dim: Any, rotary_start: Any) -> tuple[Any, int]:
@@ -255,9 +264,8 @@ def rope(
     `jax_enable_x64`. Close over such an array: as an argument of `jax.jit`, or in `jnp.asarray`,
     JAX rounds it to float32 first.
 
-    Every floating array gets a gradient. The kernels take bfloat16, float16 and float32, and head
-    sizes up to 4,096. `axes` costs them a float64 table of each token's angles, and `rotary_start`
-    a slice before and a concatenation after.
+    Every floating array gets a gradient. The kernels take bfloat16, float16 and float32, head
+    sizes up to 4,096, and up to 128 positions a token.
 
     Args:
         x: `[..., T, H, D]`.
@@ -287,7 +295,9 @@ def rope(
     x = arguments.floats("x", x)
     arguments.require_axes("x", x, 3, "[..., T, H, D]")
     rotary_dim, start = checked_features(x.shape[-1], rotary_dim, rotary_start)
-    options, rates = checked_rotation(x.shape[-1], rotary_dim, interleaved, base, frequencies)
+    options, rates = checked_rotation(
+        x.shape[-1], rotary_dim, interleaved, base, frequencies, start=start
+    )
     axes = checked_axes(axes, options.rotary_dim)
     options = dataclasses.replace(options, rotary_start=start or None, axes=axes)
     operands = {"x": x} | angles(x.shape[:-2], positions, rates, axes)

@@ -1,4 +1,4 @@
-"""Adapts a rotation to the kernels, which turn a head's first features by one position a token."""
+"""Adapts a rotation's options and angles to the kernels' attributes and buffers."""
 
 import dataclasses
 
@@ -7,21 +7,24 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkern._mechanism.declaration import Arrays, Attributes, Launch, Shaped
-from jaxkern._ops.common import arguments, rows
+from jaxkern._ops.common import rows
 from jaxkern._ops.pointwise.reference import rope as reference
 from jaxkern._ops.pointwise.reference.rope import Options
 
 
 def attributes(options: Options) -> Attributes:
-    return rows.attributes(dataclasses.replace(options, rotary_start=None, axes=None))
+    return rows.attributes(dataclasses.replace(options, axes=None))
 
 
 def adapted(launch: Launch, options: Options) -> Launch:
-    if options.rotary_start:
-        launch = _on_slice(launch, options)
-    if options.axes is not None:
-        launch = _with_angles(launch, options)
-    return with_float64(launch)
+    def launch_with_axes(operands: Arrays, wanted: Shaped) -> Arrays:
+        if options.axes:
+            return launch(operands | {"pair_axes": jnp.asarray(options.axes, np.int32)}, wanted)
+        # No pair turns, and the kernels take no empty buffer.
+        positions = jnp.zeros((1,) * (operands["positions"].ndim - 1), np.int32)
+        return launch(operands | {"positions": positions}, wanted)
+
+    return with_float64(launch if options.axes is None else launch_with_axes)
 
 
 def with_float64(launch: Launch) -> Launch:
@@ -38,44 +41,3 @@ def with_float64(launch: Launch) -> Launch:
             return launch(wide, wanted)
 
     return launch_wide
-
-
-def _with_angles(launch: Launch, options: Options) -> Launch:
-    """The kernels take frequencies for each token, as `vmap` needs. At position 1, those are its
-    angles: a table that is small beside the heads, and as exact as the kernels' own product."""
-
-    def launch_with_angles(operands: Arrays, wanted: Shaped) -> Arrays:
-        given = reference.of_pairs(operands["positions"], options)
-        rank = given.ndim - 1
-        operands = operands | {"positions": jnp.ones((1,) * rank, np.int32)}
-        if options.rotary_dim == 0:
-            return launch(operands, wanted)
-        with jax.enable_x64():
-            positions = given.astype(np.float64)
-            if given.dtype == np.int32:
-                positions = jnp.where(reference.is_saturated(given), jnp.nan, positions)
-            frequencies = operands.get("frequencies")
-            if frequencies is None:
-                frequencies = arguments.with_batch_axes(_default_frequencies(options), rank)
-            return launch(operands | {"frequencies": positions * frequencies}, wanted)
-
-    return launch_with_angles
-
-
-def _default_frequencies(options: Options) -> jax.Array:
-    """From float32 constants, since a program without `jax_enable_x64` would round a wider one."""
-    exact = reference.default_frequencies(options)
-    high = exact.astype(np.float32)
-    low = (exact - high).astype(np.float32)
-    return jnp.asarray(high).astype(np.float64) + jnp.asarray(low).astype(np.float64)
-
-
-def _on_slice(launch: Launch, options: Options) -> Launch:
-    def launch_on_slice(operands: Arrays, wanted: Shaped) -> Arrays:
-        source, (result,) = "x" if "x" in operands else "out_grad", wanted
-        part = operands[source][..., options.features]
-        shape = jax.ShapeDtypeStruct(part.shape, part.dtype)
-        rotated = launch(operands | {source: part}, {result: shape})[result]
-        return {result: reference.with_rotated(operands[source], rotated, options)}
-
-    return launch_on_slice

@@ -110,7 +110,7 @@ def rope_qkv(
     """Splits a QKV projection into queries, keys and values, and applies `rope` to the first two.
 
     That takes one pass over memory, forward and backward, where XLA would copy each slice first.
-    A QK norm takes two more over the queries and keys. With `rotary_start`, they go through `rope`.
+    A QK norm takes two more over the queries and keys.
     Accuracy, gradients, and the kernels' dtypes and limits are as in `rope`.
 
     | `groups` | The last axis of `qkv` holds |
@@ -166,12 +166,14 @@ def rope_qkv(
             "numbers of heads that the projection was built for."
         )
     rotary_dim, start = checked_features(head_size, rotary_dim, rotary_start)
-    rotation, rates = checked_rotation(head_size, rotary_dim, interleaved, base, frequencies)
+    rotation, rates = checked_rotation(
+        head_size, rotary_dim, interleaved, base, frequencies, start=start
+    )
     operands = {"qkv": partitioning.unflatten(qkv, -1, (groups, all_heads // groups, head_size))}
     scales, epsilon = checked_qk_norm(head_size, query_norm_scale, key_norm_scale, norm_epsilon)
     axes = checked_axes(axes, rotation.rotary_dim)
-    rotation = dataclasses.replace(rotation, axes=axes)
-    if only_splits := bool(scales or start):
+    rotation = dataclasses.replace(rotation, rotary_start=start or None, axes=axes)
+    if scales:
         rotation, rates = Rotation(0, axes=None if axes is None else ()), {}
     operands |= angles(qkv.shape[:-1], positions, rates, axes)
     options = reference.Options(rotation, heads // groups, key_heads // groups)
@@ -179,7 +181,7 @@ def rope_qkv(
     operation = operation if axes is None else with_position_axes(operation)
     parts = pairing.apply(operation, operands, options, implementation, _PARTS)
     query, key, value = map(reference.ungrouped, parts)
-    if not only_splits:
+    if not scales:
         return query, key, value
 
     def finish(x: jax.Array, name: str) -> jax.Array:

@@ -54,7 +54,7 @@ def backward(operands: Arrays, options: Options) -> Arrays:
     angle_grad = (first * second_grad - second * first_grad).sum(-2)
     frequencies = jnp.asarray(_frequencies(operands, options), angle_grad.dtype)
     positions_grad = _sum_over_pairs(angle_grad * frequencies, operands, options)
-    positions = of_pairs(operands["positions"], options)
+    positions = _of_pairs(operands["positions"], options)
     return {
         "x_grad": x_grad,
         "positions_grad": positions_grad,
@@ -80,16 +80,11 @@ def _rotate(x: jax.Array, cos_sin: Pair, options: Options) -> jax.Array:
     pair = _rotate_pair(_pair(x, options), (cos_sin[0][..., None, :], cos_sin[1][..., None, :]))
     rotated = jnp.stack(pair, -1 if options.interleaved else -2)
     rotated = rotated.reshape(*x.shape[:-1], options.rotary_dim)
-    return with_rotated(x, rotated, options)
-
-
-def with_rotated(x: jax.Array, rotated: jax.Array, options: Options) -> jax.Array:
-    """`x` with these in place of the features that rotate."""
     before = [x[..., : options.rotary_start]] if options.rotary_start else []
     return jnp.concatenate([*before, rotated, x[..., options.features.stop :]], -1)
 
 
-def of_pairs(positions: jax.Array, options: Options) -> jax.Array:
+def _of_pairs(positions: jax.Array, options: Options) -> jax.Array:
     """Each pair's position, on a last axis that has size 1 if they all share one."""
     if options.axes is None:
         return positions[..., None]
@@ -97,7 +92,7 @@ def of_pairs(positions: jax.Array, options: Options) -> jax.Array:
 
 
 def _sum_over_pairs(shares: jax.Array, operands: Arrays, options: Options) -> jax.Array:
-    """The transpose of `of_pairs`."""
+    """The transpose of `_of_pairs`."""
     if options.axes is None:
         return shares.sum(-1)
     count = operands["positions"].shape[-1]
@@ -105,7 +100,7 @@ def _sum_over_pairs(shares: jax.Array, operands: Arrays, options: Options) -> ja
     return sums.at[..., np.array(options.axes)].add(shares) if options.axes else sums
 
 
-def default_frequencies(options: Options) -> np.ndarray:
+def _default_frequencies(options: Options) -> np.ndarray:
     return options.base ** -(np.arange(0, options.rotary_dim, 2) / options.rotary_dim)
 
 
@@ -116,12 +111,12 @@ def _frequencies(operands: Arrays, options: Options) -> jax.Array | np.ndarray:
     if options.rotary_dim == 0:
         # An empty NumPy constant inside `shard_map` crashes the compiler of jax 0.11.
         return jnp.zeros((*leading, 0), np.float32)
-    return default_frequencies(options).reshape(*leading, -1)
+    return _default_frequencies(options).reshape(*leading, -1)
 
 
 def _cos_sin(operands: Arrays, options: Options) -> Pair:
     """The cosine and the sine of `position * frequency`, `[..., rotary_dim / 2]`."""
-    positions = of_pairs(operands["positions"], options)
+    positions = _of_pairs(operands["positions"], options)
     frequencies = _frequencies(operands, options)
     if wide_dtype(*operands.values()) == np.float64:
         angles = [positions.astype(np.float64) * frequencies]
@@ -130,19 +125,19 @@ def _cos_sin(operands: Arrays, options: Options) -> Pair:
         # pieces are exact, apart from the last and smallest, and each is its own rotation.
         (p0, p1, p2), (f0, f1, f2) = _pieces(positions), _pieces(frequencies)
         if "positions_low" in operands:
-            p2 += of_pairs(operands["positions_low"], options)
+            p2 += _of_pairs(operands["positions_low"], options)
         if "frequencies_low" in operands:
             f2 += operands["frequencies_low"]
         angles = [p0 * f0, p0 * f1, p1 * f0, p1 * f1 + (p0 + p1) * f2 + p2 * (f0 + f1 + f2)]
     if positions.dtype == np.int32:
-        angles[0] += jnp.where(is_saturated(positions), jnp.nan, 0)
+        angles[0] += jnp.where(_is_saturated(positions), jnp.nan, 0)
     cos_sin, *others = ((jnp.cos(angle), jnp.sin(angle)) for angle in angles)
     for other in others:
         cos_sin = _rotate_pair(cos_sin, other)
     return cos_sin
 
 
-def is_saturated(positions: jax.Array) -> jax.Array:
+def _is_saturated(positions: jax.Array) -> jax.Array:
     """Wider integers that did not fit have stopped at the two ends of int32."""
     limits = np.iinfo(np.int32)
     return (positions == limits.min) | (positions == limits.max)

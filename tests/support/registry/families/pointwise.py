@@ -143,6 +143,11 @@ ENTRIES = [
         ],
         exports={
             "rope": Export(jk.rope, {"x": HEADS, "positions": ints(0, 7, 1000)}),
+            "rope_axes": Export(
+                jk.rope,
+                {"x": HEADS, "positions": ints([0, 3], [7, 1], [1000, 9])},
+                {"axes": (1, 0), "rotary_dim": 4, "rotary_start": 2},
+            ),
             "rope_learned": Export(
                 jk.rope,
                 {"x": HEADS, "positions": f32(2, 3), "frequencies": f32(4)},
@@ -152,6 +157,15 @@ ENTRIES = [
         sanitizer=[
             call("rope_halves", rope, (2, 67, 5, 128), BF16),
             call("rope_odd", rope, (3, 401, 3, 7), F16, rotary_dim=4, interleaved=True),
+            call(
+                "rope_axes",
+                rope,
+                (3, 401, 2, 9),
+                BF16,
+                np.ones((401, 3), int),
+                axes=(2, 0, 1),
+                rotary_start=3,
+            ),
             call("rope_learned", rope, (2, 19, 3, 20), F32, frequencies=F32),
         ],
     ),
