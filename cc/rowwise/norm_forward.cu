@@ -43,23 +43,36 @@ struct Norm : RowOperation<F, kRows> {
 
   JK_DEVICE Input normalized() const { return p.residual ? place.inputs[1] : place.inputs[0]; }
 
+  JK_DEVICE Values read_again(const Batch<F, kRows>& batch, int row, Spot<F> spot) const {
+    Values x = batch.read_again(p.x, row, spot);
+    if (!p.residual) return x;
+    const Values residual = batch.read_again(p.residual, row, spot);
+    const Values input_bias =
+        p.input_bias ? spot.gather(p.input_bias, p.input_bias.offset(place.group)) : Values{};
+    repeat<kLength>([&](int i) { x[i] = x[i] + residual[i] + input_bias[i]; });
+    F::with_type(p.residual.type, [&]<class T>() { Stored<T, kLength>::from(&x[0]).to(&x[0]); });
+    return x;
+  }
+
   JK_DEVICE auto summarize(const Batch<F, kRows>& batch) const {
     if (p.residual) add_to_residual(batch);
     const Input input = normalized();
     PerRow<Statistic, kRows> moments;
     Real count = 0;
     batch.for_each_spot([&](Spot<F> spot) {
-      if (p.centers && count == 0) {
-        repeat<kRows>([&](int row) {
-          Values x = batch.read(input, row, spot);
-          spot.hide_behind_last(x);
-          moments[row].center = center_of(x);
-        });
-      }
+      // Rows of odd widths start anywhere in a vector, which must not change the order of a sum.
+      const bool is_odd = !F::kIsPlain && batch.width % kLength != 0;
+      if (is_odd) spot = batch.from_row_start(spot);
+      if (spot.count() <= 0) return;
+      const bool finds_center = p.centers && count == 0;
       count += spot.count();
       repeat<kRows>([&](int row) {
         Statistic& own = moments[row];
-        Values x = batch.read(input, row, spot);
+        Values x = is_odd ? read_again(batch, row, spot) : batch.read(input, row, spot);
+        if (finds_center) {
+          spot.hide_behind_last(x);
+          own.center = center_of(x);
+        }
         spot.hide(x, own.center);
         if (p.centers) repeat<kLength>([&](int i) { own.first += x[i] -= own.center; });
         repeat<kLength>([&](int i) { own.second += x[i] * x[i]; });

@@ -3,6 +3,7 @@
 import itertools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -232,3 +233,23 @@ def test_squares_that_overflow_give_nan(implementation, function):
         for name in ("out", "x_grad"):
             assert np.isfinite(results[name][::4]).all()
             assert np.isnan(results[name][1:4]).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [5, 77, 1001, 50_257, 4096])
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
+def test_a_row_has_the_same_bits_wherever_it_stands(width, dtype, implementation):
+    rows = np.random.default_rng(0).normal(3, 1, (2, 1, width))
+    x, residual = np.repeat(rows, 139, 1).astype(dtype)
+
+    @jax.jit
+    def norms(x, residual):
+        wide = residual.astype(jnp.float32)
+        return (
+            jk.layer_norm(x, implementation=implementation),
+            jk.rms_norm(wide, implementation=implementation),
+            jk.add_layer_norm(x, residual, implementation=implementation)[0],
+        )
+
+    for out in map(np.asarray, norms(x, residual)):
+        assert (out == out[0]).all()
