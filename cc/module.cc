@@ -43,6 +43,7 @@ NB_MODULE(_kernels, module) {
     add(ffi::initialize<"attention">, ffi::attention_targets());
     add(ffi::initialize<"attention">, ffi::merge_targets());
     add(ffi::initialize<"attention">, ffi::prefill_targets());
+    add(ffi::initialize<"gemm">, ffi::fp8_targets());
     add(ffi::initialize<"gemm">, ffi::gemm_targets());
     add(ffi::initialize<"gemm">, ffi::weight_only_targets());
     add(ffi::initialize<"interleaved">, ffi::interleaved_targets());

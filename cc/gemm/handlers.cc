@@ -2,34 +2,22 @@
 //
 //   lhs [rows, K]    rhs [matrices, K, N], or transposed    group_sizes [entries, groups]
 //   lhs_rows, rhs_rows, out_rows [rows]    bias [matrices, N] in float32
-//
-// A gate's and up's columns are one buffer `x` of twice the width, or two: `x` and `x_up`.
 #include "ffi/targets.h"
-#include "gemm/gemm.h"
+#include "gemm/buffers.h"
 
 namespace jaxkern::ffi {
 namespace {
 
 using namespace gemm;
 
-class Reader {
+class Reader : public GemmBuffers {
  public:
-  explicit Reader(const Call& call) : call_(call) {
-    const auto [rows, columns] = call.sizes<2>("lhs");
-    problem_.type = call.floats("lhs", int64_t{rows} * columns).type;
-    require(!call.has_float64(), "no buffer may be float64");
+  explicit Reader(const Call& call)
+      : GemmBuffers(call, "lhs"),
+        rows_(call.find("lhs_rows") ? call.sizes<1>("lhs_rows")[0] : call.sizes<2>("lhs")[0]) {
+    problem_.type = type();
     problem_.highest_precision = call.attribute_or("highest_precision", false);
-
-    rows_ = call.find("lhs_rows") ? call.sizes<1>("lhs_rows")[0] : rows;
-    Groups& groups = problem_.groups;
-    if (call.find("group_sizes")) {
-      const auto [entries, count] = call.sizes<2>("group_sizes");
-      groups.entries = entries, groups.count = count;
-      groups.sizes = integers("group_sizes", checked_size(int64_t{entries} * count));
-    }
-    require(rows_ % groups.entries == 0, "the entries must have equally many rows");
-    groups.rows = rows_ / groups.entries;
-    groups.clears_rest = call.attribute_or("clears_rest", false);
+    problem_.groups = groups(rows_);
   }
 
   // rows @ weights.
@@ -57,57 +45,26 @@ class Reader {
 
   int rows() const { return rows_; }
 
-  // Of the operands' type, unless another is given.
-  Matrices read(const std::string& name, int64_t rows, int columns, bool is_pair = false,
-                std::optional<ElementType> type = {}) const {
-    require(columns % 8 == 0, name, " must have a multiple of 8 columns, not ", columns);
-    const auto data = [&](const std::string& buffer, int64_t width) {
-      const Array array = call_.floats(buffer, rows * width);
-      require(array.type == type.value_or(problem_.type), buffer, " has the wrong dtype");
-      return static_cast<char*>(array.data);
-    };
-    if (!is_pair) return {{data(name, columns)}, columns};
-    if (call_.find(name + "_up"))
-      return {{data(name, columns), data(name + "_up", columns)}, columns};
-    char* first = data(name, 2 * int64_t{columns});
-    char* second = first + int64_t{columns} * size_of(type.value_or(problem_.type));
-    if (!call_.attribute<bool>("gate_first")) std::swap(first, second);
-    return {{first, second}, 2 * columns};
-  }
-
   // One row for each of the GEMM's, and N columns.
   Matrices result(const char* name, bool is_pair = false) const {
     return read(name, rows_, problem_.n, is_pair);
   }
 
   Matrices bias(int columns, bool is_pair = false) const {
-    if (!call_.find("bias")) return {};
-    return read("bias", problem_.groups.matrices(), columns, is_pair, ElementType::kFloat32);
-  }
-
-  const int* integers(const char* name, int64_t count) const {
-    return static_cast<int*>(call_.data_or_null(name, DataType::S32, count));
-  }
-
-  float* floats(const char* name, int64_t count, bool is_optional = true) const {
-    if (is_optional && !call_.find(name)) return nullptr;
-    return static_cast<float*>(call_.data(name, DataType::F32, count));
+    return GemmBuffers::bias(problem_.groups, columns, is_pair);
   }
 
   void launch(const auto& epilogue) const {
-    const Groups& groups = problem_.groups;
-    launch_gemm(problem_, epilogue,
-                {call_.workspace(workspace_bytes(groups.entries, groups.count)), call_.stream()});
+    launch_gemm(problem_, epilogue, launch_for(problem_.groups));
   }
 
  private:
   Operand operand(const std::string& name, int columns, bool is_pair = false) const {
-    const int* indices = integers((name + "_rows").c_str(), rows_);
+    const int* indices = integers(name + "_rows", rows_);
     require(!indices || !is_pair, "the rows of a pair cannot be gathered");
     return {read(name, indices ? call_.sizes<2>(name)[0] : rows_, columns, is_pair), indices};
   }
 
-  const Call& call_;
   Problem problem_ = {};
   int rows_;
 };

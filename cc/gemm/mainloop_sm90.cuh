@@ -9,13 +9,9 @@
 #include "gemm/epilogue/deferred.cuh"
 #include "gemm/kernels.h"
 #include "gemm/operand/loaders_sm90.cuh"
-#include "sm90/roles.cuh"
 #include "sm90/wgmma.cuh"
 
 namespace jaxkern::gemm::hopper {
-
-using namespace sm90;
-using Team = Roles<2>;
 
 inline constexpr int kStages = 4;
 
@@ -28,68 +24,31 @@ struct Params {
 };
 
 template <Layout kLayout, class T>
-struct Pipeline {
+struct Operands {
   Stage<kLayout, T> stages[kStages];
-  Ring<kStages> ring;
+  Pipeline<kStages> pipeline;
   Barrier gathered[kStages];
-  Mailbox<WorkTile> work_tiles;
 
   JK_DEVICE void init(bool gathers) {
-    ring.init(1 + gathers, Team::kConsumerWarps);
+    pipeline.ring.init(1 + gathers, Team::kConsumerWarps);
+    pipeline.work_tiles.init(Team::kConsumerWarps + (gathers ? kGatheringWarps + 1 : 0));
     for (Barrier& barrier : gathered) barrier.init(kGatheringWarps * kWarpSize);
-    work_tiles.init(Team::kConsumerWarps + (gathers ? kGatheringWarps + 1 : 0));
-  }
-
-  // For a whole warp of the producer, which has few registers but for the uniform ones.
-  template <class Visit>
-  JK_DEVICE void for_each_tile(Visit visit) {
-    for (Mailbox<WorkTile>::Position at;;) {
-      WorkTile tile = work_tiles.receive(at);
-      for (int* field :
-           {&tile.steps, &tile.first_m, &tile.rows, &tile.first_n, &tile.first_k, &tile.depth}) {
-        *field = warp_uniform(*field);
-      }
-      if (tile.steps == 0) return;
-      visit(tile);
-    }
   }
 };
 
-// Tiles are claimed one at a time, so that a collective's multiprocessors delay none.
-template <Layout kLayout, class T, class Options>
-JK_DEVICE void produce(const Params<Options>& params, Pipeline<kLayout, T>& pipeline) {
-  Mailbox<WorkTile>::Position tile_at;
-  Cursor<kStages> at;
-  WorkTile tile = {};
-  const auto load = [&](int step) {
-    load_by_tma<kLayout, T>(pipeline.stages[at.stage], params.problem, params.maps, tile, step,
-                            pipeline.ring.acquire(at));
-    at.advance();
-  };
-  do {
-#pragma unroll 1
-    for (int step = 0; step < tile.steps - 1; ++step) load(step);
-    // While the last step waits for its stage.
-    const WorkTile next = params.scheduler.locate(atomicAdd(params.scheduler.counter, 1));
-    if (tile.steps > 0) load(tile.steps - 1);
-    pipeline.work_tiles.send(tile_at, next);
-    tile = next;
-  } while (tile.steps > 0);
-}
-
 template <Layout kLayout, class T>
-JK_DEVICE void gather(const Problem& problem, Pipeline<kLayout, T>& pipeline, int warp) {
+JK_DEVICE void gather(const Problem& problem, Operands<kLayout, T>& shared, int warp) {
   Cursor<kStages> at;
   const auto acquire = [&]() -> auto& {
-    pipeline.ring.acquire(at);
-    return pipeline.stages[at.stage];
+    shared.pipeline.ring.acquire(at);
+    return shared.stages[at.stage];
   };
-  pipeline.for_each_tile([&](const WorkTile& tile) {
+  shared.pipeline.for_each_tile([&](const WorkTile& tile) {
     Gatherer<kLayout, T> gatherer(problem, tile, warp);
 #pragma unroll 1
     for (int step = 0; step < tile.steps; ++step, at.advance()) {
       gatherer.load(step, acquire);
-      pipeline.gathered[at.stage].arrive_after_copies();
+      shared.gathered[at.stage].arrive_after_copies();
     }
   });
   sm80::wait_for_copies();
@@ -98,14 +57,14 @@ JK_DEVICE void gather(const Problem& problem, Pipeline<kLayout, T>& pipeline, in
 // What cp.async wrote needs a fence on its way to wgmma. In a consumer, that fence would wait for
 // the epilogue's loads and stores, and in a gathering warp for the copies of later steps.
 template <Layout kLayout, class T>
-JK_DEVICE void relay(Pipeline<kLayout, T>& pipeline) {
+JK_DEVICE void relay(Operands<kLayout, T>& shared) {
   Cursor<kStages> at;
-  pipeline.for_each_tile([&](const WorkTile& tile) {
+  shared.pipeline.for_each_tile([&](const WorkTile& tile) {
 #pragma unroll 1
     for (int step = 0; step < tile.steps; ++step, at.advance()) {
-      pipeline.gathered[at.stage].wait(at.lap_parity);
+      shared.gathered[at.stage].wait(at.lap_parity);
       publish_to_async_units();
-      pipeline.ring.filled(at).arrive_for_warp();
+      shared.pipeline.ring.filled(at).arrive_for_warp();
     }
   });
 }
@@ -114,7 +73,7 @@ template <class Options, class T>
 using TileEpilogue = Deferred<Epilogue<Options, T, kTileColumns>, kTileColumns>;
 
 template <Layout kLayout, class T, class Options>
-struct Shared : Pipeline<kLayout, T> {
+struct Shared : Operands<kLayout, T> {
   typename TileEpilogue<Options, T>::Inbox inboxes[Team::kConsumerWarps];
 };
 
@@ -123,66 +82,53 @@ class Consumer {
  public:
   JK_DEVICE Consumer(const Params<Options>& params, Shared<kLayout, T, Options>& shared, int index)
       : problem_(params.problem),
-        pipeline_(shared),
+        shared_(shared),
+        reader_(shared.pipeline),
         first_row_(index * kWarpgroupRows),
         warp_row_(first_row_ + warp_in_group() * kFragmentRows),
         epilogue_(params.options, params.problem, shared.inboxes[warp_row_ / kFragmentRows]) {}
 
   JK_DEVICE void run() {
-    for (;; finish_tile()) {
-      const WorkTile& tile = pipeline_.work_tiles.peek(position<2>(tiles_done_));
+    for (;; reader_.finish_tile()) {
+      const WorkTile& tile = reader_.tile();
       const int steps = warp_uniform(tile.steps);
       if (steps == 0) return epilogue_.drain();
       if (warp_uniform(tile.rows) <= first_row_) {
-        skip(steps);
+        reader_.skip(steps);
         continue;
       }
       epilogue_.expect(Patch::of(problem_, tile, warp_row_));
       Fragment<kTileColumns> sums;
+      // Never summed, but nvcc 12 serializes GEMMs into undefined registers.
+      if constexpr (__CUDACC_VER_MAJOR__ < 13) sums.clear();
       multiply(sums, steps);
       epilogue_.take(sums, tile.content, Patch::of(problem_, tile, warp_row_).uniform());
     }
   }
 
  private:
-  // From a count, which takes one register where a cursor takes two.
-  template <int kCount>
-  static JK_DEVICE Cursor<kCount> position(uint32_t count) {
-    return {count % kCount, count / kCount % 2};
-  }
-
-  JK_DEVICE Cursor<kStages> at(int offset = 0) const {
-    return position<kStages>(steps_done_ + offset);
-  }
-
-  JK_DEVICE void finish_tile() {
-    Cursor<2> slot = position<2>(tiles_done_++);
-    pipeline_.work_tiles.discard(slot);
-  }
-
   JK_DEVICE void multiply(Fragment<kTileColumns>& sums, int steps) {
     // The epilogue's pieces are spread over the steps, and the two consumers' alternate.
     const int span = max(steps - 1, 1);
     int step = 0, credit = first_row_ == 0 ? span / 2 : 0;
 #pragma unroll 1
     do {
-      pipeline_.ring.wait(at());
-      start_step(sums, /*adds=*/step > 0);
+      start_step(sums, shared_.stages[reader_.take()], /*adds=*/step > 0);
       finish<1>();
-      if (step > 0) pipeline_.ring.release(at(-1));
-      ++steps_done_;
+      if (step > 0) reader_.release(/*age=*/1);
 #pragma unroll 1
       for (credit += epilogue_.kPieces; credit >= span && epilogue_.is_pending(); credit -= span) {
         epilogue_.advance();
       }
     } while (++step < steps);
     finish<0>(sums);
-    pipeline_.ring.release(at(-1));
+    reader_.release();
   }
 
-  JK_DEVICE void start_step(Fragment<kTileColumns>& sums, bool adds) {
-    const auto& a = pipeline_.stages[at().stage].a;
-    const auto& b = pipeline_.stages[at().stage].both_sides();
+  JK_DEVICE void start_step(Fragment<kTileColumns>& sums, const Stage<kLayout, T>& stage,
+                            bool adds) {
+    const auto& a = stage.a;
+    const auto& b = stage.both_sides();
     const auto start = [&](auto left, auto right) {
       start_accumulating_gemm<kTileDepth>(sums, left, right, adds);
     };
@@ -191,28 +137,17 @@ class Consumer {
     if constexpr (kLayout == Layout::kTN) start(a.columns(first_row_), b.columns());
   }
 
-  // Without rows of its own, a consumer leaves the tensor cores to the other.
-  JK_DEVICE void skip(int steps) {
-#pragma unroll 1
-    for (int step = 0; step < steps; ++step, ++steps_done_) {
-      pipeline_.ring.wait(at());
-      pipeline_.ring.release(at());
-    }
-  }
-
   const Problem& problem_;
-  Pipeline<kLayout, T>& pipeline_;
+  Operands<kLayout, T>& shared_;
+  Reader<kStages> reader_;
   const int first_row_, warp_row_;
   TileEpilogue<Options, T> epilogue_;
-  uint32_t tiles_done_ = 0, steps_done_ = 0;
 };
 
 template <Layout kLayout, class T, class Options>
 __global__ void __launch_bounds__(Team::kThreads, 1)
     kernel(const __grid_constant__ Params<Options> params) {
-  extern __shared__ __align__(1024) char shared_bytes[];
-  auto& shared = *reinterpret_cast<Shared<kLayout, T, Options>*>(shared_bytes);
-  static_assert(sizeof shared <= sm90::kMaxSharedBytes);
+  auto& shared = sm90::dynamic_shared<Shared<kLayout, T, Options>>();
   const bool gathers = Gathered<kLayout>::ever(params.problem);
   if (threadIdx.x == 0) {
     shared.init(gathers);
@@ -224,9 +159,14 @@ __global__ void __launch_bounds__(Team::kThreads, 1)
   constexpr int kProducerRegisters = kLayout == Layout::kTN ? 56 : 40;
   const int warpgroup = warp_uniform(threadIdx.x / kWarpgroupSize);
   if (warpgroup == 0) {
-    Team::become_producer<kProducerRegisters>();
+    give_registers<kProducerRegisters>();
     if (const int warp = warp_index(); warp == 0) {
-      if (elect_one()) produce(params, shared);
+      if (!elect_one()) return;
+      shared.pipeline.produce(params.scheduler,
+                              [&](const WorkTile& tile, int step, int stage, Barrier& filled) {
+                                load_by_tma<kLayout, T>(shared.stages[stage], params.problem,
+                                                        params.maps, tile, step, filled);
+                              });
     } else if (gathers) {
       warp == 1 ? relay(shared) : gather(params.problem, shared, warp - 2);
     }

@@ -27,7 +27,7 @@ struct WorkTile {
   int first_m, rows;  // As many rows as are left in the group.
   int first_n;
   int first_k, depth;
-  int matrix;
+  int group, matrix;  // The former is its row of the table.
   Content content;
   int steps;  // At least one, or none to end the kernel.
 };
@@ -44,6 +44,7 @@ struct TileScheduler {
   int column_tiles;
   int m, k, parts_of_k;
   bool splits_k;
+  int band_rows = 2048;
 
   TileScheduler(const Problem& problem, TileShape tile, void* workspace)
       : table(static_cast<Group*>(workspace)),
@@ -86,7 +87,7 @@ struct TileScheduler {
 
     // Down a band of rows, then to the right: the tiles that run together are about square, and
     // find most of their operands in the L2 cache.
-    const unsigned index = tile - group.first_tile, band_height = kBandRows / shape.rows;
+    const unsigned index = tile - group.first_tile, band_height = band_rows / shape.rows;
     const unsigned band = index / column_tiles / band_height;
     const unsigned left = row_tiles(group.rows) - band * band_height;
     const unsigned height = left < band_height ? left : band_height;
@@ -99,13 +100,11 @@ struct TileScheduler {
             .first_n = int(in_band / height) * shape.columns,
             .first_k = splits_k ? group.first_row : 0,
             .depth = depth,
+            .group = low,
             .matrix = group.matrix,
             .content = group.content,
             .steps = depth ? ceil_div(depth, shape.depth) * parts_of_k : 1};
   }
-
- private:
-  static constexpr int kBandRows = 2048;
 };
 
 // Fills the scheduler's table and resets its counter. Returns most_tiles().

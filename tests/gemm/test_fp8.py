@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 import fp8_oracle as oracle
 import gemm_trial
 import jaxkern as jk
-from fp8_trial import SWIGLU, assert_rounds_alike, differentiated, exact
+from fp8_trial import SWIGLU, assert_rounds_alike, assert_shows, differentiated, exact, layer
 from gemm_trial import BF16, F16, F32, assert_close, cotangent, error
 from lowering import custom_calls, lower
 from meshes import AUTO, EXPLICIT, collectives, make_mesh, place
@@ -24,11 +24,6 @@ pytestmark = pytest.mark.host
 
 linear = jax.jit(functools.partial(jk.linear, fp8=True))
 linear_passes, ragged_passes = differentiated(jk.linear), differentiated(jk.ragged_dot)
-
-
-def layer(M, K, N, dtype=F32, seed=0):
-    arrays = gemm_trial.ragged([M], K, N, dtype, bias=True, seed=seed)
-    return {"x": arrays["lhs"], "weight": arrays["rhs"][0], "bias": arrays["bias"][0]}
 
 
 def placed(mesh, arrays, specs):
@@ -131,15 +126,7 @@ def test_an_outlier_spoils_only_its_own_run():
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
 def test_what_is_not_finite_shows(bad):
-    def spoiled(name):
-        arrays = layer(130, 130, 130)
-        arrays[name][129, 3] = bad
-        out, grads = linear_passes(arrays)
-        return [~np.isfinite(x) for x in (out, grads["x"], grads["weight"])]
-
-    rows, columns = np.indices((130, 130))
-    np.testing.assert_array_equal(spoiled("x"), [rows == 129, rows < 0, rows == 3])
-    np.testing.assert_array_equal(spoiled("weight"), [columns < 128, columns >= 128, rows < 0])
+    assert_shows(bad, linear_passes)
 
 
 @pytest.mark.parametrize("size", [1e-30, 1e30])
@@ -308,7 +295,7 @@ CALLS = {
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_a_gpu_warns_or_raises(name, extension):
+def test_a_gpu_without_the_kernels_warns_or_raises(name, extension, monkeypatch):
     function, arrays, weight = CALLS[name]
 
     def grad(chosen, w):
@@ -317,7 +304,8 @@ def test_a_gpu_warns_or_raises(name, extension):
 
         return jax.grad(loss)(w)
 
-    cause = f"jaxkern.{name} .*: no kernel multiplies in fp8"
+    monkeypatch.setenv("JAXKERN_PORTABLE", "1")
+    cause = f"jaxkern.{name} .*: the fp8 kernels need a GPU of compute capability 9.0"
     with pytest.warns(jk.FallbackWarning, match=cause) as caught:
         assert custom_calls(lower(functools.partial(grad, None), arrays[weight])) == []
     assert len(caught) == 1

@@ -118,11 +118,12 @@ def test_explicit_sharding(rhs, axes, specs, asked, result):
     assert_close(actual, exact(contraction, arrays, actual[0], axes=axes), F32, 1)
 
 
-def test_a_gpu_warns_or_raises(extension):
+def test_a_gpu_without_the_kernels_warns_or_raises(extension, monkeypatch):
+    monkeypatch.setenv("JAXKERN_PORTABLE", "1")
     x, f = normal((4, 4)), functools.partial(dot, axes=MATMUL[0])
-    with pytest.warns(jk.FallbackWarning, match="fp8_dot_general .*: no kernel multiplies in fp8"):
+    with pytest.warns(jk.FallbackWarning, match="fp8_dot_general .*: the fp8 kernels need"):
         assert custom_calls(lower(f, x, x)) == []
-    with jk.default_implementation("cuda"), pytest.raises(ValueError, match="no kernel multiplies"):
+    with jk.default_implementation("cuda"), pytest.raises(ValueError, match="Hopper"):
         lower(f, x, x)
 
 

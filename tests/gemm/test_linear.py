@@ -10,6 +10,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+import jaxkern as jk
 import pointwise_oracle
 import quantized_oracle as oracle
 from gemm_oracle import ACTIVATIONS
@@ -256,3 +257,46 @@ CLAMPED, NEEDS_GATE = {"activation": "clamped_swiglu"}, '"clamped_swiglu" needs 
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=re.escape(message)):
         call()
+
+
+@pytest.mark.parametrize(
+    ("kind", "M", "dtype", "gate_first"),
+    [
+        ("int8", 3, F32, False),
+        pytest.param("int8", 16, BF16, True, marks=pytest.mark.gpu),
+        pytest.param("int4", 1, F16, False, marks=pytest.mark.gpu),
+        pytest.param("mxfp4", 30, BF16, True, marks=pytest.mark.gpu),
+    ],
+)
+def test_a_gate_in_a_quantized_product(kind, M, dtype, gate_first, kernel_path, implementation):
+    x, w, bias = normal((M, 1024), dtype), oracle.weight_in(kind, (1024, 288), 128), normal(288)
+    options = {"activation": "clamped_swiglu", "gated": True, "gate_first": gate_first}
+    actual, reference = run(mlp, (x, w, bias, np.eye(144, dtype=dtype)), implementation, **options)
+    up, gate = np.split(oracle.linear(x, w, bias).value, 2, -1)[:: -1 if gate_first else 1]
+    exact = pointwise_oracle.gated_activation(gate, 1, "clamped_swiglu", up)["out"].value
+    assert_same(actual, exact.astype(dtype), dtype)
+    assert_same(reference, exact.astype(dtype), dtype)
+
+
+@pytest.mark.gpu
+def test_a_gate_with_more_sums_than_a_split_may_have(kernel_path, implementation):
+    x, w = normal((128, 128), BF16), oracle.weight_in("int8", (128, 2 * 18944), 128)
+    down = normal((18944, 8), BF16) / 128
+    assert_same(*run(mlp, (x, w, None, down), implementation, activation="silu", gated=True), BF16)
+
+
+@pytest.mark.host
+def test_a_fused_gate_takes_no_kernel_and_has_the_same_gradients(extension):
+    first, second = random_weight((40, 64)), random_weight((32, 8))
+
+    def block(x, bias, first=first):
+        return mlp(x, first, bias, second, activation="silu", gated=True)
+
+    def grads(function):
+        return jax.jit(jax.grad(lambda *xs: function(*xs).sum(), (0, 1)))(*arrays)
+
+    arrays = normal((2, 40)), normal(64)
+    assert custom_calls(lower(block, *arrays)) == ["jaxkern_quantized_matmul"] * 2
+    many = lower(jax.vmap(block, (0, None)), normal((100, 2, 40)), arrays[1])
+    assert custom_calls(many) == ["jaxkern_dequantize"] * 2
+    assert_same(grads(block), grads(functools.partial(block, first=jk.dequantize(first))), F32)

@@ -61,7 +61,10 @@ def test_matches_the_oracle(dtype, implementation):
         (33, 576, BF16),
         (64, 64, F16),
         (64, 2112, BF16),
+        (65, 1096, BF16),
+        (128, 520, F16),
         (131, 320, F16),
+        (257, 1032, BF16),
         (13, 1100, F32),
         (45, 512, F32),
     ],
@@ -100,6 +103,11 @@ def test_a_share_of_a_sum_is_not_rounded(M, K, N, dtype, implementation):
         gpu(5, 33, F32),
         gpu(24, 48, F16),
         gpu(64, 64, BF16),
+        gpu(7, 64, F16),
+        gpu(100, 32, F16),
+        gpu(200, 32, BF16),
+        gpu(3, 256, BF16),
+        gpu(200, 256, F16),
         gpu(2, 100, BF16),
         gpu(50, 192, F16),
         gpu(50, 10_000, BF16),
@@ -202,7 +210,9 @@ def test_repeats_its_bits_and_treats_all_tokens_alike(M, implementation):
     assert_linear(outs[0], x, w)
 
 
-@pytest.mark.parametrize(("M", "K", "N"), [(5, 300, 20), gpu(5, 320, 32), gpu(260, 300, 20)])
+@pytest.mark.parametrize(
+    ("M", "K", "N"), [(5, 300, 20), gpu(5, 320, 32), gpu(150, 320, 32), gpu(260, 300, 20)]
+)
 def test_nested_vmaps_over_different_arguments(M, K, N, implementation):
     x, w, bias = normal((M, K), BF16), random_weight((3, K, N)), normal((2, N))
     run = jax.vmap(jax.vmap(product(implementation), (None, 0, None)), (None, None, 0))
@@ -297,9 +307,11 @@ class TestLowering:
         )
         assert not re.search(r"200x48x(bf16|f32)", text)
 
-    @pytest.mark.parametrize(("dtype", "most"), [(BF16, 256), (F32, 128)])
-    def test_mapped_tokens_count_toward_dequantizing(self, dtype, most):
-        mapped, w = jax.vmap(product("cuda"), (0, None)), random_weight((8, 8))
+    @pytest.mark.parametrize(
+        ("dtype", "N", "most"), [(BF16, 8, 256), (F32, 16, 128), (F16, 16, 2048)]
+    )
+    def test_mapped_tokens_count_toward_dequantizing(self, dtype, N, most):
+        mapped, w = jax.vmap(product("cuda"), (0, None)), random_weight((8, N))
         assert custom_calls(lower(mapped, normal((most, 8), dtype), w)) == [PRODUCT]
         text = lower(mapped, normal((most + 1, 8), dtype), w)
         assert custom_calls(text) == ["jaxkern_dequantize"]

@@ -51,11 +51,14 @@ def every_code(format, columns):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize(("N", "dtype"), [(256, BF16), gpu(256, F16), gpu(257, F32)])
-def test_every_code_is_exact(format, N, dtype, implementation):
+@pytest.mark.parametrize(
+    ("M", "N", "dtype"),
+    [(64, 256, BF16), gpu(64, 256, F16), gpu(64, 257, F32), gpu(16, 256, BF16), gpu(8, 256, BF16)],
+)
+def test_every_code_is_exact(format, M, N, dtype, implementation):
     w = every_code(format, N)
-    actual = product(implementation, np.eye(64, dtype=dtype), w)
-    np.testing.assert_array_equal(np.asarray(actual, float), oracle.dense(w))
+    actual = product(implementation, np.eye(M, 64, dtype=dtype), w)
+    np.testing.assert_array_equal(np.asarray(actual, float), oracle.dense(w)[:M])
 
 
 @pytest.mark.parametrize("format", ["mxfp4", "fp8"])
@@ -74,7 +77,14 @@ def test_a_stored_nan_shows_in_its_own_column(format, dtype, implementation):
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize(
     ("M", "K", "N", "dtype"),
-    [(1, 1216, 272, BF16), (17, 576, 144, F16), (70, 320, 144, BF16), (9, 300, 131, F16)],
+    [
+        (1, 1216, 272, BF16),
+        (16, 2184, 144, F16),
+        (17, 576, 144, F16),
+        (64, 1096, 16, BF16),
+        (70, 320, 144, BF16),
+        (9, 300, 131, F16),
+    ],
 )
 def test_tiles_and_splits(format, M, K, N, dtype, kernel_path, implementation):
     check(M, weight_in(format, (K, N), 128), dtype, implementation)
@@ -83,7 +93,14 @@ def test_tiles_and_splits(format, M, K, N, dtype, kernel_path, implementation):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("M", "N", "group_size", "scale_dtype"),
-    [(16, 144, 64, BF16), (40, 144, 192, F16), (20, 132, 32, F16), (5, 67, 7, BF16)],
+    [
+        (16, 144, 64, BF16),
+        (40, 144, 192, F16),
+        (20, 132, 32, F16),
+        (3, 144, 32, F16),
+        (90, 144, 64, BF16),
+        (5, 67, 7, BF16),
+    ],
 )
 def test_int4_groups_and_scales(M, N, group_size, scale_dtype, implementation):
     w = weight_in("int4", (576, N), group_size)
@@ -100,10 +117,34 @@ def test_random_cases(kind, seed, implementation):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", KINDS)
-def test_many_tokens_meet_the_rounded_weight(kind, implementation):
-    x, w = normal((300, 100), BF16), weight_in(kind, (100, 136))
-    expected = np.asarray(x, float) @ oracle.dense(w).astype(BF16).astype(float)
-    assert_same(product(implementation, x, w), expected.astype(BF16), BF16)
+@pytest.mark.parametrize(("K", "N", "dtype"), [(100, 136, BF16), (456, 144, BF16), (200, 16, F16)])
+def test_many_tokens_meet_the_rounded_weight(kind, K, N, dtype, implementation):
+    x, w = normal((300, K), dtype), weight_in(kind, (K, N), 128)
+    expected = np.asarray(x, float) @ oracle.dense(w).astype(dtype).astype(float)
+    assert_same(product(implementation, x, w), expected.astype(dtype), dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["int8", *KINDS])
+@pytest.mark.parametrize("dtype", [BF16, F16])
+def test_the_widest_tile_rounds_each_weight_once(kind, dtype, implementation):
+    w = weight_in(kind, (256, 144), 128)
+    actual, exact = F32(product(implementation, np.eye(256, dtype=dtype), w)), oracle.dense(w)
+    finfo = jnp.finfo(dtype)
+    tiniest = float(finfo.smallest_subnormal)
+    np.testing.assert_allclose(actual, exact, rtol=0.51 * float(finfo.eps), atol=0.51 * tiniest)
+
+
+@pytest.mark.parametrize("M", [1, gpu(20), gpu(200)])
+def test_the_ends_of_mxfp4s_scales(M, implementation):
+    exponents = np.uint8([[0, 1, 2, 252] * 4] * 2)
+    w = jk.QuantizedWeight(packed(np.ones((64, 16), int)), exponents, format="mxfp4", dtype=F32)
+    x = np.full((M, 64), 2.0**100, BF16)
+    actual = product(implementation, x, with_scales(w, np.minimum(exponents, 2)))
+    if implementation:  # XLA's CPU back end flushes such weights to zero.
+        np.testing.assert_array_equal(F32(actual)[-1, :3], [2.0**-22, 2.0**-21, 2.0**-20])
+    actual = product(implementation, (1 / F32(x)).astype(BF16), w)
+    assert (F32(actual)[:, 3::4] == 2.0**30).all()
 
 
 @pytest.mark.gpu

@@ -54,8 +54,15 @@ Plan plan_by_loops(const Problem& problem, TileShape shape) {
       for (int k = 0; k < depth; k += shape.depth) steps += problem.a.is_pair() ? 2 : 1;
       for (int m = begin; m < end; m += shape.rows) {
         for (int n = 0; n < problem.n; n += columns) {
-          plan.tiles[{matrix, m, n}] = {m,     end - m, n,       splits_k ? row : 0,
-                                        depth, matrix,  content, std::max(steps, 1)};
+          plan.tiles[{matrix, m, n}] = {m,
+                                        end - m,
+                                        n,
+                                        splits_k ? row : 0,
+                                        depth,
+                                        int(plan.table.size()) - 1,
+                                        matrix,
+                                        content,
+                                        std::max(steps, 1)};
         }
       }
     }
@@ -80,6 +87,7 @@ int64_t check_tiles(const Problem& problem, TileShape shape, int round) {
     const WorkTile& expected = found.mapped();
     EXPECT(tile.rows == expected.rows && tile.content == expected.content, round, index, tile.rows);
     EXPECT(tile.first_k == expected.first_k && tile.depth == expected.depth, round, index);
+    EXPECT(tile.group == expected.group, round, index, tile.group);
     EXPECT(tile.steps == expected.steps, round, index, tile.steps, expected.steps);
   }
 

@@ -62,6 +62,22 @@ def test_random_cases(seed, implementation):
 
 
 @on_both_paths
+@pytest.mark.parametrize("fp8", [False, pytest.param(True, marks=pytest.mark.host)])
+def test_a_loss_scale_overflows_float16_no_sooner_than_in_plain_jax(fp8, implementation):
+    """The hidden gradient reaches about 2**18 before the routing weight, and 2**12 after it."""
+    arrays = experts(12, 16, 24, 3, 2, F16, bias=True, N=64, gain=0.125)
+    arrays["x"], arrays["weight_out"] = arrays["x"].clip(-1, 1), 32 * arrays["weight_out"]
+    arrays["weights"][:], arrays["weights"][5] = 1 / 64, 0
+    options = SWIGLU | {"fp8": fp8, "implementation": implementation}
+    (_, small), (_, large) = (
+        both_passes(moe_mlp, arrays, np.full((12, 64), size, F16), **options)
+        for size in (16, 2**14)
+    )
+    for name, grad in large.items():
+        assert error(grad, 1024 * np.float64(small[name])) < 2**-10, name
+
+
+@on_both_paths
 def test_one_expert_takes_all(implementation):
     arrays = experts(150, 16, 16, 64, 2, F32)
     arrays["experts"][:] = 63

@@ -89,7 +89,7 @@ def moe_mlp(arrays, out_grad, activation, gated):
             out, tokens, factor * (times(stored(hidden), weights["out"][e]) + biases["out"][e])
         )
 
-        hidden_grad = times(grad, weights["out"][e].T)
+        hidden_grad = stored(times(grad, weights["out"][e].T))
         grads["weights"][chosen] = (hidden_grad * hidden).sum(1) + grad @ biases["out"][e]
         grads["weight_out"][e] = over_tokens(stored(factor * hidden), grad)
         grads["bias_out"][e] = (factor * grad).sum(0)

@@ -18,29 +18,15 @@ class Epilogue<Logits, T, kColumns> {
 
   JK_DEVICE const int* row_indices() const { return options_.labels; }
 
-  // One row of one segment at a time: each option's branch may cost a second copy of its registers.
   JK_DEVICE bool prepare(Fragment<kColumns>& sums, Patch patch, const int (&labels)[2]) const {
-    repeat<2>([&](int half) {
-      const int row = patch.first_row + fragment_row(half);
-      const bool exists = fragment_row(half) < patch.rows;
-      const int label = exists ? labels[half] : -1;
-      repeat<kColumns / kSegmentColumns>([&](int segment) {
-        const auto sum = [&](int i) -> float& {
-          return sums.values[segment * kSegmentColumns / 2 + i / 2 * 4 + 2 * half + i % 2];
-        };
-        const int column = patch.first_column + segment * kSegmentColumns;
-        Values values;
-        repeat<kCount>([&](int i) { values[i] = sum(i); });
-        to_logits(values, column, patch);
-        pick(values, label - column, options_.label_logits + row);
-        const int64_t index =
-            int64_t{row} * ceil_div(patch.n, kSegmentColumns) + column / kSegmentColumns;
-        to_offsets(values, [&](float* statistic, float value) {
-          store_if(exists && column < patch.n && lane_in_quad() == 0, statistic + index, value);
-        });
-        repeat<kCount>([&](int i) { sum(i) = values[i]; });
-      });
-    });
+    bool is_plain = !options_.bias.parts[0] && options_.softcap == 0 && options_.scale == 1 &&
+                    !options_.moments && !options_.counts &&
+                    patch.first_column + kColumns <= patch.n;
+    repeat<2>(
+        [&](int half) { is_plain &= unsigned(labels[half] - patch.first_column) >= kColumns; });
+    // The tensor cores wait meanwhile, and every branch over an option's code is a cache miss.
+    __all_sync(kAllLanes, is_plain) ? reduce<true>(sums, patch, labels)
+                                    : reduce<false>(sums, patch, labels);
     return options_.offsets.parts[0];
   }
 
@@ -59,6 +45,33 @@ class Epilogue<Logits, T, kColumns> {
 
   // Of a lane's value, from the lane's first.
   static JK_DEVICE constexpr int column_of(int i) { return i / 2 * 8 + i % 2; }
+
+  // One row of one segment at a time: each option's branch may cost a second copy of its registers.
+  template <bool kIsPlain>
+  JK_DEVICE void reduce(Fragment<kColumns>& sums, Patch patch, const int (&labels)[2]) const {
+    repeat<2>([&](int half) {
+      const int row = patch.first_row + fragment_row(half);
+      const bool exists = fragment_row(half) < patch.rows;
+      repeat<kColumns / kSegmentColumns>([&](int segment) {
+        const auto sum = [&](int i) -> float& {
+          return sums.values[segment * kSegmentColumns / 2 + i / 2 * 4 + 2 * half + i % 2];
+        };
+        const int column = patch.first_column + segment * kSegmentColumns;
+        Values values;
+        repeat<kCount>([&](int i) { values[i] = sum(i); });
+        if constexpr (!kIsPlain) {
+          to_logits(values, column, patch);
+          pick(values, (exists ? labels[half] : -1) - column, options_.label_logits + row);
+        }
+        const int64_t index =
+            int64_t{row} * ceil_div(patch.n, kSegmentColumns) + column / kSegmentColumns;
+        to_offsets<kIsPlain>(values, [&](float* statistic, float value) {
+          store_if(exists && column < patch.n && lane_in_quad() == 0, statistic + index, value);
+        });
+        repeat<kCount>([&](int i) { sum(i) = values[i]; });
+      });
+    });
+  }
 
   JK_DEVICE void to_logits(Values& values, int first_column, Patch patch) const {
     const int n = patch.n;
@@ -100,6 +113,7 @@ class Epilogue<Logits, T, kColumns> {
     return quad_sum(sums.sum());
   }
 
+  template <bool kIsPlain>
   JK_DEVICE void to_offsets(Values& values, auto write) const {
     auto maxima = Vector<float, 4>::all(-kInfinity);
     repeat<kCount>([&](int i) { maxima[i % 4] = fmaxf(maxima[i % 4], values[i]); });
@@ -107,7 +121,7 @@ class Epilogue<Logits, T, kColumns> {
     write(options_.maxima, maximum);
     repeat<kCount>([&](int i) { values[i] -= maximum == -kInfinity ? 0 : maximum; });
 
-    if (options_.moments) {
+    if (!kIsPlain && options_.moments) {
       float moment = 0;
       write(options_.sums, sum_of([&](int i) {
               const float power = fast_exp(values[i]);
@@ -118,7 +132,7 @@ class Epilogue<Logits, T, kColumns> {
     } else {
       write(options_.sums, sum_of([&](int i) { return fast_exp(values[i]); }));
     }
-    if (!options_.counts) return;
+    if (kIsPlain || !options_.counts) return;
     const auto exists = [&](int i) { return values[i] != -kInfinity; };
     write(options_.counts, sum_of([&](int i) { return exists(i) ? 1.f : 0.f; }));
     write(options_.offset_sums, sum_of([&](int i) { return exists(i) ? values[i] : 0.f; }));

@@ -6,11 +6,12 @@
 
 #include "gemm/operand/gather.cuh"
 #include "gemm/operand/stage.cuh"
+#include "gemm/pipeline_sm90.cuh"
 #include "sm90/tma.cuh"
 
 namespace jaxkern::gemm::hopper {
 
-inline constexpr int kTileRows = 128, kTileColumns = 256, kTileDepth = 64;
+inline constexpr int kTileDepth = 64;
 inline constexpr int kGatheringWarps = 2;
 
 template <Layout kLayout, class T>
@@ -42,8 +43,9 @@ struct TensorMaps {
                              int columns, int tile_rows) {
       const int64_t stride = operand.row_stride;
       for (int part = 0; part < 2 && operand.parts[part] && !operand.row_indices; ++part) {
-        maps[part] = sm90::make_tensor_map(operand.parts[part], {columns, rows, matrices, 1},
-                                           {stride, stride * rows, stride}, tile_rows);
+        maps[part] =
+            sm90::make_tensor_map(operand.parts[part], {columns, rows, matrices, 1},
+                                  {stride, stride * rows, stride}, sm90::Box::panel(tile_rows));
       }
     };
     if (problem.layout == Layout::kTN) {

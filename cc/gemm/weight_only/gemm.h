@@ -10,7 +10,11 @@
 
 namespace jaxkern::gemm::weight_only {
 
+using quantization::code_offset;
 using quantization::Format;
+using quantization::is_packed;
+using quantization::kRunRows;
+using quantization::kRunWords;
 using quantization::WeightShape;
 
 // Each entry is a GEMM of its own. All arrays are dense, and of at most 32 bits.
@@ -28,6 +32,12 @@ struct Gemm {
   // the last group are zero, and all are NaN if the sizes do not fit.
   Groups groups;
   const int* out_rows;  // With groups, where each row of `out` goes. Or null.
+
+  // A gate takes two parts of the weight, its own and up's, with `columns` each.
+  int columns;
+  bool is_gated;
+  int first_columns[2];
+  const void* up_bias;
 };
 
 // Any workspace will do. On a GPU without clusters, it limits how many blocks share a sum: each

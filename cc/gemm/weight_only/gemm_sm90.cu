@@ -1,52 +1,181 @@
-// Hopper's tile of 64 tokens. wgmma takes the same converted slabs from registers, one of each
-// warp, and reads the tokens from shared memory by itself, which leaves room for twice the sums.
-#include "gemm/weight_only/gemm_kernel.cuh"
-#include "sm90/wgmma.cuh"
+// The kernel on Hopper: one thread drives TMA, for two consumers.
+#include "common/divisor.h"
+#include "gemm/weight_only/epilogue.cuh"
+#include "gemm/weight_only/mma_sm90.cuh"
 
-namespace jaxkern::gemm::weight_only {
+namespace jaxkern::gemm::weight_only::hopper {
 namespace {
 
-template <Format kWeights, class T>
-class WarpgroupMma {
- public:
-  using Element = T;
-  static constexpr Format kFormat = kWeights;
-  static constexpr int kTokens = 64;
-  static constexpr bool kIsRegular = true;
+constexpr int kConsumerThreads = 2 * kWarpgroupSize, kThreads = kConsumerThreads + kWarpgroupSize;
+constexpr int kFewestStages = 3, kMostStages = 8;
 
-  JK_DEVICE WarpgroupMma(const Sources<T>&, const WeightShape&, int) {}
+// As many as the registers allow, to hide each other's waits.
+template <class Stage>
+constexpr int kResidentBlocks = [] {
+  if (Stage::kTokens > 64) return 1;
+  return Stage::kTokens == 32 || (Stage::kTokens == 8 && Stage::kFormat != Format::kInt4) ? 3 : 2;
+}();
 
-  static JK_DEVICE void publish_copies() { sm90::publish_to_async_units(); }
+struct Arguments : Params {
+  TensorMaps maps;
+  Divisor group_size;
+  int stages, step_bytes;
+};
 
-  // The registers hold one slab's sums beside the totals. While a block converts and scales, the
-  // tensor cores serve the other blocks of the multiprocessor.
-  JK_DEVICE void add_step(Accumulators<kTokens>& accumulators,
-                          const Stage<kFormat, T, kTokens>& stage, const WeightShape& shape,
-                          int) const {
-    // In a cluster an address's high bits number the block, and a descriptor has no room for them.
-    const uint32_t address = shared_address(&stage.x) & 0x3ffff;
-    constexpr int kRows = regular_rows(kFormat);
-    repeat<kStepRows / kRows * kWarpSlabs>([&](int index) {
-      const int part = index / kWarpSlabs, i = index % kWarpSlabs;
-      const sm90::SharedOperand<T, /*kSumsRows=*/false, kTokens * kPanelRowBytes> x(
-          address + part * kRows * sizeof(T));
-      auto slab = load_slab<T, kRows>(stage.values, stage.groups[part], part * kRows, i);
-      const float2 scales = load_scales(stage.groups[part], shape, i);
-      Fragment<kTokens> sums;
-      sm90::start_gemm<kRows>(sums, slab, x);
-      sm90::finish<0>(sums, slab);
-      accumulators.add(i, 0, sums, scales);
-    });
+template <class Stage>
+struct Shared {
+  // Few sums get room of their own, so that a cluster's blocks need not wait for each other's last
+  // step before they send them.
+  static constexpr bool kHasInbox = Stage::kTokens <= 16;
+
+  sm90::Barrier filled[kMostStages], drained[kMostStages];
+  sm90::Barrier sums_arrived;
+  Place place;
+  alignas(kPieceBytes) Sums<kHasInbox ? Stage::kTokens : 1> inbox;
+  union {
+    Stage ring[1];
+    Sums<Stage::kTokens> after_ring;
+  };
+
+  JK_DEVICE Sums<Stage::kTokens>& sums() {
+    if constexpr (kHasInbox) {
+      return inbox;
+    } else {
+      return after_ring;
+    }
   }
 };
 
+// Calls visit(row, stage, lap's parity) for every kStride-th of the block's steps.
+template <class Stage, int kStride = 1>
+JK_DEVICE void for_each_step(const Arguments& arguments, Range steps, int first, auto visit) {
+  int stage = first, lap_parity = 0;
+#pragma unroll 1
+  for (int step = steps.begin + first; step < steps.end; step += kStride) {
+    visit(step * Stage::kRows, stage, lap_parity);
+    if ((stage += kStride) >= arguments.stages) stage -= arguments.stages, lap_parity ^= 1;
+  }
+}
+
+template <class Stage>
+JK_DEVICE void produce(const Arguments& arguments, Shared<Stage>& shared, int warp) {
+  const Place place = shared.place.uniform();
+  if (warp != 0 || !sm90::elect_one()) return;
+  for_each_step<Stage>(arguments, place.steps(arguments, Stage::kRows), 0,
+                       [&](int row, int stage, int lap_parity) {
+                         shared.drained[stage].wait(lap_parity ^ 1);
+                         shared.filled[stage].arrive_expecting(arguments.step_bytes);
+                         load(shared.ring[stage], arguments, arguments.maps, place, row,
+                              arguments.group_size.divide(row).quotient, shared.filled[stage]);
+                       });
+}
+
+template <class Stage, class Mma>
+JK_DEVICE void consume(const Arguments& arguments, Shared<Stage>& shared) {
+  const Place& place = shared.place;
+  const WeightShape& shape = arguments.problem.shape;
+  const Epilogue<typename Stage::Element, Stage::kTokens, kConsumerThreads, shared.kHasInbox>
+      epilogue(arguments, place, shared.sums(), shared.sums_arrived);
+  const Range steps = place.uniform().steps(arguments, Stage::kRows);
+  Mma mma;
+  const auto run = [&]<int kGroupRuns>() {
+    const int first = Mma::kTurns == 1 ? 0 : warp_uniform(threadIdx.x / kWarpgroupSize);
+    for_each_step<Stage, Mma::kTurns>(arguments, steps, first, [&](int, int stage, int lap_parity) {
+      shared.filled[stage].wait(lap_parity);
+      const Stage& step = shared.ring[stage];
+      if (kScalesExactly<Stage::kFormat, typename Stage::Element> && has_small_scales(step)) {
+        mma.template add_step<kGroupRuns, /*kHasSmallScales=*/true>(step, shape);
+      } else {
+        mma.template add_step<kGroupRuns>(step, shape);
+      }
+      shared.drained[stage].arrive();
+    });
+  };
+  constexpr bool kHasAnyGroups = Stage::kFormat == Format::kInt8 || Stage::kFormat == Format::kInt4;
+  const int groups = groups_per_step(shape, Stage::kRows);
+  if (Stage::kFormat == Format::kMxfp4 || (kHasAnyGroups && groups == Stage::kRuns)) {
+    run.template operator()<1>();
+  } else if (kHasAnyGroups && Stage::kRuns > 2 && groups == 2) {
+    run.template operator()<2>();
+  } else {
+    run.template operator()<Stage::kRuns>();
+  }
+  epilogue.run(mma.sums(shared.ring, [&] { epilogue.sync(); }));
+}
+
+template <class Stage, class Mma>
+__global__ void __launch_bounds__(kThreads, kResidentBlocks<Stage>)
+    weight_only_gemm(const __grid_constant__ Arguments arguments) {
+  auto& shared = sm90::dynamic_shared<Shared<Stage>>();
+  if (threadIdx.x < arguments.stages) {
+    shared.filled[threadIdx.x].init(1);
+    shared.drained[threadIdx.x].init(kConsumerThreads / Mma::kTurns);
+    sm90::publish_to_async_units();
+  }
+  if (threadIdx.x < kWarpSize) {
+    const Place place(arguments, Stage::kTokens);
+    if (threadIdx.x == 0) shared.place = place;
+  }
+  __syncthreads();
+  if (shared.place.tokens == 0) return;
+
+  constexpr int kProducerRegisters = 48 - 8 * kResidentBlocks<Stage>;
+  if (warp_index() >= kConsumerThreads / kWarpSize) {
+    sm90::give_registers<kProducerRegisters>();
+    produce(arguments, shared, warp_index() - kConsumerThreads / kWarpSize);
+  } else {
+    constexpr int kAtLaunch = 65536 / kResidentBlocks<Stage> / kThreads / 8 * 8;
+    sm90::take_registers<(3 * kAtLaunch - kProducerRegisters) / 16 * 8>();
+    consume<Stage, Mma>(arguments, shared);
+  }
+}
+
+template <Format kFormat, class T, int kTokens>
+void launch_tiles(const Gemm& problem, cudaStream_t stream) {
+  using S = Stage<kFormat, T, kTokens>;
+  using Mma = std::conditional_t<kTokens <= 16, WarpMma<S>, WarpgroupMma<S>>;
+  constexpr int kFixedBytes = offsetof(Shared<S>, ring), kReservedBytes = 1024;
+  // Large stages leave room for fewer blocks. A stage always goes to the same consumer, which could
+  // otherwise take an earlier lap's phase for its own.
+  int stages = 0;
+  for (int blocks = kResidentBlocks<S>; blocks > 0 && stages < kFewestStages; --blocks) {
+    const int bytes = (sm90::kMaxSharedBytes + kReservedBytes) / blocks - kReservedBytes;
+    stages =
+        std::min<int>((bytes - kFixedBytes) / sizeof(S), kMostStages) / Mma::kTurns * Mma::kTurns;
+  }
+  const auto function = weight_only_gemm<S, Mma>;
+  const Kernel kernel = {reinterpret_cast<const void*>(function), kTokens, S::kRows, kThreads,
+                         unsigned(std::max(kFixedBytes + stages * sizeof(S), sizeof(Shared<S>)))};
+  const Params params = plan(problem, kernel, /*workspace=*/{});
+  launch(function, kernel.shape_for(params), stream,
+         {params, TensorMaps(problem, kTokens, S::kRows), Divisor(problem.shape.group_size), stages,
+          step_bytes<S>(problem.shape)});
+}
+
 }  // namespace
 
-Kernel warpgroup_kernel(Format format, ElementType type) {
-  return quantization::with_format(format, [&]<Format kFormat>() {
-    return type == ElementType::kFloat16 ? kernel_for<WarpgroupMma<kFormat, float16>>()
-                                         : kernel_for<WarpgroupMma<kFormat, bfloat16>>();
+bool suits(const Gemm& problem) {
+  const WeightShape& shape = problem.shape;
+  const int size = shape.group_size;
+  return is_hopper() && size_of(problem.x.type) == 2 && shape.columns % 16 == 0 &&
+         shape.rows % 8 == 0 && int64_t{problem.entries} * problem.tokens < 1 << 30 &&
+         (size == shape.rows || size % 128 == 0 ||
+          (shape.format != Format::kFp8 && (size == 32 || size == 64)));
+}
+
+void launch_kernel(const Gemm& problem, cudaStream_t stream) {
+  const int tokens = typical_tokens(problem);
+  quantization::with_format(problem.shape.format, [&]<Format kFormat>() {
+    with_floating_type<2>(problem.x.type, [&]<class T>() {
+      const auto run = tokens <= 8                             ? launch_tiles<kFormat, T, 8>
+                       : tokens <= 16                          ? launch_tiles<kFormat, T, 16>
+                       : tokens <= 32                          ? launch_tiles<kFormat, T, 32>
+                       : tokens <= 64                          ? launch_tiles<kFormat, T, 64>
+                       : tokens <= 128 || problem.groups.sizes ? launch_tiles<kFormat, T, 128>
+                                                               : launch_tiles<kFormat, T, 256>;
+      run(problem, stream);
+    });
   });
 }
 
-}  // namespace jaxkern::gemm::weight_only
+}  // namespace jaxkern::gemm::weight_only::hopper

@@ -13,20 +13,30 @@ Gemm read_gemm(const Call& call, const char* x, int entries, int matrices) {
   const WeightShape shape = problem.shape = weight_shape(call, size_along(call, x, 1));
   const int64_t all_tokens = int64_t{entries} * problem.tokens;
   problem.x = call.floats(x, all_tokens * shape.rows);
-  problem.out = call.floats("out", all_tokens * shape.columns);
+  problem.is_gated = call.attribute_or("gated", false);
+  problem.columns = shape.columns >> problem.is_gated;
+  problem.out = call.floats("out", all_tokens * problem.columns);
   require(problem.out.type == problem.x.type || problem.out.type == ElementType::kFloat32,
           "out must have the dtype of ", x, ", or float32");
   problem.leaves = weight_leaves(call, shape, matrices);
   const std::optional<Buffer> bias = call.find("bias");
   problem.bias_stride = bias && int64_t(bias->element_count()) > shape.columns ? shape.columns : 0;
   problem.bias = call.floats_or_none("bias", shape.columns + problem.bias_stride * (matrices - 1));
+  if (!problem.is_gated) return problem;
+
+  require(shape.columns % 32 == 0, "a gate must have a multiple of 16 columns");
+  problem.first_columns[call.attribute<bool>("gate_first")] = problem.columns;
+  if (char* biases = static_cast<char*>(problem.bias.data)) {
+    problem.bias.data = biases + problem.first_columns[0] * size_of(problem.bias.type);
+    problem.up_bias = biases + problem.first_columns[1] * size_of(problem.bias.type);
+  }
   return problem;
 }
 
 void quantized_matmul(const Call& call) {
   const int entries = size_along(call, "x", 3);
   Gemm problem = read_gemm(call, "x", entries, entries);
-  problem.activation = activation_from(call.attribute<int64_t>("activation"));
+  problem.activation = activation_from(call.attribute<int64_t>("activation"), problem.is_gated);
   const Buffer workspace = call.get("workspace");
   launch_gemm(problem, workspace.untyped_data(), workspace.size_bytes(), call.stream());
 }

@@ -3,10 +3,10 @@
 
 #include <array>
 
-#include "gemm/weight_only/accumulators.cuh"
+#include "gemm/weight_only/operands_sm80.cuh"
 #include "sm80/mma.cuh"
 
-namespace jaxkern::gemm::weight_only {
+namespace jaxkern::gemm::weight_only::portable {
 
 template <Format kWeights, class T, int kTileTokens, bool kRegular>
 class WarpMma {
@@ -20,9 +20,7 @@ class WarpMma {
   JK_DEVICE WarpMma(const Sources<T>& sources, const WeightShape& shape, int first_row)
       : tokens_(sources.tokens), columns_(sources.columns), group_(sources, shape, first_row) {}
 
-  static JK_DEVICE void publish_copies() {}
-
-  JK_DEVICE void add_step(Accumulators<kTokens>& accumulators, OwnStage& stage,
+  JK_DEVICE void add_step(WarpSums<kTokens>& accumulators, OwnStage& stage,
                           const WeightShape& shape, int row) {
     if constexpr (kIsRegular) {
       repeat<kStepRows / kHeldRows>([&](int part) {
@@ -55,12 +53,12 @@ class WarpMma {
     Slabs slabs;
     repeat<kWarpSlabs>([&](int i) {
       slabs[i] = {load_slab<Narrow<T>, kHeldRows>(stage.values, group, first, i),
-                  load_scales(group, shape, i)};
+                  load_scales<kFormat>(group.scales, shape, thread_column(i))};
     });
     return slabs;
   }
 
-  JK_DEVICE void add_groups(Accumulators<kTokens>& accumulators, OwnStage& stage,
+  JK_DEVICE void add_groups(WarpSums<kTokens>& accumulators, OwnStage& stage,
                             const WeightShape& shape, int row) {
     if (group_.end_row() == row) group_.advance(shape);
     const int rows = min(shape.rows - row, kStepRows);
@@ -77,7 +75,9 @@ class WarpMma {
         if (k_range.begin == first || kFormat == Format::kInt4) {  // Zero points are in the rows.
           slabs = load_slabs(stage, group, shape, first);
         } else {
-          repeat<kWarpSlabs>([&](int i) { slabs[i].scales = load_scales(group, shape, i); });
+          repeat<kWarpSlabs>([&](int i) {
+            slabs[i].scales = load_scales<kFormat>(group.scales, shape, thread_column(i));
+          });
         }
         if (k_range.size() == kHeldRows) {
           add_k_range</*kIsPart=*/false>(accumulators, slabs, stage, first, k_range);
@@ -96,7 +96,7 @@ class WarpMma {
 
   // `k_range` lies in one group, among the rows from `first` on that `slabs` hold.
   template <bool kIsPart>
-  JK_DEVICE void add_k_range(Accumulators<kTokens>& accumulators, const Slabs& slabs,
+  JK_DEVICE void add_k_range(WarpSums<kTokens>& accumulators, const Slabs& slabs,
                              const OwnStage& stage, int first, Range k_range) const {
     repeat<kTokens / kTokensAtOnce>([&](int octet) {
       const int token = octet * kTokensAtOnce;
@@ -125,4 +125,4 @@ class WarpMma {
   GroupReader<kFormat> group_;
 };
 
-}  // namespace jaxkern::gemm::weight_only
+}  // namespace jaxkern::gemm::weight_only::portable

@@ -3,19 +3,15 @@
 
 #include "gemm/group_sizes.cuh"
 #include "gemm/tile_scheduler.h"
-#include "gemm/weight_only/stage.cuh"
+#include "gemm/weight_only/kernels.h"
 
 namespace jaxkern::gemm::weight_only {
 
-struct Params {
-  Gemm problem;
-  int token_tiles, strips, splits;  // With groups, as many tiles as any sizes could make.
-  float* partial_sums;  // [splits, entries, tokens, columns], or null if a cluster adds them.
-};
-
 // Blocks that read the same values are neighbours, so that all but one find them in the cache.
 struct Place {
-  int split, first_column, columns;
+  int rank;  // In its team, which has all splits of the gate and then of up.
+  int first_column, columns;
+  int weight_column;  // The first, which beside a gate is not that of the result.
   int64_t first_row;  // Among the tokens of all entries.
   int tokens;         // None in a spare block.
   int matrix;
@@ -24,20 +20,36 @@ struct Place {
   JK_DEVICE Place(const Params& params, int tile_tokens) {
     const Gemm& problem = params.problem;
     unsigned block = blockIdx.x;
-    split = block % params.splits, block /= params.splits;
+    // Both sizes are powers of two.
+    rank = block & params.team_size() - 1, block >>= __ffs(params.team_size()) - 1;
     const int tile = block % params.token_tiles;
     block /= params.token_tiles;
     first_column = block % params.strips * kBlockColumns;
-    columns = min(problem.shape.columns - first_column, kBlockColumns);
+    columns = min(problem.columns - first_column, kBlockColumns);
+    weight_column = problem.first_columns[rank >= params.splits] + first_column;
     if (problem.groups.sizes) {
       find_group(problem.groups, tile, tile_tokens);
-      // The main loop depends on these, and its descriptors would leave the uniform registers.
-      tokens = warp_uniform(tokens), content = Content(warp_uniform(int(content)));
     } else {
       matrix = block / params.strips;
       first_row = int64_t{matrix} * problem.tokens + tile * tile_tokens;
       tokens = min(problem.tokens - tile * tile_tokens, tile_tokens);
     }
+  }
+
+  // For a whole warp, whose loop then runs on the uniform registers.
+  JK_DEVICE Place uniform() const {
+    Place place = *this;
+    for (int* field : {&place.rank, &place.weight_column, &place.matrix})
+      *field = warp_uniform(*field);
+    place.first_row = warp_uniform(first_row), place.content = Content(warp_uniform(int(content)));
+    return place;
+  }
+
+  JK_DEVICE Range steps(const Params& params, int step_rows) const {
+    const int all =
+        content == Content::kProduct ? ceil_div(params.problem.shape.rows, step_rows) : 0;
+    const int shift = __ffs(params.splits) - 1, split = rank & params.splits - 1;
+    return {all * split >> shift, all * (split + 1) >> shift};
   }
 
  private:

@@ -84,8 +84,9 @@ def fp8_dot_general(
     A run or block with a NaN or an infinity is NaN throughout. One whose scale would be below
     1.2e-38, such as one of zeros, is 0.
 
-    **There is no kernel.** The reference simulates the rounding in float32, and is slower than
-    `jax.lax.dot_general`. A GPU runs it with a `FallbackWarning`.
+    The kernels need Hopper, whose tensor cores sum each run in about 14 bits. Other GPUs run the
+    reference, with a `FallbackWarning`. It simulates the rounding in float32, and is slower than
+    `jax.lax.dot_general`.
 
     The backward pass rounds under `"xla"` too. Forward mode and higher derivatives give each
     rounding the slope 1. Each device scales its own shard, which changes nothing where shards hold
@@ -106,7 +107,7 @@ def fp8_dot_general(
     Example:
         ```python
         x, weight = jax.random.normal(jax.random.key(0), (2, 256, 256))
-        y = jk.fp8_dot_general(x, weight, (((1,), (0,)), ((), ())), implementation="xla")
+        y = jk.fp8_dot_general(x, weight, (((1,), (0,)), ((), ())))
         assert 0.02 < jnp.linalg.norm(y - x @ weight) / jnp.linalg.norm(y) < 0.045
         ```
     """

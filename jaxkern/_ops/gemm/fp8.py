@@ -1,7 +1,7 @@
 """`fp8=True`: what it refuses, and the variant of an operation that it runs.
 
-A weight's blocks serve both orientations, so a pass rounds each weight once, here. The runs of an
-activation or a cotangent follow the summed axis, so each GEMM rounds its own.
+A weight's blocks serve both orientations, so a reference rounds each weight once, here. The runs of
+an activation or a cotangent follow the summed axis, so each GEMM rounds its own.
 """
 
 import dataclasses
@@ -12,8 +12,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxkern._mechanism.declaration import Arrays, Body, MeshAxes, Operation, Pass
+from jaxkern._mechanism.declaration import Arrays, Body, MeshAxes, Operation, Shaped
 from jaxkern._ops.common import arguments
+from jaxkern._ops.gemm import kernels
 from jaxkern._ops.gemm.reference import e4m3
 from jaxkern._ops.quantization import QuantizedWeight
 
@@ -71,9 +72,16 @@ def _declared(operation: Operation, weights: tuple[str, ...]) -> Operation:
     assert exchange is not None
 
     def on_shard(mesh_axes: MeshAxes) -> list[tuple[Body, Body]]:
-        return [(wrap(plain),) * 2 for plain, _ in exchange.bodies(mesh_axes)]
+        return [(wrap(plain), composite) for plain, composite in exchange.bodies(mesh_axes)]
 
-    forward, backward = (Pass(x.name, wrap(x.reference)) for x in operation.passes)
+    def uncovered(operands: Shaped, options: Any) -> str | None:
+        if not kernels.on_hopper():
+            return "the fp8 kernels need a GPU of compute capability 9.0 (Hopper)"
+        return operation.uncovered(operands, options)
+
+    forward, backward = (
+        dataclasses.replace(x, reference=wrap(x.reference)) for x in operation.passes
+    )
     return dataclasses.replace(
         operation,
         forward=forward,
@@ -81,5 +89,5 @@ def _declared(operation: Operation, weights: tuple[str, ...]) -> Operation:
         exchange=dataclasses.replace(exchange, bodies=on_shard),
         recomputes=True,  # Without an activation, `linear` keeps no result.
         rounds_cotangents=True,
-        uncovered=lambda operands, options: "no kernel multiplies in fp8",
+        uncovered=uncovered,
     )

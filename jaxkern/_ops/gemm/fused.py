@@ -36,15 +36,19 @@ def pays(x: jax.Array, weights: list[Any], operands: list[Any]) -> bool:
 _AXES = {"x": "tokens features", "weight": "features outputs", "bias": "outputs"}
 _AXES |= dict.fromkeys(("out", "preactivation"), "tokens outputs")
 _WEIGHTS = ("weight", "bias")
-_FORWARD, _BACKWARD = (
-    passes.bodies(x, _AXES, _WEIGHTS) for x in (dense.linear_forward, dense.linear_backward)
+_FORWARD, _BACKWARD, _PARTIAL_SUMS = (
+    passes.bodies(x, _AXES, _WEIGHTS)
+    for x in (dense.linear_forward, dense.linear_backward, dense.partial_sums)
 )
 
 
 def _row_parallel(mesh_axes: MeshAxes) -> list[tuple[Body, Body]]:
     wrap = functools.partial(layers.with_one_bias, bias="bias", mesh_axes=mesh_axes)
-    forward = wrap(functools.partial(dense.linear_from_partial_sums, mesh_axes=mesh_axes))
-    return [(forward, forward), (wrap(_BACKWARD[0]), wrap(_BACKWARD[1]))]
+    plain, composite = (
+        wrap(functools.partial(dense.linear_from_partial_sums, body, mesh_axes=mesh_axes))
+        for body in _PARTIAL_SUMS
+    )
+    return [(plain, composite), (wrap(_BACKWARD[0]), wrap(_BACKWARD[1]))]
 
 
 LINEAR = primitive.register(
@@ -61,7 +65,7 @@ LINEAR = primitive.register(
         saved=lambda _, options: ["preactivation"] * (options.layer.activation != "identity"),
         required={"out_grad"},
         uncovered=kernels.uncovered,
-        kernels=kernels.KERNELS,
+        kernels=passes.KERNELS,
         narrowed=dense.narrowed,
     )
 )

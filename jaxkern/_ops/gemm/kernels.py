@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from jaxkern import _extension
 from jaxkern._mechanism.declaration import Arrays, Attributes, Kernel, Runner, Shaped
-from jaxkern._numerics import wide_dtype
+from jaxkern._numerics import padded, wide_dtype
 from jaxkern._ops.common import pointwise
 from jaxkern._ops.common.matmul import exceeds_tf32
 from jaxkern._ops.gemm.quantized_stack import QuantizedStack, floats
@@ -27,7 +27,8 @@ _TOO_MANY = 2**30
 
 
 def workspace(buffers: Shaped) -> int:
-    entries, groups = buffers["group_sizes"].shape if "group_sizes" in buffers else (1, 1)
+    matrices = buffers["weight"].shape[0] if "weight" in buffers else 1
+    entries, groups = buffers["group_sizes"].shape if "group_sizes" in buffers else (matrices, 1)
     return _extension.kernels.gemm_workspace(entries, groups)
 
 
@@ -44,14 +45,23 @@ KERNELS = _MATMUL, _WEIGHT_GRAD, _ACTIVATION, _ACTIVATION_GRAD, _QUANTIZED = (
     Kernel("jaxkern_gemm_weight_grad", reference.weight_grad, _attributes, workspace),
     Kernel("jaxkern_gemm_activation", reference.activation, _attributes, workspace),
     Kernel("jaxkern_gemm_activation_grad", reference.activation_grad, _attributes, workspace),
-    Kernel("jaxkern_gemm_quantized", reference.quantized_matmul, group_attributes),
+    Kernel("jaxkern_gemm_quantized", attributes=group_attributes),
 )
 
 
-def rivals_xla(dtype: Any) -> bool:
-    """Whether a dense GEMM runs the Hopper kernel, which is assumed where there is no GPU."""
+def on_hopper() -> bool:
+    """Whether Hopper's kernels run, which is assumed where there is no GPU."""
     is_hopper = all(gpu.compute_capability == "9.0" for gpu in _extension.local_gpus())
-    return dtype.itemsize == 2 and is_hopper and os.environ.get("JAXKERN_PORTABLE") != "1"
+    return is_hopper and os.environ.get("JAXKERN_PORTABLE") != "1"
+
+
+def rivals_xla(dtype: Any) -> bool:
+    """Whether a GEMM runs the Hopper kernel."""
+    return dtype.itemsize == 2 and on_hopper()
+
+
+def aligned(x: jax.Array) -> jax.Array:
+    return padded(x, ALIGNMENT)
 
 
 def uncovered(operands: Shaped, options: Any = None) -> str | None:
@@ -82,9 +92,14 @@ class Gemms:
     is_dense: bool = False
     """Whether one group has all rows."""
 
-    @classmethod
-    def dense(cls, run: Runner, options: Options, x: jax.Array) -> "Gemms":
-        return cls(run, options, jnp.full((len(x), 1), x.shape[1], jnp.int32), is_dense=True)
+    def operand(self, x: Any, rows: jax.Array | None = None, ways: Collection[str] = ()) -> Any:
+        """Prepares what several GEMMs take, each with these same `rows`. Only fp8 has any work."""
+        return x
+
+    def floats(self, x: Any) -> jax.Array:
+        """The array that an operand stands for."""
+        array: jax.Array = x
+        return array
 
     def matmul(
         self, lhs: Parts, rhs: Parts, bias: jax.Array | None = None, dtype: Any = None, **more: Any
@@ -113,8 +128,11 @@ class Gemms:
         """Each group's sum of its rows, as the gradient of a weight whose input is the factor."""
         shape = (*(grad.shape[:2] if factors is None else factors.shape), ALIGNMENT)
         lhs = jnp.broadcast_to(1 if factors is None else factors[..., None], shape)
-        sums = self.weight_grad(lhs.astype(grad.dtype), grad, wide_dtype(grad), fp8=False, **rows)
-        return sums[:, :, 0]
+        grad, options = self.floats(grad), dataclasses.replace(self.options, fp8=False)
+        rhs = aligned(grad) if self.options.fp8 else grad
+        exact = Gemms(self.run, options, self.sizes, self.is_dense)
+        sums = exact.weight_grad(lhs.astype(grad.dtype), rhs, wide_dtype(grad), **rows)
+        return sums[:, :, 0, : grad.shape[-1]]
 
     def activation(
         self, lhs: jax.Array, rhs: Parts, bias: Parts, keeps: bool, **more: Any
@@ -137,10 +155,11 @@ class Gemms:
         weight: jax.Array,
         preactivation: Parts,
         factors: jax.Array | None = None,
+        keeps_floats: bool = False,
         **rows: jax.Array,
     ) -> tuple[Parts, jax.Array, jax.Array | None]:
         """For `factors * activation(preactivation) @ weight`: the preactivation's gradient, the
-        weight's input, and the factors' gradient."""
+        weight's input, and the factors' gradient. `floats` takes the first if it `keeps_floats`."""
         count, width, dtype = self._rows(out_grad, rows), weight.shape[-2], out_grad.dtype
         operands = {"lhs": out_grad, "rhs": weight} | named("preactivation", preactivation)
         wanted = named("preactivation_grad", [(x.shape[1:], dtype) for x in preactivation])

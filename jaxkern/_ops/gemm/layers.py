@@ -197,7 +197,7 @@ def declare(
     usual: dict[str, Any] = {
         "saved": lambda operands, options: kept_names(operands),
         "uncovered": kernels.uncovered,
-        "kernels": kernels.KERNELS,
+        "kernels": passes.KERNELS,
     }
     return primitive.register(
         Operation(

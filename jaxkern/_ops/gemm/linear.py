@@ -113,8 +113,8 @@ def linear(
         bias: `[N]`, of any floating dtype.
         activation: One of `bias_activation`'s.
         precision: For float32, as in `jnp.dot`.
-        fp8: Round the operands of every product to e4m3, as `fp8_dot_general` describes. It has no
-            kernel. Refused beside float64, a `precision`, or a quantized weight of another format.
+        fp8: Round the operands of every product to e4m3, as `fp8_dot_general` describes.
+            Refused beside float64, a `precision`, or a quantized weight of another format.
         implementation: `"cuda"` (kernel or error), `"xla"` (reference), or None to choose.
 
     Returns:

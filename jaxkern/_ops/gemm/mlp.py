@@ -1,6 +1,7 @@
 """`mlp`: one operation where that pays, and else two `linear` layers."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxkern._mechanism import linearization
 from jaxkern._mechanism.declaration import Implementation
-from jaxkern._mechanism.partitioning import moved_to
+from jaxkern._mechanism.partitioning import explicit_axes, has_auto_axes, moved_to
 from jaxkern._ops.common import arguments
 from jaxkern._ops.gemm import fused, layers
 from jaxkern._ops.gemm.linear import (
@@ -18,10 +19,13 @@ from jaxkern._ops.gemm.linear import (
     result_sharding,
     split_columns,
 )
+from jaxkern._ops.gemm.quantized_matmul import fused_matmul
 from jaxkern._ops.gemm.reference import dense
 from jaxkern._ops.gemm.reference.kernels import Options, parts_of
 from jaxkern._ops.pointwise import bias_activation, gated_activation
 from jaxkern._ops.quantization import QuantizedWeight
+
+FEW_TOKENS = 128
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3), inline=True)
@@ -53,7 +57,24 @@ def _in_steps(
         return finish(*(layer(x, *pair) for pair in zip(weights, biases, strict=True)))
     if isinstance(weights[0], QuantizedWeight) and not options.gated:
         return last_layer(layer(x, weights[0], biases[0], options.activation))
+    if isinstance(weights[0], QuantizedWeight) and _fuses_gate(x, weights[0]):
+        operands = {"x": x} if biases[0] is None else {"x": x, "bias": biases[0]}
+        settings = options.activation, options.precision, implementation
+        return last_layer(
+            fused_matmul(operands, weights[0], *settings, gated=True, gate_first=options.gate_first)
+        )
     return finish(layer(x, weights[0], None))
+
+
+def _fuses_gate(x: jax.Array, weight: QuantizedWeight) -> bool:
+    """For few tokens a launch costs more than the gate, if the weight is whole on each device."""
+    tokens, codes = math.prod(x.shape[:-1]), weight.values
+    return (
+        not any(map(jax.export.is_symbolic_dim, (tokens, *weight.shape)))
+        and tokens <= FEW_TOKENS
+        and weight.shape[-1] % 32 == 0
+        and not (has_auto_axes(codes) or any(explicit_axes(codes)) or explicit_axes(x)[-1])
+    )
 
 
 def mlp(
@@ -78,7 +99,7 @@ def mlp(
 
     On Hopper, a large 16-bit MLP whose sizes are multiples of 8 has the activation in the first
     GEMM's epilogue, and its derivative in the backward GEMM's. Elsewhere XLA multiplies arrays, and
-    the activation is a kernel of its own.
+    the activation is a kernel of its own. For few tokens, a packed quantized weight fuses its gate.
 
     For tensor parallelism, split `W`. Pass a gate as a pair then: devices that split one packed
     matrix have to swap pieces at every call.
@@ -94,8 +115,8 @@ def mlp(
         gated: Put `gated_activation`, `activation(gate) * up`, between the two.
         gate_first: In one matrix, the gate's columns come first. Refused unless `gated`.
         precision: For float32, as in `jnp.dot`.
-        fp8: Round the operands of every product to e4m3, as `fp8_dot_general` describes. It has no
-            kernel. Refused beside float64, a `precision`, or a quantized weight of another format.
+        fp8: Round the operands of every product to e4m3, as `fp8_dot_general` describes.
+            Refused beside float64, a `precision`, or a quantized weight of another format.
         implementation: `"cuda"` (kernel or error), `"xla"` (reference), or None to choose.
 
     Returns:

@@ -10,12 +10,14 @@ import jax.numpy as jnp
 
 from jaxkern._mechanism import dispatch
 from jaxkern._mechanism.declaration import GRAD, Arrays, Body, Runner
-from jaxkern._ops.gemm.kernels import ALIGNMENT
+from jaxkern._ops.gemm import block_scaled, kernels
 from jaxkern._ops.gemm.quantized_stack import QuantizedStack, floats
 
 # Its arrays have one leading axis of entries, of size 1 in weights that all share, and no axis of
-# halves: that has joined the next. In a forward composite, a weight may be a `QuantizedStack`.
+# halves: that has joined the next. In a composite, a weight may be a `QuantizedStack`.
 Composition = Callable[[Runner, Arrays, Any], Arrays]
+
+KERNELS = (*kernels.KERNELS, *block_scaled.KERNELS)
 
 _ALIGNED = ("features", "hidden", "outputs")
 
@@ -27,7 +29,7 @@ def bodies(
     body = functools.partial(_run, composition, axes, weights)
     return (
         functools.partial(body, dispatch.in_plain_jax, 1),
-        functools.partial(body, dispatch.on_gpu, ALIGNMENT),
+        functools.partial(body, dispatch.on_gpu, kernels.ALIGNMENT),
     )
 
 
@@ -52,6 +54,7 @@ def _run(
         for axis, size in zip(axes_of(name), x.shape[len(batch) :], strict=True)
     }
     padded = {x: n + -n % alignment if x in _ALIGNED else n for x, n in sizes.items()}
+    padded = sizes if options.fp8 else padded
 
     def resized(x: jax.Array, name: str, to: dict[str, int]) -> jax.Array:
         shape = (*x.shape[: len(batch)], *(to[axis] for axis in axes_of(name)))
@@ -60,8 +63,8 @@ def _run(
 
     def flattened(x: Any, name: str) -> Any:
         is_plain = math.prod(batch) == 1 and all(padded[k] == sizes[k] for k in axes_of(name))
-        if isinstance(x, QuantizedStack) and is_plain:
-            return x.as_one_entry()
+        if isinstance(x, QuantizedStack) and (is_plain or options.fp8):
+            return x.as_entries(leading[name] if is_shared else batch)
         x = resized(floats(x), name, padded)
         if not (is_shared and name in weights):
             x = jnp.broadcast_to(x, batch + x.shape[len(batch) :])

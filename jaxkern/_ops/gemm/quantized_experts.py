@@ -6,6 +6,7 @@ device reads or dequantizes its own shard inside a pass, so nothing keeps floats
 
 import dataclasses
 import functools
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -122,7 +123,7 @@ def _composite(weights: tuple[_Weight, ...], body: Body, operands: Arrays, optio
     others, leaves = _taken_apart(weights, operands)
     dtype = others["x" if "x" in others else "lhs"].dtype
     stacks: dict[str, Any] = {w.name: w.stack(own, dtype) for w, own in leaves.items()}
-    if "out_grad" in operands:  # The weight-only kernel does not transpose.
+    if "out_grad" in operands and not options.fp8:  # The weight-only kernel does not transpose.
         stacks = {name: floats(stack) for name, stack in stacks.items()}
     return _with_leaf_grads(body(others | stacks, options), leaves)
 
@@ -138,12 +139,15 @@ def _declared(operation: Operation, weights: tuple[_Weight, ...]) -> Operation:
     granules: dict[str, int] = {}
     for weight in weights:
         format, rows = FORMATS[weight.options.format], weight.axes[weight.row_axis]
+        if operation.rounds_cotangents and operation.can_split(weight.axes[-1]):
+            # fp8 kernels take a block's scale from its first column.
+            granules[weight.axes[-1]] = format.block_columns
         if not operation.can_split(rows):
             continue
         if weight.options.group_size is None and "order" not in weight.leaves:
             parts = ("groups", "runs") if format.is_packed else ("groups",)
             groups |= {f"{weight.name}_{part}": rows for part in parts}
-            granules[rows] = format.run
+            granules[rows] = math.lcm(format.run, granules.get(rows, 1))
         else:
             granules[rows] = weight.rows or 1  # A shard would not know its rows' scales.
 

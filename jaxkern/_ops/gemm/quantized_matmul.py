@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
@@ -26,6 +27,7 @@ from jaxkern._mechanism.declaration import (
 )
 from jaxkern._numerics import wide_dtype
 from jaxkern._ops.common import arguments, pointwise, rows
+from jaxkern._ops.gemm.kernels import rivals_xla
 from jaxkern._ops.gemm.reference import quantized_matmul as reference
 from jaxkern._ops.pointwise import ACTIVATIONS, BIAS_ACTIVATION, ActivationOptions, activation_code
 from jaxkern._ops.quantization import (
@@ -46,6 +48,8 @@ from jaxkern._ops.quantization import (
 # The kernel dequantizes the weight anew for each M tile. Past this many tokens of two bytes,
 # or half as many of four, one dequantized copy and XLA's GEMM are cheaper.
 MOST_TOKENS = 256
+# Hopper's kernel keeps up with a dense GEMM, so there the copy pays only much later.
+_MOST_TOKENS_ON_HOPPER = 2048
 # What the kernel can use: eight split-K partials, and no more than a full GPU's blocks hold.
 _MOST_SPLITS, _MOST_WORKSPACE = 8, 2**24
 
@@ -59,11 +63,15 @@ def _uncovered(operands: Shaped, options: reference.Options) -> str | None:
 
 def _attributes(options: reference.Options) -> dict[str, int]:
     code = activation_code(options.activation)
-    return group_attributes(options) | {"activation": code}
+    gate = {"gated": True, "gate_first": options.gate_first} if options.gated else {}
+    return group_attributes(options) | {"activation": code} | gate
 
 
 def _workspace(buffers: Shaped) -> int:
-    return min(_MOST_SPLITS * 4 * buffers["out"].size, _MOST_WORKSPACE)
+    one_sum = 4 * buffers["out"].size
+    # Without clusters, a gate and up meet there however large they are.
+    is_gated = buffers["out"].shape[-1] < buffers["scales"].shape[-1]
+    return max(min(_MOST_SPLITS * one_sum, _MOST_WORKSPACE), 2 * one_sum * is_gated)
 
 
 def _entry_axes(operands: Shaped) -> int:
@@ -99,6 +107,9 @@ def _through_dequantized(operands: Arrays, options: reference.Options, dtype: An
     weight = dequantize_on_device(leaves, x.shape[-1], to_dtype)
 
     epilogue = {"x": reference.matmul(x, weight[:, None], options, dtype)}
+    if options.gated:
+        bias = operands["bias"][:, None].astype(np.float32) if "bias" in operands else 0
+        return reference.activate(epilogue["x"].astype(np.float32) + bias, options).astype(dtype)
     if "bias" in operands:
         epilogue["bias"] = operands["bias"][:, None]
     elif options.activation == "identity":
@@ -107,13 +118,23 @@ def _through_dequantized(operands: Arrays, options: reference.Options, dtype: An
     return pairing.run_kernel(BIAS_ACTIVATION, epilogue, function, "out")["out"]
 
 
+def _most_tokens(flat: Arrays, options: reference.Options) -> int:
+    x, (_, groups, columns) = flat["x"], flat["scales"].shape
+    rows = x.shape[-1]
+    group_size = options.group_size or rows // groups
+    has_regular_groups = groups == 1 or group_size % 128 == 0 or group_size in (32, 64)
+    if has_regular_groups and rows % 8 == columns % 16 == 0 and rivals_xla(x.dtype):
+        return _MOST_TOKENS_ON_HOPPER
+    return 2 * MOST_TOKENS // x.dtype.itemsize
+
+
 def _adapter(
     launch: Launch, operands: Arrays, wanted: Shaped, options: reference.Options
 ) -> Arrays:
     flat = _flatten(reference.in_stored_order(operands))
     shape, dtype = wanted["out"].shape, wanted["out"].dtype
     x = flat["x"]
-    if x.shape[1] * x.dtype.itemsize > 2 * MOST_TOKENS:
+    if x.shape[1] > _most_tokens(flat, options):
         out = _through_dequantized(flat, options, dtype)
     else:
         out = launch(flat, {"out": jax.ShapeDtypeStruct((*x.shape[:2], shape[-1]), dtype)})["out"]
@@ -169,6 +190,19 @@ def declared(format: str, has_equal_groups: bool, is_ordered: bool) -> Operation
         granules={"features": run},
         broadcast={*leaves, "bias"},
     )
+
+
+@functools.cache
+def _with_gate(operation: Operation, width: int) -> Operation:
+    """Devices can split neither axis of its weight."""
+    axes = {**operation.axes, "out": "hidden"}
+    whole: dict[str, Any] = {"independent": (), "exchange": None, "groups": {}, "granules": {}}
+    return dataclasses.replace(operation, axes=axes, fixed_sizes={"hidden": width}, **whole)
+
+
+def _declared_for(options: reference.Options, operands: Shaped) -> Operation:
+    operation = declared(options.format, options.group_size is None, "order" in operands)
+    return _with_gate(operation, operands["scales"].shape[-1] // 2) if options.gated else operation
 
 
 def checked_operands(
@@ -228,13 +262,14 @@ def _jvp(
         point, direction = ({x: arrays[x] for x in names} for arrays in (operands, tangent_of))
         return jax.jvp(lambda moved: function(operands | moved), (point,), (direction,))
 
-    if options.activation != "identity":
+    if options.activation != "identity" or options.gated:
         # The activation's derivative needs its input, which the fused epilogue does not give.
-        bare = dataclasses.replace(options, activation="identity")
+        bare = dataclasses.replace(options, activation="identity", gated=False)
+        operation = _declared_for(bare, operands)
         preactivation = functools.partial(
             _matmul, with_wide_result(operation), bare, implementation
         )
-        activate = jax.checkpoint(ACTIVATIONS[options.activation])
+        activate = jax.checkpoint(functools.partial(reference.activate, options=options))
         return along(
             moving, lambda arrays: activate(preactivation(arrays)).astype(arrays["x"].dtype)
         )
@@ -261,14 +296,15 @@ def fused_matmul(
     function: str,
     precision: Any,
     implementation: Implementation,
+    **gate: bool,
 ) -> jax.Array:
     """`function(x @ weight + bias)`, from what `checked_operands` gave."""
     x = operands["x"]
     group_size = unequal_group_size(x.shape[-1], weight.group_size)
     precision = arguments.precision(precision, x.dtype)
-    options = reference.Options(group_size, function, precision, weight.format)
-    operation = declared(weight.format, group_size is None, weight.order is not None)
-    return _matmul(operation, options, implementation, operands | leaves_as_operands("w", weight))
+    options = reference.Options(group_size, function, precision, weight.format, **gate)
+    operands = operands | leaves_as_operands("w", weight)
+    return _matmul(_declared_for(options, operands), options, implementation, operands)
 
 
 def quantized_matmul(
@@ -284,10 +320,11 @@ def quantized_matmul(
     In every format, what runs depends on `M`, the number of rows of `x` that share a weight on one
     device. Rows that `vmap` adds count.
 
-    - **Up to 256 rows (128 in float32):** one kernel, with the bias in its epilogue. It writes no
-      copy of the weight. It multiplies exactly, accumulates and scales in float32, and rounds once.
-    - **More:** `dequantize` to the dtype of `x`, XLA's GEMM, then `bias_activation`. The rounding
-      is that of a dense layer in that dtype.
+    - **Up to 128 rows:** one kernel, with the bias in its epilogue. It writes no copy of the
+      weight. It multiplies exactly, accumulates and scales in float32, and rounds once.
+    - **More:** the rounding may be that of a dense layer in the dtype of `x`. In 16 bits the kernel
+      goes on to 256 rows, and on Hopper to 2,048 if `K` is a multiple of 8, `N` one of 16 and the
+      group size 32, 64 or a multiple of 128. Beyond, `dequantize` writes a copy for XLA's GEMM.
 
     The same shapes and inputs give the same bits on one kind of GPU. A token's last bits may differ
     between batch sizes.

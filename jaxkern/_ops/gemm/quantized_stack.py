@@ -4,6 +4,7 @@ import dataclasses
 import math
 
 import jax
+import jax.numpy as jnp
 
 from jaxkern._mechanism.declaration import Arrays
 from jaxkern._ops.quantization import QuantizationOptions, dequantize_on_device
@@ -28,11 +29,20 @@ class QuantizedStack:
     def ndim(self) -> int:
         return len(self.shape)
 
-    def as_one_entry(self) -> "QuantizedStack":
-        matrices, _, columns = self.leaves["scales"].shape
-        shape = 1, matrices, self.rows, columns
-        assert math.prod(shape) == math.prod(self.shape)
-        return dataclasses.replace(self, shape=shape)
+    def as_entries(self, batch: tuple[int, ...]) -> "QuantizedStack":
+        """`[entries, matrices, rows, columns]`, with the leading axes broadcast to `batch`."""
+        leading = self.shape[: len(batch)]
+
+        def spread(leaf: jax.Array) -> jax.Array:
+            each = leaf.reshape(*leading, -1, *leaf.shape[1:])
+            return jnp.broadcast_to(each, batch + each.shape[len(batch) :]).reshape(
+                -1, *leaf.shape[1:]
+            )
+
+        leaves, entries = {k: spread(x) for k, x in self.leaves.items()}, math.prod(batch)
+        matrices, _, columns = leaves["scales"].shape
+        shape = entries, matrices // entries, self.rows, columns
+        return dataclasses.replace(self, leaves=leaves, shape=shape)
 
     def pays_for(self, rows: int) -> bool:
         """Whether the weight-only kernel suits that many rows in all groups."""

@@ -54,7 +54,7 @@ _RAGGED_DOT = primitive.register(
         recomputes=True,
         required={"out_grad"},
         uncovered=kernels.uncovered,
-        kernels=kernels.KERNELS,
+        kernels=passes.KERNELS,
     )
 )
 
@@ -128,8 +128,8 @@ def ragged_dot(
         preferred_element_type: The result's dtype. By default, that of `lhs @ rhs[g]`, or that of
             `lhs` beside a quantized `rhs`.
         bias: `[G, N]`, of any floating dtype.
-        fp8: Round the operands of every product to e4m3, as `fp8_dot_general` describes. It has no
-            kernel. Refused beside float64, a `precision`, or a quantized weight of another format.
+        fp8: Round the operands of every product to e4m3, as `fp8_dot_general` describes.
+            Refused beside float64, a `precision`, or a quantized weight of another format.
         implementation: `"cuda"` (kernel or error), `"xla"` (reference), or None to choose.
 
     Returns:

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxkern._mechanism import linearization
 from jaxkern._mechanism.declaration import Arrays, Implementation, MeshAxes, Shaped
-from jaxkern._mechanism.partitioning import explicit_axes, moved_to
+from jaxkern._mechanism.partitioning import explicit_axes, has_auto_axes, moved_to
 from jaxkern._numerics import wide_dtype
 from jaxkern._ops.common import arguments
 from jaxkern._ops.gemm import (
@@ -80,9 +80,8 @@ def _expert_ids(weight: jax.Array, mesh_axes: MeshAxes) -> jax.Array:
 
 
 def _may_split_experts(weight: jax.Array) -> bool:
-    """Along Auto axes, only the compiler will know."""
     mesh = jax.typeof(weight).sharding.mesh
-    return any(mesh.shape[axis] > 1 for axis in (*explicit_axes(weight)[0], *mesh.auto_axes))
+    return has_auto_axes(weight) or any(mesh.shape[axis] > 1 for axis in explicit_axes(weight)[0])
 
 
 def _sharding_like(x: jax.Array, out: jax.Array) -> NamedSharding | None:
@@ -167,8 +166,8 @@ def moe_mlp(
             tokens, `experts` counts over all experts, and each device gets the whole sum. Sharded
             `jit` needs no such argument.
         precision: For float32, as in `jnp.dot`. TF32 on a GPU, unless `"highest"`.
-        fp8: Round the operands of every product to e4m3, as `fp8_dot_general` describes. It has no
-            kernel. Refused beside float64, a `precision`, or a quantized weight of another format.
+        fp8: Round the operands of every product to e4m3, as `fp8_dot_general` describes.
+            Refused beside float64, a `precision`, or a quantized weight of another format.
         implementation: `"cuda"` (kernel or error), `"xla"` (reference), or None to choose.
 
     Returns:

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jaxkern import _extension
 from jaxkern._mechanism import dispatch
 from jaxkern._mechanism.declaration import Arrays, Kernel, Runner, Shaped
+from jaxkern._ops.gemm import aligned
 from jaxkern._ops.moe.reference import routing as reference
 
 _MOST_SORTED_EXPERTS = 2048  # The kernel's counts must fit in shared memory.
@@ -49,8 +50,10 @@ class Routing:
         shape, width = (entries * tokens, choices), rows.shape[-1]
         # In two steps: under `vmap` on Explicit axes, jax 0.10 cannot both join and split.
         rows = jax.lax.collapse(rows, 0, 2).reshape(*shape, width)
-        operands = {"rows": rows, "experts": self.experts.reshape(shape)}
+        operands = {"rows": aligned(rows), "experts": self.experts.reshape(shape)}
         if weights is not None:
             operands["weights"] = weights.reshape(shape)
-        wanted = {"out": jax.ShapeDtypeStruct((shape[0], width), rows.dtype)}
-        return self.run(_COMBINE, operands, wanted, None)["out"].reshape(entries, tokens, width)
+        wanted = {"out": jax.ShapeDtypeStruct((shape[0], operands["rows"].shape[-1]), rows.dtype)}
+        return self.run(_COMBINE, operands, wanted, None)["out"][:, :width].reshape(
+            entries, tokens, width
+        )

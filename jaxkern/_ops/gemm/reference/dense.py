@@ -1,18 +1,20 @@
-"""Both passes of `linear` and `mlp`. A GEMM with nothing to fuse is XLA's, except in fp8."""
+"""Both passes of `linear` and `mlp`. A GEMM is XLA's unless a kernel does more, or is faster."""
 
 import dataclasses
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxkern._mechanism import dispatch
-from jaxkern._mechanism.declaration import GRAD, Arrays, Runner
+from jaxkern._mechanism.declaration import GRAD, Arrays, Body, Runner
 from jaxkern._numerics import wide_dtype
+from jaxkern._ops.gemm.block_scaled import BY_COLUMNS, gemms_for
 from jaxkern._ops.gemm.kernels import Gemms
-from jaxkern._ops.gemm.reference import e4m3, kernels
+from jaxkern._ops.gemm.quantized_stack import QuantizedStack
+from jaxkern._ops.gemm.reference import kernels
 from jaxkern._ops.gemm.reference.kernels import Parts, named, parts_of
 
 # The output that one block of the Hopper kernel has at a time.
@@ -27,6 +29,10 @@ class Options:
     keeps: bool = True
     """Whether the preactivation is wanted."""
 
+    @property
+    def fp8(self) -> bool:
+        return self.layer.fp8
+
 
 def narrowed(options: Any, wanted: Collection[str]) -> Any:
     return dataclasses.replace(options, keeps=any(x.startswith("preactivation") for x in wanted))
@@ -36,21 +42,31 @@ def tiles(rows: int, columns: int) -> int:
     return -(-rows // _TILE_ROWS) * -(-columns // _TILE_COLUMNS)
 
 
-def _gemms(run: Runner, x: jax.Array, weights: Parts, options: Options) -> Gemms:
-    if run is dispatch.on_gpu:
-        count = len(x) * tiles(x.shape[1], sum(weight.shape[-1] for weight in weights))
-        run = run if count >= options.fewest_tiles else dispatch.in_plain_jax
-    return Gemms.dense(run, options.layer, x)
+def _gemms(run: Runner, x: jax.Array, options: Options, pays: bool = True) -> Gemms:
+    sizes = jnp.full((x.shape[0], 1), x.shape[1], jnp.int32)
+    run = run if pays or options.fp8 else dispatch.in_plain_jax
+    return gemms_for(run, options.layer, sizes, is_dense=True)
 
 
-def _activation(
-    run: Runner, operands: Arrays, options: Options, suffix: str
-) -> tuple[jax.Array, Arrays]:
-    weights, biases = (
-        tuple(x[:, None] for x in parts_of(operands, name + suffix)) for name in ("weight", "bias")
+def _fills_gpu(run: Runner, x: jax.Array, columns: int, options: Options) -> bool:
+    return (
+        run is dispatch.on_gpu and x.shape[0] * tiles(x.shape[1], columns) >= options.fewest_tiles
     )
-    gemms = _gemms(run, operands["x"], weights, options)
-    out, preactivation = gemms.activation(operands["x"], weights, biases, options.keeps)
+
+
+def _stacks(operands: Arrays, name: str) -> Any:
+    """With an axis for the one group."""
+    return tuple(
+        x if isinstance(x, QuantizedStack) else x[:, None] for x in parts_of(operands, name)
+    )
+
+
+def _activation(run: Runner, operands: Arrays, options: Options, suffix: str) -> tuple[Any, Arrays]:
+    x, weights = operands["x"], _stacks(operands, "weight" + suffix)
+    pays = _fills_gpu(run, x, sum(weight.shape[-1] for weight in weights), options)
+    out, preactivation = _gemms(run, x, options, pays).activation(
+        x, weights, _stacks(operands, "bias" + suffix), options.keeps
+    )
     return out, named("preactivation", preactivation)
 
 
@@ -58,65 +74,85 @@ def _dot(spec: str, left: jax.Array, right: jax.Array, options: Options) -> jax.
     return jnp.einsum(spec, left, right, precision=options.layer.precision)
 
 
-def _weight_grad(run: Runner, x: jax.Array, grad: jax.Array, options: Options) -> jax.Array:
-    if options.layer.fp8:
-        return Gemms.dense(run, options.layer, x).weight_grad(x, grad)[:, 0]
-    return _dot("etd,etf->edf", x, grad, options)
+def _weight_grads(gemms: Gemms, name: str, x: jax.Array, grads: Parts, options: Options) -> Arrays:
+    if options.fp8:
+        x = gemms.operand(x, ways=[BY_COLUMNS])
+        weights = [gemms.weight_grad(x, y)[:, 0] for y in grads]
+    else:
+        weights = [_dot("etd,etf->edf", x, y, options) for y in grads]
+    return {part + GRAD: x for part, x in named(name, weights).items()}
 
 
-def _layer_grads(
-    run: Runner, operands: Arrays, x: jax.Array, grads: Parts, options: Options, suffix: str
-) -> Arrays:
-    """Those of a layer's weights and biases, from its input and its preactivation's."""
-    results = named("weight" + suffix, [_weight_grad(run, x, y, options) for y in grads])
-    if "bias" + suffix in operands:
-        results |= named("bias" + suffix, [y.sum(1, dtype=wide_dtype(y)) for y in grads])
-    return {name + GRAD: x for name, x in results.items()}
+def _bias_grads(operands: Arrays, name: str, grads: Iterable[jax.Array]) -> Arrays:
+    sums = (y.sum(1, dtype=wide_dtype(y)) for y in grads) if name in operands else ()
+    return {part + GRAD: x for part, x in named(name, sums).items()}
 
 
-def _input_grad(run: Runner, grads: Parts, weights: Parts, options: Options) -> jax.Array:
-    if options.layer.fp8:
-        stacks = tuple(weight[:, None] for weight in weights)
-        return Gemms.dense(run, options.layer, grads[0]).matmul(grads, stacks, transposed=True)
-    pairs = zip(grads, weights, strict=True)
+def _input_grad(run: Runner, operands: Arrays, name: str, grads: Parts, options: Options) -> Any:
+    """The kernel sums a pair's products in its accumulators, which saves XLA's pass over both."""
+    x = operands["x"]
+    if options.fp8 or (len(grads) == 2 and _fills_gpu(run, x, x.shape[-1], options)):
+        return _gemms(run, x, options).matmul(grads, _stacks(operands, name), transposed=True)
+    pairs = zip(grads, parts_of(operands, name), strict=True)
     return functools.reduce(jnp.add, (_dot("etf,edf->etd", *pair, options) for pair in pairs))
 
 
 def _last_layer(run: Runner, operands: Arrays, hidden: jax.Array, options: Options) -> jax.Array:
-    weight, bias = operands["weight_out"], operands.get("bias_out")
-    if options.layer.fp8:
-        gemms = Gemms.dense(run, options.layer, hidden)
-        return gemms.matmul((hidden,), (weight[:, None],), None if bias is None else bias[:, None])
-    out = _dot("etf,efn->etn", hidden, weight, options)
-    return out if bias is None else out.astype(wide_dtype(out)) + bias[:, None]
+    weights, biases = _stacks(operands, "weight_out"), _stacks(operands, "bias_out")
+    if options.fp8:
+        return _gemms(run, hidden, options).matmul((hidden,), weights, *biases)
+    out = _dot("etf,efn->etn", hidden, operands["weight_out"], options)
+    return out.astype(wide_dtype(out)) + biases[0] if biases else out
 
 
 def linear_forward(run: Runner, operands: Arrays, options: Options) -> Arrays:
-    out, kept = _activation(run, operands, options, "")
-    return {"out": out} | kept
+    if not options.fp8:
+        out, kept = _activation(run, operands, options, "")
+        return {"out": out} | kept
+    x = operands["x"]
+    weights, biases = _stacks(operands, "weight"), _stacks(operands, "bias")
+    return _activated(_gemms(run, x, options).matmul((x,), weights, *biases), options)
 
 
-def linear_from_partial_sums(operands: Arrays, options: Options, mesh_axes: Any) -> Arrays:
-    """Where devices split K, the activation must wait for the all-reduce."""
-    x, wide = operands["x"], wide_dtype(*operands.values())
-    lhs = e4m3.in_runs(x, -1) if options.layer.fp8 else x
-    own = jnp.matmul(
-        lhs, operands["weight"], precision=options.layer.precision, preferred_element_type=wide
-    )
-    own += operands["bias"][..., None, :] if "bias" in operands else 0
-    preactivation = jax.lax.psum(own, mesh_axes).astype(x.dtype)
-    out = kernels.activate((preactivation.astype(wide),), options.layer)
+def _activated(preactivation: jax.Array, options: Options) -> Arrays:
+    out = kernels.activate((preactivation.astype(wide_dtype(preactivation)),), options.layer)
     return {"out": out, "preactivation": preactivation}
 
 
+def partial_sums(run: Runner, operands: Arrays, options: Options) -> Arrays:
+    """One device's term of the preactivation, in float32 or wider."""
+    x = operands["x"]
+    wide, biases = wide_dtype(x), _stacks(operands, "bias")
+    if options.fp8:
+        gemms, bias = _gemms(run, x, options), biases[0] if biases else None
+        return {"out": gemms.matmul((x,), _stacks(operands, "weight"), bias, wide)}
+    out = jnp.matmul(
+        x, operands["weight"], precision=options.layer.precision, preferred_element_type=wide
+    )
+    return {"out": out + biases[0] if biases else out}
+
+
+def linear_from_partial_sums(
+    own_sums: Body, operands: Arrays, options: Options, mesh_axes: Any
+) -> Arrays:
+    """Where devices split K, the activation must wait for the all-reduce."""
+    total = jax.lax.psum(own_sums(operands, options)["out"], mesh_axes)
+    return _activated(total.astype(operands["x"].dtype), options)
+
+
 def linear_backward(run: Runner, operands: Arrays, options: Options) -> Arrays:
-    grad = operands["out_grad"]
+    x, grad = operands["x"], operands["out_grad"]
     if "preactivation" in operands:
         activate = functools.partial(kernels.activate, options=options.layer)
         _, pull_back = jax.vjp(activate, (operands["preactivation"].astype(wide_dtype(grad)),))
         grad = pull_back(grad.astype(wide_dtype(grad)))[0][0].astype(grad.dtype)
-    x_grad = _input_grad(run, (grad,), (operands["weight"],), options)
-    return {"x_grad": x_grad} | _layer_grads(run, operands, operands["x"], (grad,), options, "")
+    gemms = _gemms(run, x, options)
+    shared = (gemms.operand(grad),)
+    return (
+        {"x_grad": _input_grad(run, operands, "weight", shared, options)}
+        | _weight_grads(gemms, "weight", x, shared, options)
+        | _bias_grads(operands, "bias", [grad])
+    )
 
 
 def mlp_forward(run: Runner, operands: Arrays, options: Options) -> Arrays:
@@ -125,12 +161,17 @@ def mlp_forward(run: Runner, operands: Arrays, options: Options) -> Arrays:
 
 
 def mlp_backward(run: Runner, operands: Arrays, options: Options) -> Arrays:
-    out_grad, weights = operands["out_grad"], parts_of(operands, "weight_in")
-    grads, hidden, _ = _gemms(run, out_grad, weights, options).activation_grad(
-        out_grad, operands["weight_out"][:, None], parts_of(operands, "preactivation")
+    x, preactivation = operands["x"], parts_of(operands, "preactivation")
+    columns = sum(part.shape[-1] for part in preactivation)
+    gemms = _gemms(run, x, options, _fills_gpu(run, x, columns, options))
+    out_grad, (weight,) = gemms.operand(operands["out_grad"]), _stacks(operands, "weight_out")
+    grads, hidden, _ = gemms.activation_grad(
+        out_grad, weight, preactivation, keeps_floats="bias_in" in operands
     )
     return (
-        {"x_grad": _input_grad(run, grads, weights, options)}
-        | _layer_grads(run, operands, operands["x"], grads, options, "_in")
-        | _layer_grads(run, operands, hidden, (out_grad,), options, "_out")
+        {"x_grad": _input_grad(run, operands, "weight_in", grads, options)}
+        | _weight_grads(gemms, "weight_in", x, grads, options)
+        | _weight_grads(gemms, "weight_out", hidden, (out_grad,), options)
+        | _bias_grads(operands, "bias_in", map(gemms.floats, grads))
+        | _bias_grads(operands, "bias_out", [operands["out_grad"]])
     )

@@ -7,11 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxkern._numerics import Arrays, wide_dtype
+from jaxkern._numerics import Arrays, padded, wide_dtype
 from jaxkern._ops.common.matmul import einsum
 from jaxkern._ops.gemm.reference import e4m3, groups
 from jaxkern._ops.pointwise import GATES
-from jaxkern._ops.quantization import QuantizationOptions, reference_dequantize
 
 # The columns that have one partial sum, or one maximum, in an epilogue's results.
 SEGMENT = 128
@@ -79,14 +78,6 @@ def matmul(operands: Arrays, options: Options) -> Arrays:
     return {"out": put(out, operands.get("out_rows"))}
 
 
-def quantized_matmul(operands: Arrays, options: QuantizationOptions) -> Arrays:
-    wide = dataclasses.replace(options, dtype=wide_dtype(options))
-    return matmul(
-        operands | {"rhs": reference_dequantize(operands, wide)["weight"]},
-        Options("highest", clears_rest=True),
-    )
-
-
 def weight_grad(operands: Arrays, options: Options) -> Arrays:
     parts = (take(operands[x], operands.get(f"{x}_rows")) for x in ("lhs", "rhs"))
     if "group_sizes" not in operands:
@@ -119,12 +110,18 @@ def activation(operands: Arrays, options: Options) -> Arrays:
 
 
 def activation_grad(operands: Arrays, options: Options) -> Arrays:
-    rows = operands.get("out_rows")
-    grad = product(operands, options, operands["lhs"])
+    lhs = operands["lhs"]
+    grad = product(operands, options, lhs)
+    return pull_back(operands, grad.astype(lhs.dtype) if options.fp8 else grad, options)
+
+
+def pull_back(operands: Arrays, grad: jax.Array, options: Options) -> Arrays:
+    """The epilogue of `activation_grad`."""
+    rows, grad = operands.get("out_rows"), grad.astype(wide_dtype(grad))
     parts = tuple(take(x, rows).astype(grad.dtype) for x in parts_of(operands, "preactivation"))
-    value, pull_back = jax.vjp(functools.partial(activate, options=options), parts)
+    value, derivative = jax.vjp(functools.partial(activate, options=options), parts)
     factors = take(operands["factors"], rows)[:, None] if "factors" in operands else 1
-    terms = jnp.pad(grad * value, ((0, 0), (0, -grad.shape[1] % SEGMENT)))
+    terms = padded(grad * value, SEGMENT)
     dots = terms.reshape(terms.shape[0], terms.shape[1] // SEGMENT, SEGMENT).sum(-1)
-    grads = named("preactivation_grad", pull_back(grad * factors)[0])
+    grads = named("preactivation_grad", derivative(grad * factors)[0])
     return grads | {"activated": value * factors, "factors_grad": put(dots, rows)}

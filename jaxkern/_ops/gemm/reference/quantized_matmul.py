@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxkern._numerics import Arrays, wide_dtype
-from jaxkern._ops.pointwise import ACTIVATIONS
+from jaxkern._ops.gemm.reference import kernels
 from jaxkern._ops.quantization import FORMATS, QuantizationOptions, reference_dequantize
 
 
@@ -25,6 +25,14 @@ class Options:
     format: str = "int8"
     rounds_weight: bool = False
     """Multiplies as a dense layer in the dtype of `x` does. Only the derivative asks for it."""
+    gated: bool = False
+    """Whether the columns are up's and a gate's, which leave half as many."""
+    gate_first: bool = False
+
+
+def activate(preactivation: jax.Array, options: Options) -> jax.Array:
+    layer = kernels.Options(None, options.activation, options.gated, options.gate_first)
+    return kernels.activate((preactivation,), layer)
 
 
 def forward(operands: Arrays, options: Options) -> Arrays:
@@ -38,7 +46,7 @@ def forward(operands: Arrays, options: Options) -> Arrays:
     out = matmul(x, weight.astype(dtype), options, dtype).astype(wide)
     if "bias" in operands:
         out += operands["bias"]
-    return {"out": ACTIVATIONS[options.activation](out)}
+    return {"out": activate(out, options)}
 
 
 def in_stored_order(operands: Arrays) -> Arrays:

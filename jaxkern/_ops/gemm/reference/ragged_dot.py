@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jaxkern._mechanism.declaration import Arrays, MeshAxes, Runner
 from jaxkern._numerics import wide_dtype
+from jaxkern._ops.gemm.block_scaled import gemms_for
 from jaxkern._ops.gemm.kernels import Gemms
 from jaxkern._ops.gemm.reference import groups, kernels
 
@@ -23,7 +24,7 @@ class Options:
 
 def _gemms(run: Runner, operands: Arrays, options: Options) -> Gemms:
     layer = kernels.Options(options.precision, clears_rest=True, fp8=options.fp8)
-    return Gemms(run, layer, operands["group_sizes"])
+    return gemms_for(run, layer, operands["group_sizes"])
 
 
 def forward(run: Runner, operands: Arrays, options: Options) -> Arrays:
@@ -41,13 +42,15 @@ def _terms(grad: jax.Array, dtype: Any) -> kernels.Parts:
 
 def backward(run: Runner, operands: Arrays, options: Options) -> Arrays:
     gemms, lhs, rhs = _gemms(run, operands, options), operands["lhs"], operands["rhs"]
-    if lhs.dtype == jnp.float16 != options.dtype:  # It lacks the cotangent's range.
+    if lhs.dtype == jnp.float16 != options.dtype and not options.fp8:
+        # float16 lacks the cotangent's range.
         lhs, rhs = lhs.astype(options.dtype), rhs.astype(options.dtype)
     terms = (operands["out_grad"],) if options.fp8 else _terms(operands["out_grad"], lhs.dtype)
     dtype = lhs.dtype if len(terms) == 1 else wide_dtype(lhs)
+    shared = tuple(map(gemms.operand, terms))
     grads = {
-        "lhs_grad": gemms.matmul(terms, (rhs,) * len(terms), transposed=True),
-        "rhs_grad": functools.reduce(jnp.add, (gemms.weight_grad(lhs, x, dtype) for x in terms)),
+        "lhs_grad": gemms.matmul(shared, (rhs,) * len(terms), transposed=True),
+        "rhs_grad": functools.reduce(jnp.add, (gemms.weight_grad(lhs, x, dtype) for x in shared)),
     }
     if "bias" in operands:
         grads["bias_grad"] = functools.reduce(jnp.add, map(gemms.bias_grad, terms))

@@ -19,6 +19,7 @@ from registry.kernel_call import BF16, F16, F32, Problem, both_paths, call, norm
 from registry.quantized_weights import in_formats, stored_formats, stored_weight, weight_from_scales
 
 _BY_TOKEN = P("data", "model")
+_SWIGLU = {"activation": "silu", "gated": True}
 
 
 def _quantized_linear(x, scales, bias, *, implementation):
@@ -33,6 +34,20 @@ def _linear_of_parts(x, values, scales, *, group_size, **options):
 
 def _linear_in_formats(x, *, implementation, **leaves):
     return tuple(jk.linear(x, w, implementation=implementation) for w in in_formats(**leaves))
+
+
+def _gated(x, weight, bias=None, *, implementation):
+    last = np.eye(weight.shape[-1] // 2, 8, dtype=x.dtype)
+    return jk.mlp(x, weight, bias, last, **_SWIGLU, implementation=implementation)
+
+
+def _gated_of_parts(x, values, scales, **options):
+    both = (jnp.concatenate([leaf, leaf[::-1]], -1) for leaf in (values, scales))
+    return _gated(x, jk.QuantizedWeight(*both, group_size=32, dtype=x.dtype), **options)
+
+
+def gated(*arguments):
+    return Problem(_gated, matmul(*arguments).arrays, {})
 
 
 def matmul(M, K, N, group_size, dtype, kind="int8", **options):
@@ -130,6 +145,7 @@ ENTRIES = [
             both_paths("ragged_negative_size", bad_sizes, -1, 20),
             call("ragged_too_many_rows", bad_sizes, 2**31 - 1, 2**31 - 1),
             both_paths("ragged_mxfp4", quantized_ragged, "mxfp4", [70, 0, 3], 576, 144, BF16),
+            call("ragged_fp8", ragged, [130, 0, 3], 136, 264, BF16, 5, fp8=True),
             call("ragged_int4", quantized_ragged, "int4", [1, 0] * 20, 72, 24, F16),
         ],
     ),
@@ -155,6 +171,9 @@ ENTRIES = [
                 stored_weight(40, 32) | {"x": bf16(3, 40), "bias": f32(16)},
                 {"group_size": 32, "activation": "silu"},
             ),
+            "quantized_matmul_gated": forward_only(
+                _gated_of_parts, stored_weight(64, 32) | {"x": bf16(3, 64)}
+            ),
             "quantized_matmul_formats": forward_only(
                 _linear_in_formats, stored_formats(40) | {"x": bf16(3, 40)}, {}
             ),
@@ -170,6 +189,10 @@ ENTRIES = [
             call("int4_small_groups", matmul, 20, 131, 67, 7, F32, "int4"),
             both_paths("mxfp4_40_tokens", matmul, 40, 576, 144, 32, BF16, "mxfp4"),
             call("mxfp4_odd", matmul, 3, 70, 131, 32, F16, "mxfp4"),
+            call("fp8_weight_128_tokens", matmul, 100, 520, 144, 128, F16, "fp8"),
+            call("int4_256_tokens", matmul, 300, 520, 144, 128, BF16, "int4"),
+            call("int4_32_tokens", matmul, 20, 1088, 144, 32, BF16, "int4"),
+            both_paths("int4_gated", gated, 3, 576, 288, 64, BF16, "int4"),
             call("fp8_weight", matmul, 3, 300, 131, 128, BF16, "fp8"),
         ],
     ),
@@ -196,10 +219,14 @@ ENTRIES = [
                 gemm_trial.at_any_size(gemm_trial.mlp),
                 {"x": bf16(3, 8), "weight_in": bf16(8, 32), "weight_out": bf16(16, 8)},
                 {"activation": "clamped_swiglu", "gated": True},
-            )
+            ),
+            "linear_fp8": Export(
+                jk.linear, {"x": bf16(3, 8), "weight": bf16(8, 16)}, {"fp8": True}
+            ),
         },
         sanitizer=[
-            both_paths("mlp_gated", fused_mlp, 150, 72, 136, BF16, activation="silu", gated=True),
+            both_paths("mlp_gated", fused_mlp, 150, 72, 136, BF16, **_SWIGLU),
+            call("mlp_fp8", fused_mlp, 150, 72, 128, F32, "packed", **_SWIGLU, fp8=True),
             call("mlp_ungated", fused_mlp, 70, 24, 264, F16, "ungated", activation="gelu"),
         ],
     ),

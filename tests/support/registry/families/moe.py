@@ -43,6 +43,13 @@ def _quantized(x, experts, weights, words, codes, **options):
     return jk.moe_mlp(x, experts, weights, (gate, up), None, down, **options)
 
 
+_STORED = (
+    _ROUTING
+    | {"x": bf16(3, 8), "weight_out": bf16(3, 16, 8), "bias_out": f32(3, 8)}
+    | {f"weight_{part}": bf16(3, 8, 16) for part in ("in", "up")}
+    | {f"bias_{part}": f32(3, 16) for part in ("in", "up")}
+)
+
 ENTRIES = [
     Entry(
         jk.moe_mlp,
@@ -65,14 +72,8 @@ ENTRIES = [
             )
         ],
         exports={
-            "moe_mlp": Export(
-                gemm_trial.moe_mlp,
-                _ROUTING
-                | {"x": bf16(3, 8), "weight_out": bf16(3, 16, 8), "bias_out": f32(3, 8)}
-                | {f"weight_{part}": bf16(3, 8, 16) for part in ("in", "up")}
-                | {f"bias_{part}": f32(3, 16) for part in ("in", "up")},
-                _SWIGLU,
-            ),
+            "moe_mlp": Export(gemm_trial.moe_mlp, _STORED, _SWIGLU),
+            "moe_mlp_fp8": Export(gemm_trial.moe_mlp, _STORED, _SWIGLU | {"fp8": True}),
             "moe_mlp_quantized": forward_only(
                 _quantized, _ROUTING | stored_formats(16) | {"x": bf16(3, 16)}, _SWIGLU
             ),
@@ -81,6 +82,7 @@ ENTRIES = [
             both_paths("moe_pair", experts, 150, 72, 136, 3, 2, BF16),
             both_paths("moe_many_chunks", experts, 700, 16, 24, 40, 3, F16, form="packed"),
             call("moe_float32", experts, 70, 40, 24, 5, 2, F32, form="ungated"),
+            call("moe_fp8", experts, 150, 72, 136, 3, 2, BF16, fp8=True),
             call("moe_bad_experts", bad_experts, 20, 16, 16, 4, 2, BF16),
         ],
     )

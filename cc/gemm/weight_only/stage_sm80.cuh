@@ -1,19 +1,13 @@
 // What one step of the GEMM reads, and its way from global to shared memory.
 #pragma once
 
-#include "gemm/weight_only/gemm.h"
-#include "gemm/weight_only/tile_reader.cuh"
+#include "gemm/weight_only/kernels.h"
+#include "gemm/weight_only/tile_reader_sm80.cuh"
+#include "gemm/weight_only/widening.cuh"
 
-namespace jaxkern::gemm::weight_only {
-
-using quantization::code_offset;
-using quantization::is_packed;
-using quantization::kRunRows;
-using quantization::kRunWords;
+namespace jaxkern::gemm::weight_only::portable {
 
 inline constexpr int kStepRows = 64;
-// One cache line of each row. Wider strips would be too few to fill the GPU at a width of 4,096.
-inline constexpr int kBlockColumns = 128;
 static_assert(kBlockColumns == kThreads, "a thread copies one column's runs and scales");
 // A step that has more groups fetches the others' scales as it reaches them.
 inline constexpr int kStagedGroups = 2;
@@ -88,12 +82,6 @@ struct Sources {
   const char *scales, *zero_points;
   int tokens, columns;
 };
-
-template <Format kFormat>
-JK_DEVICE int scale_bytes(const WeightShape& shape) {
-  if (kFormat == Format::kInt4) return shape.scale_type == ElementType::kFloat32 ? 4 : 2;
-  return kFormat == Format::kMxfp4 ? 1 : sizeof(float);
-}
 
 // The block's columns of one group after another.
 template <Format kFormat>
@@ -205,4 +193,4 @@ class StageReader {
   int tokens_, columns_;
 };
 
-}  // namespace jaxkern::gemm::weight_only
+}  // namespace jaxkern::gemm::weight_only::portable

@@ -5,7 +5,7 @@
 #include "common/vector.cuh"
 #include "sm80/async_copy.cuh"
 
-namespace jaxkern::gemm::weight_only {
+namespace jaxkern::gemm::weight_only::portable {
 
 inline constexpr int kThreads = 128;
 
@@ -92,4 +92,4 @@ class TileReader {
   const T* next_;
 };
 
-}  // namespace jaxkern::gemm::weight_only
+}  // namespace jaxkern::gemm::weight_only::portable
