@@ -10,6 +10,8 @@ namespace {
 constexpr int kThreads = 256, kLength = 8;
 constexpr int kBatch = 4;  // Loads that a thread has in flight.
 constexpr int kBlockColumns = kThreads * kLength * kBatch;
+// Its probability is 0. A multiple of a masked class's logarithm could overflow, and make that NaN.
+constexpr float kLowestLog = -1024;
 
 struct Params : LogitsGrad {
   Divisor blocks_per_row, segment;
@@ -39,7 +41,7 @@ __global__ void __launch_bounds__(kThreads) logits_grad(const __grid_constant__ 
   // `shifted` is a logit less the row's maximum.
   const auto gradient = [&](float shifted, float minus) {
     const bool exists = shifted != -kInfinity;
-    const float log = shifted - terms.log_sum,
+    const float log = fmaxf(shifted - terms.log_sum, kLowestLog),
                 tanh = (shifted + terms.maximum) * params.inverse_cap;
     const float own =
         fmaf(fast_exp(log), fmaf(terms.of_log, log, terms.of_probability), -terms.of_any);

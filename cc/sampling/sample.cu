@@ -51,7 +51,7 @@ class WaitingTimes {
 
   // The short ones decide a race, so those keep all 32 bits.
   JK_DEVICE float operator[](int index) const {
-    const uint32_t bits = mix(mix(low_ + index * kHashStride) ^ high_);
+    const uint32_t bits = mix(mix(low_ + index * kHashStride) + high_);
     const float uniform = fmaf(bits, 0x1p-32f, 0x1p-33f);
     return uniform < 0x1p-6f ? -small_log1p(-uniform) : -__logf(1 - uniform);
   }

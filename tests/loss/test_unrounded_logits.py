@@ -83,6 +83,26 @@ def test_log_probs_and_entropy(sizes, dtype, options, implementation):
 
 
 @on_both_paths
+@pytest.mark.parametrize("dtype", [BF16, F16, F32])
+def test_the_lowest_float_masks_a_class_as_minus_infinity_does(dtype, implementation):
+    """Whole segments and a part of one, under cotangents that a loss scale has enlarged."""
+    arrays, labels, cotangents = draw(20, 16, 500, dtype)
+    exact = oracle(arrays, labels, 8 * cotangents)
+    arrays["bias"] = np.maximum(arrays["bias"], np.finfo(F32).min)
+    run = jax.jit(functools.partial(both_passes, implementation=implementation))
+    assert_right(run(arrays, labels, 8 * cotangents), exact, dtype)
+
+
+@on_both_paths
+def test_the_lowest_temperature_leaves_one_class(implementation):
+    arrays, labels, cotangents = draw(20, 16, 500, BF16)
+    options = {"temperature": 1e-30, "implementation": implementation}
+    run = jax.jit(functools.partial(both_passes, **options))
+    (_, entropy), grads = run(arrays, labels, cotangents * np.float32([[0], [1]]))
+    assert not any(np.any(x) for x in (entropy, *grads.values()))
+
+
+@on_both_paths
 @pytest.mark.parametrize("sizes", [(40, 24, 500), *for_kernels(((700, 648, 5003),))])
 def test_the_loss_is_as_accurate(sizes, implementation):
     arrays, labels, cotangents = draw(*sizes, BF16)
@@ -119,7 +139,8 @@ def test_a_bad_token_is_nan_and_harmless_without_a_cotangent(reference, implemen
     run = jax.jit(
         functools.partial(both_passes, implementation="xla" if reference else implementation)
     )
-    _, expected = run(arrays, labels, cotangents)
+    # JAX reads NumPy's memory while it runs, so wait before changing it.
+    _, expected = jax.block_until_ready(run(arrays, labels, cotangents))
     labels[2], labels[3], arrays["x"][0, 5], arrays["x"][1] = -1, 200, np.inf, np.nan
     results, grads = run(arrays, labels, cotangents)
     for result in results:

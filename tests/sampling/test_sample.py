@@ -53,7 +53,7 @@ def like_a_model(rng, shape, dtype):
 )
 def test_frequencies(implementation, options):
     logits = np.random.default_rng(0).standard_normal(23).astype(np.float32)
-    tokens, _ = draw(implementation, logits, rows := 20_000, **options)
+    tokens, _ = draw(implementation, logits, rows := 100_000, **options)
     counts, expected = np.bincount(tokens, minlength=23), rows * probabilities(logits, **options)
     np.testing.assert_array_equal(counts > 0, expected > 0)
     assert (abs(counts - expected) <= 4.5 * np.sqrt(expected)).all()
@@ -64,6 +64,14 @@ def test_neighbouring_keys_and_tokens_are_independent(implementation):
     tokens, _ = jk.sample(np.zeros((rows, 8), np.float32), keys, implementation=implementation)
     pairs = np.bincount(8 * np.asarray(tokens[:-1]) + tokens[1:], minlength=64)
     assert ((pairs - rows / 64) ** 2).sum() / (rows / 64) < 110  # Chi-squared, at 0.02%.
+
+
+@pytest.mark.parametrize("first_words", [(), (41383,)], ids=["one word", "two"])
+def test_the_last_word_of_a_key_alone_changes_the_draw(implementation, first_words):
+    """With these first words, the hash's two halves are equal at token 1, or at token 20,792."""
+    keys = np.uint32([(*first_words, step) for step in range(16)])
+    tokens, _ = jk.sample(np.zeros((16, 21_000), np.float32), keys, implementation=implementation)
+    assert len(np.unique(tokens)) == 16
 
 
 @pytest.mark.parametrize(
@@ -151,7 +159,7 @@ def test_top_k_cuts_a_long_run_of_equal_logits(implementation, kernel_path):
     assert tokens[:4].max() < 2 and 2000 < tokens[4:].max() < 20_001
 
 
-@pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])
+@pytest.mark.parametrize("impl", ["threefry2x32", "philox2x32", "rbg"])
 def test_a_row_depends_only_on_its_own_arguments(implementation, impl):
     logits = like_a_model(np.random.default_rng(0), (2, 20, 9000), np.float32)
     keys = jax.random.split(jax.random.key(0, impl=impl), (2, 20))

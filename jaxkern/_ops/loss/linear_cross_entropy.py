@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxkern._mechanism import dispatch, primitive, weighted_sum
+from jaxkern._mechanism import dispatch, partitioning, primitive, weighted_sum
 from jaxkern._mechanism.declaration import (
     Arrays,
     Body,
@@ -96,7 +96,7 @@ def _token_weights(value: Any, counted: jax.Array, dtype: Any) -> jax.Array:
     value = jnp.asarray(value) if value.dtype == bool else arguments.reals("token_weights", value)
     fix = "Give each label a weight; for weights per class, pass class_weights[labels]"
     arguments.require_shape("token_weights", value, counted.shape, "one weight per token", fix)
-    return jnp.where(counted, value.astype(dtype), 0)
+    return jnp.where(counted, partitioning.split_like(value, counted).astype(dtype), 0)
 
 
 def linear_cross_entropy(

@@ -63,7 +63,7 @@ def _key_words(keys: Any, batch: Shape) -> jax.Array:
     keys = arguments.array("keys", keys)
     if jnp.issubdtype(keys.dtype, jax.dtypes.prng_key):
         keys = jax.random.key_data(keys)
-    elif keys.dtype != np.uint32 or keys.shape[-1:] not in ((2,), (4,)):
+    elif keys.dtype != np.uint32 or keys.shape[-1:] not in ((1,), (2,), (4,)):
         raise TypeError(
             f"keys must be JAX keys, typed or raw, but got {keys.dtype} of shape {keys.shape}. "
             f"Pass jax.random.split(jax.random.key(seed), {batch})."

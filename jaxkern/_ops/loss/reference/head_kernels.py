@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from jaxkern import _numerics
 from jaxkern._mechanism.declaration import Attributes, Kernel
-from jaxkern._numerics import Arrays
+from jaxkern._numerics import Arrays, padded
 from jaxkern._ops.common import matmul
 from jaxkern._ops.gemm import ALIGNMENT, SEGMENT, workspace
 from jaxkern._ops.loss.reference import cross_entropy
@@ -19,9 +19,9 @@ from jaxkern._ops.loss.reference.linear_cross_entropy import Options
 TERMS = ("maximum", "log_sum", "label_logit", "of_probability", "of_log", "of_any", "of_label", "")
 
 
-def padded(x: jax.Array, multiple: int, value: float = 0) -> jax.Array:
-    widths = [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % multiple)]
-    return jnp.pad(x, widths, constant_values=value)
+def bounded(log: jax.Array) -> jax.Array:
+    """For `p log p`. Where `p` is 0 anyway, a multiple of `log` could overflow and make it NaN."""
+    return jnp.maximum(log, -1024)
 
 
 def _is_label(operands: Arrays, logits: jax.Array) -> jax.Array:
@@ -45,7 +45,7 @@ def _logits(operands: Arrays, options: Options) -> Arrays:
         "label_logits": jnp.where(_is_label(operands, logits), logits, 0).sum(-1),
         "maxima": maxima,
         "sums": powers.sum(-1),
-        "moments": (powers * finite).sum(-1),
+        "moments": (powers * bounded(offsets)).sum(-1),
         "offset_sums": finite.sum(-1),
         "counts": exists.sum(-1),
         "offsets": offsets.reshape(logits.shape)[:, : classes + -classes % ALIGNMENT],
@@ -63,7 +63,7 @@ def _logits_grad(operands: Arrays, options: Options) -> Arrays:
     shifted = jnp.where(is_label, row["label_logit"] - row["maximum"], offsets + shifts)
     is_left_out = jnp.isnan(row["log_sum"])
     exists = ~jnp.isneginf(shifted) & ~is_left_out
-    shifted, log = (jnp.where(exists, x, 0) for x in (shifted, shifted - row["log_sum"]))
+    shifted, log = (jnp.where(exists, x, 0) for x in (shifted, bounded(shifted - row["log_sum"])))
     own = jnp.exp(log) * (row["of_probability"] + row["of_log"] * log) - row["of_any"]
     grad = jnp.where(exists, own, 0) - jnp.where(is_label, row["of_label"], 0)
     if options.loss.softcap:

@@ -15,10 +15,10 @@ import jax.numpy as jnp
 
 from jaxkern._mechanism import dispatch, padding
 from jaxkern._mechanism.declaration import MeshAxes, Runner
-from jaxkern._numerics import Arrays, wide_dtype
+from jaxkern._numerics import Arrays, padded, wide_dtype
 from jaxkern._ops.gemm import ALIGNMENT, SEGMENT
 from jaxkern._ops.loss.reference import cross_entropy
-from jaxkern._ops.loss.reference.head_kernels import LOGITS, LOGITS_GRAD, TERMS, padded
+from jaxkern._ops.loss.reference.head_kernels import LOGITS, LOGITS_GRAD, TERMS, bounded
 from jaxkern._ops.loss.reference.linear_cross_entropy import Options
 
 
@@ -143,7 +143,7 @@ class Head:
     def log_probs(self, operands: Arrays, options: Options) -> Arrays:
         """`loss` is minus the log-probability. Cotangents come divided by the temperature."""
         rows = _Rows(self, operands, options, ("moments",))
-        moments = rows.segments["moments"] + rows.segments["sums"] * rows.shifts
+        moments = rows.segments["moments"] + rows.segments["sums"] * bounded(rows.shifts)
         entropy = rows.log_sum - rows.sum(moments * rows.scales) / rows.total
         results = {"loss": rows.log_sum - rows.picked, "entropy": entropy}
         results = {name: rows.partial_sum(x) for name, x in results.items()}

@@ -48,5 +48,6 @@ def forward(operands: Arrays, options: None) -> Arrays:
 
 def _waiting_times(keys: jax.Array, indices: jax.Array) -> jax.Array:
     low, high = hashing.absorb(jnp.unstack(keys[..., None], axis=-2))
-    bits = hashing.mix(hashing.mix(low + indices.astype(jnp.uint32) * hashing.STRIDE) ^ high)
+    # `high` is itself `mix(low + x)`, so XOR would cancel at one index, which would always win.
+    bits = hashing.mix(hashing.mix(low + indices.astype(jnp.uint32) * hashing.STRIDE) + high)
     return -jnp.log1p(-(bits.astype(jnp.float32) + 0.5) * 2.0**-32)
