@@ -48,6 +48,9 @@ struct WeightShape {
   ElementType scale_type;  // Float32, or for int4 any floats. Unused for mxfp4.
 
   JK_HOST_DEVICE int groups() const { return ceil_div(rows, group_size); }
+  JK_HOST_DEVICE int scale_bytes() const {
+    return format == Format::kMxfp4 ? 1 : size_of(scale_type);
+  }
   JK_HOST_DEVICE int64_t scale_count() const { return int64_t{groups()} * columns; }
 
   JK_HOST_DEVICE int64_t value_bytes() const {

@@ -29,6 +29,13 @@ JK_DEVICE float in_steps(float x, float scale) {
   return scale > 0 && scale < kInfinity ? x / scale : 0;
 }
 
+// The nearest, or the next towards 0 where that would dequantize to an infinity.
+template <class T>
+JK_DEVICE int whole_steps(float x, float scale) {
+  const float steps = rintf(in_steps(x, scale));
+  return isinf(float(T(steps * scale))) ? steps - copysignf(1, steps) : steps;
+}
+
 // From the largest magnitudes above and below zero.
 template <class T>
 JK_DEVICE float int4_scale(uint32_t above, uint32_t below) {
@@ -39,13 +46,15 @@ JK_DEVICE float int4_scale(uint32_t above, uint32_t below) {
   return sizeof(T) == 2 ? __uint_as_float(__float_as_uint(scale) + 0xffff & 0xffff0000u) : scale;
 }
 
-// Puts the peak in [3.5, 7).
+// Puts the peak in [3.5, 7), as long as T holds a 6 at that scale.
+template <class T>
 JK_DEVICE uint8_t e8m0_exponent(uint32_t peak) {
-  return is_finite(peak) ? std::clamp(int(peak + (1 << 21) >> 23) - 2, 0, 252) : 255;
+  constexpr int kHighest = std::is_same_v<T, float16> ? 140 : 252;
+  return is_finite(peak) ? std::clamp(int(peak + (1 << 21) >> 23) - 2, 0, kHighest) : 255;
 }
 
-template <Format kFormat>
-JK_DEVICE uint32_t code_of(float x, float scale, float zero_point = 0) {
+template <Format kFormat, class T>
+JK_DEVICE uint32_t code_of(float x, float scale, int zero_point = 0) {
   if constexpr (kFormat == Format::kMxfp4) {
     if (isnan(scale)) return 0;
     // The magnitudes lie 0.5 apart up to 2, then 1 apart up to 4, and then 2.
@@ -55,11 +64,11 @@ JK_DEVICE uint32_t code_of(float x, float scale, float zero_point = 0) {
                                    : rintf(size / 2) + 4;
     return min(int(index), 7) + 8 * (x < 0);
   } else if constexpr (kFormat == Format::kInt4) {
-    return std::clamp(int(rintf(in_steps(x, scale)) + zero_point), 0, 15);
+    return std::clamp(whole_steps<T>(x, scale) + zero_point, 0, 15);
   } else if constexpr (kFormat == Format::kFp8) {
     return float8(in_steps(x, scale)).__x;
   } else {
-    return __float2int_rn(in_steps(x, scale));
+    return whole_steps<T>(x, scale);
   }
 }
 
@@ -112,7 +121,7 @@ __global__ void __launch_bounds__(kThreads, 4) quantize_groups(Params params) {
   if constexpr (kFormat == Format::kMxfp4) {
     if (!writes_scales) return;
     repeat<kLength>([&](int i) {
-      leaves.scales.of<uint8_t>(place.matrix)[first + i] = e8m0_exponent(peak(i));
+      leaves.scales.of<uint8_t>(place.matrix)[first + i] = e8m0_exponent<T>(peak(i));
     });
   } else if constexpr (kFormat == Format::kInt4) {
     if (!writes_scales) return;
@@ -120,7 +129,7 @@ __global__ void __launch_bounds__(kThreads, 4) quantize_groups(Params params) {
       const float scale = int4_scale<T>(peak(i, 0), peak(i, 1));
       leaves.scales.of<Int4Scale<T>>(place.matrix)[first + i] = Int4Scale<T>(scale);
       leaves.zero_points.of(place.matrix)[first + i] =
-          code_of<kFormat>(__uint_as_float(peak(i, 1)), scale);
+          code_of<kFormat, T>(__uint_as_float(peak(i, 1)), scale);
     });
   } else {
     float scales[kLength];
@@ -133,7 +142,7 @@ __global__ void __launch_bounds__(kThreads, 4) quantize_groups(Params params) {
     }
     for_each_row([&](int64_t index, const float* numbers) {
       Vector<uint8_t, kLength> codes;
-      repeat<kLength>([&](int i) { codes[i] = code_of<kFormat>(numbers[i], scales[i]); });
+      repeat<kLength>([&](int i) { codes[i] = code_of<kFormat, T>(numbers[i], scales[i]); });
       *reinterpret_cast<decltype(codes)*>(leaves.values.of(place.matrix) + index) = codes;
     });
   }
@@ -152,7 +161,7 @@ __global__ void __launch_bounds__(kThreads, 4) pack_runs(Params params) {
     float numbers[kLength];
     Stored<T, kLength>::load_global(row).to(numbers);
     repeat<kLength>([&](int i) {
-      words[i] |= code_of<kFormat>(numbers[i], group.scales[i], group.zero_points[i]) << shift;
+      words[i] |= code_of<kFormat, T>(numbers[i], group.scales[i], group.zero_points[i]) << shift;
     });
   });
   repeat<kLength>([&](int i) { words_of(job, place, column)[i * kRunWords] = words[i]; });

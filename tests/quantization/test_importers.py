@@ -83,7 +83,9 @@ def test_any_g_idx_loses_nothing(g_idx, group_size, is_ordered):
         assert (w.group_size, w.order is not None) == (group_size, is_ordered)
 
 
-@pytest.mark.parametrize(("size", "given", "dtype"), [(20, None, F32), (32, 32, BF16)])
+@pytest.mark.parametrize(
+    ("size", "given", "dtype"), [(20, None, F32), (32, 32, BF16), (40, -1, F16)]
+)
 def test_groups_in_sequence_under_jit(size, given, dtype):
     q, z, scales, expected = draw(40, 16, np.arange(40) // size, dtype)
     z, scales, order = z[:, :-1], scales[:, :-1], (0, 2, 4, 6, 1, 3, 5, 7)
@@ -158,6 +160,8 @@ CT = "compressed_tensors"
         ("gptq", {"g_idx": zeros(16, dtype=F32)}, TypeError, "g_idx must hold integers"),
         ("gptq", {"version": 3}, ValueError, "version must be 1 or 2"),
         ("gptq", {"group_size": 4}, ValueError, "16 rows do not make 2 groups of 4"),
+        ("gptq", {"group_size": -1}, ValueError, "16 rows do not make 2 groups of 16"),
+        ("gptq", {"group_size": "8", "g_idx": np.arange(16) // 8}, TypeError, "group_size must"),
         ("gptq", {"dtype": np.int8}, TypeError, "dtype must be bfloat16"),
         ("awq", {"qweight": zeros(2, 8)}, ValueError, "scales must be [..., G, N] = (2, 64)"),
         ("awq", {"qweight": zeros(15, 1)}, ValueError, "15 rows do not make 2 equal groups"),

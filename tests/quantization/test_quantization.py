@@ -86,6 +86,25 @@ def test_a_special_group_affects_only_itself(implementation):
     np.testing.assert_array_equal(back, expected)
 
 
+@pytest.mark.parametrize("dtype", [BF16, F16, F32])
+@pytest.mark.parametrize(
+    ("format", "step"), [("int8", 1 / 127), ("int4", 2 / 15), ("mxfp4", 1 / 4), ("fp8", 1 / 14)]
+)
+def test_the_largest_weights_stay_finite(format, step, dtype, implementation):
+    rng, largest = np.random.default_rng(0), float(jnp.finfo(dtype).max)
+    weight = rng.uniform(-1, 1, (32, 64)) * rng.uniform(size=64)
+    weight[0] = np.outer(np.linspace(0.8, 1, 32), [1, -1]).ravel()
+    weight = (weight * largest).astype(dtype)
+
+    @jax.jit
+    def there_and_back(weight):
+        w = jk.quantize(weight, format=format, implementation=implementation)
+        return jk.dequantize(w, implementation=implementation)
+
+    errors = np.asarray(there_and_back(weight), float) - weight.astype(float)
+    assert abs(errors).max() <= 1.01 * step * largest
+
+
 @pytest.mark.parametrize("shape", [(0, 5), (5, 0), (0, 5, 3)])
 def test_empty_weights(shape, implementation):
     w, back = round_trip(np.zeros(shape, F32), 2, implementation)

@@ -143,10 +143,17 @@ def _by_column(
     return scales, _unpacked(qzeros, places)[..., :columns]
 
 
+def _group_size(value: Any, rows: int) -> int | None:
+    """Checkpoints write -1 for one group a column."""
+    if value is None:
+        return None
+    is_whole = arguments.integer("group_size", value) == -1
+    return checked_group_size(max(rows, 1) if is_whole else value, "int4")
+
+
 def _in_sequence(rows: int, count: int, group_size: Any) -> np.ndarray:
     """Each row's group, where neighbours share one."""
-    if group_size is not None:
-        group_size = checked_group_size(group_size, "int4")
+    group_size = _group_size(group_size, rows)
     size = group_size or max(rows // max(count, 1), 1)
     if count_groups(rows, size) != count:
         groups = "equal groups" if group_size is None else f"groups of {group_size}"
@@ -163,6 +170,7 @@ def _groups(
     """Each row's group: `[K]`, or `[..., K]` where the matrices differ."""
     if g_idx is None:
         return _in_sequence(shape[-1], count, group_size)
+    _group_size(group_size, shape[-1])  # Unused beside g_idx, but a bad one is still refused.
     groups = _on_host(name, g_idx)
     if groups.shape not in (shape, shape[-1:]):
         raise ValueError(

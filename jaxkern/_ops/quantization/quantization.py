@@ -143,7 +143,8 @@ def quantize(
 ) -> QuantizedWeight:
     """Rounds a weight to 8 or 4 bits, with a scale for each group of rows in a column.
 
-    Each `w / scale` goes to the nearest code, with ties to even. There is no calibration.
+    Each `w / scale` goes to the nearest code whose value the dtype holds, with ties to even. There
+    is no calibration.
 
     | `format` | A group's scale |
     |---|---|

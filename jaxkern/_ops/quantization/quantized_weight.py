@@ -143,8 +143,11 @@ class QuantizedWeight:
             qzeros: int32 `[..., G, N / 8]`, packed along `N`.
             scales: `[..., G, N]`: bfloat16, float16 or float32, which they stay.
             g_idx: Each row's group, `[K]` or `[..., K]`. It cannot be traced.
-            version: 1 stores `z - 1` modulo 16, and 2 (`"gptq_v2"`) stores `z`.
-            group_size: Without `g_idx`, and needed if the last group is short. By default `K / G`.
+            version: 1 stores `z - 1` modulo 16, and 2 (`"gptq_v2"`) stores `z`. GPTQModel writes
+                version 1 by subtracting from whole words, which differs beside a `z` of 0. For its
+                checkpoints, pass `qzeros + 0x11111111` and 2.
+            group_size: Without `g_idx`, and needed if the last group is short. By default `K / G`,
+                and -1 is `K`.
             dtype: What `dequantize` gives by default.
 
         Example:
@@ -175,7 +178,7 @@ class QuantizedWeight:
                 `8 * c + (0, 2, 4, 6, 1, 3, 5, 7)[i]`.
             qzeros: int32 `[..., G, N / 8]`, packed alike.
             scales: `[..., G, N]`: bfloat16, float16 or float32, which they stay.
-            group_size: Needed if the last group is short. By default `K / G`.
+            group_size: Needed if the last group is short. By default `K / G`, and -1 is `K`.
             dtype: What `dequantize` gives by default.
 
         Example:

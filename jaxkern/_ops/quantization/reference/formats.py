@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern._numerics import E4M3_MAX, Arrays, divide, round_to_e4m3, wide_dtype
+from jaxkern._numerics import E4M3_MAX, Arrays, divide, padded, round_to_e4m3, wide_dtype
 from jaxkern._ops.quantization.reference import nibbles
 
 _MANTISSA_BITS = 23  # Of float32.
@@ -53,9 +53,8 @@ class Int8(Format):
     value_dtype = "int8"
 
     def encode(self, grouped: jax.Array) -> Arrays:
-        grouped = grouped.astype(wide_dtype(grouped))
-        scales = _steps(_peaks(grouped), 127)
-        return {"values": jnp.rint(_in_steps(grouped, scales)), "scales": scales}
+        scales = _steps(_peaks(grouped.astype(wide_dtype(grouped))), 127)
+        return {"values": _whole_steps(grouped, scales), "scales": scales}
 
 
 class Int4(Format):
@@ -66,17 +65,16 @@ class Int4(Format):
         return "bfloat16" if dtype.itemsize == 2 else "float32"
 
     def encode(self, grouped: jax.Array) -> Arrays:
-        dtype = self.scale_dtype(grouped.dtype)
-        grouped = grouped.astype(wide_dtype(grouped))
-        low, high = grouped.min(-2, initial=0), grouped.max(-2, initial=0)
+        wide = grouped.astype(wide_dtype(grouped))
+        low, high = wide.min(-2, initial=0), wide.max(-2, initial=0)
         scales = _steps(high / 2 - low / 2, 15 / 2)  # The whole range could overflow.
-        if dtype == "bfloat16":
+        if self.scale_dtype(grouped.dtype) == "bfloat16":
             # Upwards, so that 15 steps still span the range.
             scales = _from_bits((_bits(scales) + 0xFFFF) >> 16 << 16)
         scales = jnp.where(jnp.isfinite(grouped).all(-2), scales, jnp.nan)
 
-        zero_points = jnp.rint(_in_steps(-low[..., None, :], scales))
-        codes = (jnp.rint(_in_steps(grouped, scales)) + zero_points).clip(0, 15)
+        zero_points = _whole_steps(-low[..., None, :].astype(grouped.dtype), scales)
+        codes = (_whole_steps(grouped, scales) + zero_points).clip(0, 15)
         return {"values": codes, "scales": scales, "zero_points": zero_points[..., 0, :]}
 
     def decode(self, leaves: Arrays, dtype: np.dtype) -> jax.Array:
@@ -90,11 +88,13 @@ class Mxfp4(Format):
     value_dtype, scale_dtypes, run, group_size = "uint32", ("uint8",), nibbles.RUN, 32
 
     def encode(self, grouped: jax.Array) -> Arrays:
+        # The largest exponent at which the dtype holds a 6.
+        highest = 140 if grouped.dtype == np.float16 else 252
         grouped = grouped.astype(wide_dtype(grouped))
         peaks = _peaks(grouped).astype(np.float32)
         # The peak lands in [3.5, 7), so saturating at 6 costs no more than rounding from 5 does.
         rounded = (_bits(peaks) + (1 << _MANTISSA_BITS - 2)) >> _MANTISSA_BITS
-        exponents, is_finite = (rounded - 2).clip(0, 252), jnp.isfinite(peaks)
+        exponents, is_finite = (rounded - 2).clip(0, highest), jnp.isfinite(peaks)
 
         sizes = abs(grouped) * _power_of_two(254 - exponents)[..., None, :]
         # The magnitudes lie 0.5 apart up to 2, then 1 apart up to 4, and then 2.
@@ -121,8 +121,7 @@ class Fp8(Format):
         *leading, columns = (peaks := _peaks(grouped)).shape
         width = self.block_columns
         count = (columns + width - 1) // width
-        padded = jnp.pad(peaks, [*((0, 0) for _ in leading), (0, count * width - columns)])
-        blocks = padded.reshape(*leading, count, width)
+        blocks = padded(peaks, width).reshape(*leading, count, width)
         scales = _steps(_peaks(blocks.mT), E4M3_MAX)[..., jnp.arange(columns) // width]
         codes = round_to_e4m3(_in_steps(grouped, scales))
         return {"values": codes, "scales": scales}
@@ -151,6 +150,15 @@ def _in_steps(grouped: jax.Array, scales: jax.Array) -> jax.Array:
     """0 in a group whose scale is 0 or not finite."""
     usable = (scales > 0) & jnp.isfinite(scales)
     return jnp.where(usable[..., None, :], divide(grouped, scales[..., None, :]), 0)
+
+
+def _whole_steps(grouped: jax.Array, scales: jax.Array) -> jax.Array:
+    """The nearest, or the next towards 0 where that would dequantize to an infinity."""
+    steps = jnp.rint(_in_steps(grouped.astype(wide_dtype(grouped)), scales))
+    values, info = steps * scales[..., None, :].astype(steps.dtype), jnp.finfo(grouped.dtype)
+    # XLA may keep more precision than a cast asks for.
+    overflows = jnp.isinf(jax.lax.reduce_precision(values, info.nexp, info.nmant))
+    return jnp.where(overflows, steps - jnp.sign(steps), steps)
 
 
 def _bits(x: jax.Array) -> jax.Array:
