@@ -166,6 +166,27 @@ def test_an_ungrouped_split_qkv_leaves_the_caches_their_type(mesh_shape):
     assert jax.typeof(keys) == jax.typeof(cache)
 
 
+def test_a_first_prefill_takes_new_lengths_that_are_split_with_the_batch():
+    def layer(qkv, cache, new_lengths):
+        return jk.inference.cached_attention(qkv, cache, cache, 0, heads=4, new_lengths=new_lengths)
+
+    rng = np.random.default_rng(0)
+    arrays = normal(rng, (2, 3, 32), "f4"), normal(rng, (2, 8, 2, 4), "f4"), np.int32([3, 1])
+    placed = place(make_mesh(AxisType.Explicit), arrays, [P("data")] * 3)
+    assert_same(jax.jit(layer)(*placed), layer(*arrays), "f4")
+
+
+def test_past_and_new_lengths_may_be_split_differently():
+    def layer(qkv, cache, past, new):
+        return jk.inference.cached_attention(qkv, cache, cache, past, heads=4, new_lengths=new)
+
+    rng = np.random.default_rng(0)
+    floats = normal(rng, (2, 3, 32), "f4"), normal(rng, (2, 8, 2, 4), "f4")
+    arrays = *floats, np.int32([2, 5]), np.int32([3, 1])
+    placed = place(make_mesh(AxisType.Explicit), arrays, [P("data")] * 3 + [P("model")])
+    assert_same(jax.jit(layer)(*placed), jax.jit(layer)(*arrays), "f4")
+
+
 @pytest.mark.parametrize(("B", "T"), [(0, 1), (2, 0)])
 @pytest.mark.parametrize("spec", [P("data"), P(None, None, "model")], ids=["sequences", "heads"])
 def test_no_new_tokens_leave_split_caches_as_they_are(B, T, spec):

@@ -111,6 +111,41 @@ def test_unused_slots_do_not_reach_the_gradients_of_the_scales():
     assert_same(grad(SCALES, dirty), grad(SCALES, clean), F32)
 
 
+def cached_step(qkv, sinks=None):
+    cache = np.zeros((1, 8, 2, 8), FP8)
+    return jk.inference.cached_attention(qkv, cache, cache, 0, heads=2, sinks=sinks)
+
+
+def two_calls(qkv, frozen=lambda x: x):
+    query, key, value = qkv.reshape(1, 6, 3, 2, 8).transpose(2, 0, 1, 3, 4)
+    cache = np.zeros((1, 8, 2, 8), FP8)
+    caches = jk.append_kv(cache, cache, frozen(key), frozen(value), 0)
+    return jk.decode_attention(query, *caches, 6), *caches
+
+
+QKV = np.random.default_rng(0).standard_normal((1, 6, 48), F32)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("default", [None, "xla"])
+@pytest.mark.parametrize("step", [cached_step, two_calls])
+def test_a_gradient_that_would_be_rounded_to_fp8_is_refused(step, default):
+    with jk.default_implementation(default), pytest.raises(TypeError, match="write to an fp8"):
+        jax.eval_shape(jax.grad(lambda x: jax.jit(step)(x)[0].sum()), QKV)
+
+
+@pytest.mark.host
+def test_gradients_that_pass_through_no_write_remain():
+    def of(loss, x):
+        return jax.jit(jax.grad(loss, has_aux=True))(x)[0]
+
+    frozen = of(lambda x: (two_calls(x, jax.lax.stop_gradient)[0].sum(), None), QKV)
+    assert frozen[..., :16].any()
+    assert not frozen[..., 16:].any()
+    assert of(lambda x: (cached_step(QKV, x)[0].sum(), None), np.ones(2, F32)).all()
+    assert (of(lambda x: (x.sum(), jax.jit(cached_step)(x)[1:]), QKV) == 1).all()
+
+
 def test_a_latent_cache_is_appended_to_without_values(implementation):
     rows, cache = np.ones((1, 2, 1, 8), BF16), np.zeros((1, 3, 1, 8), FP8)
     keys, values = jk.append_kv(

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
 from jaxkern._mechanism import pairing, primitive
@@ -57,6 +58,29 @@ def batch_rank(layout: Layout) -> int:
 def new_caches(operands: Shaped) -> dict[str, Any]:
     """The results' names and dtypes."""
     return {name: operands[x].dtype for name, x in IN_PLACE.items() if x in operands}
+
+
+def written(new_cache: jax.Array) -> jax.Array:
+    """A cotangent has its array's dtype, and in fp8 most would underflow to 0 unseen."""
+    return _without_gradient(new_cache) if new_cache.dtype == cache.FP8 else new_cache
+
+
+@jax.custom_vjp
+def _without_gradient(new_cache: jax.Array) -> jax.Array:
+    return new_cache
+
+
+def _refuse_gradient(_: None, cotangent: Any) -> tuple[None]:
+    if not isinstance(cotangent, SymbolicZero):
+        raise TypeError(
+            "No gradient passes through a write to an fp8 cache, because JAX would round it to "
+            "fp8 too. Use a cache in the dtype of the new tokens, or jax.lax.stop_gradient on "
+            "what is written."
+        )
+    return (None,)
+
+
+_without_gradient.defvjp(lambda x: (x.value, None), _refuse_gradient, symbolic_zeros=True)
 
 
 def _uncovered(operands: Shaped, options: None) -> str | None:
@@ -111,7 +135,8 @@ def append_kv(
     `x / scale`, saturated at ±448 and rounded to nearest.
 
     The kernel takes bfloat16, float16 and float32, and fewer than `2**30` slots in a cache,
-    elements in a slot, sequences and new tokens. Derivatives are plain JAX.
+    elements in a slot, sequences and new tokens. Derivatives are plain JAX, and refused for an fp8
+    cache.
 
     Args:
         key_cache: `[..., capacity, K, D]`, or `[pages, page_size, K, D]` beside `page_table`.
@@ -162,7 +187,7 @@ def append_kv(
     operands |= cache_arguments.per_sequence(
         layout, past_lengths=past_lengths, new_lengths=new_lengths
     )
-    new_keys, *new_values = pairing.apply(
-        _operation_for(layout), operands, None, implementation, tuple(new_caches(operands))
-    )
+    names = tuple(new_caches(operands))
+    results = pairing.apply(_operation_for(layout), operands, None, implementation, names)
+    new_keys, *new_values = map(written, results)
     return new_keys, new_values[0] if new_values else None

@@ -13,7 +13,13 @@ from jaxkern._mechanism.declaration import Arrays, Attributes, Implementation, L
 from jaxkern._numerics import wide_dtype
 from jaxkern._ops.common import arguments, rows
 from jaxkern._ops.kv_cache import cache_arguments, cache_buffers
-from jaxkern._ops.kv_cache.append_kv import IN_PLACE, batch_rank, declare_writer, new_caches
+from jaxkern._ops.kv_cache.append_kv import (
+    IN_PLACE,
+    batch_rank,
+    declare_writer,
+    new_caches,
+    written,
+)
 from jaxkern._ops.kv_cache.decode_attention import decode_attention
 from jaxkern._ops.kv_cache.reference import cached_attention as reference
 from jaxkern._ops.pointwise import (
@@ -83,7 +89,9 @@ def _positions(value: Any, tokens: tuple[int, ...]) -> jax.Array:
 def _lengths_after(operands: Arrays, tokens: int) -> jax.Array:
     """Negative, and so out of range, if the past was. A sum that wraps is negative too."""
     past = operands["past_lengths"]
-    return jnp.where(past < 0, past, past + operands.get("new_lengths", tokens))
+    new = partitioning.split_like(jnp.asarray(operands.get("new_lengths", tokens)), past)
+    # On Explicit axes, `where` would refuse an unsplit `past` beside a split `new`.
+    return past + new * (past >= 0).astype(past.dtype)
 
 
 def cached_attention(
@@ -121,7 +129,7 @@ def cached_attention(
 
     It splits `qkv`, applies any QK norm and `rope` to the queries and keys, and then does what
     `append_kv` and `decode_attention` do, with their layouts, limits and treatment of what is out
-    of range. Derivatives are plain JAX.
+    of range. Derivatives are plain JAX, and do not pass through an fp8 cache.
 
     Args:
         qkv: `[..., T, (H + 2K) * D]`, in the dtype of the caches unless they are fp8. They give
@@ -211,9 +219,10 @@ def cached_attention(
         operands["positions"] = _positions(positions, qkv.shape[:-1])
 
     options = reference.Options(rotation, epsilon if norms else None)
-    new_keys, new_values, query = pairing.apply(
+    *caches, query = pairing.apply(
         _operation_for(layout), operands, options, implementation, _RESULTS
     )
+    new_keys, new_values = map(written, caches)
     out = decode_attention(
         query.reshape(*batch, tokens, heads, head_size),
         new_keys,

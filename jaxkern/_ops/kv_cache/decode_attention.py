@@ -170,7 +170,8 @@ def decode_attention(  # type: ignore[misc]  # The overloads abbreviate the opti
         value_scale: Likewise.
         value_size: `E` for a latent cache (MLA), whose values are its keys' first `E` features.
         new_mask: Boolean `[..., T, T]`, for `T` up to 64: which new tokens each one sees, in place
-            of causality among them, as in a tree of drafts. Not with `packed`.
+            of causality among them, as in a tree of drafts. Not with `packed`. As in plain JAX, a
+            value that only this mask hides must be finite.
         scale: Multiplies `q.k`; `D ** -0.5` by default, but required for a latent cache. May be
             traced.
         local_window_size: A sliding window, `(left, right)` or one int for both. Masks the slots
@@ -213,7 +214,7 @@ def decode_attention(  # type: ignore[misc]  # The overloads abbreviate the opti
     cache_arguments.require_groups(heads, keys)
     size = _value_size(operands, value_size, scale)
     operands |= cache_arguments.scales(operands, len(batch), key_scale, value_scale)
-    for name in operands.keys() & cache.CACHES if layout.is_paged else ():
+    for name in sorted(operands.keys() & cache.CACHES) if layout.is_paged else ():
         operands[name] = arguments.with_batch_axes(operands[name], len(batch))
     operands["query"] = query
     if new_mask is not None:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.lax import Precision
 
-from jaxkern._numerics import Arrays, wide_dtype
+from jaxkern._numerics import Arrays, padded, wide_dtype
 from jaxkern._ops.attention import AttentionOptions, partials, reference_forward
 from jaxkern._ops.kv_cache.reference import cache, packing
 from jaxkern._ops.kv_cache.reference.packing import Packing, Pieces
@@ -142,8 +142,7 @@ def _strip_columns(flat: Arrays) -> int | None:
 
 
 def _attend_in_strips(flat: Arrays, live: cache.Live, options: Options, columns: int) -> Arrays:
-    table, slots = flat["page_table"], columns * flat["key_cache"].shape[1]
-    table = jnp.pad(table, [(0, 0), (0, -table.shape[1] % columns)])
+    table, slots = padded(flat["page_table"], columns), columns * flat["key_cache"].shape[1]
     without_sinks = {name: x for name, x in flat.items() if name != "sinks"}
 
     def strip(operands: Arrays, index: Any) -> Arrays:
