@@ -1,12 +1,18 @@
 """`python -m jaxkern`: what is installed, and whether the kernels will run here."""
 
+import argparse
 import importlib.metadata
+import os
 import platform
+import sys
+from collections.abc import Sequence
 
 import jax
 
 import jaxkern
 from jaxkern import _extension, _plugins
+from jaxkern._check.cases import cases
+from jaxkern._check.table import check
 
 
 def report() -> str:
@@ -28,6 +34,8 @@ def report() -> str:
         "GPU": ", ".join(gpu_names) or "none",
         "Kernels built": built,
     }
+    if os.environ.get("JAXKERN_PORTABLE") == "1":
+        facts["Forced"] = "the portable kernels, by JAXKERN_PORTABLE=1"
     lines = [f"{name + ':':<15}{value}" for name, value in facts.items()]
     return "\n".join([*lines, "", *_verdict()])
 
@@ -39,5 +47,25 @@ def _verdict() -> list[str]:
     return ["The kernels will run here."]
 
 
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        "python -P -m jaxkern", description="Says what is installed, and whether the kernels run."
+    )
+    parser.add_argument(
+        "--check",
+        action="store_true",
+        help="compare the kernels with the reference, and time them beside XLA and cuDNN",
+    )
+    options = parser.parse_args(argv)
+    print(report(), flush=True)
+    if not options.check:
+        return
+    if _extension.local_obstacles():
+        sys.exit("error: --check needs the kernels, which cannot run here for the causes above.")
+    print()
+    if not check(cases()):
+        sys.exit(1)
+
+
 if __name__ == "__main__":
-    print(report())
+    main()

@@ -1,0 +1,1 @@
+"""`python -m jaxkern --check`: each family's kernels, against the reference and the clock."""
