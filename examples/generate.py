@@ -27,7 +27,7 @@ from serving.checkpoint import Checkpoint
 from serving.command_line import FORMATS, add_model_arguments, errors_in_one_line
 from serving.display import Display
 from serving.engine import Engine, Request, Sampling
-from serving.model import Model, require_vocabulary
+from serving.model import Model
 from serving.text import TextStream, Tokenizer
 
 PROMPTS = [
@@ -71,7 +71,6 @@ def make_requests(
                 f"exceed the model's {model.config.max_positions:,} positions; shorten it"
                 + (f", or pass --tokens {fits}" if fits > 0 else "")
             )
-        require_vocabulary(model, prompt, name)
         # A text follows from its prompt and not from its place, but a repeated prompt gets another.
         key = options.seed, zlib.crc32(repr(prompt).encode(), prompts[:index].count(prompt))
         requests.append(Request(name, prompt, options.tokens, sampling, key))

@@ -5,7 +5,7 @@ Each batch is split over all devices.
 python examples/train.py                      # Python's own documentation, about a minute
 python examples/train.py book.txt --preset large
 python examples/train.py --experts 4          # a mixture of experts, two for each token
-python examples/train.py --fp8                # fp8's rounding in the projections and MLPs
+python examples/train.py --fp8                # the projections and MLPs in fp8
 python examples/train.py --ops both           # jaxkern, then plain JAX, on the same batches
 python examples/train.py --spread 5           # the same, beside plain JAX's spread over 5 seeds
 python examples/train.py --coordinator first-host:8476 --processes 2 --process-id 0
@@ -41,7 +41,7 @@ BALANCING_WEIGHT = 0.01  # Of each router's balancing loss, as in the Switch Tra
 KERNELS = {
     "Attention": "jaxkern_attention",
     "Norms": "jaxkern_norm",
-    "MLP": "jaxkern_(?:bias_activation|gemm|moe)",
+    "MLP": "jaxkern_(?:bias_activation|fp8|gemm|moe)",
     "Loss": "jaxkern_cross_entropy",
 }
 
@@ -84,7 +84,7 @@ def describe(part: str, ops: str, program: str, fp8: bool = False) -> str:
     if kernels := sorted(set(re.findall(rf"custom_call @({KERNELS[part]}\w*)", program))):
         return f"jaxkern's CUDA kernels ({', '.join(kernels)})"
     if fp8 and part == "MLP":
-        return "jaxkern's plain-JAX reference (fp8 has no kernel)"
+        return "jaxkern's plain-JAX reference (the fp8 kernels need Hopper)"
     if ops == "jaxkern":
         return "jaxkern's plain-JAX reference (`python -P -m jaxkern` says why)"
     return "plain JAX"

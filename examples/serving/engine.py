@@ -17,16 +17,16 @@ from jax.typing import DTypeLike
 import jaxkern as jk
 from serving import InputError
 from serving.cache import NO_PAGE, Cache, Layers, PagePool
-from serving.model import Model, empty_layers, forward, logits
+from serving.model import Model, empty_layers, forward, logits, require_vocabulary
 
 
 class Sampling(NamedTuple):
     """As `jk.sample` takes them. The defaults are greedy."""
 
     temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
+    top_k: int | None = 0
+    top_p: float | None = 1.0
+    min_p: float | None = 0.0
 
 
 @dataclasses.dataclass(eq=False)
@@ -49,7 +49,7 @@ class Request:
 
     @property
     def unread(self) -> Sequence[int]:
-        return self.prompt[self.cached :] or self.generated[-1:]
+        return list(self.prompt[self.cached :]) or self.generated[-1:]
 
 
 class _Batch(NamedTuple):
@@ -107,6 +107,11 @@ class Engine:
     def submit(self, request: Request) -> None:
         if len(request.prompt) == 0 or request.new_tokens < 1:
             raise InputError(f"{request.name} must have a prompt, and ask for a token or more")
+        require_vocabulary(self._model, request.prompt, request.name)
+        if request.capacity > (most := self._model.config.max_positions):
+            raise InputError(f"{request.name} is longer than the model's {most:,} positions")
+        if not request.sampling.temperature >= 0:
+            raise InputError(f"{request.name} must have a temperature of 0 or more")
         if (pages := self._pool.pages_for(request.capacity)) > self._table_width:
             raise InputError(
                 f"{request.name} needs {pages:,} pages of {self._pool.page_size:,} tokens, but the "
@@ -168,7 +173,8 @@ class Engine:
             batch.page_table[place, : len(request.pages)] = request.pages
             batch.keys[place] = request.key
             for name, value in request.sampling._asdict().items():
-                batch.sampling[name][place] = value
+                if value is not None:
+                    batch.sampling[name][place] = value
         return batch
 
     def _not_finite(self, request: Request) -> str:

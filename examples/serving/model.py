@@ -83,10 +83,11 @@ def empty_layers(
 
 
 def require_vocabulary(model: Model, tokens: Sequence[int], what: str) -> None:
-    if max(tokens) >= len(model.embedding):
+    size = len(model.embedding)
+    if unknown := [token for token in tokens if not 0 <= token < size]:
         raise InputError(
-            f"{what} holds the token {max(tokens)}, but the model has only "
-            f"{len(model.embedding):,}; is the tokenizer another model's?"
+            f"{what} holds the token {max(unknown)}, but the model has only "
+            f"{size:,}; is the tokenizer another model's?"
         )
 
 

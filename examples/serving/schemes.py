@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 import jaxkern as jk
 from serving import InputError
 from serving.settings import Settings, choice
@@ -32,7 +34,32 @@ def _section(key: str, value: Any) -> Settings:
 def _group_size(size: Any) -> tuple[str, int | None]:
     if size is not None and (type(size) is not int or not (size > 0 or size == -1)):
         raise InputError(f"group_size in config.json must be positive or -1, got {size!r}")
-    return "group_size", None if size == -1 else size
+    return "group_size", size
+
+
+def _from_gptq(
+    *, qzeros: np.ndarray, version: int, borrows: bool, **arguments: Any
+) -> jk.QuantizedWeight:
+    # GPTQModel subtracts version 1's ones from whole words, so a 0 borrows from its neighbour.
+    if version == 1 and borrows and qzeros.dtype == np.int32:
+        weight = W.from_gptq(**arguments, qzeros=qzeros + np.int32(0x11111111), version=2)
+    else:
+        weight = W.from_gptq(**arguments, qzeros=qzeros, version=version)
+    # A symmetric layer's zero points are all 8, so they show a config with the wrong version.
+    misread, actual = (9, "gptq_v2") if version == 1 else (7, "gptq")
+    if (np.asarray(weight.zero_points) == misread).all():
+        raise InputError(
+            f"its zero points are all {misread} instead of 8; "
+            f"set checkpoint_format in config.json to {actual}"
+        )
+    return weight
+
+
+def _require_unrotated(config: Settings) -> None:
+    """GPTQModel's rotation needs a Hadamard transform of activations, and no tensor shows it."""
+    _choice(config, "rotation", None)
+    if isinstance(config.get("meta"), dict):
+        _choice(config["meta"], "rotation", None)
 
 
 def _gptq(config: Settings) -> Scheme:
@@ -41,8 +68,9 @@ def _gptq(config: Settings) -> Scheme:
     key = "checkpoint_format" if config.get("checkpoint_format") else "format"
     version = 1 if _choice(config, key, "gptq", "gptq_v2", default="gptq") == "gptq" else 2
     required = ("qweight", "qzeros", "scales", *["g_idx"] * bool(config.get("desc_act")))
-    options = _group_size(config.get("group_size", 128)), ("version", version)
-    return Scheme(W.from_gptq, required, ("g_idx",), options)
+    borrows = "gptqmodel:" in str(config.get("meta")).lower()  # It lists the quantizer there.
+    options = _group_size(config.get("group_size", 128)), ("version", version), ("borrows", borrows)
+    return Scheme(_from_gptq, required, ("g_idx",), options)
 
 
 def _awq(config: Settings) -> Scheme:
@@ -104,4 +132,5 @@ def read_scheme(settings: Settings) -> Scheme | None:
     method = choice(key, config.get("quant_method"), methods, "quantization")
     if method == "mxfp4":
         return Scheme(W.from_mxfp4, ("blocks", "scales"))
+    _require_unrotated(config)
     return _METHODS[method](config)

@@ -18,6 +18,7 @@ from serving.schemes import Scheme
 _OWN = re.compile(r"(h|layers|norm|lm_head)\.")
 # Older checkpoints also store masks and frequencies, which follow from the config.
 _DERIVED = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")
+_QUANTIZED = (".qweight", ".weight_packed", ".weight_scale_inv", "_proj_blocks")
 
 
 def _side_by_side(parts: Sequence[Matrix]) -> Matrix | None:
@@ -44,6 +45,14 @@ class Weights:
         self, tensors: Tensors, dtype: DTypeLike, scheme: Scheme | None, quantize: str | None
     ) -> None:
         self.tensors, self.dtype, self.scheme, self.quantize = tensors, dtype, scheme, quantize
+        for name in sorted(name for name in tensors.unread if name.endswith(_QUANTIZED)):
+            if scheme is None:
+                raise InputError(
+                    f"{name} is quantized, but config.json has no quantization_config; "
+                    "quantize_config.json, quant_config.json and compression_config are not read"
+                )
+            if name.startswith(("embed_tokens.", "wte.")):
+                raise InputError(f"unsupported quantization: {name} is a quantized embedding")
 
     def floats(self, name: str, *shape: int) -> jax.Array:
         return jnp.asarray(self.tensors.read(name, *shape), self.dtype)
@@ -102,7 +111,14 @@ class Weights:
 
     def experts(self, names: Sequence[str], inputs: int, outputs: int) -> Matrix:
         """Stacks linear layers. Imported together, they get one layout even if `g_idx` differs."""
-        if endings := self.packed(f"{names[0]}."):
+        endings = self.packed(f"{names[0]}.")
+        for name in names:
+            is_packed = bool(self.packed(f"{name}."))
+            if is_packed != bool(endings) and (is_packed or f"{name}.weight" in self.tensors):
+                raise InputError(
+                    f"unsupported quantization: only one of {names[0]} and {name} is quantized"
+                )
+        if endings:
             stacks = {x: [self.tensors.raw(f"{name}.{x}") for name in names] for x in endings}
             with blaming(f"cannot stack {names[0]} with the other experts"):
                 tensors = {ending: np.stack(stack) for ending, stack in stacks.items()}

@@ -57,6 +57,21 @@ def test_a_mixture_of_experts_is_served_with_the_oracles_tokens(tmp_path, archit
     assert tokens == [oracle_greedy(tensors, prompt, 6) for prompt in PROMPTS]
 
 
+def test_the_engine_takes_arrays_and_options_of_none_and_refuses_by_name(tmp_path):
+    _, model = random_model(tmp_path, "gpt2")
+    usual = Request("usual", PROMPTS[2], 4, Sampling(0.7))
+    other = Request("other", np.array(PROMPTS[2]), 4, Sampling(0.7, None, None, None))
+    engine = served(model, [usual, other])
+    assert len(usual.generated) == 4 and other.generated == usual.generated
+    for cause, arguments in {
+        "holds the token -1": ([5, -1], 1),
+        "is longer than the model's 64 positions": ([5] * 62, 4),
+        "must have a temperature": ([5], 1, Sampling(-1.0)),
+    }.items():
+        with pytest.raises(InputError, match=f"^bad {cause}"):
+            engine.submit(Request("bad", *arguments))
+
+
 @pytest.mark.parametrize("stored", [None, 1, 2], ids=["absent", "a copy", "another"])
 def test_a_tied_head_is_stored_once_unless_it_differs(tmp_path, stored):
     tensors = checkpoints.write(tmp_path, "llama", tie_word_embeddings=True)

@@ -162,6 +162,8 @@ def test_perplexity_tries_every_format_unless_the_checkpoint_has_one(tmp_path, c
         (GPTQ | {"bits": 8}, "bits is 8; supported: 4"),
         (GPTQ | {"checkpoint_format": "marlin"}, "checkpoint_format is marlin"),
         (GPTQ | {"is_marlin_format": True}, "is_marlin_format is True"),
+        (GPTQ | {"rotation": "hadamard"}, "rotation is hadamard"),
+        (GPTQ | {"meta": {"rotation": "random"}}, "rotation is random"),
         (AWQ | {"version": "gemv"}, "version is gemv"),
         (AWQ | {"backend": "llm-awq"}, "version is llm-awq"),
         (AWQ | {"zero_point": False}, "zero_point is False"),
@@ -205,6 +207,44 @@ def test_tensors_that_do_not_fit_the_scheme_are_named(tmp_path, changes, cause):
     stored, _ = write(tmp_path, "llama", GPTQ | {"desc_act": True})
     stored |= {f"model.layers.0.self_attn.q_proj.{key}": x for key, x in changes.items()}
     save_file({k: x for k, x in stored.items() if x is not None}, tmp_path / "model.safetensors")
+    assert_refused(cause, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("named", "word", "actual"), [("gptq", 0x88888888, "gptq_v2"), ("gptq_v2", 0x77777777, "gptq")]
+)
+def test_symmetric_zero_points_show_the_wrong_gptq_format(tmp_path, named, word, actual):
+    stored, _ = write(tmp_path, "llama", GPTQ | {"checkpoint_format": named})
+    stored["model.layers.0.self_attn.q_proj.qzeros"].view(np.uint32)[:] = word
+    save_file(stored, tmp_path / "model.safetensors")
+    assert_refused(rf"q_proj: its zero points .* config.json to {actual}\Z", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("quantizer", "word"),
+    [(["gptqmodel:4.0.0"], 0x4444443F), ("gptqmodel:0.9.8", 0x4444443F), (None, 0x4444444F)],
+)
+def test_a_zero_point_of_0_is_read_as_its_quantizer_wrote_it(tmp_path, quantizer, word):
+    stored, _ = write(tmp_path, "llama", GPTQ | {"meta": {"quantizer": quantizer}})
+    stored["model.layers.0.self_attn.o_proj.qzeros"][:] = word
+    save_file(stored, tmp_path / "model.safetensors")
+    zero_points = load(Checkpoint(str(tmp_path))).layers[0].attention_out.weight.zero_points
+    assert (zero_points.reshape(-1, 8) == np.array([0, 5, 5, 5, 5, 5, 5, 5])).all()
+
+
+@pytest.mark.parametrize(
+    ("config", "layer", "cause"),
+    [
+        (None, "layers.0.mlp.gate", "gate.qweight is quantized, but .* no quantization_config"),
+        (AWQ, "embed_tokens", "embed_tokens.qweight is a quantized embedding"),
+        (AWQ, "layers.0.mlp.experts.0.gate_proj", "only one of .*0.gate_proj and .*1.gate_proj"),
+        (AWQ, "layers.0.mlp.experts.2.gate_proj", "only one of .*0.gate_proj and .*2.gate_proj"),
+    ],
+)
+def test_a_layer_that_cannot_be_quantized_is_not_called_missing(tmp_path, config, layer, cause):
+    stored = checkpoints.write(tmp_path, "qwen3_moe", quantization_config=config)
+    stored[f"model.{layer}.qweight"] = stored.pop(f"model.{layer}.weight").view(np.int32)
+    save_file(stored, tmp_path / "model.safetensors")
     assert_refused(cause, tmp_path)
 
 

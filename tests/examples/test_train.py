@@ -80,7 +80,7 @@ def test_fp8_rounds_the_blocks_and_learns(config, capsys):
     assert rounded == dataclasses.replace(config, fp8=True)
     text = train.read_text(None, TINY.context)
     model, ours = train.train(text, rounded, "jaxkern", seed=0, mesh=cpus(1))
-    assert "fp8 has no kernel" in capsys.readouterr().out
+    assert "fp8 kernels need Hopper" in capsys.readouterr().out
     # Two projections and the MLP, but not the head.
     assert (
         str(jax.make_jaxpr(lambda: model(WINDOWS[:, :-1]))()).count("jaxkern_differentiable") == 3
