@@ -72,6 +72,7 @@ nav:
       - benchmarks/attention.md
       - benchmarks/rows.md
       - benchmarks/experts.md
+      - benchmarks/fp8.md
       - benchmarks/inference.md
       - benchmarks/training.md
       - benchmarks/accuracy.md

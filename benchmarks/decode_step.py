@@ -1,6 +1,6 @@
 """Times a whole decode step of a Llama-3-8B shape on a GPU, beside plain JAX in bfloat16.
 
-The model is that of `examples/generate.py`, with random weights. It takes about 45 GB.
+The model is that of `examples/generate.py`, with random weights. It takes about 55 GB.
 """
 
 import argparse
@@ -33,6 +33,7 @@ from serving.model import Config, Layer, Linear, Model, Norm, forward, logits
 
 SUITE = "decode-step"
 ORACLE = "oracle"
+WITH_FP8_CACHE = "int4 weights, fp8 cache"
 # In a row, so that the host prepares one step while the GPU runs another, as in a generation.
 STEPS = 10
 PEERS = {
@@ -51,13 +52,14 @@ class Shape(NamedTuple):
     context: int = 4096
 
 
-def random_int8_model(shape: Shape) -> Model:
+def random_int4_model(shape: Shape) -> Model:
     keys = map(jax.random.key, itertools.count())
     width = shape.heads * shape.head_size
     norm = Norm(jnp.ones(width, jnp.float32))
 
     def linear(inputs: int, outputs: int) -> Linear:
-        return Linear(jk.quantize(random_normal(next(keys), (inputs, outputs), inputs**-0.5)))
+        weight = random_normal(next(keys), (inputs, outputs), inputs**-0.5)
+        return Linear(jk.quantize(weight, format="int4"))
 
     def layer() -> Layer:
         return Layer(
@@ -80,17 +82,21 @@ def random_int8_model(shape: Shape) -> Model:
     )
 
 
-def dequantized(model: Model) -> Model:
-    """The same function up to rounding, so that one oracle serves both."""
+@jax.jit
+def as_int8(weight: jk.QuantizedWeight) -> jk.QuantizedWeight:
+    scales = weight.scales.astype(jnp.float32)
+    codes = jk.dequantize(weight, jnp.float32).reshape(len(scales), -1, scales.shape[1])
+    values = jnp.rint(codes / scales[:, None]).astype(jnp.int8).reshape(weight.shape)
+    return jk.QuantizedWeight(values, scales, group_size=weight.group_size, dtype=weight.dtype)
+
+
+def converted(model: Model, convert: Function) -> Model:
+    """The same function up to rounding, so that one oracle serves all."""
 
     def is_quantized(leaf: Any) -> bool:
         return isinstance(leaf, jk.QuantizedWeight)
 
-    return jax.tree.map(
-        lambda leaf: jk.dequantize(leaf) if is_quantized(leaf) else leaf,
-        model,
-        is_leaf=is_quantized,
-    )
+    return jax.tree.map(lambda x: convert(x) if is_quantized(x) else x, model, is_leaf=is_quantized)
 
 
 def our_step(
@@ -109,7 +115,8 @@ def oracle_step(*arguments: Any) -> tuple[jax.Array, list[KeysAndValues]]:
 class _Batch:
     """Every step fills the last slot anew, so all contenders can pass one cache around."""
 
-    caches: list[KeysAndValues]
+    caches: dict[bool, list[KeysAndValues]]
+    """By whether they are in fp8. Both hold the same numbers."""
     tokens: jax.Array
     lengths: jax.Array
 
@@ -119,24 +126,30 @@ class _Batch:
         cache = (size, shape.context, shape.key_heads, shape.head_size)
         # Attention averages the values, and small ones would hide its errors.
         deviations = 1.0, math.sqrt(shape.context) / 4
+        narrow = [
+            tuple(random_normal(next(keys), cache, d).astype(jnp.float8_e4m3fn) for d in deviations)
+            for _ in range(shape.layers)
+        ]
         return cls(
-            [
-                tuple(random_normal(next(keys), cache, d) for d in deviations)
-                for _ in range(shape.layers)
-            ],
+            {True: narrow, False: jax.tree.map(lambda x: x.astype(jnp.bfloat16), narrow)},
             tokens=jnp.arange(size) % shape.vocabulary,
             lengths=jnp.full(size, shape.context - 1, jnp.int32),
         )
 
-    def run(self, step: Function, model: Model, steps: int = 1) -> jax.Array:
+    def arguments(self, name: str) -> tuple[Any, ...]:
+        return self.caches[name == WITH_FP8_CACHE], self.tokens, self.lengths
+
+    def run(self, name: str, step: Function, model: Model, steps: int = 1) -> jax.Array:
         for _ in range(steps):
-            scores, self.caches = step(model, self.caches, self.tokens, self.lengths)
+            scores, self.caches[name == WITH_FP8_CACHE] = step(model, *self.arguments(name))
         return scores.block_until_ready()
 
 
-def _check(batch: _Batch, program: trial.Program, model: Model, expected: np.ndarray) -> Outcome:
+def _check(
+    batch: _Batch, name: str, program: trial.Program, model: Model, expected: np.ndarray
+) -> Outcome:
     try:
-        actual = np.float32(batch.run(program.result(), model))
+        actual = np.float32(batch.run(name, program.result(), model))
     except Exception as error:  # Each library refuses a shape with a type of its own.
         return trial.refusal(error)
     memory: Outcome = {"temporary_bytes": program.result().memory_analysis().temp_size_in_bytes}
@@ -151,12 +164,16 @@ def _check(batch: _Batch, program: trial.Program, model: Model, expected: np.nda
 def _start_compiling(
     pool: ThreadPoolExecutor, batch: _Batch, models: dict[str, Model]
 ) -> dict[str, trial.Program]:
-    def start(step: Function, model: Model, **options: Any) -> trial.Program:
-        arguments = (model, batch.caches, batch.tokens, batch.lengths)
+    def start(name: str, step: Function, model: Model, **options: Any) -> trial.Program:
+        arguments = (model, *batch.arguments(name))
         return pool.submit(trial.compile_program, step, arguments, donated=(1,), **options)
 
-    programs = {name: start(PEERS.get(name, our_step), model) for name, model in models.items()}
-    return programs | {ORACLE: start(oracle_step, models["bfloat16"], xla_gpu_autotune_level=0)}
+    programs = {
+        name: start(name, PEERS.get(name, our_step), model) for name, model in models.items()
+    }
+    return programs | {
+        ORACLE: start(ORACLE, oracle_step, models["bfloat16 weights"], xla_gpu_autotune_level=0)
+    }
 
 
 def _measure_batch(
@@ -164,18 +181,20 @@ def _measure_batch(
 ) -> list[Row]:
     """One row for each of our models."""
     peers = [name for name in models if name in PEERS]
-    expected = np.asarray(batch.run(programs[ORACLE].result(), models["bfloat16"]))
-    outcomes = {name: _check(batch, programs[name], models[name], expected) for name in models}
+    expected = np.asarray(batch.run(ORACLE, programs[ORACLE].result(), models["bfloat16 weights"]))
+    outcomes = {
+        name: _check(batch, name, programs[name], models[name], expected) for name in models
+    }
     ran = [name for name in models if outcomes[name].get("failure") != "refused"]
     calls = {name: (programs[name].result(), models[name]) for name in ran}
-    times = timing.median_wall_ms(ran, lambda name: batch.run(*calls[name], STEPS))
+    times = timing.median_wall_ms(ran, lambda name: batch.run(name, *calls[name], STEPS))
     for name, ms in times.items():
         outcomes[name]["ms"] = ms / STEPS
 
     return [
         {
             "family": "",
-            "group": f"{weights} weights",
+            "group": weights,
             "label": f"batch {len(batch.tokens)}",
             "work": None,
             "unit": "ms",
@@ -199,9 +218,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     if options.output:
         options.output.parent.mkdir(parents=True, exist_ok=True)
 
-    int8 = random_int8_model(shape)
-    dense = dequantized(int8)
-    models = {"bfloat16": dense, "int8": int8} | dict.fromkeys(options.peers, dense)
+    int4 = random_int4_model(shape)
+    dense = converted(int4, jk.dequantize)
+    models = {"bfloat16 weights": dense, "int8 weights": converted(int4, as_int8)}
+    models |= {"int4 weights": int4, WITH_FP8_CACHE: int4} | dict.fromkeys(options.peers, dense)
     batches = [_Batch.random(shape, size) for size in options.batches]
     # XLA's autotuner uses the GPU, so it must have it alone.
     jax.block_until_ready((models, [batch.caches for batch in batches]))

@@ -11,6 +11,7 @@ from harness.results import BASELINES, COPY, OURS, PEERS
 from suites import (
     attention,
     attention_options,
+    block_masks,
     gemm,
     interleaved,
     kv_cache,
@@ -24,6 +25,7 @@ from suites import (
 _FAMILIES = (
     attention,
     attention_options,
+    block_masks,
     interleaved,
     rowwise,
     pointwise,
@@ -40,14 +42,20 @@ OVERVIEWS = {
     "attention-memory": [tables.memory],
     "attention-models": [tables.times],
     "attention-options": [tables.times],
-    "attention-portable": [tables.times],
+    "attention-portable": [tables.times, tables.summary],
+    "attention-rules": [tables.times],
+    "attention-short": [tables.fastest],
+    "building-masks": [tables.times, tables.memory],
     "experts": [tables.speed, tables.memory, tables.accuracy],
     "experts-decoding": [tables.times],
+    "fp8": [tables.times, tables.memory, tables.accuracy],
     "mlp": [tables.times, tables.memory],
     "interleaved": [tables.times, tables.bandwidth],
     "rows-linear-loss": [tables.summary, tables.memory],
     "rows-shapes": [tables.families],
+    "rows-small": [tables.fastest],
     "rows-widths": [tables.ceiling],
+    "pointwise-forms": [tables.times],
     "pointwise": [tables.fastest, tables.bandwidth],
     **{
         name: [tables.fastest]

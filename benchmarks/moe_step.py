@@ -25,15 +25,11 @@ SHAPE = llama_loss.Shape(
 _LOSS_TOLERANCE = 1e-3
 
 
-def measure(shape: llama_loss.Shape, peers: dict[str, experts.RaggedDot]) -> Row:
+def compare(shape: llama_loss.Shape, contenders: dict[str, llama_loss.Ops], label: str) -> Row:
     weights = llama_loss.random_weights(shape)
     tokens = jax.random.randint(
         jax.random.key(10**6), (shape.batch, shape.length + 1), 0, shape.vocabulary
     )
-    contenders = {OURS: llama_loss.OUR_OPS} | {
-        name: llama_loss.OUR_OPS._replace(experts=functools.partial(experts.swiglu_experts, x))
-        for name, x in peers.items()
-    }
     outcomes: dict[str, Outcome] = {}
     programs, losses = {}, {}
     for name, ops in contenders.items():
@@ -58,11 +54,19 @@ def measure(shape: llama_loss.Shape, peers: dict[str, experts.RaggedDot]) -> Row
     return {
         "family": "",
         "group": f"{shape.batch} x {shape.length:,} tokens",
-        "label": f"{shape.layers} layers of {shape.experts} experts",
+        "label": label,
         "work": None,
         "unit": "ms",
         "outcomes": {TRAINING: outcomes},
     }
+
+
+def measure(shape: llama_loss.Shape, peers: dict[str, experts.RaggedDot]) -> Row:
+    contenders = {OURS: llama_loss.OUR_OPS} | {
+        name: llama_loss.OUR_OPS._replace(experts=functools.partial(experts.swiglu_experts, x))
+        for name, x in peers.items()
+    }
+    return compare(shape, contenders, f"{shape.layers} layers of {shape.experts} experts")
 
 
 def main(argv: Sequence[str] | None = None) -> None:

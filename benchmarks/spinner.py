@@ -8,6 +8,7 @@ from typing import Any
 BLOCKS, THREADS = 8, 512
 
 # Word 0 ends the wait, and each block sets a word of its own to 1 as it starts and 2 as it ends.
+# The words are in the host's memory, and polling them without a pause slows every launch.
 _PTX = b"""
 .version 7.0
 .target sm_70
@@ -27,6 +28,7 @@ _PTX = b"""
   setp.ne.u32 waits, word, 0;
   @waits bra done;
 again:
+  nanosleep.u32 20000;
   ld.volatile.u32 word, [flag];
   mov.u64 now, %globaltimer;
   setp.eq.u32 waits, word, 0;

@@ -26,7 +26,8 @@ class Case:
     label: str
     inputs: dict[str, jax.ShapeDtypeStruct]
     outputs: dict[str, jax.ShapeDtypeStruct]
-    contenders: dict[str, Function]
+    # Functions of JAX arrays, or each a `pytorch.Contender`.
+    contenders: dict[str, Any]
     # Called in float64. A case too large to have one is run once and not timed.
     oracle: Function | None
     # Operations or bytes of each pass, if they are counted.

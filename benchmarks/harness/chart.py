@@ -13,7 +13,7 @@ from harness import results
 from harness.results import COPY, FORWARD, OURS, PASSES, PEERS, TRAINING, Row, contenders, rate
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
-_PALETTE = ("#d55e00", "#0072b2", "#56b4e9", "#b0b0b0", "#009e73", "#cc79a7")
+_PALETTE = ("#d55e00", "#0072b2", "#56b4e9", "#b0b0b0", "#009e73", "#cc79a7", "#e69f00", "#000000")
 _COLORS = dict(zip((OURS, *PEERS), _PALETTE, strict=True))
 _PASS_COLORS = {FORWARD: "#d55e00", TRAINING: "#0072b2"}
 _WRONG = {"hatch": "////", "edgecolor": "white", "linewidth": 0}

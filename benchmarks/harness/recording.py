@@ -22,6 +22,7 @@ def describe_machine() -> Run:
         "nvidia-cudnn-cu13",
         "flash-attn3-jax",
         "tokamax",
+        "torch",
     )
     versions = {
         name: package.version

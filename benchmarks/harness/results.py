@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple, NotRequired, TypedDict
 
 OURS = "jaxkern"
-PEERS = ("cuDNN", "FA3", "XLA", "Tokamax Mosaic", "Tokamax Triton")
+PEERS = ("cuDNN", "FA3", "XLA", "Tokamax Mosaic", "Tokamax Triton", "FA2", "FlexAttention")
 # jaxkern's own causal kernel: beside a call that gets the same values from a dense mask, and
 # beside one with another option, whose values differ.
 CAUSAL_FLAG = "is_causal"
@@ -17,7 +17,22 @@ CONTIGUOUS = "contiguous"
 WIDE_CACHE, DEFAULT = "bfloat16 cache", "default"
 # Top-p in plain JAX.
 SORTING = "sorting"
-BASELINES = (CAUSAL_FLAG, PLAIN, DENSE_WEIGHTS, CONTIGUOUS, WIDE_CACHE, DEFAULT, SORTING)
+# The same layer of ours without `fp8=True`.
+WITHOUT_FP8 = "bfloat16"
+# The same attention without a `BlockMask`, and with a window of Python ints.
+DENSE_MASK, STATIC_WINDOW = "dense mask", "static window"
+BASELINES = (
+    WITHOUT_FP8,
+    CAUSAL_FLAG,
+    PLAIN,
+    DENSE_WEIGHTS,
+    CONTIGUOUS,
+    WIDE_CACHE,
+    DEFAULT,
+    SORTING,
+    DENSE_MASK,
+    STATIC_WINDOW,
+)
 # These do the same kind of work on other values, and so are not checked.
 UNCHECKED = (PLAIN, SORTING)
 # The contender, in a row of its own, that measures the memory's bandwidth.

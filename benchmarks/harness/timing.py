@@ -9,7 +9,8 @@ import jax
 
 REPEATS = 7
 
-Call = tuple[jax.stages.Compiled, Sequence[jax.Array]]
+Program = jax.stages.Compiled | jax.stages.Wrapped
+Call = tuple[Program, Sequence[jax.Array]]
 
 
 class Kernel(NamedTuple):
@@ -21,7 +22,7 @@ def total_ms(kernels: Sequence[Kernel]) -> float:
     return sum(kernel.ms for kernel in kernels)
 
 
-def trace_kernels(program: jax.stages.Compiled, arguments: Sequence[Any]) -> list[Kernel]:
+def trace_kernels(program: Program, arguments: Sequence[Any]) -> list[Kernel]:
     """Runs `program` once to warm up, then again to list every kernel that it launches."""
     from jax.experimental.mosaic.gpu.profiler import Cupti
 

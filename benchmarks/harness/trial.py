@@ -13,11 +13,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from harness import timing
+from harness import pytorch, timing
 from harness.case import Case, Function, with_gradients
-from harness.results import FORWARD, OURS, TRAINING, UNCHECKED, Outcome, Row
+from harness.results import OURS, TRAINING, UNCHECKED, Outcome, Row
 
-Program = Future[jax.stages.Compiled]
+Program = Future[timing.Program]
 
 # A relative L2 error above this many epsilons of the first input's dtype is wrong, not imprecise.
 WRONG_ABOVE_EPSILONS = 2
@@ -39,6 +39,15 @@ def compile_program(
 
 
 _compile_untuned = functools.partial(compile_program, xla_gpu_autotune_level=0)
+
+
+def _compile_pass(case: Case, name: str, pass_name: str) -> timing.Program:
+    function = case.contenders[name]
+    if isinstance(function, pytorch.Contender):
+        return pytorch.Program(function, case, pass_name)
+    if pass_name == TRAINING:
+        return compile_program(with_gradients(function, case), [x for _, x in case.arguments])
+    return compile_program(function, list(case.inputs.values()))
 
 
 def _compile_oracle(case: Case, shapes: Sequence[Any]) -> jax.stages.Compiled:
@@ -127,15 +136,11 @@ class _Trial:
     ) -> None:
         self.case = case
         self.names = [name for name in names if name in case.contenders]
-        inputs = list(case.inputs.values())
         shapes = [like for _, like in case.arguments]
-        self.programs: dict[str, dict[str, Program]] = {pass_name: {} for pass_name in case.passes}
-        for name in self.names:
-            function = case.contenders[name]
-            self.programs[FORWARD][name] = start(compile_program, function, inputs)
-            if TRAINING in case.passes:
-                both_passes = with_gradients(function, case)
-                self.programs[TRAINING][name] = start(compile_program, both_passes, shapes)
+        self.programs: dict[str, dict[str, Program]] = {
+            pass_name: {name: start(_compile_pass, case, name, pass_name) for name in self.names}
+            for pass_name in case.passes
+        }
         self.sources = _sources(case, start_once)
         self.results = case.outputs | {name: case.inputs[name] for name in case.differentiated}
         self.oracle = start(_compile_oracle, case, shapes) if case.oracle and with_oracle else None
@@ -174,6 +179,8 @@ class _Trial:
             outcome = {} if name in UNCHECKED else self._compare(name, actual, expected)
         except Exception as error:  # Each library refuses a shape with a type of its own.
             return refusal(error)
+        if isinstance(compiled, pytorch.Program):
+            return outcome
         return outcome | {"temporary_bytes": compiled.memory_analysis().temp_size_in_bytes}
 
     def _outcomes(self) -> dict[str, dict[str, Outcome]]:

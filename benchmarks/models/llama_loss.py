@@ -55,6 +55,7 @@ class Weights(NamedTuple):
 
 
 class Ops(NamedTuple):
+    linear: Callable[..., jax.Array]
     attention: Callable[..., jax.Array]
     rms_norm: Callable[..., jax.Array]
     add_rms_norm: Callable[..., tuple[jax.Array, ...]]
@@ -87,6 +88,7 @@ def plain_ops(attention: str) -> Ops:
     """`attention` is `jax.nn`'s implementation."""
     plain_rope = functools.partial(rope.rope, base=ROPE_BASE)
     return Ops(
+        jnp.matmul,
         functools.partial(jax.nn.dot_product_attention, is_causal=True, implementation=attention),
         rowwise.rms_norm,
         _plain_add_rms_norm,
@@ -99,6 +101,7 @@ def plain_ops(attention: str) -> Ops:
 
 
 OUR_OPS = Ops(
+    jnp.matmul,
     functools.partial(jk.dot_product_attention, is_causal=True),
     jk.rms_norm,
     jk.add_rms_norm,
@@ -109,6 +112,10 @@ OUR_OPS = Ops(
         x, chosen, weights, (gate, up), None, down, **_SWIGLU
     ),
     jk.linear_cross_entropy,
+)
+FP8_OPS = OUR_OPS._replace(
+    linear=functools.partial(jk.linear, fp8=True),
+    mlp=lambda x, gate, up, down, _: jk.mlp(x, (gate, up), None, down, **_SWIGLU, fp8=True),
 )
 
 
@@ -158,14 +165,14 @@ def with_qkv_apart(weights: Weights) -> Weights:
 
 def _attention(ops: Ops, shape: Shape, layer: Layer, x: jax.Array) -> jax.Array:
     tokens, positions = (len(x) // shape.length, shape.length), jnp.arange(shape.length)
-    projections = [(x @ weight).reshape(*tokens, -1) for weight in layer.qkv]
+    projections = [ops.linear(x, weight).reshape(*tokens, -1) for weight in layer.qkv]
     if len(projections) == 1:
         heads = {"heads": shape.heads, "key_heads": shape.key_heads}
         query, key, value = ops.rope_qkv(*projections, positions, **heads)
     else:
         query, key, value = (each.reshape(*tokens, -1, shape.head_size) for each in projections)
         query, key = ops.rope(query, positions), ops.rope(key, positions)
-    return ops.attention(query, key, value).reshape(len(x), -1) @ layer.attention_out
+    return ops.linear(ops.attention(query, key, value).reshape(len(x), -1), layer.attention_out)
 
 
 def _mlp(ops: Ops, shape: Shape, recomputed: str, layer: Layer, x: jax.Array) -> jax.Array:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,7 +11,7 @@ import jaxkern as jk
 from harness.case import Case, Function, K
 from harness.results import FORWARD, OURS, TRAINING
 from peers import attention as plain
-from peers.libraries import PEER_CALLS, flash_attention_3
+from peers.libraries import PEER_CALLS, flash_attention_2, flash_attention_3
 
 Shape = tuple[int, int, int, int]
 
@@ -96,6 +97,16 @@ def off_grid() -> list[Case]:
     ]
 
 
+def short() -> list[Case]:
+    """Sequences of at most two tiles, as in vision and text encoders."""
+    shapes = (512, 64, 8, 32), (256, 64, 12, 64), (128, 128, 12, 64), (48, 256, 16, 72)
+    return [
+        case(f"head size {shape[3]}", str(shape[1]), shape, causal=causal)
+        for shape in shapes
+        for causal in (False, True)
+    ]
+
+
 def accuracy() -> list[Case]:
     return [
         case(f"{dtype}, head size {size}", "2k", (2, 2 * K, 8, size), dtype=dtype, causal=True)
@@ -137,27 +148,33 @@ def memory() -> list[Case]:
     ]
 
 
-def forced_portable(case: Case) -> Case:
+def forced_portable(case: Case, peers: dict[str, Any]) -> Case:
     return dataclasses.replace(
         case,
         group=f"portable, {case.group}",
-        contenders={name: case.contenders[name] for name in (OURS, "cuDNN")},
+        contenders={name: case.contenders[name] for name in (OURS, "cuDNN")} | peers,
         unit="ms",
         environment={"JAXKERN_PORTABLE": "1"},
     )
 
 
 def portable() -> list[Case]:
+    """The dense grid up to head size 128."""
     return [
-        forced_portable(case(f"head size {d}", "4k", (4, 4 * K, 2048 // d, d), causal=causal))
+        forced_portable(
+            case(f"head size {d}", f"{n}k", (16 // n, n * K, 2048 // d, d), causal=causal),
+            flash_attention_2(is_causal=causal),
+        )
         for d in (64, 128)
         for causal in (False, True)
+        for n in (1, 4, 16)
     ]
 
 
 SUITES = {
     "attention-dense": dense,
     "attention-off-grid": off_grid,
+    "attention-short": short,
     "attention-accuracy": accuracy,
     "attention-activations": activations,
     "attention-memory": memory,

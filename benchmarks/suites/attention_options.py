@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from harness.case import Case, Function, K
-from harness.results import CAUSAL_FLAG, OURS, PLAIN
+from harness.results import CAUSAL_FLAG, OURS, PLAIN, STATIC_WINDOW
 from peers import attention as plain
 from peers.libraries import PEER_CALLS, flash_attention_3
 from suites import attention
@@ -21,7 +21,7 @@ DOCUMENTS = (700, 1200, 300, 1900, 600, 1200, 1700, 592)
 TF32_TOLERANCE, FLOAT32_TOLERANCE = 2.0**-9, 2.0**-15
 
 
-def _by_name(
+def by_name(
     function: Function, names: Sequence[str], used: Collection[str], **options: Any
 ) -> Function:
     """Passes on those of a case's inputs after the first three that are `used`, as keywords."""
@@ -33,7 +33,7 @@ def _by_name(
     return call
 
 
-def _case(
+def with_options(
     group: str,
     shape: Shape,
     peers: dict[str, Function],
@@ -64,10 +64,10 @@ def _case(
         inputs={"query": query, "key": key, "value": key, **others},
         outputs={"output": query},
         contenders={
-            OURS: _by_name(attention.OUR_CALL, names, ours, **options),
-            **{name: _by_name(peer, names, for_peers or ours) for name, peer in peers.items()},
+            OURS: by_name(attention.OUR_CALL, names, ours, **options),
+            **{name: by_name(peer, names, for_peers or ours) for name, peer in peers.items()},
         },
-        oracle=_by_name(plain.attention, names, ours, **meaning),
+        oracle=by_name(plain.attention, names, ours, **meaning),
         work=None,
         unit="ms",
         no_gradient=fixed.keys(),
@@ -79,12 +79,12 @@ def _peer(name: str, **options: Any) -> dict[str, Function]:
     return {name: functools.partial(PEER_CALLS[name], **options)}
 
 
-def _causal_kernel(query: jax.Array, key: jax.Array, value: jax.Array, **_: Any) -> jax.Array:
+def causal_kernel(query: jax.Array, key: jax.Array, value: jax.Array, **_: Any) -> jax.Array:
     return attention.OUR_CALL(query, key, value, is_causal=True)
 
 
 def unmasked(group: str, shape: Shape) -> Case:
-    return _case(group, shape, _peer("XLA"))
+    return with_options(group, shape, _peer("XLA"))
 
 
 def float32(shape: Shape, precision: str | None = None) -> Case:
@@ -93,7 +93,9 @@ def float32(shape: Shape, precision: str | None = None) -> Case:
             return PEER_CALLS["XLA"](query, key, value, is_causal=True)
 
     group = f"float32 causal, {precision or 'TF32'}"
-    case = _case(group, shape, {"XLA": xla}, dtype="float32", is_causal=True, precision=precision)
+    case = with_options(
+        group, shape, {"XLA": xla}, dtype="float32", is_causal=True, precision=precision
+    )
     return dataclasses.replace(case, tolerance=FLOAT32_TOLERANCE if precision else TF32_TOLERANCE)
 
 
@@ -104,7 +106,7 @@ def _draw_lengths(shape: Shape) -> np.ndarray:
 
 def varlen(shape: Shape) -> Case:
     given = dict.fromkeys(("query_seq_lengths", "key_value_seq_lengths"), _draw_lengths(shape))
-    return _case("BERT lengths", shape, _peer("cuDNN"), given=given)
+    return with_options("BERT lengths", shape, _peer("cuDNN"), given=given)
 
 
 def padding_mask(shape: Shape) -> Case:
@@ -114,13 +116,13 @@ def padding_mask(shape: Shape) -> Case:
         return PEER_CALLS["cuDNN"](query, key, value, mask=mask)
 
     mask = np.arange(shape[1]) < _draw_lengths(shape)[:, None, None, None]
-    return _case("padding mask", shape, {"cuDNN": cudnn}, given={"mask": mask})
+    return with_options("padding mask", shape, {"cuDNN": cudnn}, given={"mask": mask})
 
 
 def learned_bias(group: str, shape: Shape, *, shared: bool) -> Case:
     batch, length, heads, _ = shape
     bias = jax.ShapeDtypeStruct((1 if shared else batch, heads, length, length), "bfloat16")
-    return _case(group, shape, _peer("cuDNN"), learned={"bias": bias})
+    return with_options(group, shape, _peer("cuDNN"), learned={"bias": bias})
 
 
 def sliding_window(shape: Shape, key_heads: int, visible_keys: int) -> Case:
@@ -130,7 +132,9 @@ def sliding_window(shape: Shape, key_heads: int, visible_keys: int) -> Case:
     peers = _peer("cuDNN", **options)
     if flash := flash_attention_3(shape[-1]):
         peers["FA3"] = functools.partial(flash.flash_mha, is_causal=True, window_size=sides)
-    return _case(f"causal window of {visible_keys:,}", shape, peers, key_heads=key_heads, **options)
+    return with_options(
+        f"causal window of {visible_keys:,}", shape, peers, key_heads=key_heads, **options
+    )
 
 
 def _segment_ids(documents: Sequence[int]) -> np.ndarray:
@@ -143,14 +147,14 @@ def _packed_mask(documents: Sequence[int]) -> np.ndarray:
 
 
 def causal_mask(length: int, heads: int, size: int) -> Case:
-    peers = _peer("cuDNN") | {CAUSAL_FLAG: _causal_kernel}
+    peers = _peer("cuDNN") | {CAUSAL_FLAG: causal_kernel}
     given = {"mask": np.tri(length, dtype=bool)[None, None]}
-    return _case("dense causal mask", (1, length, heads, size), peers, given=given)
+    return with_options("dense causal mask", (1, length, heads, size), peers, given=given)
 
 
 def packed_mask(documents: Sequence[int], heads: int, size: int) -> Case:
     shape, given = (1, sum(documents), heads, size), {"mask": _packed_mask(documents)}
-    return _case("dense packed mask", shape, _peer("cuDNN"), given=given)
+    return with_options("dense packed mask", shape, _peer("cuDNN"), given=given)
 
 
 def segments(documents: Sequence[int], heads: int, size: int) -> Case:
@@ -171,7 +175,9 @@ def segments(documents: Sequence[int], heads: int, size: int) -> Case:
     else:
         peers, for_peers = _peer("cuDNN"), {"mask": _packed_mask(documents)}
     shape, given = (1, sum(documents), heads, size), {"segment_ids": _segment_ids(documents)}
-    return _case("packed segments", shape, peers, given=given, for_peers=for_peers, is_causal=True)
+    return with_options(
+        "packed segments", shape, peers, given=given, for_peers=for_peers, is_causal=True
+    )
 
 
 def models() -> list[Case]:
@@ -203,9 +209,20 @@ def single_options(shape: Shape = (4, 4 * K, 16, 128)) -> list[Case]:
         "reproducible": {"reproducible": True},
     }
     return [
-        _case(group, shape, {PLAIN: _causal_kernel}, is_causal=True, **options)
+        with_options(group, shape, {PLAIN: causal_kernel}, is_causal=True, **options)
         for group, options in arguments.items()
     ]
+
+
+def traced_window(shape: Shape, visible_keys: int) -> Case:
+    sides = (visible_keys - 1, 0)
+
+    def static(query: jax.Array, key: jax.Array, value: jax.Array, **_: Any) -> jax.Array:
+        return attention.OUR_CALL(query, key, value, is_causal=True, local_window_size=sides)
+
+    given = {"local_window_size": np.int32(sides)}
+    group = f"traced window of {visible_keys:,}"
+    return with_options(group, shape, {STATIC_WINDOW: static}, given=given, is_causal=True)
 
 
 SUITES = {"attention-models": models, "attention-options": single_options}

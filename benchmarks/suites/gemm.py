@@ -1,5 +1,6 @@
 """The grouped GEMM, mixtures of experts and the gated MLP."""
 
+import dataclasses
 import functools
 
 import jax
@@ -8,7 +9,7 @@ import numpy as np
 
 import jaxkern as jk
 from harness.case import Case, Function, K, array
-from harness.results import FORWARD, OURS, PASSES, TRAINING
+from harness.results import FORWARD, OURS, PASSES, TRAINING, WITHOUT_FP8
 from peers import experts as plain
 
 
@@ -94,10 +95,12 @@ def moe_mlp(label: str, tokens: int, width: int, hidden: int, count: int, choice
     chosen = np.argsort(-scores)[:, :choices].astype(np.int32)
     index = _by_group(chosen.ravel(), count)
 
-    def ours(x: jax.Array, experts: jax.Array, weights: jax.Array, *layers: jax.Array) -> jax.Array:
+    def ours(
+        x: jax.Array, experts: jax.Array, weights: jax.Array, *layers: jax.Array, fp8: bool = False
+    ) -> jax.Array:
         gate, up, down = layers
         return jk.moe_mlp(
-            x, experts, weights, (gate, up), None, down, activation="silu", gated=True
+            x, experts, weights, (gate, up), None, down, activation="silu", gated=True, fp8=fp8
         )
 
     def oracle(x: jax.Array, _: jax.Array, weights: jax.Array, *layers: jax.Array) -> jax.Array:
@@ -136,8 +139,10 @@ def moe_mlp(label: str, tokens: int, width: int, hidden: int, count: int, choice
 
 
 def mlp(tokens: int, width: int, hidden: int) -> Case:
-    def ours(x: jax.Array, gate: jax.Array, up: jax.Array, down: jax.Array) -> jax.Array:
-        return jk.mlp(x, (gate, up), None, down, activation="silu", gated=True)
+    def ours(
+        x: jax.Array, gate: jax.Array, up: jax.Array, down: jax.Array, fp8: bool = False
+    ) -> jax.Array:
+        return jk.mlp(x, (gate, up), None, down, activation="silu", gated=True, fp8=fp8)
 
     return Case(
         group="gated mlp",
@@ -155,6 +160,15 @@ def mlp(tokens: int, width: int, hidden: int) -> Case:
         unit="ms",
         from_normal=_unit_gain("gate", "up", "down"),
     )
+
+
+def in_fp8(case: Case) -> Case:
+    """Against plain JAX where that has the layer, and else against ourselves in bfloat16."""
+    ours = case.contenders[OURS]
+    other = {"XLA": case.contenders["XLA"]} if "XLA" in case.contenders else {WITHOUT_FP8: ours}
+    contenders = {OURS: functools.partial(ours, fp8=True)} | other
+    # Each product is 3.7% off, and a gradient of the first layer's has been through three.
+    return dataclasses.replace(case, contenders=contenders, unit="ms", tolerance=0.09)
 
 
 def grouped() -> list[Case]:
@@ -178,4 +192,8 @@ def dense() -> list[Case]:
     return [mlp(16 * K, 2048, 8192), mlp(8 * K, 4096, 14336)]
 
 
-SUITES = {"experts": grouped, "experts-decoding": decoding, "mlp": dense}
+def fp8() -> list[Case]:
+    return [in_fp8(x) for x in (*dense(), *grouped()) if x.group in ("gated mlp", "moe_mlp")]
+
+
+SUITES = {"fp8": fp8, "experts": grouped, "experts-decoding": decoding, "mlp": dense}

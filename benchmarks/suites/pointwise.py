@@ -9,8 +9,9 @@ import numpy as np
 
 import jaxkern as jk
 from harness.case import Case, Function, array
-from harness.results import FORWARD, OURS, TRAINING
+from harness.results import FORWARD, OURS, PLAIN, TRAINING
 from peers import rope as plain_rope
+from peers import rowwise as plain_rows
 from suites import rowwise
 
 Shape = tuple[int, ...]
@@ -192,4 +193,69 @@ def variants() -> list[Case]:
     ]
 
 
-SUITES = {"pointwise": model_shapes, "pointwise-variants": variants}
+def _beside_plain(case: Case, plain: Function) -> Case:
+    contenders = {OURS: case.contenders[OURS], PLAIN: plain}
+    return dataclasses.replace(case, contenders=contenders, work=None, unit="ms")
+
+
+def rope_with_axes(shape: Shape, sections: tuple[int, ...]) -> Case:
+    axes = np.repeat(np.arange(len(sections)), sections)
+
+    def exact(x: jax.Array, positions: jax.Array) -> jax.Array:
+        angles = positions[..., None, axes] * BASE ** -(np.arange(len(axes)) / len(axes))
+        return plain_rope.rotate(x, jnp.cos(angles), jnp.sin(angles))
+
+    x, grid = array(shape), (*shape[:-2], len(sections))
+    kernel = functools.partial(jk.rope, base=BASE, axes=axes.tolist())
+    case = _case(
+        "rope with axes", kernel, exact, {"x": x, "positions": array(grid, "int32")}, x, (2, 4)
+    )
+    positions = np.random.default_rng(0).integers(0, shape[-3], grid, np.int32)
+    case = dataclasses.replace(case, no_gradient={"positions"}, given={"positions": positions})
+    return _beside_plain(case, lambda x, positions: jk.rope(x, positions[..., 0]))
+
+
+def rope_from(shape: Shape, start: int) -> Case:
+    def exact(x: jax.Array, positions: jax.Array) -> jax.Array:
+        turned = _xla_rope(x[..., start:], positions, shape[-1] - start, interleaved=False)
+        return jnp.concatenate([x[..., :start], turned], -1)
+
+    x, kernel = array(shape), functools.partial(jk.rope, base=BASE, rotary_start=start)
+    case = _with_positions(
+        _case(f"rope from {start}", kernel, exact, {"x": x}, x, (2, 4)), shape[:-2]
+    )
+    return _beside_plain(case, functools.partial(jk.rope, rotary_dim=shape[-1] - start))
+
+
+def gemma_norm(shape: Shape) -> Case:
+    x, kernel = array(shape), functools.partial(jk.rms_norm, scale_offset=1.0)
+    inputs = {"x": x, "scale": array(shape[-1:])}
+    case = _case(
+        "rms_norm with scale_offset",
+        kernel,
+        lambda x, s: plain_rows.rms_norm(x, 1 + s),
+        inputs,
+        x,
+        (2, 5),
+    )
+    return _beside_plain(case, jk.rms_norm)
+
+
+def adaptive_norm(shape: Shape) -> Case:
+    x, weight = array(shape), array((shape[0], 1, shape[-1]))
+    inputs = {"x": x, "scale": weight, "bias": weight}
+    case = _case("adaLN", jk.layer_norm, plain_rows.layer_norm, inputs, x, (2, 5))
+    return _beside_plain(case, lambda x, scale, bias: jk.layer_norm(x, scale[0, 0], bias[0, 0]))
+
+
+def forms() -> list[Case]:
+    """Those of Qwen2-VL, DeepSeek-V3, Gemma and diffusion transformers, beside the usual ones."""
+    return [
+        rope_with_axes((4, 4096, 32, 128), (16, 24, 24)),
+        rope_from((4, 4096, 16, 192), 128),
+        gemma_norm((16384, 4096)),
+        adaptive_norm((16, 1024, 3072)),
+    ]
+
+
+SUITES = {"pointwise": model_shapes, "pointwise-variants": variants, "pointwise-forms": forms}

@@ -183,6 +183,20 @@ def model_shapes() -> list[Case]:
     ]
 
 
+def small_norms() -> list[Case]:
+    """From 1 MiB. The cache serves both sides, and a kernel's start and end weigh most."""
+    cases = [
+        norm((mebibytes * 2**19 // width, width))
+        for norm in (layer_norm, rms_norm)
+        for mebibytes in (1, 4, 32)
+        for width in (64, 128, 1024, 4096)
+    ]
+    return [
+        dataclasses.replace(case, label="{:,} x {:,}".format(*case.inputs["x"].shape))
+        for case in cases
+    ]
+
+
 def linear_loss() -> list[Case]:
     """The last layer of Llama 3.2 1B."""
     return [linear_cross_entropy(16384, 2048, 128256)]
@@ -196,4 +210,9 @@ def widths() -> list[Case]:
 
 
 # The slowest to compile goes first.
-SUITES = {"rows-linear-loss": linear_loss, "rows-shapes": model_shapes, "rows-widths": widths}
+SUITES = {
+    "rows-linear-loss": linear_loss,
+    "rows-shapes": model_shapes,
+    "rows-small": small_norms,
+    "rows-widths": widths,
+}

@@ -9,7 +9,7 @@ from harness import timing
 from harness.results import FORWARD, OURS
 
 SMALL = decode_step.Shape(
-    layers=2, heads=4, key_heads=2, head_size=32, inner=192, vocabulary=100, context=48
+    layers=2, heads=4, key_heads=2, head_size=32, inner=256, vocabulary=100, context=48
 )
 
 
@@ -22,10 +22,10 @@ def run(monkeypatch, tmp_path, fake_machine, quick_compiles):
     return lambda *options: decode_step.main([*arguments, *options])
 
 
-def test_both_kinds_of_weights_agree_with_plain_jax_and_are_timed(run, tmp_path, implementation):
+def test_all_kinds_of_weights_agree_with_plain_jax_and_are_timed(run, tmp_path, implementation):
     run()
     rows = json.loads((tmp_path / "run.json").read_text())["suites"][decode_step.SUITE]
-    assert [row["group"] for row in rows] == ["bfloat16 weights", "int8 weights"]
+    assert [row["group"].split()[0] for row in rows] == ["bfloat16", "int8", "int4", "int4"]
     for row in rows:
         ours, plain, cudnn = (row["outcomes"][FORWARD][name] for name in (OURS, "XLA", "cuDNN"))
         assert ours["ms"] > 0

@@ -96,7 +96,7 @@ def test_a_case_has_its_own_environment_and_executables(monkeypatch):
 
     monkeypatch.setattr(timing, "trace_kernels", trace_kernels)
     usual = dataclasses.replace(rowwise.copy((2, 8)), contenders={OURS: negate, "cuDNN": negate})
-    list(trial.measure([attention.forced_portable(usual), usual], [OURS]))
+    list(trial.measure([attention.forced_portable(usual, {}), usual], [OURS]))
     assert traced == ["1", "1", None, None]
     assert list(ran.values()) == [{"1"}, {"1"}, {None}, {None}]
 

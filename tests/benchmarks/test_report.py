@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import pytest
 
 import decode_step
+import fp8_step
 import measure
 import moe_step
 import report
@@ -35,7 +36,8 @@ def test_measurements_fill_every_block_of_every_page(
     measured = dict(zip(map(id, sweep), trial.measure(sweep, [OURS, "XLA", COPY]), strict=True))
     monkeypatch.setattr(trial, "measure", lambda cases, *_, **__: [measured[id(c)] for c in cases])
     suites = dict.fromkeys(
-        [*measure.SUITES, train_step.SUITE, decode_step.SUITE, moe_step.SUITE], lambda: sweep[1:2]
+        [*measure.SUITES, train_step.SUITE, decode_step.SUITE, moe_step.SUITE, fp8_step.SUITE],
+        lambda: sweep[1:2],
     )
     monkeypatch.setattr(measure, "SUITES", suites | {"rows-widths": lambda: sweep})
     measure.main(["--output", str(tmp_path / "run.json")])

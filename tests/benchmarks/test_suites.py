@@ -13,15 +13,16 @@ import beside
 import jaxkern as jk
 import lowering
 import measure
-from harness import trial
+from harness import pytorch, trial
 from harness.case import array
 from harness.results import BASELINES, COPY, FORWARD, OURS, PASSES, PEERS, PLAIN, TRAINING
 from jaxkern._ops.common import arguments as argument_checks
 from peers import experts
-from peers.libraries import PEER_CALLS
+from peers.libraries import PEER_CALLS, flash_attention_2
 from suites import (
     attention,
     attention_options,
+    block_masks,
     gemm,
     interleaved,
     kv_cache,
@@ -70,7 +71,7 @@ def stand_ins(monkeypatch):
 
 
 def assert_forward_agrees(case):
-    """Every contender against the oracle. The harness adds gradients the same way for all."""
+    """Each JAX contender against the oracle. The harness adds gradients the same way for all."""
     random = np.random.default_rng(0)
     inputs = [
         case.given.get(name, random.normal(size=like.shape).astype(like.dtype))
@@ -79,6 +80,8 @@ def assert_forward_agrees(case):
     wide = [x.astype(np.float32) if x.dtype == jnp.bfloat16 else x for x in inputs]
     expected = jax.tree.leaves(jax.jit(case.oracle)(*wide))
     for name, function in case.contenders.items():
+        if isinstance(function, pytorch.Contender):
+            continue
         actual = jax.tree.leaves(jax.jit(function)(*inputs))
         assert [(x.shape, x.dtype) for x in actual] == [
             (x.shape, x.dtype) for x in case.outputs.values()
@@ -103,6 +106,8 @@ CASES_WITH_OPTIONS = {
     "causal mask": lambda: attention_options.causal_mask(16, 2, 8),
     "packed mask": lambda: attention_options.packed_mask((5, 11), 2, 8),
     "segments": lambda: attention_options.segments((5, 11), 2, 8),
+    "block mask": lambda: block_masks.by_rule("", lambda b, h, i, j: j <= i, 16, {}),
+    "traced window": lambda: attention_options.traced_window(SMALL, 4),
     "softcap": lambda: attention_options.single_options(SMALL)[0],
     "ALiBi": lambda: attention_options.single_options(SMALL)[1],
     "dropout": lambda: attention_options.single_options(SMALL)[3],
@@ -130,6 +135,35 @@ def test_only_learned_options_get_gradients_and_the_plain_kernel_is_only_timed(
     assert training[PLAIN].keys() == {"temporary_bytes", "ms", "kernels"}
 
 
+@pytest.mark.host
+@pytest.mark.parametrize("causal", [False, True])
+def test_flash_attention_2_gets_the_same_layout_and_cotangent(torch, stand_ins, fake_clock, causal):
+    usual = attention.case("", "", (2, 16, 3, 8), causal=causal)
+    case = attention.forced_portable(usual, flash_attention_2(is_causal=causal))
+    (row,) = trial.measure([case], PEERS)
+    forward, training = (row["outcomes"][name]["FA2"] for name in PASSES)
+    assert list(forward["errors"]) == ["output"]
+    assert list(training["errors"]) == ["output", "query", "key", "value"]
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("index", [0, 1], ids=["prefix", "neighbourhood"])
+def test_flex_attention_follows_the_same_rule(torch, stand_ins, fake_clock, monkeypatch, index):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    # It has no backward pass on the CPU.
+    case = dataclasses.replace(block_masks.rules(side=16)[index], passes=(FORWARD,))
+    (row,) = trial.measure([case], PEERS)
+    assert list(row["outcomes"][FORWARD]["FlexAttention"]["errors"]) == ["output"]
+
+
+@pytest.mark.host
+def test_the_mask_whose_building_is_timed_has_every_pair(stand_ins, fake_clock):
+    (row,) = trial.measure(block_masks.building((1, 1024, 1, 8)), [OURS, PLAIN])
+    outcomes = row["outcomes"][FORWARD]
+    assert outcomes[OURS]["errors"] == {"pairs": 0}
+    assert "ms" in outcomes[PLAIN]
+
+
 @pytest.fixture
 def inference_stand_ins(stand_ins, monkeypatch):
     """Lets the reference run where a case asks for the kernels."""
@@ -149,6 +183,10 @@ INFERENCE_CASES = {
     "rope": lambda: pointwise.rope(SMALL, 8),
     "interleaved rope": lambda: pointwise.rope(SMALL, 4, interleaved=True),
     "rope_qkv": lambda: pointwise.rope_qkv((2, 5), 4, 2, 8),
+    "rope with axes": lambda: pointwise.rope_with_axes(SMALL, (1, 3)),
+    "rope from a start": lambda: pointwise.rope_from(SMALL, 2),
+    "Gemma's norm": lambda: pointwise.gemma_norm((8, 33)),
+    "adaLN": lambda: pointwise.adaptive_norm((2, 8, 33)),
     "residual_add_bias": lambda: pointwise.residual_add_bias((8, 33)),
     "moe_residual_mix": lambda: pointwise.moe_residual_mix((8, 33)),
     "decode": lambda: kv_cache.decode("", [32, 5], 32, FEW_HEADS),
@@ -166,6 +204,7 @@ INFERENCE_CASES = {
     "ragged_dot": lambda: gemm.ragged_dot("", 40, 16, 24, 3),
     "moe_mlp": lambda: gemm.moe_mlp("", 24, 16, 24, 4, 2),
     "mlp": lambda: gemm.mlp(24, 16, 24),
+    "fp8 mlp": lambda: gemm.in_fp8(gemm.mlp(24, 16, 24)),
     "quantize": lambda: quantization.quantize((256, 33)),
     "dequantize": lambda: quantization.dequantize((256, 33)),
 }
@@ -213,6 +252,11 @@ def test_row_arrays_outgrow_the_cache_and_bytes_are_the_fewest():
         assert 2 * next(iter(case.inputs.values())).size >= 128 * 2**20
     assert cases["softmax, 512"].work == {FORWARD: 2 * 2**28, TRAINING: 5 * 2**28}
     assert cases["cross_entropy, 32,000"].work[FORWARD] == 2 * 8192 * 32000
+
+
+def test_small_norms_start_at_a_mebibyte():
+    arrays = [case.inputs["x"] for case in rowwise.small_norms()]
+    assert {2 * x.size / 2**20 for x in arrays} == {1, 4, 32}
 
 
 def test_the_dense_grid_has_20_shapes_of_16k_tokens():

@@ -123,7 +123,7 @@ def test_the_full_size_step_reaches_the_kernels_and_rearranges_no_activation(ext
     calls = {"norm": 33, "rope_qkv": 16, "attention": 16}
     expected = {f"jaxkern_{x}_{y}": calls[x] for x in calls for y in ("forward", "backward")}
     expected["jaxkern_gemm_activation"] = 32 if recomputed == "MLP" else 16
-    expected["jaxkern_gemm_activation_grad"] = 16
+    expected |= dict.fromkeys(("jaxkern_gemm_activation_grad", "jaxkern_gemm"), 16)
     # The first chunk, and the loop over the others.
     expected |= dict.fromkeys(("jaxkern_gemm_logits", "jaxkern_logits_grad"), 2)
     assert collections.Counter(lowering.custom_calls(text)) == expected
