@@ -32,6 +32,7 @@ DTYPES = {
     "i8": jnp.int8,
     "i32": jnp.int32,
     "ui8": jnp.uint8,
+    "ui16": jnp.uint16,
     "ui32": jnp.uint32,
     "f8E4M3FN": jnp.float8_e4m3fn,
     "bf16": jnp.bfloat16,
@@ -123,7 +124,7 @@ def words_of(path):
     text = path.read_text()
     # Handlers of two families may read the same buffers through one header.
     text += "".join((CC / x).read_text() for x in re.findall(r'#include "(\w+/buffers\.h)"', text))
-    return set(re.findall(r'"([a-z]+(?:_[a-z]+)*)"', text))
+    return set(re.findall(r'"([a-z]+(?:_[a-z0-9]+)*)"', text))
 
 
 @pytest.mark.host

@@ -277,6 +277,17 @@ def test_mean_loss_over_split_tokens(kind, dtype):
     compare(loss, make_mesh(kind), (x, weight, token_weights), (tokens, P(), tokens))
 
 
+@pytest.mark.parametrize("spec", [P("model"), P(None, "data")], ids=str)
+def test_token_weights_split_unlike_the_labels(spec):
+    rng = np.random.default_rng(0)
+    arguments = [rng.uniform(size=x).astype(np.float32) for x in ((2, 4, 8), (11, 8), (2, 4))]
+
+    def loss(x, weight, token_weights):
+        return jk.linear_cross_entropy(x, weight, x.argmax(-1), token_weights=token_weights)
+
+    compare(loss, make_mesh(EXPLICIT), arguments, (P("data"), P(), spec), banned=())
+
+
 @auto_or_explicit
 @pytest.mark.parametrize(
     ("function", "weight_shape", "weight_spec"),
