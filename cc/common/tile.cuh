@@ -12,6 +12,7 @@ inline constexpr int kPanelRowBytes = 128;
 inline constexpr int kPieceBytes = 16;
 
 JK_DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+JK_DEVICE void* shared_pointer(uint32_t address) { return __cvta_shared_to_generic(address); }
 
 template <class T, int kRowCount, int kColumnCount>
 struct alignas(1024) Tile {

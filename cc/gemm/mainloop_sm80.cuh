@@ -74,24 +74,6 @@ JK_DEVICE void load(Stage<kLayout, T>& stage, const Problem& problem, const Work
   }
 }
 
-// The left operand at (row, k), in the order of K that gemm_nn() takes.
-template <Layout kLayout, class T, int kRows, int kColumns>
-JK_DEVICE uint4 left_words(const Tile<T, kRows, kColumns>& a, int row, int k) {
-  if constexpr (kLayout == Layout::kTN) {
-    const uint4 words = right_words(a, k, row);
-    return {words.x, words.z, words.y, words.w};
-  } else if constexpr (sizeof(T) == 2) {
-    return load_matrices(a.square_address(row, k));
-  } else {
-    uint2 halves[2];
-    repeat<2>([&](int half) {
-      const uint32_t address = a.address(row + 8 * half, k, quad_index(), fragment_first_column());
-      halves[half] = *static_cast<const uint2*>(__cvta_shared_to_generic(address));
-    });
-    return {halves[0].x, halves[1].x, halves[0].y, halves[1].y};
-  }
-}
-
 template <Layout kLayout, class Math, class Options>
 __global__ void __launch_bounds__(kThreads, 2)
     kernel(const __grid_constant__ Params<Options> params) {
@@ -119,7 +101,7 @@ __global__ void __launch_bounds__(kThreads, 2)
           gemm_nt(Math(), sums, a, first_row, b);
         } else {
           const auto left_of = [&](int slab, int k) {
-            return left_words<kLayout>(a, first_row + slab * kFragmentRows, k);
+            return left_words<kLayout == Layout::kTN>(a, first_row + slab * kFragmentRows, k);
           };
           gemm_nn</*kUnrolls=*/!std::is_same_v<Math, SplitTf32>>(Math(), sums, left_of, b);
         }

@@ -82,24 +82,6 @@ struct Shared {
   Outbox<T> outboxes[kWarps<T>];
 };
 
-// A left operand from a tile, with its K dimension in the order of sm80::right_words.
-template <Transposed kTransposed, class T, int kRows, int kColumns>
-JK_DEVICE uint4 left_words(const Tile<T, kRows, kColumns>& tile, int row, int k) {
-  if constexpr (kTransposed == Transposed::kLeft) {
-    const uint4 words = sm80::right_words(tile, k, row);
-    return {words.x, words.z, words.y, words.w};
-  } else if constexpr (sizeof(T) == 2) {
-    return load_matrices(tile.square_address(row, k));
-  } else {
-    const auto pair = [&](int half) {
-      return *static_cast<const uint2*>(
-          shared_pointer(tile.address(row + 8 * half, k, quad_index(), fragment_first_column())));
-    };
-    const uint2 upper = pair(0), lower = pair(1);
-    return {upper.x, lower.x, upper.y, lower.y};
-  }
-}
-
 template <class Math, Transposed kTransposed, class Left, class Right>
 JK_DEVICE void add_chunk(Sums<typename Math::Element>& sums, const Left& left, int first_row,
                          const Right& right) {
@@ -107,7 +89,8 @@ JK_DEVICE void add_chunk(Sums<typename Math::Element>& sums, const Left& left, i
     sm80::gemm_nt(Math(), sums, left, first_row, right);
   } else {
     const auto left_of = [&](int slab, int k) {
-      return left_words<kTransposed>(left, first_row + slab * kFragmentRows, k);
+      return sm80::left_words<kTransposed == Transposed::kLeft>(
+          left, first_row + slab * kFragmentRows, k);
     };
     sm80::gemm_nn(Math(), sums, left_of, right);
   }

@@ -18,8 +18,6 @@ JK_DEVICE bool is_aligned(const MatrixView<T>& view) {
   return view.columns % kPieceLength<T> == 0;
 }
 
-JK_DEVICE void* shared_pointer(uint32_t address) { return __cvta_shared_to_generic(address); }
-
 // Element by element through registers. Each thread keeps to one column of a panel.
 template <int kThreads, class T, int kRows, int kColumns>
 JK_DEVICE void load_unaligned_tile(Tile<T, kRows, kColumns>& tile, MatrixView<T> source) {

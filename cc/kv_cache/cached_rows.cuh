@@ -56,7 +56,7 @@ class CachedRows {
   // Once this lane's copies of fp8 have landed.
   JK_DEVICE void widen() const {
     for_each_piece([](int, int, uint32_t address) {
-      void* piece = __cvta_shared_to_generic(address);
+      void* piece = shared_pointer(address);
       widen_float8<T, kLength>(*static_cast<const uint64_t*>(piece)).store_shared(piece);
     });
   }

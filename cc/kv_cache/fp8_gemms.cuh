@@ -21,7 +21,7 @@ class Fp8Gemms {
       for (int column = lane_index() % 2 * 16; column < kColumns; column += 32) {
         const auto piece = [&](int offset) {
           return static_cast<uint4*>(
-              __cvta_shared_to_generic(queries.address(0, column, lane_index() / 2, offset)));
+              shared_pointer(queries.address(0, column, lane_index() / 2, offset)));
         };
         const uint4 bits[] = {*piece(0), *piece(8)};
         visit(widened<16>(bits, type), piece(0), piece(8));

@@ -181,6 +181,24 @@ JK_DEVICE uint4 right_words(const Tile<T, kRows, kColumns>& b, int k, int column
   }
 }
 
+// The left operand at (row, k) of a tile, or of its transpose, in that order too.
+template <bool kTransposes, class T, int kRows, int kColumns>
+JK_DEVICE uint4 left_words(const Tile<T, kRows, kColumns>& a, int row, int k) {
+  if constexpr (kTransposes) {
+    const uint4 words = right_words(a, k, row);
+    return {words.x, words.z, words.y, words.w};
+  } else if constexpr (sizeof(T) == 2) {
+    return load_matrices(a.square_address(row, k));
+  } else {
+    const auto pair = [&](int half) {
+      return *static_cast<const uint2*>(
+          shared_pointer(a.address(row + 8 * half, k, quad_index(), fragment_first_column())));
+    };
+    const uint2 upper = pair(0), lower = pair(1);
+    return {upper.x, lower.x, upper.y, lower.y};
+  }
+}
+
 // d += a @ b[:, first_column:], a sum over the rows of `b`, with a = left_of(slab, k).
 template <bool kUnrolls = true, class Math, int kSlabs, int kColumns, class LeftOf, class B>
 JK_DEVICE void gemm_nn(Math, Fragment<kColumns> (&d)[kSlabs], LeftOf left_of, const B& b,

@@ -44,7 +44,7 @@ class Trimmer {
       __syncwarp();
       ring_.release(at);
       ring_.wait_for_releases(at);  // Of all lanes, so that one can speak for them.
-      static_cast<Barrier*>(__cvta_shared_to_generic(order.filled))->arrive_for_warp();
+      static_cast<Barrier*>(shared_pointer(order.filled))->arrive_for_warp();
     }
   }
 
@@ -69,8 +69,8 @@ class Trimmer {
 #pragma unroll 2
       for (uint32_t byte = order.kept_bytes + lane_index() * kPieceBytes; byte < order.panel_bytes;
            byte += kWarpSize * kPieceBytes) {
-        *static_cast<uint4*>(__cvta_shared_to_generic(order.tiles[0] + panel + byte)) = {};
-        *static_cast<uint4*>(__cvta_shared_to_generic(order.tiles[1] + panel + byte)) = {};
+        *static_cast<uint4*>(shared_pointer(order.tiles[0] + panel + byte)) = {};
+        *static_cast<uint4*>(shared_pointer(order.tiles[1] + panel + byte)) = {};
       }
     }
   }
