@@ -23,9 +23,11 @@ struct Sizes {
   // The query heads that share one KV head.
   JK_HOST_DEVICE int gqa_group_size() const { return heads / key_heads; }
   JK_HOST_DEVICE int widest_head() const { return std::max(head_size, value_size); }
+  // Whether a tile's heads no longer fit on a multiprocessor: see wide/strips.h.
+  JK_HOST_DEVICE bool is_wide() const { return widest_head() > 256; }
 };
 
-inline constexpr int kMaxHeadSize = 256;
+inline constexpr int kMaxHeadSize = 512;
 inline constexpr int kMaxLength = 1 << 29;  // An int then holds a position plus an offset.
 inline constexpr int kMaxTiles = 1 << 27;
 

@@ -83,11 +83,7 @@ JK_DEVICE WorkTile make_work_tile(const Params& params, int work_index) {
   Band band = Band::of(problem, batch);
   Walk walk =
       tiling.walk(band, Config::kIsGeneral ? params.lists : BlockLists{}, batch, head, tile);
-  if (splits > 1) {
-    walk.steps = params.split.share(walk.steps, rank % splits);
-    // A split without steps takes a wholly hidden one.
-    if (walk.steps.size() == 0) ++walk.steps.end, band.columns = 0;
-  }
+  if (splits > 1) params.split.narrow(walk, band, rank % splits);
   return {batch, head, tile * tiling.tile_rows, problem.scale[batch], band, walk, rank % splits};
 }
 

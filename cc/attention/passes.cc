@@ -5,7 +5,9 @@ namespace jaxkern::attention {
 namespace {
 
 // wgmma cannot transpose float32 operands, so those take the portable kernels everywhere.
-bool runs_on_hopper(const Problem& problem) { return size_of(problem.type) == 2 && is_hopper(); }
+bool runs_on_hopper(const Problem& problem) {
+  return size_of(problem.type) == 2 && !problem.sizes.is_wide() && is_hopper();
+}
 
 // Where nothing ties a query to a place, the keys there would only pull its typical key away from
 // where the weight lies.
@@ -23,6 +25,7 @@ void launch_forward(const Problem& problem, void* memory, cudaStream_t stream) {
   const Workspace workspace(Footprint::of(problem), on_hopper, memory);
   const Pass pass = {problem, workspace, stream};
   pack_mask(pass);
+  if (problem.sizes.is_wide()) return wide_forward_sm80(pass);
   (on_hopper ? forward_sm90 : forward_sm80)(pass);
 }
 
@@ -34,7 +37,13 @@ void launch_backward(const Problem& problem, Gradients gradients, void* memory,
   const Pass pass = {problem, workspace, stream};
   pack_mask(pass);
   preprocess_backward(pass, gradients);
-  (on_hopper ? backward_sm90 : key_grads_sm80)(pass, gradients);
+  if (problem.sizes.is_wide()) {
+    wide_backward_sm80(pass, gradients);
+  } else if (on_hopper) {
+    backward_sm90(pass, gradients);
+  } else {
+    (workspace.query_sums.data ? backward_sm80 : key_grads_sm80)(pass, gradients);
+  }
   if (workspace.query_splits > 1) postprocess_key_sums(pass, gradients);
   if (gradients.correction.typical_key) find_typical_key(pass, gradients);
   if (workspace.query_sums.data) {

@@ -58,6 +58,13 @@ JK_DEVICE void add_row_sums(Math math, Fragment<8>& d, Fragment<kK> a) {
   }
 }
 
+// Takes what add_row_sums() has made of a slab's score gradients.
+JK_DEVICE void add_to_excess(SlabExcess& excess, const Fragment<8>& row_sums) {
+  const int half = lane_in_quad();
+  add_atomically_if(half < 2, excess.of_rounded + fragment_row(half),
+                    row_sums.first_column().select(half));
+}
+
 // d += a @ b[:, first_column:]
 template <class Math, int kSlabs, int kColumns, int kK, class B>
 JK_DEVICE void add_weighted_rows(Math math, Fragment<kColumns> (&d)[kSlabs],

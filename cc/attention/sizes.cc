@@ -12,7 +12,7 @@ Sizes checked_sizes(int64_t batch, int64_t queries, int64_t keys, int64_t heads,
   }
   for (const int64_t size : {head_size, value_size}) {
     require(0 < size && size <= kMaxHeadSize && size % 8 == 0,
-            "head sizes must be multiples of 8 up to 256, not ", size);
+            "head sizes must be multiples of 8 up to 512, not ", size);
   }
   require(heads % key_heads == 0, "the number of key heads must divide the query's, not ",
           key_heads);

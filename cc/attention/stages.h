@@ -28,16 +28,21 @@ BlockLists list_blocks(const Pass& pass, Tiling tiling);
 BlockMap map_blocks(const Pass& pass, Tiling tiling);
 
 void forward_sm90(const Pass& pass);
-void combine_sm90(const Pass& pass, const SplitKv& split);
 void forward_sm80(const Pass& pass);
+void combine_splits(const Pass& pass, const SplitKv& split);
 
 // Writes the statistics and the sinks' gradient, and starts the sums and the tile counter.
 void preprocess_backward(const Pass& pass, const Gradients& gradients);
 
 // The gradients of keys and values, and the query sums if the workspace has them.
 void backward_sm90(const Pass& pass, const Gradients& gradients);
+void backward_sm80(const Pass& pass, const Gradients& gradients);  // Needs the query sums.
 void postprocess_key_sums(const Pass& pass, const Gradients& gradients);
 void postprocess_query_sums(const Pass& pass, const Gradients& gradients);
+
+// For heads wider than 256. The backward one leaves the query gradient in the query sums.
+void wide_forward_sm80(const Pass& pass);
+void wide_backward_sm80(const Pass& pass, const Gradients& gradients);
 
 // Reads the values' gradient, and comes before the queries'.
 void find_typical_key(const Pass& pass, const Gradients& gradients);

@@ -11,20 +11,23 @@ inline constexpr int kPlannedMultiprocessors = 132;
 // The portable kernels pad heads to one of three sizes.
 constexpr int padded_head_size(int size) { return size <= 64 ? 64 : size <= 128 ? 128 : 256; }
 
-// Each of these is the largest that fits into 99 KB of shared memory and 255 registers.
+// Unless it says otherwise, each is the largest that fits into 99 KB of shared memory and 255
+// registers.
 struct PortableShape {
   Rows rows;
   int warps;
   int slabs;  // Of each warp.
   int block_columns;
   int stages = 2;
+  int steps_per_block = 1;  // Shorter steps take less shared memory, and no longer lists of blocks.
 
   constexpr int tile_rows() const { return warps * slabs * kSlabRows; }
+  constexpr int step_columns() const { return block_columns / steps_per_block; }
   constexpr Tiling tiling() const { return {rows, tile_rows(), block_columns}; }
 
   // The same tiles with half the registers a thread, where there is a choice.
   constexpr PortableShape spread_out() const {
-    return {rows, warps * slabs, 1, block_columns, stages};
+    return {rows, warps * slabs, 1, block_columns, stages, steps_per_block};
   }
 };
 
@@ -41,6 +44,13 @@ constexpr PortableShape portable_backward_shape(Rows rows, int element_bytes, in
   if (row_bytes > 256) return {rows, 4, 1, 16};
   if (rows == Rows::kKeys && head_size > 64) return {rows, 4, 1, 64};
   return {rows, 4, 2, 32};
+}
+
+// For 16 bits and heads of up to 128. All own 128 keys, since fewer would mean more atomics. The
+// roomy ones need an A100's 163 KB to put eight warps on a multiprocessor.
+constexpr PortableShape single_pass_shape(int head_size, bool is_roomy) {
+  if (head_size <= 64 && is_roomy) return {Rows::kKeys, 4, 2, 32};
+  return {Rows::kKeys, 8, 1, 64, 2, head_size <= 64 || is_roomy ? 1 : 4};
 }
 
 // Hopper's kernels come without the code of the options that change or hide single scores, with

@@ -5,6 +5,7 @@
 
 #include "attention/forward/split_kv.h"
 #include "attention/tilings.h"
+#include "attention/wide/strips.h"
 
 namespace jaxkern::attention {
 
@@ -37,6 +38,9 @@ struct PerSlab {
   Slab* data;
   int slabs;
 
+  // Stands for all of them where only the slab of this row is used.
+  static JK_HOST_DEVICE PerSlab only(Slab* slab, int row) { return {slab - row / kSlabRows, 0}; }
+
   JK_HOST_DEVICE int index(int sequence, int row) const {
     return sequence * slabs + row / kSlabRows;
   }
@@ -55,6 +59,8 @@ struct Sums {
   float4* data;
   int slabs;
   int columns;
+  // Only Hopper adds a float4 at once. Elsewhere each of its numbers has a plane of 32 lanes.
+  bool is_planar;
 
   // Null for rows past the last slab.
   JK_HOST_DEVICE float4* at(int sequence, int row, int column = 0) const {
@@ -69,15 +75,20 @@ struct Workspace {
   MaskBits mask_bits = {};
   int* list_memory = nullptr;
   size_t list_entries = 0;
-  SplitKv split_kv;  // For Hopper's forward pass.
+  SplitKv split_kv;  // For the forward pass in 16 bits.
   Statistics statistics = {};
   Excess excess = {};
 
-  // For Hopper's backward pass, unless it must be reproducible.
+  // For a backward pass that finds the scores once, and so adds atomically.
   int query_splits = 1;  // Into how many work tiles the steps of a key tile are divided.
   Sums query_sums = {};
   Sums key_sums = {}, value_sums = {};  // Only with splits. They are adjacent, and come last.
   size_t key_value_sums_bytes = 0;
+
+  // For wide heads. They also have the query sums, and where strips divide a GQA group's queries,
+  // the key and value sums of one group.
+  char* strip = nullptr;
+  SlabExcess* strip_excess = nullptr;
 
   size_t bytes = 0;
 

@@ -95,6 +95,12 @@ struct Fragment {
     for (int i = 0; i < copy.kSize; ++i) copy.values[i] = values[first_column / 2 + i];
     return copy;
   }
+
+  template <int kWidth>
+  JK_DEVICE void set_part(int first_column, const Fragment<kWidth>& part) {
+#pragma unroll
+    for (int i = 0; i < part.kSize; ++i) values[first_column / 2 + i] = part.values[i];
+  }
 };
 
 // The part of a row-major matrix from some element on. Its rows start at multiples of 16 bytes.

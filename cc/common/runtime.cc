@@ -1,8 +1,11 @@
 #include "common/runtime.h"
 
+#include <algorithm>
 #include <cstdlib>
 #include <stdexcept>
 #include <string>
+
+#include "common/require.h"
 
 namespace jaxkern {
 namespace {
@@ -84,7 +87,19 @@ int compute_capability(int device) {
 
 int multiprocessor_count() { return device_attribute(cudaDevAttrMultiProcessorCount); }
 
-int max_shared_bytes() { return device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin); }
+int max_shared_bytes() {
+  const int bytes = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
+  const char* cap = is_forced_portable() ? std::getenv("JAXKERN_SHARED_KB") : nullptr;
+  if (!cap) return bytes;
+  const int kilobytes = std::atoi(cap);
+  require(kilobytes >= 99, "JAXKERN_SHARED_KB must be at least 99, as on every GPU, not ", cap);
+  return std::min<int64_t>(bytes, int64_t{kilobytes} * 1024);
+}
+
+int blocks_in_shared_memory(int bytes) {
+  constexpr int kReservedBytes = 1024;  // By the driver, for each block.
+  return (max_shared_bytes() + kReservedBytes) / (bytes + kReservedBytes);
+}
 
 bool has_clusters() { return !is_forced_portable() && device_attribute(cudaDevAttrClusterLaunch); }
 

@@ -12,7 +12,10 @@ int compute_capability(int device);
 
 // Of the current device.
 int multiprocessor_count();
+// Of a block. Beside JAXKERN_PORTABLE=1, JAXKERN_SHARED_KB lowers it to another GPU's.
 int max_shared_bytes();
+// How many blocks of this size one multiprocessor's shared memory holds.
+int blocks_in_shared_memory(int bytes);
 
 // Both are false under JAXKERN_PORTABLE=1, which runs the older GPUs' paths anywhere.
 bool has_clusters();

@@ -1,6 +1,8 @@
 // Fills a tile from global memory with cp.async.
 #pragma once
 
+#include <algorithm>
+
 #include "common/tile.cuh"
 #include "sm80/async_copy.cuh"
 
@@ -40,10 +42,11 @@ class PieceReader<MatrixView<T>> {
 template <int kThreads, class T, int kRows, int kColumns, class Source>
 JK_DEVICE void copy_tile(Tile<T, kRows, kColumns>& tile, Source source) {
   constexpr int kPiecesPerRow = kPanelRowBytes / kPieceBytes;
-  constexpr int kRowsAtOnce = kThreads / kPiecesPerRow;
+  constexpr int kRowsAtOnce = std::min(kThreads / kPiecesPerRow, kRows);
   static_assert(kRows % kRowsAtOnce == 0 && (kRowsAtOnce % 8 == 0 || 8 % kRowsAtOnce == 0));
   const uint32_t thread = kThreads == kWarpSize ? lane_index() : fresh_thread_index();
   const int own_row = thread / kPiecesPerRow;
+  if (kRows * kPiecesPerRow < kThreads && own_row >= kRows) return;
   const int own_column = thread % kPiecesPerRow * (kPieceBytes / sizeof(T));
   PieceReader<Source> reader(source, own_row, own_column);
 #pragma unroll

@@ -49,7 +49,9 @@ def offset_inputs(T=256, **sizes):
 
 @pytest.mark.optimized
 @pytest.mark.parametrize("kind", ["offsets", "outliers"])
-@pytest.mark.parametrize(("D", "K"), [(64, 2), *for_kernels((90, 1), (128, 2), (192, 2), (256, 1))])
+@pytest.mark.parametrize(
+    ("D", "K"), [(64, 2), *for_kernels((90, 1), (128, 2), (192, 2), (256, 1), (512, 1))]
+)
 def test_what_the_keys_share_cancels(run, kind, D, K):
     arrays = like_activations(inputs(256, K=K, D=D, batch=(1,)), kind)
     assert errors(run, arrays, is_causal=True)["query_grad"] < SHARED_OFFSET_BOUND
@@ -68,7 +70,7 @@ def test_offset_keys_beside_each_option(run, name):
 
 
 @pytest.mark.parametrize("reproducible", [False, *for_kernels(True)])
-@pytest.mark.parametrize("D", [64, *for_kernels(128, 256)])
+@pytest.mark.parametrize("D", [64, *for_kernels(128, 256, 512)])
 @pytest.mark.parametrize("softcap", [50.0, *for_kernels(1e4)])
 def test_offset_keys_under_a_soft_cap(run, softcap, D, reproducible):
     arrays = offset_inputs(D=D)
@@ -188,7 +190,7 @@ def test_offset_keys_in_a_packed_projection(run):
 
 @pytest.mark.optimized
 @pytest.mark.parametrize("has_bias", [False, True])
-@pytest.mark.parametrize("D", [128, *for_kernels(64)])
+@pytest.mark.parametrize("D", [128, *for_kernels(64, 512)])
 def test_peaked_rows(run, D, has_bias):
     arrays = like_activations(inputs(256, D=D, batch=(1,)), "peaked")
     if has_bias:

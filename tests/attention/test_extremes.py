@@ -59,6 +59,7 @@ def test_equal_scores_get_equal_weights(implementation, c, dtype):
             ({"D": 128, "T": 16, "S": 4096}, {}),
             ({"D": 256, "T": 128}, {"reproducible": True}),
             ({"D": 128, "T": 256}, {"reproducible": True}),
+            ({"D": 512, "T": 256}, {}),
             ({"D": 64}, {"mask": np.ones((64, 64), bool)}),
         ),
     ],
@@ -84,7 +85,7 @@ def test_equal_huge_scores_round_a_ring(implementation, c):
     ("dtype", "D", "options"),
     [
         (F32, 128, {"precision": "highest"}),
-        *for_kernels((F32, 128, {})),
+        *for_kernels((F32, 128, {}), (BF16, 512, {}), (F32, 264, {"precision": "highest"})),
         *for_kernels(
             *((BF16, D, {"reproducible": x}) for D in (64, 128, 256) for x in (False, True))
         ),

@@ -11,7 +11,7 @@ from attention_trial import EDGES, both_passes, check, inputs
 pytestmark = pytest.mark.usefixtures("kernel_path")
 
 gpu = pytest.mark.gpu
-HEAD_SIZES = (64, 128, 256)
+HEAD_SIZES = (64, 128, 256, 512)
 each_kernel = pytest.mark.parametrize("D", HEAD_SIZES, ids="D{}".format)
 
 
@@ -22,7 +22,7 @@ each_kernel = pytest.mark.parametrize("D", HEAD_SIZES, ids="D{}".format)
         pytest.param(name, D, NARROW[dtype], id=f"{name}-D{D}-{dtype}")
         for i, name in enumerate(OPTIONS)
         for j, D in enumerate(HEAD_SIZES)
-        # Each option meets two sizes here, and every size together with the others below.
+        # Each option meets three sizes here, and every size together with the others below.
         if j != i % 3
         for dtype in [list(NARROW)[(i + j) % 2]]
     ],
@@ -145,6 +145,7 @@ def test_sinks_from_absent_to_dominant(implementation, D):
             (128, ("bias", "sinks", "causal", "reproducible"), gpu),
             (64, ("bias", "dropout", "segments"), gpu),
             (256, ("bias", "dropout", "mask"), gpu),
+            (512, ("bias", "sinks", "softcap", "segments"), gpu),
         ]
     ],
 )
@@ -171,8 +172,8 @@ def test_nan_past_a_length_reaches_nothing(implementation, D, names):
 @gpu
 @pytest.mark.parametrize(
     ("D", "names"),
-    [(64, ()), (128, ("causal",)), (256, ("window",)), (128, EVERY_OPTION)],
-    ids=["D64-plain", "D128-causal", "D256-window", "D128-all"],
+    [(64, ()), (128, ("causal",)), (256, ("window",)), (128, EVERY_OPTION), (264, ("softcap",))],
+    ids=["D64-plain", "D128-causal", "D256-window", "D128-all", "D264-softcap"],
 )
 def test_reproducible_gradients_repeat_bit_for_bit(implementation, D, names):
     arrays, options = with_options(inputs(900, H=8, K=2, D=D, batch=(4,)), [*names, "reproducible"])

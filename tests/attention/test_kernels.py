@@ -15,7 +15,7 @@ gpu = pytest.mark.gpu
 causal_or_full = pytest.mark.parametrize("is_causal", [False, True], ids=["full", "causal"])
 both_dtypes = pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16], ids=["bf16", "f16"])
 # One head size for each family of tiles.
-each_kernel = pytest.mark.parametrize("D", [64, 128, 256])
+each_kernel = pytest.mark.parametrize("D", [64, 128, 256, 512])
 
 
 @causal_or_full

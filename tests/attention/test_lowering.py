@@ -203,7 +203,7 @@ def test_default_precision_is_read_at_the_call(dtype):
     assert ("highest_precision" in attributes) == (dtype == np.float32)
     if dtype == np.float32:
         with pytest.warns(jk.FallbackWarning):
-            text = lower(attend, inputs(D=264, dtype=dtype)["query"])
+            text = lower(attend, inputs(D=520, dtype=dtype)["query"])
         assert text.count("precision = [HIGHEST, HIGHEST]") == 2
 
 
@@ -216,8 +216,8 @@ def alternating(count):
     ("sizes", "options", "cause"),
     [
         ({"dtype": np.float64}, {}, "the inputs are float64"),
-        ({"D": 257, "E": 8}, {}, "query has 257"),
-        ({"E": 264}, {}, "value has 264"),
+        ({"D": 513, "E": 8}, {}, "query has 513"),
+        ({"E": 520}, {}, "value has 520"),
         (*alternating(8), "at most 7 alternating runs.*mask"),
     ],
     ids=lambda x: x if isinstance(x, str) else "",

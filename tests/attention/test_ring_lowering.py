@@ -140,8 +140,8 @@ def test_export_for_more_devices_than_there_are():
 
 
 def test_fallback_names_the_ring():
-    x = inputs(8, D=264)["query"]
-    with pytest.warns(jk.FallbackWarning, match="jaxkern.ring_attention .* up to 256"):
+    x = inputs(8, D=520)["query"]
+    with pytest.warns(jk.FallbackWarning, match="jaxkern.ring_attention .* up to 512"):
         lower(over_mesh(mesh_of(2)), x, x, x)
 
 

@@ -1,4 +1,4 @@
-"""Few queries over many keys, which Hopper's forward pass splits among its multiprocessors."""
+"""Few queries over many keys, which the forward pass splits among the multiprocessors."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +7,7 @@ import pytest
 from attention_trial import check, inputs, run, with_residual_grad
 from rounding import assert_same
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("kernel_path")]
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,7 @@ def test_beside_static_values(form, offset, is_causal, implementation, kernel_pa
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("D", [64, 128, 256])
+@pytest.mark.parametrize("D", [64, 128, 256, 512])
 @pytest.mark.parametrize(
     ("window", "is_causal"),
     [

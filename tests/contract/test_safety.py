@@ -27,6 +27,7 @@ REPEATED = (
     "attention_split_keys_128",
     "attention_reproducible_128",
     "attention_reproducible_options",
+    "attention_512",
     "attention_tf32_64",
     "interleaved_self_scores",
     "interleaved_self_values",

@@ -114,6 +114,37 @@ void check_split_kv() {
   }
 }
 
+// Every tile of queries is in one strip, and no strip outgrows the workspace.
+void check_strips(const Sizes& sizes) {
+  const wide::Strips strips(sizes);
+  const int tiles = wide::tiling().tiles(sizes), blocks = wide::tiling().blocks(sizes);
+  std::vector<int> visits(sizes.batch * sizes.heads * tiles);
+  strips.for_each([&](wide::Strip strip) {
+    const int rows = strip.rows(sizes);
+    EXPECT(size_t(wide::Strip::index(sizes, rows - 1, blocks - 1)) < strips.tiles_each(), rows);
+    EXPECT(strip.groups.size() == 1 || !strips.divide_groups(), strip.groups.size());
+    EXPECT(strip.tiles.size() == tiles || strips.divide_groups(), strip.tiles.size());
+    for (int row = 0; row < rows; ++row) {
+      const auto [batch, head, tile] = strip.locate(sizes, row);
+      ++visits.at((batch * sizes.heads + head) * tiles + tile);
+    }
+  });
+  EXPECT(std::ranges::count(visits, 1) == std::ssize(visits), sizes.queries, sizes.keys);
+}
+
+// Stored programs have room only for the lists of the kernels that they were made for.
+void check_lists_of_single_pass(int queries, int keys, int head_size) {
+  const Sizes sizes = {1, queries, keys, 1, 1, head_size, head_size};
+  const Workspace workspace({true, sizes, 2, {}, /*has_segments=*/true, false, true}, false,
+                            nullptr);
+  for (bool is_roomy : {false, true}) {
+    const BlockLists lists =
+        single_pass_shape(head_size, is_roomy).tiling().lists(sizes, {}, nullptr);
+    EXPECT(size_t(lists.tiles) * lists.capacity <= workspace.list_entries, queries, keys,
+           head_size);
+  }
+}
+
 int main() {
   constexpr int64_t kAny = SlidingWindow::kUnbounded;
   for (int queries : {1, 4, 5, 13}) {
@@ -136,6 +167,14 @@ int main() {
   }
 
   check_split_kv();
+  for (int queries : {1, 129, 1000, 4096, 70'000}) {
+    for (int keys : {1, 200, 4096, 300'000}) {
+      for (auto [heads, key_heads] : {Range{1, 1}, {16, 2}, {70, 70}, {70, 1}}) {
+        check_strips({3, queries, keys, heads, key_heads, 512, 512});
+      }
+      for (int head_size : {64, 128}) check_lists_of_single_pass(queries, keys, head_size);
+    }
+  }
 
   // Short sequences are padded to one slab of float32 sums, and not to a whole step.
   const Footprint many_short = {true, {4096, 4, 4, 32, 32, 64, 64}, 2, {}, false, false};

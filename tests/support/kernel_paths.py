@@ -1,12 +1,19 @@
 """Runs one compiled program on Hopper's kernels or on the portable ones."""
 
-import contextlib
 import os
+from unittest import mock
 
 import pytest
 
 # Compiler options under which each kernel is launched by itself, and so reads JAXKERN_PORTABLE.
 WITHOUT_GRAPHS = {"xla_gpu_enable_command_buffer": ""}
+_PORTABLE = {"JAXKERN_PORTABLE": "1"}
+# The portable kernels with another GPU's shared memory, and so with its tiles.
+OTHER_GPUS = {
+    "a100": _PORTABLE | {"JAXKERN_SHARED_KB": "163"},
+    "rtx": _PORTABLE | {"JAXKERN_SHARED_KB": "99"},
+}
+_ENVIRONMENTS = {"default": {}, "portable": _PORTABLE} | OTHER_GPUS
 
 
 def for_kernels(*cases):
@@ -15,12 +22,6 @@ def for_kernels(*cases):
     return [pytest.param(*row, marks=pytest.mark.gpu) for row in rows]
 
 
-@contextlib.contextmanager
 def on_path(path):
     """Wait for the results inside this: a kernel is chosen when it is launched."""
-    before = os.environ.get("JAXKERN_PORTABLE", "0")
-    os.environ["JAXKERN_PORTABLE"] = "1" if path == "portable" else before
-    try:
-        yield
-    finally:
-        os.environ["JAXKERN_PORTABLE"] = before
+    return mock.patch.dict(os.environ, _ENVIRONMENTS[path])

@@ -1,6 +1,7 @@
 // Attention's backward pass with mma.sync, as two kernels that mirror each other. One owns a tile
 // of queries and streams keys past it, and the other the reverse. Each gradient is then summed by
-// one warp in a fixed order, at the price of finding the scores twice.
+// one warp in a fixed order, at the price of finding the scores twice. In a single pass, the kernel
+// that owns keys adds to the query gradient too: see query_sums_sm80.cuh.
 //
 //                    rows are queries               rows are keys
 //   products         queries @ keys.T               keys @ queries.T
@@ -9,6 +10,7 @@
 #pragma once
 
 #include "attention/backward/query_grad_epilogue.cuh"
+#include "attention/backward/query_sums_sm80.cuh"
 #include "attention/backward/score_grads.cuh"
 #include "attention/portable_sm80.cuh"
 
@@ -19,9 +21,7 @@ using namespace sm80;
 struct Params {
   Problem problem;
   Gradients gradients;
-  MaskBits mask_bits;
-  Statistics statistics;
-  Excess excess;
+  Workspace workspace;
   BlockLists lists;
   TileScheduler scheduler;
 };
@@ -32,35 +32,42 @@ struct Side {
   Tile<T, kTokens, kHeadSize> scored, weighted;
 };
 
-template <Rows kRows, class Math, int kHeadSize>
+template <class Config>
 struct Shared {
-  using T = typename Math::Element;
-  static constexpr bool kOwnsKeys = kRows == Rows::kKeys;
-  static constexpr PortableShape kShape =
-      fit_to<Math>(portable_backward_shape(kRows, sizeof(T), kHeadSize));
+  using T = typename Config::Math::Element;
+  static constexpr PortableShape kShape = Config::kShape;
+  static constexpr int kHeadSize = Config::kHeadSize, kColumns = kShape.step_columns();
   static constexpr int kThreads = kShape.warps * kWarpSize;
+  static constexpr bool kOwnsKeys = kShape.rows == Rows::kKeys;
   // Two gradients of wide heads do not fit the registers, so two blocks take half of each.
   static constexpr int kParts = kOwnsKeys && kHeadSize > 128 ? 2 : 1;
 
   Side<T, kShape.tile_rows(), kHeadSize> own;
-  Side<T, kShape.block_columns, kHeadSize> streamed[kShape.stages];
+  Side<T, kColumns, kHeadSize> streamed[kShape.stages];
+  struct Nothing {};
+  std::conditional_t<Config::kIsSinglePass, ScoreGradTile<T, kShape.tile_rows(), kColumns>, Nothing>
+      score_grads;
   SlabStatistics statistics[kOwnsKeys ? kShape.stages : 1]
-                           [(kOwnsKeys ? kShape.block_columns : kShape.tile_rows()) / kSlabRows];
+                           [(kOwnsKeys ? kColumns : kShape.tile_rows()) / kSlabRows];
 };
 
-template <Rows kRows, class Math, int kHeadSize>
-__global__ void __launch_bounds__(Shared<kRows, Math, kHeadSize>::kThreads, 1)
+template <class Config>
+__global__ void __launch_bounds__(Shared<Config>::kThreads, 1)
     kernel(const __grid_constant__ Params params) {
-  using S = Shared<kRows, Math, kHeadSize>;
+  using S = Shared<Config>;
+  using Math = typename Config::Math;
   using T = typename Math::Element;
   constexpr Tiling tiling = S::kShape.tiling();
-  constexpr int kSlabs = S::kShape.slabs, kColumns = tiling.block_columns;
-  S& shared = dynamic_shared<S>();
+  constexpr Rows kRows = tiling.rows;
+  constexpr int kHeadSize = S::kHeadSize, kSlabs = S::kShape.slabs, kColumns = S::kColumns;
+  S& shared = dynamic_shared<S, Config::kSharedBytes>();
+  const Workspace& workspace = params.workspace;
   const Problem& problem = params.problem;
   const Gradients& gradients = params.gradients;
 
-  const TileIndex at = locate(params.scheduler[blockIdx.x / S::kParts], tiling, problem.sizes,
-                              takes_batch_first(problem));
+  const int splits = Config::kIsSinglePass ? workspace.query_splits : 1;
+  const TileIndex at = locate(params.scheduler[blockIdx.x / S::kParts / splits], tiling,
+                              problem.sizes, takes_batch_first(problem));
   const Band band = Band::of(problem, at.batch, kRows);
   const Walk walk = tiling.walk(band, params.lists, at.batch, at.head, at.tile);
   const int first_row = at.tile * tiling.tile_rows, warp_row = warp_index() * kSlabs * kSlabRows;
@@ -69,7 +76,7 @@ __global__ void __launch_bounds__(Shared<kRows, Math, kHeadSize>::kThreads, 1)
     return fresh(blockIdx.x) % unsigned{S::kParts} * (kHeadSize / S::kParts);
   };
   const float scale = problem.scale[at.batch];
-  const bool is_shifted = has_shifts(params.statistics);
+  const bool is_shifted = has_shifts(workspace.statistics);
 
   const auto load_queries = [&](auto& side, auto& statistics, int length, int head, int first) {
     copy_tile<S::kThreads>(side.scored,
@@ -77,7 +84,7 @@ __global__ void __launch_bounds__(Shared<kRows, Math, kHeadSize>::kThreads, 1)
     copy_tile<S::kThreads>(side.weighted,
                            view_up_to<T>(length, gradients.out, at.batch, head, first));
     copy_statistics<S::kThreads>(statistics,
-                                 params.statistics.at(problem.sequence(at.batch, head), first));
+                                 workspace.statistics.at(problem.sequence(at.batch, head), first));
   };
   const auto load_keys = [&](auto& side, int length, int head, int first) {
     copy_tile<S::kThreads>(side.scored, view_up_to<T>(length, problem.key, at.batch, head, first));
@@ -89,8 +96,23 @@ __global__ void __launch_bounds__(Shared<kRows, Math, kHeadSize>::kThreads, 1)
   const int gqa_group_size = problem.sizes.gqa_group_size(),
             heads = S::kOwnsKeys ? gqa_group_size : 1;
   const int key_head = S::kOwnsKeys ? at.head : at.head / gqa_group_size;
-  const auto block_at = [&](int step) { return walk[walk.steps.begin + step / heads]; };
-  const auto head_at = [&](int step) { return at.head * heads + step % heads; };
+  constexpr int kStepsPerBlock = S::kShape.steps_per_block;
+  const int all_steps = walk.steps.size() * kStepsPerBlock * heads;
+  const int share = ceil_div(all_steps, splits), first_step = blockIdx.x % splits * share;
+  const int steps = min(share, all_steps - first_step);
+  if (splits > 1 && steps <= 0) return;  // A short tile has fewer steps than splits.
+
+  struct Step {
+    int head, first_column;
+    bool is_mixed;
+  };
+  const auto step_at = [&](int index) {
+    const unsigned step = first_step + index, part = step / heads;
+    const Block block = walk[walk.steps.begin + part / kStepsPerBlock];
+    return Step{at.head * heads + int(step % heads),
+                block.index * tiling.block_columns + int(part % kStepsPerBlock) * kColumns,
+                block.is_mixed};
+  };
 
   Fragment<kHeadSize / S::kParts> scored_grad[kSlabs], weighted_grad[kSlabs];
   Fragment<8> row_sums[kSlabs];
@@ -98,17 +120,28 @@ __global__ void __launch_bounds__(Shared<kRows, Math, kHeadSize>::kThreads, 1)
   clear(scored_grad);
   clear(weighted_grad);
 
-  const auto load = [&](int step, int stage) {
-    const int first = block_at(step).index * kColumns;
+  const auto load = [&](int index, int stage) {
+    const Step step = step_at(index);
     if constexpr (S::kOwnsKeys) {
-      load_queries(shared.streamed[stage], shared.statistics[stage], band.columns, head_at(step),
-                   first);
+      load_queries(shared.streamed[stage], shared.statistics[stage], band.columns, step.head,
+                   step.first_column);
     } else {
-      load_keys(shared.streamed[stage], band.columns, key_head, first);
+      load_keys(shared.streamed[stage], band.columns, key_head, step.first_column);
     }
   };
 
-  const auto compute = [&](int step, int stage) {
+  // This sums over all warps' keys, and so runs behind the barrier that starts the next step.
+  const auto add_query_sums = [&](int index) {
+    if constexpr (Config::kIsSinglePass) {
+      const Step step = step_at(index);
+      shared.score_grads.template add_to_query_sums<S::kShape.warps>(
+          index, shared.own.scored, workspace, problem.sequence(at.batch, step.head),
+          step.first_column, problem.sizes.head_size);
+    }
+  };
+
+  const auto compute = [&](int index, int stage) {
+    if (index > 0) add_query_sums(index - 1);
     const auto& streamed = shared.streamed[stage];
     Fragment<kColumns> weights[kSlabs], grads[kSlabs];
     clear(weights);
@@ -118,19 +151,26 @@ __global__ void __launch_bounds__(Shared<kRows, Math, kHeadSize>::kThreads, 1)
     gemm_nt(ScoreMath(), weights, shared.own.scored, warp_row, streamed.scored);
     gemm_nt(Math(), grads, shared.own.weighted, warp_row, streamed.weighted);
 
-    const Block block = block_at(step);
-    constexpr Cap kCap = S::kOwnsKeys ? Cap::kApplies : Cap::kSumsExcess;
-    const Differentiation<kCap> differentiation = {problem, params.mask_bits, band,
-                                                   scale,   is_shifted,       params.excess};
+    const Step step = step_at(index);
+    constexpr Cap kCap = S::kOwnsKeys && !Config::kIsSinglePass ? Cap::kApplies : Cap::kSumsExcess;
+    const Differentiation<kCap> differentiation = {problem, workspace.mask_bits, band,
+                                                   scale,   is_shifted,          workspace.excess};
     repeat<kSlabs>([&](int slab) {
       const int row = warp_row + slab * kSlabRows;
-      const Patch<kRows> patch = {fresh(at.batch), head_at(step), fresh(first_row) + row,
-                                  block.index * kColumns};
+      const Patch<kRows> patch = {fresh(at.batch), step.head, fresh(first_row) + row,
+                                  step.first_column};
       const SlabStatistics* statistics =
           S::kOwnsKeys ? shared.statistics[stage] : shared.statistics[0] + row / kSlabRows;
-      differentiation.template run<T>(patch, block.is_mixed, statistics, weights[slab],
-                                      grads[slab]);
-      if constexpr (S::kOwnsKeys) drop(problem, patch, weights[slab]);
+      // The widest that does not spill.
+      constexpr int kPart = Config::kIsSinglePass ? 32 : kColumns;
+      differentiation.template run_in_parts<T, kPart>(
+          patch, step.is_mixed, statistics, weights[slab], grads[slab], GlobalBias(),
+          [&](int column, auto part, auto& own_weights, auto& score_grads) {
+            if constexpr (S::kOwnsKeys) drop(problem, part, own_weights);
+            weights[slab].set_part(column, own_weights);
+            grads[slab].set_part(column, score_grads);
+          });
+      if constexpr (Config::kIsSinglePass) shared.score_grads.store(index, row, grads[slab]);
     });
 
     if constexpr (!S::kOwnsKeys) {
@@ -147,19 +187,27 @@ __global__ void __launch_bounds__(Shared<kRows, Math, kHeadSize>::kThreads, 1)
   } else {
     load_queries(shared.own, shared.statistics[0], band.rows, at.head, first_row);
   }
-  for_each_step<S::kShape.stages>(heads * walk.steps.size(), load, compute);
+  for_each_step<S::kShape.stages>(steps, load, compute);
+  if constexpr (Config::kIsSinglePass) {
+    __syncthreads();
+    add_query_sums(steps - 1);
+  }
 
   repeat<kSlabs>([&](int slab) {
     const int row = first_row + warp_row + slab * kSlabRows;
-    if constexpr (S::kOwnsKeys) {
+    if (splits > 1) {
+      const int sequence = at.batch * problem.sizes.key_heads + at.head;
+      add_atomically(workspace.key_sums.at(sequence, row), scored_grad[slab]);
+      add_atomically(workspace.value_sums.at(sequence, row), weighted_grad[slab]);
+    } else if constexpr (S::kOwnsKeys) {
       const auto write = [&](const auto& grad, float factor, const HeadArray& target) {
         store(grad, {factor, factor}, view<T>(target, at.batch, at.head, row, first_feature()));
       };
       write(scored_grad[slab], scale, gradients.key);
       write(weighted_grad[slab], problem.dropout.gain, gradients.value);
     } else {
-      QueryGradWriter<T> writer(problem, gradients, params.statistics, params.excess, at.batch,
-                                at.head, row, row_sums[slab].first_column());
+      QueryGradWriter<T> writer(problem, gradients, workspace.statistics, workspace.excess,
+                                at.batch, at.head, row, row_sums[slab].first_column());
       // In parts, or the loads for all columns at once would spill.
       repeat<kHeadSize / 32>([&](int part) {
         auto sums = scored_grad[slab].template part<32>(32 * part);
@@ -170,18 +218,31 @@ __global__ void __launch_bounds__(Shared<kRows, Math, kHeadSize>::kThreads, 1)
   });
 }
 
-template <Rows kRows>
+template <class Config>
 void launch_kernel(const Pass& pass, const Gradients& gradients) {
-  const Problem& problem = pass.problem;
-  with_math_and_head_size(problem, [&]<class Math, int kHeadSize>() {
-    using T = typename Math::Element;
-    using S = Shared<kRows, Math, kHeadSize>;
-    const Tiling tiling = S::kShape.tiling();
-    const TileScheduler scheduler = make_scheduler(problem, tiling, 2 * sizeof(T) * kHeadSize);
-    launch(kernel<kRows, Math, kHeadSize>,
-           {unsigned(scheduler.size()) * S::kParts, S::kThreads, sizeof(S)}, pass.stream,
-           {problem, gradients, pass.workspace.mask_bits, pass.workspace.statistics,
-            pass.workspace.excess, list_blocks(pass, tiling), scheduler});
+  using S = Shared<Config>;
+  const auto& [problem, workspace, stream] = pass;
+  const Tiling tiling = S::kShape.tiling();
+  const int bytes_per_feature = 2 * sizeof(typename S::T) + Config::kIsSinglePass * sizeof(float);
+  const TileScheduler scheduler = make_scheduler(problem, tiling, bytes_per_feature * S::kHeadSize);
+  const int splits = Config::kIsSinglePass ? workspace.query_splits : 1;
+  launch(kernel<Config>, {unsigned(scheduler.size()) * S::kParts * splits, S::kThreads, sizeof(S)},
+         stream, {problem, gradients, workspace, list_blocks(pass, tiling), scheduler});
+}
+
+template <Rows kRows, class Arithmetic, int kHead>
+struct OneOfTwoPasses {
+  using Math = Arithmetic;
+  static constexpr int kHeadSize = kHead, kSharedBytes = kLeastSharedBytes;
+  static constexpr PortableShape kShape =
+      fit_to<Math>(portable_backward_shape(kRows, sizeof(typename Math::Element), kHead));
+  static constexpr bool kIsSinglePass = false;
+};
+
+template <Rows kRows>
+void launch_one_of_two_passes(const Pass& pass, const Gradients& gradients) {
+  with_math_and_head_size(pass.problem, [&]<class Math, int kHeadSize>() {
+    launch_kernel<OneOfTwoPasses<kRows, Math, kHeadSize>>(pass, gradients);
   });
 }
 

@@ -4,7 +4,7 @@
 namespace jaxkern::attention {
 
 void key_grads_sm80(const Pass& pass, const Gradients& gradients) {
-  portable_backward::launch_kernel<Rows::kKeys>(pass, gradients);
+  portable_backward::launch_one_of_two_passes<Rows::kKeys>(pass, gradients);
 }
 
 }  // namespace jaxkern::attention

@@ -1,5 +1,6 @@
 // The memory-bound passes before and after the main backward kernels. A warp takes 16 rows.
 #include "attention/backward/query_grad_epilogue.cuh"
+#include "attention/backward/sums.cuh"
 #include "attention/options/score_mod.cuh"
 #include "attention/stages.h"
 #include "sm80/mma.cuh"
@@ -161,12 +162,7 @@ inline constexpr int kColumnsAtOnce = 64;
 template <class Write>
 JK_DEVICE void read_sums(const Sums& sums, SlabGrid::Slab slab, int columns, Write write) {
   for (int column = 0; column < columns; column += kColumnsAtOnce) {
-    Fragment<kColumnsAtOnce> fragment;
-    const float4* source = sums.at(slab.sequence, slab.first_row, column) + lane_index();
-#pragma unroll
-    for (int i = 0; i < kColumnsAtOnce / 8; ++i) {
-      fragment.set_vector(i, __ldcs(source + i * kWarpSize));
-    }
+    auto fragment = load_sums<kColumnsAtOnce>(sums, slab.sequence, slab.first_row, column);
     write(fragment, column);
   }
 }
@@ -230,7 +226,7 @@ void postprocess_key_sums(const Pass& pass, const Gradients& gradients) {
 }
 
 void postprocess_query_sums(const Pass& pass, const Gradients& gradients) {
-  with_floating_type<2>(pass.problem.type, [&]<class T>() {
+  with_floating_type<4>(pass.problem.type, [&]<class T>() {
     launch_pass(postprocess_queries<T>, pass.workspace.query_sums.slabs, pass.problem.sizes.heads,
                 pass, gradients);
   });

@@ -4,7 +4,7 @@
 namespace jaxkern::attention {
 
 void query_grad_sm80(const Pass& pass, const Gradients& gradients) {
-  portable_backward::launch_kernel<Rows::kQueries>(pass, gradients);
+  portable_backward::launch_one_of_two_passes<Rows::kQueries>(pass, gradients);
 }
 
 }  // namespace jaxkern::attention

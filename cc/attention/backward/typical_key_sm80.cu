@@ -103,8 +103,8 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   });
 
   // Tukey's ninther.
-  static_assert(kMaxHeadSize <= kWarps * kWarpSize);
-  if (const int feature = threadIdx.x; feature < sizes.head_size) {
+#pragma unroll 1
+  for (int feature = threadIdx.x; feature < sizes.head_size; feature += kWarps * kWarpSize) {
     const auto mean = [&](int i) {
       return weights[i] >= second * 0x1p-8f ? means[i][feature] : NAN;
     };

@@ -234,7 +234,7 @@ template <class Config>
 void launch_kernel(const Pass& pass) {
   const Params params = make_params<Config>(pass);
   launch(kernel<Config>, launch_shape<Config>(params, sizeof(Shared<Config>)), pass.stream, params);
-  if (params.split.count > 1) combine_sm90(pass, params.split);
+  if (params.split.count > 1) combine_splits(pass, params.split);
 }
 
 }  // namespace jaxkern::attention::forward

@@ -31,8 +31,7 @@ SplitKv SplitKv::largest(const Sizes& sizes) {
   return {nullptr, count, ceil_div(sizes.queries, kSlabRows), 1 + sizes.value_size / 8};
 }
 
-SplitKv SplitKv::fitted_to(const Problem& problem, const Tiling& tiling,
-                           int multiprocessors) const {
+SplitKv SplitKv::fitted_to(const Problem& problem, const Tiling& tiling, int resident) const {
   if (count == 1) return *this;
   const Band band = likely_band(problem);
   const int tiles = tiling.tiles(problem.sizes);
@@ -44,7 +43,7 @@ SplitKv SplitKv::fitted_to(const Problem& problem, const Tiling& tiling,
   }
   const auto cost = [&](int splits) {
     const int work_tiles = problem.sizes.batch * problem.sizes.heads * tiles * splits;
-    const int waves = ceil_div(work_tiles, multiprocessors);
+    const int waves = ceil_div(work_tiles, resident);
     const double overhead = splits == 1 ? 0 : kCombineCost + waves * kPartialCost;
     return std::max(longest, waves * mean) / splits + overhead;
   };

@@ -1,4 +1,4 @@
-// Split-KV. With too few tiles of queries to load the GPU, Hopper's forward pass divides each
+// Split-KV. With too few tiles of queries to load the GPU, a 16-bit forward pass divides each
 // tile's steps among several work tiles. Each leaves a partial result, and a second kernel combines
 // those in order.
 #pragma once
@@ -20,8 +20,9 @@ struct SplitKv {
   // As many splits as could pay for these sizes on an H100. The caller finds the memory.
   static SplitKv largest(const Sizes& sizes);
 
-  // In the same memory, as many as this problem is fastest with.
-  SplitKv fitted_to(const Problem& problem, const Tiling& tiling, int multiprocessors) const;
+  // In the same memory, as many as this problem is fastest with, where `resident` work tiles run at
+  // once.
+  SplitKv fitted_to(const Problem& problem, const Tiling& tiling, int resident) const;
 
   JK_HOST_DEVICE int64_t index(int sequence, int row, int split) const {
     return ((int64_t{sequence} * slabs + row / kSlabRows) * count + split) * vectors * kWarpSize;
@@ -31,6 +32,12 @@ struct SplitKv {
   JK_HOST_DEVICE Range share(Range steps, int split) const {
     return {steps.begin + steps.size() * split / count,
             steps.begin + steps.size() * (split + 1) / count};
+  }
+
+  // Narrows a tile's walk to one split. One without steps takes a wholly hidden step.
+  JK_HOST_DEVICE void narrow(Walk& walk, Band& band, int split) const {
+    walk.steps = share(walk.steps, split);
+    if (walk.steps.size() == 0) ++walk.steps.end, band.columns = 0;
   }
 };
 

@@ -143,8 +143,12 @@ struct BlockMap {
   JK_HOST_DEVICE Coverage at(const Tiling& tiling, const Band& band, int batch, int head, int tile,
                              int block) const {
     const Range blocks = band.blocks(tiling.rows_of(tile), tiling.block_columns);
-    if (!blocks.contains(block)) return kNone;
-    return lists.entries ? Coverage(lists.of(batch, head, tile)[1 + block - blocks.begin]) : kAll;
+    return blocks.contains(block) ? within_band(batch, head, tile, block - blocks.begin) : kNone;
+  }
+
+  // `index` counts from the first block of the tile's band.
+  JK_HOST_DEVICE Coverage within_band(int batch, int head, int tile, int index) const {
+    return lists.entries ? Coverage(lists.of(batch, head, tile)[1 + index]) : kAll;
   }
 };
 

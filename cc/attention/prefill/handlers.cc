@@ -23,6 +23,7 @@ void prefill(const Call& call) {
   // No tile of keys is ever counted, so their number need not fit the limit on tiles.
   prefill.sizes =
       checked_sizes(tiles, Prefill::kTileRows, 1, heads, caches.key_heads, head_size, value_size);
+  require(!prefill.sizes.is_wide(), "prefill takes head sizes up to 256");
   prefill.sizes.keys = caches.capacity();
   require(caches.capacity() <= kMaxLength, "a sequence must have at most 2^29 slots");
 

@@ -41,8 +41,6 @@ struct CachedKv {
     __syncthreads();
   }
 
-  JK_DEVICE Problem for_epilogue() const { return prefill.only(fresh(tile), head, sizeof(T)); }
-
   static JK_DEVICE int first_row() { return fresh_thread_index() / kWarpSize * kRows; }
 };
 
@@ -50,16 +48,21 @@ template <class Math, int kHeadSize>
 __global__ void __launch_bounds__(ForwardTiles<Math, kHeadSize>::kThreads, 1)
     prefill_tiles(const __grid_constant__ Prefill prefill) {
   using Tiles = ForwardTiles<Math, kHeadSize>;
+  using T = typename Math::Element;
   constexpr Tiling tiling = Tiles::kShape.tiling();
   const int work_index = blockIdx.x / CachedKv<Tiles>::kBlocksPerTile,
             tile = prefill.tile_of(work_index);
   if (tile < 0) return;
   const TileIndex at = {0, work_index % prefill.sizes.heads,
                         int(blockIdx.x % CachedKv<Tiles>::kBlocksPerTile)};
-  const Problem problem = prefill.only(tile, at.head, sizeof(typename Math::Element));
+  const Problem problem = prefill.only(tile, at.head, sizeof(T));
   const Band band = Band::of(problem, 0);
-  attend_tile<Math, kHeadSize>(problem, {}, at, band, tiling.walk(band, {}, 0, at.head, at.tile),
-                               CachedKv<Tiles>{prefill, tile, at.head});
+  attend_tile<Tiles>(problem, {}, at, band, tiling.walk(band, {}, 0, at.head, at.tile),
+                     CachedKv<Tiles>{prefill, tile, at.head},
+                     [&](auto& out, Denominators denominators, int first_query) {
+                       run_epilogue<T>(prefill.only(fresh(tile), at.head, sizeof(T)), out,
+                                       denominators, 0, at.head, first_query);
+                     });
 }
 
 }  // namespace

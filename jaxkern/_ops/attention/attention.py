@@ -107,11 +107,11 @@ def dot_product_attention(  # type: ignore[misc]  # The overloads abbreviate the
 
     **Kernels.** They take every option, forward and backward, and skip the
     tiles that causality, lengths, windows, segments or a mask hide. bfloat16 and float16 run on
-    `wgmma` on Hopper. float32, and other GPUs from Ampere on, run portable `mma.sync` kernels.
-    Those are tested only on Hopper, where `JAXKERN_PORTABLE=1` forces them.
+    `wgmma` on Hopper. float32, heads wider than 256, and other GPUs from Ampere on, run portable
+    `mma.sync` kernels. Those are tested only on Hopper, where `JAXKERN_PORTABLE=1` forces them.
 
     **Limits.** The reference, which holds all `T x S` scores, runs with a warning for float64, for
-    `D` or `E` above 256, and for a bias or mask whose batch axes and heads form more than seven
+    `D` or `E` above 512, and for a bias or mask whose batch axes and heads form more than seven
     alternating runs of broadcast and full axes. A call is refused if a length exceeds `2**29`, or
     `batch * heads * ceil(length / 64)` exceeds `2**27` on one device, for queries or for keys.
 
@@ -121,6 +121,9 @@ def dot_product_attention(  # type: ignore[misc]  # The overloads abbreviate the
     - A bias is in neither the inputs' dtype nor float32. It is cast to float32.
     - The gradient of a bias that is broadcast along the queries, or the keys, takes float32
       partial sums with up to 128 rows, or 64 columns, in place of that axis.
+    - With `D` or `E` above 256, a strip of the scores passes through memory: about 128 MB, or
+      16 KB a key if that is more. It doubles for gradients in float32, and grows with GQA groups
+      of more than 32 heads.
 
     On Hopper, a bias with a row for each query is fastest in the inputs' own 16-bit dtype, at head
     sizes up to 128. In float32 it takes slower kernels.

@@ -17,7 +17,7 @@ from jaxkern._numerics import padded
 from jaxkern._ops.attention.reference import block_mask
 from jaxkern._ops.attention.reference.attention import Options
 
-_MAX_HEAD_SIZE = 256
+_MAX_HEAD_SIZE = 512
 # The kernels load rows in vectors of this many elements.
 _ALIGNMENT = 8
 # They take four runs of broadcast axes and four of others. `vmap` may add one to a gradient.

@@ -11,6 +11,7 @@ import numpy as np
 import cache_trial
 import jaxkern as jk
 import row_trial
+from kernel_paths import OTHER_GPUS
 
 BF16, F16, F32, F64 = row_trial.FLOATS
 
@@ -67,6 +68,8 @@ def call(name, draw, *arguments, paths=("default",), **options):
 
 # For calls that JAXKERN_PORTABLE=1 sends to other kernels.
 both_paths = functools.partial(call, paths=("default", "portable"))
+# For those whose tiles also follow the shared memory.
+every_gpu = functools.partial(call, paths=("default", "portable", *OTHER_GPUS))
 
 
 def normal(shape, dtype, seed=0):

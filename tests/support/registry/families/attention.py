@@ -14,7 +14,17 @@ from attention_options import EVERY_OPTION
 from registry.contract_row import Row, both_calls
 from registry.entry import Entry
 from registry.export_case import HEADS, Export, bf16, f32, ints, mask_of
-from registry.kernel_call import BF16, F16, F32, both_paths, call, normal, normals, trained
+from registry.kernel_call import (
+    BF16,
+    F16,
+    F32,
+    both_paths,
+    call,
+    every_gpu,
+    normal,
+    normals,
+    trained,
+)
 
 _BY_HEAD = P("data", None, "model", None)
 _LSE_BY_HEAD = P("data", None, "model")
@@ -148,18 +158,18 @@ ENTRIES = [
         },
         sanitizer=[
             both_paths("attention_one_token", attention, 1, 1, 8),
-            both_paths("attention_64", attention, 131, 531, 64, "causal", H=1),
+            every_gpu("attention_64", attention, 131, 531, 64, "causal", H=1),
             both_paths("attention_80", attention, 65, 197, 80, dtype=F16),
-            both_paths("attention_128", attention, 197, 259, 128, "offset", H=1),
+            every_gpu("attention_128", attention, 197, 259, 128, "offset", H=1),
             both_paths("attention_192", attention, 131, 203, 192, "causal", E=128, H=1),
-            both_paths("attention_256", attention, 67, 171, 256, H=1, dtype=F16),
+            every_gpu("attention_256", attention, 67, 171, 256, H=1, dtype=F16),
             both_paths("attention_odd_heads", attention, 33, 47, 5, "scale sinks", E=100),
             both_paths("attention_three_consumers_many_tiles", attention, 131, 19, 24, B=67, K=2),
             both_paths("attention_many_tiles", attention, 17, 23, 104, "key_lengths", B=67, K=2),
             both_paths("attention_lengths", attention, 197, 259, 128, f"{_LENGTHS} window", H=1),
-            both_paths("attention_split_key_sums", attention, 131, 67, 72, B=1, H=6),
-            call("attention_split_keys_64", attention, 17, 3001, 40, E=56, B=1, dtype=F16),
-            call(
+            every_gpu("attention_split_key_sums", attention, 131, 67, 72, B=1, H=6),
+            both_paths("attention_split_keys_64", attention, 17, 3001, 40, E=56, B=1, dtype=F16),
+            both_paths(
                 "attention_split_keys_128",
                 attention,
                 1,
@@ -181,7 +191,7 @@ ENTRIES = [
             both_paths(
                 "attention_options_64", attention, 131, 261, 64, _ALL, bias=("1HTS", F32), dtype=F16
             ),
-            both_paths("attention_options_128", attention, 67, 261, 120, _ALL, bias=("B11S", BF16)),
+            every_gpu("attention_options_128", attention, 67, 261, 120, _ALL, bias=("B11S", BF16)),
             both_paths("attention_options_256", attention, 67, 133, 200, _ALL, bias=("11T1", F32)),
             both_paths("attention_block_mask_64", by_rule, 131, 395, 64),
             both_paths("attention_block_mask_128", by_rule, 261, 259, 128),
@@ -208,6 +218,31 @@ ENTRIES = [
                 f"reproducible {_ALL}",
                 bias=("1HTS", BF16),
             ),
+            both_paths("attention_512", attention, 131, 261, 512, "causal reproducible", B=1),
+            both_paths(
+                "attention_options_wide",
+                attention,
+                67,
+                133,
+                264,
+                _ALL,
+                E=392,
+                bias=("1HTS", F32),
+                dtype=F16,
+            ),
+            both_paths(
+                "attention_several_strips",
+                attention,
+                257,
+                8193,
+                8,
+                "reproducible",
+                E=264,
+                B=1,
+                H=17,
+                is_causal=True,
+            ),
+            call("attention_tf32_wide", attention, 35, 133, 264, dtype=F32),
             call("attention_tf32_64", attention, 131, 133, 40, "causal", dtype=F32),
             call("attention_tf32_128", attention, 67, 69, 128, _ALL, bias=("1HTS", F32), dtype=F32),
             call("attention_tf32_256", attention, 35, 37, 256, dtype=F32),

@@ -55,7 +55,7 @@ struct Job {
 
 }  // namespace
 
-void combine_sm90(const Pass& pass, const SplitKv& split) {
+void combine_splits(const Pass& pass, const SplitKv& split) {
   const Sizes& sizes = pass.problem.sizes;
   with_floating_type<2>(pass.problem.type, [&]<class T>() {
     combine::launch_kernel(
