@@ -45,6 +45,7 @@ OVERVIEWS = {
     "attention-portable": [tables.times, tables.summary],
     "attention-rules": [tables.times],
     "attention-short": [tables.fastest],
+    "attention-wide": [tables.speed, tables.memory],
     "building-masks": [tables.times, tables.memory],
     "experts": [tables.speed, tables.memory, tables.accuracy],
     "experts-decoding": [tables.times],

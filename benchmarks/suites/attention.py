@@ -17,14 +17,17 @@ Shape = tuple[int, int, int, int]
 
 # XLA holds about four float32 arrays of scores, and an H100 gives JAX 60 GiB.
 XLA_MAX_SCORES = 2**31
+FUSED_PEERS_MAX_HEAD_SIZE = 256
 
 OUR_CALL = functools.partial(jk.dot_product_attention, implementation="cuda")
 
 
 def _contenders(head_size: int, scores: int) -> dict[str, Function]:
-    contenders = {OURS: OUR_CALL, "cuDNN": PEER_CALLS["cuDNN"]}
-    if flash := flash_attention_3(head_size):
-        contenders["FA3"] = flash.flash_mha
+    contenders: dict[str, Function] = {OURS: OUR_CALL}
+    if head_size <= FUSED_PEERS_MAX_HEAD_SIZE:
+        contenders["cuDNN"] = PEER_CALLS["cuDNN"]
+        if flash := flash_attention_3(head_size):
+            contenders["FA3"] = flash.flash_mha
     if scores <= XLA_MAX_SCORES:
         contenders["XLA"] = PEER_CALLS["XLA"]
     return contenders
@@ -107,6 +110,16 @@ def short() -> list[Case]:
     ]
 
 
+def wide() -> list[Case]:
+    """Gemma 4's global layers, and other heads that are too wide for cuDNN and FA3."""
+    return [
+        case("head size 512, grouped", "4k", (1, 4 * K, 16, 512), key_heads=2, causal=True),
+        case("head size 512, grouped", "16k", (1, 16 * K, 8, 512), key_heads=1, causal=True),
+        case("head size 512", "1k", (8, K, 8, 512), causal=False),
+        case("head size 320", "4k", (2, 4 * K, 8, 320), causal=True),
+    ]
+
+
 def accuracy() -> list[Case]:
     return [
         case(f"{dtype}, head size {size}", "2k", (2, 2 * K, 8, size), dtype=dtype, causal=True)
@@ -175,6 +188,7 @@ SUITES = {
     "attention-dense": dense,
     "attention-off-grid": off_grid,
     "attention-short": short,
+    "attention-wide": wide,
     "attention-accuracy": accuracy,
     "attention-activations": activations,
     "attention-memory": memory,
