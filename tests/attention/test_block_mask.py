@@ -14,6 +14,7 @@ import jaxkern as jk
 from attention_options import EVERY_OPTION, with_options
 from attention_trial import both_passes, inputs, run
 from jaxkern._ops.attention import mask_rule
+from kernel_paths import for_kernels
 from lowering import lower, parse
 from meshes import auto_or_explicit, collectives, make_mesh, place
 from random_seeds import each_seed
@@ -110,8 +111,11 @@ def test_a_partial_last_block(implementation):
     np.testing.assert_allclose(mean_index(), np.maximum(np.arange(1025), 99) / 2, rtol=1e-6)
 
 
-def test_gives_the_bits_of_the_dense_mask_beside_every_option(implementation):
-    arrays, static = with_options(inputs(130, 150, H=4, K=2, D=16), EVERY_OPTION)
+@pytest.mark.parametrize("batch", [1, 2])
+def test_gives_the_bits_of_the_dense_mask_beside_every_option(implementation, batch):
+    # A mask for each entry gives each its own sinks, whose gradients XLA sums in another order.
+    names = [x for x in EVERY_OPTION if x != "sinks" or batch == 1]
+    arrays, static = with_options(inputs(130, 150, H=4, K=2, D=16), names)
 
     def rule(b, h, i, j):
         return (j < 128 * b) | ((i + j * h) % 3 > 0)
@@ -122,8 +126,16 @@ def test_gives_the_bits_of_the_dense_mask_beside_every_option(implementation):
             options = static | {"implementation": implementation or "xla"}
             return both_passes(arrays | {"mask": mask}, **options)
 
-    masks = jk.block_mask(rule, 130, 150, batch=2, heads=4), dense(rule, 130, 150, 2, 4)
+    masks = jk.block_mask(rule, 130, 150, batch=batch, heads=4), dense(rule, 130, 150, batch, 4)
     jax.tree.map(np.testing.assert_array_equal, *map(under, masks))
+
+
+def test_sinks_beside_a_mask_for_each_entry(implementation):
+    arrays = inputs(40, D=8, dtype=np.float32) | {"sinks": np.float32([3, -1])}
+    rule = prefix_rule(jnp.array([30, 4]))
+    masks = jk.block_mask(rule, 40, 40, batch=2), dense(rule, 40, 40, 2)
+    results = (run(arrays | {"mask": x}, implementation=implementation) for x in masks)
+    assert_same(*results, np.float32)
 
 
 @pytest.mark.gpu
@@ -146,16 +158,26 @@ def test_kernels_give_the_bits_of_the_dense_mask(seed, implementation, kernel_pa
     assert_same(run(arrays | {"mask": mask}, implementation=implementation), expected, dtype)
 
 
-def test_out_of_room_gives_nan(implementation):
-    arrays = inputs(256, H=1, D=8, batch=(), dtype=np.float32)
+@pytest.mark.parametrize(
+    ("dtype", "D", "sinks"),
+    [
+        (np.float32, 8, {}),
+        (jnp.bfloat16, 8, {"sinks": np.float32([2])}),
+        *for_kernels((jnp.bfloat16, 128, {}), (jnp.float16, 512, {})),
+    ],
+)
+def test_out_of_room_gives_nan(implementation, kernel_path, dtype, D, sinks):
+    arrays = inputs(256, H=1, D=D, batch=(), dtype=dtype) | sinks
 
     @jax.jit
     def attend(reach):
-        rule = lambda b, h, i, j: j <= i + reach  # noqa: E731
+        rule = lambda b, h, i, j: (j <= i + reach) & (i != 5)  # noqa: E731
         mask = jk.block_mask(rule, 256, 256, max_partial_blocks=2)
         return both_passes(arrays, mask=mask, implementation=implementation)
 
-    assert all(np.isfinite(x).all() for x in attend(0).values())
+    with_room = attend(0)
+    with_room["residual"] = np.delete(with_room["residual"], 5, 0)  # That query sees no key.
+    assert all(np.isfinite(x).all() for x in with_room.values())
     for name, result in attend(1).items():
         assert np.isnan(result).any() if name.endswith("_grad") else np.isnan(result).all()
 
@@ -219,8 +241,9 @@ def attend_with_prefix(x, lengths):
 @functools.cache
 def prefix_case():
     x, lengths = inputs(130, D=8, dtype=np.float32)["query"], np.int32([129, 40])
-    attend = jax.jit(lambda mask: jk.dot_product_attention(x, x, x, mask=mask))
-    return x, lengths, attend(dense(prefix_rule(lengths), 130, 130, 2))
+    # The first caller may be on a GPU, whose default is TF32.
+    attend = jax.jit(lambda mask: jk.dot_product_attention(x, x, x, mask=mask, precision="highest"))
+    return x, lengths, np.asarray(attend(dense(prefix_rule(lengths), 130, 130, 2)))
 
 
 def test_built_under_vmap_and_read_under_scan(implementation):
@@ -293,6 +316,16 @@ def test_the_kernels_get_a_shared_mask_once(sizes, shape, extension):
     text = lower(attend, inputs(40, 50, H=4))
     for name in ("jaxkern_attention_forward", "jaxkern_attention_backward"):
         assert parse(text, name)[1]["mask_blocks"] == f"{shape}x1x1xi32"
+
+
+@host
+def test_no_pass_over_the_output_follows_the_kernel(extension):
+    def attend(x, mask):
+        return jk.dot_product_attention(x, x, x, mask=mask)
+
+    text = lower(attend, inputs(40, H=4)["query"], jk.block_mask(causal, 40, 40))
+    after_the_kernel = text.partition("@jaxkern_attention_forward")[2].splitlines()[1]
+    assert after_the_kernel.split()[0] == "return"
 
 
 @host

@@ -193,11 +193,11 @@ def attend(
         if value is not None:
             # Widened before it is expanded, so that its gradient is summed in the wide type.
             operands[name] = check.per_head(name, value, batch, heads).astype(wide_dtype(query))
+    if isinstance(mask, BlockMask):
+        absent = jnp.full((1,) * len(batch) + (heads,), -jnp.inf, wide_dtype(query))
+        operands["sinks"] = mask_blocks.nan_if_out_of_room(operands, operands.get("sinks", absent))
     shared = arguments.flag("broadcast_dropout", broadcast_dropout)
     operands |= check.dropout_seeds(dropout_rng, options.dropout_rate, shared, batch, heads)
 
     out, lse = pairing.apply(operation, operands, options, implementation, ("out", "residual"))
-    if isinstance(mask, BlockMask):
-        out = mask_blocks.nan_if_out_of_room(operands, out, operation.named_axes("out"))
-        lse = mask_blocks.nan_if_out_of_room(operands, lse, operation.named_axes("residual"))
     return out, lse if return_residual else None

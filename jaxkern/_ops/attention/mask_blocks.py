@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -99,13 +98,11 @@ def checked_operands(mask: BlockMask, scores: Shape) -> Arrays:
     }
 
 
-def nan_if_out_of_room(operands: Arrays, result: jax.Array, axes: Sequence[str]) -> jax.Array:
-    """By a factor, so that it reaches the gradients too. `axes` names the result's last ones.
+def nan_if_out_of_room(operands: Arrays, sinks: jax.Array) -> jax.Array:
+    """A NaN sink spoils all of its head's results and gradients, with no pass over them.
 
     Shapes cannot rule it out, since a slice of the table still indexes the whole mask's bits. Each
     matrix answers for itself, so that devices exchange nothing.
     """
     lacks_room = (operands["mask_blocks"] >= operands["mask_bits"].shape[-4]).any((-2, -1))
-    missing = range(axes.index("heads") + 1 - len(axes), 0)
-    lacks_room = jnp.expand_dims(lacks_room, (axes.index("queries") - len(axes), *missing))
-    return result * jnp.where(lacks_room, jnp.nan, 1).astype(result.dtype)
+    return sinks + jnp.where(lacks_room, jnp.nan, 0).astype(sinks.dtype)
