@@ -197,7 +197,9 @@ def test_peaked_rows(run, D, has_bias):
         arrays["bias"] = (
             np.random.default_rng(2).standard_normal((2, 256, 256)).astype(jnp.bfloat16)
         )
-    assert max(errors(run, arrays, is_causal=True).values()) < PEAKED_BOUND
+    # At the default scale, 512 features would leave the other keys less than float32 resolves.
+    scale = min(D, 128) ** 0.5 / D
+    assert max(errors(run, arrays, is_causal=True, scale=scale).values()) < PEAKED_BOUND
 
 
 @pytest.mark.optimized
