@@ -70,6 +70,18 @@ def pytest_collection_finish():
     gc.set_threshold(50_000, 20, 100)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """Other GPUs than Hopper refuse the fp8 kernels, which tests of every kind reach."""
+    try:
+        return (yield)
+    except Exception as error:
+        is_other_gpu = getattr(jax.devices()[0], "compute_capability", "9.0") != "9.0"
+        if is_other_gpu and "the fp8 kernels need a GPU" in str(error):
+            pytest.skip("the fp8 kernels need Hopper")
+        raise
+
+
 def pytest_terminal_summary(terminalreporter):
     """Counts a case once, though attention's run on each path."""
     counts = {}
