@@ -11,9 +11,9 @@ using namespace sm90;
 inline constexpr int kTileRows = 128, kTileColumns = 256;
 using Team = Roles<2>;
 
-template <int kStages>
+template <int kStages, ReadBy kReadBy = ReadBy::kGemms>
 struct Pipeline {
-  Ring<kStages> ring;
+  Ring<kStages, kReadBy> ring;
   Mailbox<WorkTile> work_tiles;
 
   // Calls load(tile, step, stage, its barrier). Tiles are claimed one at a time, so that a
@@ -52,10 +52,10 @@ struct Pipeline {
 };
 
 // A consumer's place in the pipeline. A count takes one register where a cursor takes two.
-template <int kStages>
+template <int kStages, ReadBy kReadBy = ReadBy::kGemms>
 class Reader {
  public:
-  JK_DEVICE explicit Reader(Pipeline<kStages>& pipeline) : pipeline_(pipeline) {}
+  JK_DEVICE explicit Reader(Pipeline<kStages, kReadBy>& pipeline) : pipeline_(pipeline) {}
 
   // It stays in shared memory until finish_tile().
   JK_DEVICE const WorkTile& tile() { return pipeline_.work_tiles.peek(position<2>(tiles_)); }
@@ -89,7 +89,7 @@ class Reader {
     return {count % kCount, count / kCount % 2};
   }
 
-  Pipeline<kStages>& pipeline_;
+  Pipeline<kStages, kReadBy>& pipeline_;
   uint32_t tiles_ = 0, steps_ = 0;
 };
 

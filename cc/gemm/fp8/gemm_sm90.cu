@@ -25,7 +25,7 @@ struct Shared {
   jaxkern::Tile<uint8_t, kBlockSize, kBlockSize> codes[kStages][3];
   alignas(kPieceBytes) float scales[kStages][3][kBlockSize];
   uint16_t results[Team::kConsumerWarps][kFragmentRows][kTileColumns + 8];  // Padded.
-  Pipeline<kStages> pipeline;
+  Pipeline<kStages, ReadBy::kLanes> pipeline;  // Each lane reads its scales.
 };
 
 // For one thread. It walks along K, since working out each step's blocks would take it too long.
