@@ -16,6 +16,7 @@
 
 #include "common/denominator.h"
 #include "common/divisor.h"
+#include "common/online_softmax.cuh"
 #include "common/runtime.h"
 #include "common/vector.cuh"
 
@@ -67,11 +68,12 @@ struct Partial {
     *this = total;
   }
 
-  // A query that sees no key has weighed values by zero, which does not stop a NaN.
-  JK_DEVICE Vector<float, kFeatures> of(int query, float factor) const {
+  // A query that sees no key has weighed values by zero, which does not stop a NaN. A sink's shows.
+  JK_DEVICE Vector<float, kFeatures> of(int query, const Normalization& row) const {
+    const float if_empty = isnan(row.lse) ? NAN : 0;
     Vector<float, kFeatures> out;
     repeat<kFeatures>([&](int i) {
-      out[i] = denominators[query].sum == 0 ? 0 : values[query * kFeatures + i] * factor;
+      out[i] = denominators[query].sum == 0 ? if_empty : values[query * kFeatures + i] * row.factor;
     });
     return out;
   }

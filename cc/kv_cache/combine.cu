@@ -39,7 +39,7 @@ struct Job {
     const int64_t query = (decode.first_token(sequence) + token) * sizes.heads + head;
     if (decode.lse && feature == 0) decode.lse[query] = normalization.lse;
     T* target = static_cast<T*>(decode.out) + query * sizes.value_size + feature;
-    Stored<T, kFeatures>::from(total.of(0, normalization.factor).values)
+    Stored<T, kFeatures>::from(total.of(0, normalization).values)
         .store_part(target, {0, sizes.value_size - feature});
   }
 };

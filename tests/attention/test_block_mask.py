@@ -182,6 +182,19 @@ def test_out_of_room_gives_nan(implementation, kernel_path, dtype, D, sinks):
         assert np.isnan(result).any() if name.endswith("_grad") else np.isnan(result).all()
 
 
+def test_out_of_room_gives_nan_under_split_kv(implementation, kernel_path):
+    arrays = inputs(2, 2048, H=1, D=64, batch=())
+
+    @jax.jit
+    def attend(last):
+        # The second query's block finds no room, which leaves it no key.
+        rule = lambda b, h, i, j: j == i * last  # noqa: E731
+        mask = jk.block_mask(rule, 2, 2048, max_partial_blocks=1)
+        return both_passes(arrays, mask=mask, implementation=implementation)["out"]
+
+    assert np.isnan(attend(2000)).all()
+
+
 @host
 def test_any_slice_of_a_mask_that_is_out_of_room_gives_nan():
     """As a device's shard is. These have fewer blocks than the whole has room for."""

@@ -68,6 +68,11 @@ def test_merging_empty_splits(implementation, page_size):
     assert residual.ravel().tolist() == [-np.inf, 0]
 
 
+def test_a_nan_sink_shows_without_keys(implementation):
+    out, _ = decode(implementation, **probe([0, 1], 4096), sinks=np.float32([np.nan]))
+    assert np.isnan(out).all()
+
+
 def test_a_window_keeps_every_key_inside_it(implementation):
     out, _ = decode(implementation, **probe([1, 5, 100], 100), local_window_size=(4, 0))
     assert out[:, 0, 0, 0].tolist() == [0, 2, 97]

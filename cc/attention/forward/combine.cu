@@ -42,7 +42,7 @@ struct Job {
       const auto store = [&](const HeadArray& array, uint32_t pair) {
         *reinterpret_cast<uint32_t*>(view<T>(array, batch, head, query, feature).origin) = pair;
       };
-      const auto values = total.of(half, row.factor);
+      const auto values = total.of(half, row);
       const uint32_t pair = pack_pair<T>(values[0], values[1]);
       store(problem.out, pair);
       if (!problem.out_low) return;

@@ -99,7 +99,7 @@ def checked_operands(mask: BlockMask, scores: Shape) -> Arrays:
 
 
 def nan_if_out_of_room(operands: Arrays, sinks: jax.Array) -> jax.Array:
-    """A NaN sink spoils all of its head's results and gradients, with no pass over them.
+    """A NaN sink spoils its head's results and reaches the gradients, with no pass over them.
 
     Shapes cannot rule it out, since a slice of the table still indexes the whole mask's bits. Each
     matrix answers for itself, so that devices exchange nothing.
