@@ -280,5 +280,5 @@ def test_vmap_joins_the_batch_of_interleaved_projections():
 
 
 def test_interleaved_fallback_names_its_function():
-    with pytest.warns(jk.FallbackWarning, match=r"interleaved\.self_attention.*qkv has 264"):
-        lower(lambda x: jk.interleaved.self_attention(x, heads=1), np.zeros((2, 1, 792), "f2"))
+    with pytest.warns(jk.FallbackWarning, match=r"interleaved\.self_attention.*qkv has 520"):
+        lower(lambda x: jk.interleaved.self_attention(x, heads=1), np.zeros((2, 1, 1560), "f2"))

@@ -108,7 +108,8 @@ def dot_product_attention(  # type: ignore[misc]  # The overloads abbreviate the
     **Kernels.** They take every option, forward and backward, and skip the
     tiles that causality, lengths, windows, segments or a mask hide. bfloat16 and float16 run on
     `wgmma` on Hopper. float32, heads wider than 256, and other GPUs from Ampere on, run portable
-    `mma.sync` kernels. Those are tested only on Hopper, where `JAXKERN_PORTABLE=1` forces them.
+    `mma.sync` kernels. `JAXKERN_PORTABLE=1` forces them on Hopper. The manual's "What runs
+    where" says which of them have run on which GPU.
 
     **Limits.** The reference, which holds all `T x S` scores, runs with a warning for float64, for
     `D` or `E` above 512, and for a bias or mask whose batch axes and heads form more than seven
