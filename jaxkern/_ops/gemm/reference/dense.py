@@ -97,21 +97,26 @@ def _input_grad(run: Runner, operands: Arrays, name: str, grads: Parts, options:
     return functools.reduce(jnp.add, (_dot("etf,edf->etd", *pair, options) for pair in pairs))
 
 
+def _fp8_layer(
+    run: Runner, operands: Arrays, x: Any, options: Options, suffix: str = "", dtype: Any = None
+) -> jax.Array:
+    weights, biases = _stacks(operands, "weight" + suffix), _stacks(operands, "bias" + suffix)
+    return _gemms(run, x, options).matmul((x,), weights, biases[0] if biases else None, dtype)
+
+
 def _last_layer(run: Runner, operands: Arrays, hidden: jax.Array, options: Options) -> jax.Array:
-    weights, biases = _stacks(operands, "weight_out"), _stacks(operands, "bias_out")
     if options.fp8:
-        return _gemms(run, hidden, options).matmul((hidden,), weights, *biases)
+        return _fp8_layer(run, operands, hidden, options, "_out")
+    biases = _stacks(operands, "bias_out")
     out = _dot("etf,efn->etn", hidden, operands["weight_out"], options)
     return out.astype(wide_dtype(out)) + biases[0] if biases else out
 
 
 def linear_forward(run: Runner, operands: Arrays, options: Options) -> Arrays:
-    if not options.fp8:
-        out, kept = _activation(run, operands, options, "")
-        return {"out": out} | kept
-    x = operands["x"]
-    weights, biases = _stacks(operands, "weight"), _stacks(operands, "bias")
-    return _activated(_gemms(run, x, options).matmul((x,), weights, *biases), options)
+    if options.fp8:
+        return _activated(_fp8_layer(run, operands, operands["x"], options), options)
+    out, kept = _activation(run, operands, options, "")
+    return {"out": out} | kept
 
 
 def _activated(preactivation: jax.Array, options: Options) -> Arrays:
@@ -121,11 +126,10 @@ def _activated(preactivation: jax.Array, options: Options) -> Arrays:
 
 def partial_sums(run: Runner, operands: Arrays, options: Options) -> Arrays:
     """One device's term of the preactivation, in float32 or wider."""
-    x = operands["x"]
-    wide, biases = wide_dtype(x), _stacks(operands, "bias")
+    x, wide = operands["x"], wide_dtype(operands["x"])
     if options.fp8:
-        gemms, bias = _gemms(run, x, options), biases[0] if biases else None
-        return {"out": gemms.matmul((x,), _stacks(operands, "weight"), bias, wide)}
+        return {"out": _fp8_layer(run, operands, x, options, dtype=wide)}
+    biases = _stacks(operands, "bias")
     out = jnp.matmul(
         x, operands["weight"], precision=options.layer.precision, preferred_element_type=wide
     )
