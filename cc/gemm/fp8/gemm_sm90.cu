@@ -1,5 +1,8 @@
 // The tensor cores sum fp8 products in about 14 bits. So they sum one block along K, and its
 // result is scaled and added in float32. One consumer does that while the other multiplies.
+//
+// That leaves a consumer no registers to defer an epilogue. It only rounds a tile into shared
+// memory, and the finishers, the three warps beside the producer's, take it from there.
 #include "common/runtime.h"
 #include "gemm/epilogue/deferred.cuh"
 #include "gemm/fp8/fp8.h"
@@ -13,6 +16,7 @@ namespace {
 using namespace hopper;
 
 constexpr int kStages = 3;
+constexpr int kFinisherWarps = kWarpsPerGroup - 1;
 
 struct Params {
   Problem problem;
@@ -20,22 +24,27 @@ struct Params {
   Store options;
 };
 
+using Handover = Ring<1, ReadBy::kLanes>;
+
 // A step takes a block of a, and one for each side of b.
 struct Shared {
   jaxkern::Tile<uint8_t, kBlockSize, kBlockSize> codes[kStages][3];
   alignas(kPieceBytes) float scales[kStages][3][kBlockSize];
-  uint16_t results[Team::kConsumerWarps][kFragmentRows][kTileColumns + 8];  // Padded.
-  Pipeline<kStages, ReadBy::kLanes> pipeline;  // Each lane reads its scales.
+  uint16_t results[kTileRows][kTileColumns + 8];  // Padded.
+  Pipeline<kStages, ReadBy::kLanes> pipeline;     // Each lane reads its scales.
+  Handover handover;                              // Of the results.
 };
 
 // For one thread. It walks along K, since working out each step's blocks would take it too long.
+template <bool kIsWeight>
 class Loader {
  public:
   JK_DEVICE void load(const Problem& problem, Shared& shared, const WorkTile& tile, int step,
                       int stage, Barrier& filled) {
     if (tile.content != Content::kProduct) return filled.arrive();
     // A pair's second part follows all of its first.
-    if (step == 0 || step == tile.steps >> problem.a.is_pair()) start(problem, tile, step > 0);
+    const bool turns_to_up = kIsWeight && problem.a.is_pair() && step == tile.steps / 2;
+    if (step == 0 || turns_to_up) start(problem, tile, turns_to_up);
     filled.arrive_expecting((side_ ? 3 : 2) * sizeof(Block));
     const auto copy = [&](int index, const Block* block) {
       load_bytes(shared.codes[stage][index], block->codes, filled);
@@ -43,20 +52,24 @@ class Loader {
     };
     copy(0, a_), copy(1, b_);
     if (side_) copy(2, b_ + side_);
-    a_ += problem.layout == Layout::kTN ? problem.a.row_stride : 1;
-    b_ += problem.layout == Layout::kNT ? 1 : problem.b.row_stride;
+    a_ += kIsWeight ? 1 : problem.a.row_stride;
+    b_ += is_nt(problem) ? 1 : problem.b.row_stride;
   }
 
  private:
+  static JK_DEVICE bool is_nt(const Problem& problem) {
+    return kIsWeight && problem.layout == Layout::kNT;
+  }
+
   JK_DEVICE void start(const Problem& problem, const WorkTile& tile, int part) {
-    const bool sums_rows = problem.layout == Layout::kTN, is_nt = problem.layout == Layout::kNT;
-    const int band = band_of(problem.groups, tile, sums_rows ? tile.first_k : tile.first_m);
-    const int of_matrix = tile.matrix * ceil_div(is_nt ? problem.n : problem.k, kBlockSize);
+    const int band = band_of(problem.groups, tile, kIsWeight ? tile.first_m : tile.first_k);
+    const int of_matrix =
+        tile.matrix * ceil_div(is_nt(problem) ? problem.n : problem.k, kBlockSize);
     const int n = tile.first_n / kBlockSize;
-    a_ = problem.a.at<Block>(part, band, sums_rows ? tile.first_m / kBlockSize : 0);
-    b_ = is_nt ? problem.b.at<Block>(part, of_matrix + n, 0)
-               : problem.b.at<Block>(part, sums_rows ? band : of_matrix, n);
-    side_ = tile.first_n + kBlockSize >= problem.n ? 0 : is_nt ? problem.b.row_stride : 1;
+    a_ = problem.a.at<Block>(part, band, kIsWeight ? 0 : tile.first_m / kBlockSize);
+    b_ = is_nt(problem) ? problem.b.at<Block>(part, of_matrix + n, 0)
+                        : problem.b.at<Block>(part, kIsWeight ? of_matrix : band, n);
+    side_ = tile.first_n + kBlockSize >= problem.n ? 0 : is_nt(problem) ? problem.b.row_stride : 1;
   }
 
   const Block *a_, *b_;
@@ -103,53 +116,56 @@ JK_DEVICE void add_step(Fragment<kTileColumns>& totals, const Shared& shared, in
   });
 }
 
-// No registers are left to defer an epilogue. So TMA stores the rows while the next tile runs.
-JK_DEVICE void store_tile(const Params& params, Shared& shared, Fragment<kTileColumns>& sums,
-                          Content content, Patch patch) {
-  const Store& options = params.options;
-  const int lane = lane_index(), columns = min(patch.n - patch.first_column, kTileColumns);
-  int row = patch.nearest_row(lane % kFragmentRows);
-  if (options.row_indices) row = __ldg(options.row_indices + row);
-  if (content != Content::kProduct) {
-    sums.for_each([=](float& sum, int, int) { sum = content == Content::kZeros ? 0 : NAN; });
-  } else if (options.bias.parts[0]) {
-    add_bias<kTileColumns>(sums, 0, options.bias.at<float>(0, patch.matrix, patch.first_column),
-                           columns);
-  }
+// Such results do not fit into shared memory, so the consumers store them.
+JK_DEVICE bool is_float32(const Params& params) {
+  return params.problem.type == ElementType::kFloat32;
+}
 
-  if (params.problem.type == ElementType::kFloat32) {
-    // A view of this thread's own, in which its two rows lie where they should go.
-    const auto own = [&](int half) { return __shfl_sync(kAllLanes, row, fragment_row(half)); };
-    const int64_t stride = int64_t{own(1) - own(0)} * (options.out.row_stride / 8);
-    float* origin = options.out.at<float>(0, own(0), patch.first_column) - quad_index() * stride;
-    return store(sums, {1, 1}, MatrixView<float>{origin, stride, patch.rows, columns});
-  }
-  uint16_t* results = shared.results[warp_index() - kWarpsPerGroup][lane % kFragmentRows];
-  wait_for_stores();
-  __syncwarp();
-  with_floating_type<2>(params.problem.type, [&]<class T>() {
-    repeat<kTileColumns / 16>([&](int i) {
-      store_matrices(shared_address(results + 16 * i + lane / kFragmentRows * 8),
-                     sums.part<16>(16 * i).pack<T>().pairs);
-    });
+JK_DEVICE int indexed_row(const Store& options, int row) {
+  return options.row_indices ? __ldg(options.row_indices + row) : row;
+}
+
+template <int kColumns>
+JK_DEVICE void store_floats(const Store& options, const Fragment<kColumns>& sums, Patch patch) {
+  const auto own = [&](int half) {
+    return indexed_row(options, patch.nearest_row(fragment_row(half)));
+  };
+  // A view of this thread's own, in which its two rows lie where they should go.
+  const int first = own(0);
+  const int64_t stride = int64_t{own(1) - first} * (options.out.row_stride / 8);
+  float* origin = options.out.at<float>(0, first, patch.first_column) - quad_index() * stride;
+  store(sums, {1, 1}, MatrixView<float>{origin, stride, patch.rows, patch.n - patch.first_column});
+}
+
+template <class T, int kColumns>
+JK_DEVICE void put_results(Shared& shared, const Fragment<kColumns>& sums, int row, int column) {
+  const int lane = fresh_thread_index() % kWarpSize;
+  const uint32_t own = shared_address(
+      &shared.results[row + lane % kFragmentRows][column + lane / kFragmentRows * 8]);
+  repeat<kColumns / 16>([&](int i) {
+    store_matrices(own + 16 * i * sizeof(T),
+                   sums.template part<16>(16 * i).template pack<T>().pairs);
   });
-  publish_to_async_units();
-  __syncwarp();
-  if (lane < min(patch.rows, kFragmentRows)) {
-    store_bytes(options.out.at<uint16_t>(0, row, patch.first_column), results, 2 * columns);
-  }
-  __syncwarp();
 }
 
 template <bool kIsWeight>
 JK_DEVICE void consume(const Params& params, Shared& shared, int first_row) {
   const int warp_row = first_row + warp_in_group() * kFragmentRows;
+  const Store& options = params.options;
+  Handover::Position results_at;
+  const auto hand_over = [&](auto put) {
+    Barrier& filled = shared.handover.acquire(results_at);
+    put();
+    filled.arrive();
+    results_at.advance();
+  };
   for (Reader reader(shared.pipeline);; reader.finish_tile()) {
     const WorkTile& tile = reader.tile();
     const int steps = warp_uniform(tile.steps);
-    if (steps == 0) return wait_for_stores();
+    if (steps == 0) return;
     if (warp_uniform(tile.rows) <= first_row) {
       reader.skip(steps);
+      if (!is_float32(params)) hand_over([] {});
       continue;
     }
     Fragment<kTileColumns> sums;
@@ -159,8 +175,50 @@ JK_DEVICE void consume(const Params& params, Shared& shared, int first_row) {
       add_step<kIsWeight>(sums, shared, reader.take(), first_row, warp_row,
                           [&] { reader.release(); });
     }
-    store_tile(params, shared, sums, tile.content, Patch::of(params.problem, tile, warp_row));
+
+    if (tile.content != Content::kProduct) {
+      const float fill = tile.content == Content::kZeros ? 0 : NAN;
+      sums.for_each([=](float& sum, int, int) { sum = fill; });
+    } else if (kIsWeight && options.bias.parts[0]) {
+      add_bias<kTileColumns>(sums, 0, options.bias.at<float>(0, tile.matrix, tile.first_n),
+                             params.problem.n - tile.first_n);
+    }
+    if (is_float32(params)) {
+      store_floats(options, sums, Patch::of(params.problem, tile, warp_row));
+      continue;
+    }
+    hand_over([&] {
+      with_floating_type<2>(params.problem.type,
+                            [&]<class T>() { put_results<T>(shared, sums, warp_row, 0); });
+      publish_to_async_units();
+    });
   }
+}
+
+// By TMA, a row at a time, since rows may be scattered.
+JK_DEVICE void start_stores(const Params& params, const Shared& shared, Patch patch, int warp) {
+  const Store& options = params.options;
+  const int rows = min(patch.rows, kTileRows);
+  const int bytes = min(patch.n - patch.first_column, kTileColumns) * sizeof(uint16_t);
+#pragma unroll 1
+  for (int i = lane_index() * kFinisherWarps + warp; i < rows; i += kWarpSize * kFinisherWarps) {
+    const int row = indexed_row(options, patch.first_row + i);
+    store_bytes(options.out.at<uint16_t>(0, row, patch.first_column), shared.results[i], bytes);
+  }
+  __syncwarp();
+}
+
+JK_DEVICE void finish_tiles(const Params& params, Shared& shared, int warp) {
+  Handover::Position results_at;
+  shared.pipeline.for_each_tile([&](const WorkTile& tile) {
+    if (is_float32(params)) return;
+    shared.handover.wait(results_at);
+    start_stores(params, shared, Patch::of(params.problem, tile, 0), warp);
+    wait_for_stores();
+    shared.handover.release(results_at);
+    results_at.advance();
+    __syncwarp();
+  });
 }
 
 // If b is a weight, its block has one scale.
@@ -169,16 +227,18 @@ __global__ void __launch_bounds__(Team::kThreads, 1) kernel(const __grid_constan
   Shared& shared = dynamic_shared<Shared>();
   if (threadIdx.x == 0) {
     shared.pipeline.ring.init(1, Team::kConsumerWarps);
-    shared.pipeline.work_tiles.init(Team::kConsumerWarps);
+    shared.pipeline.work_tiles.init(Team::kConsumerWarps + kFinisherWarps);
+    shared.handover.init(Team::kConsumerWarps * kWarpSize, kFinisherWarps);
     publish_to_async_units();
   }
   __syncthreads();
 
-  constexpr int kProducerRegisters = 40;
+  constexpr int kProducerRegisters = kIsWeight ? 56 : 40;
   if (const int warpgroup = warp_uniform(threadIdx.x / kWarpgroupSize); warpgroup == 0) {
     give_registers<kProducerRegisters>();
-    if (warp_index() != 0 || !elect_one()) return;
-    Loader loader;
+    if (const int warp = warp_index(); warp > 0) return finish_tiles(params, shared, warp - 1);
+    if (!elect_one()) return;
+    Loader<kIsWeight> loader;
     shared.pipeline.produce(params.scheduler,
                             [&](const WorkTile& tile, int step, int stage, Barrier& filled) {
                               loader.load(params.problem, shared, tile, step, stage, filled);
