@@ -12,7 +12,9 @@ class GemmBuffers {
  public:
   // Matrices have the type of the `leading` buffer, unless another is given.
   GemmBuffers(const Call& call, const char* leading)
-      : call_(call), type_(call.floats(leading, call.get(leading).element_count()).type) {
+      : GemmBuffers(call, call.floats(leading, call.get(leading).element_count()).type) {}
+
+  GemmBuffers(const Call& call, ElementType type) : call_(call), type_(type) {
     require(!call.has_float64(), "no buffer may be float64");
   }
 

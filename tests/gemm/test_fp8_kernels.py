@@ -16,6 +16,7 @@ from gemm_trial import BF16, F16, F32, cotangent, error
 from lowering import custom_calls, lower
 from quantized_oracle import normal, weight_in
 from random_seeds import each_seed
+from rounding import EXACT_ROUNDING
 
 pytestmark = pytest.mark.filterwarnings("error::jaxkern.FallbackWarning")
 gpu = functools.partial(pytest.param, marks=pytest.mark.gpu)
@@ -52,7 +53,8 @@ def test_more_tiles_than_multiprocessors():
         ("pair", 136, BF16),
         ("packed", 128, F32),
         ("packed", 67, F16),
-        gpu("packed", 256, BF16),
+        ("packed", 256, BF16),
+        gpu("pair", 136, F32),
         gpu("pair", 131, F32),
         gpu("ungated", 264, F16),
     ],
@@ -60,6 +62,39 @@ def test_more_tiles_than_multiprocessors():
 def test_mlp(form, width, dtype):
     arrays = gemm_trial.dense(150, 140, width, dtype, form, bias=width != 256, N=133)
     check(gemm_trial.mlp, oracle.moe_mlp, arrays, CHAINED, **SWIGLU | {"gated": form != "ungated"})
+
+
+@pytest.mark.parametrize(
+    ("form", "tokens", "width", "dtype", "gate_first"),
+    [
+        ("packed", 20, 128, F16, True),
+        gpu("packed", 200, 384, BF16, False),
+        gpu("pair", 4400, 1160, BF16, False),  # Several tiles for each multiprocessor.
+        gpu("ungated", 4400, 1160, F16, False),
+    ],
+)
+def test_the_epilogue_rounds_like_a_pass_of_its_own(form, tokens, width, dtype, gate_first):
+    arrays = gemm_trial.dense(tokens, 136, width, dtype, form, bias=True, N=16)
+    options = {"activation": "silu", "gated": form != "ungated", "gate_first": gate_first}
+
+    def apart(x, weight_out, bias_out, **first):
+        weights, biases = (
+            [first[name] for name in (f"{kind}_in", f"{kind}_up") if name in first]
+            for kind in ("weight", "bias")
+        )
+        parts = [jk.linear(x, w, b, fp8=True) for w, b in zip(weights, biases, strict=True)]
+        if form == "packed":
+            parts = jnp.split(parts[0], 2, -1)[:: 1 if gate_first else -1]
+        gate, *up = (y.astype(F32) for y in parts)
+        hidden = jax.nn.silu(gate) * (up[0] if up else 1)
+        return jk.linear(hidden.astype(dtype), weight_out, bias_out, fp8=True)
+
+    fused = functools.partial(gemm_trial.mlp, fp8=True, **options)
+    actual, expected = (
+        with_kernels(jax.jit(lambda x, f=f: f(**x), compiler_options=EXACT_ROUNDING))(arrays)
+        for f in (fused, apart)
+    )
+    assert error(actual, np.asarray(expected, float)) < ONE_PRODUCT
 
 
 @pytest.mark.parametrize(("dtype", "result"), [(F16, F32), gpu(BF16, None), gpu(F32, None)])
@@ -91,6 +126,13 @@ def test_experts(form, width, dtype, activation):
     arrays["x"][3] = np.nan
     options = {"activation": activation, "gated": form != "ungated"}
     check(gemm_trial.moe_mlp, oracle.moe_mlp, arrays, CHAINED, **options)
+
+
+@pytest.mark.gpu
+def test_experts_with_more_tiles_than_multiprocessors():
+    """Of the uneven groups, some leave a consumer without rows, and some do not."""
+    arrays = gemm_trial.experts(2200, 136, 264, 70, 2, BF16, "pair", bias=True)
+    check(gemm_trial.moe_mlp, oracle.moe_mlp, arrays, CHAINED, **SWIGLU)
 
 
 def test_a_quantized_weight_keeps_its_codes():
@@ -138,6 +180,19 @@ def test_what_is_not_finite_shows(bad, dtype):
     assert_shows(bad, linear_passes, dtype)
 
 
+@pytest.mark.parametrize("gate", [gpu(np.nan), gpu(np.inf), 300])
+def test_an_activation_that_is_not_finite_shows(gate):
+    """300 squared overflows float16 only once it is rounded."""
+    x, bias = np.zeros((130, 8), F16), np.zeros(136, F32)
+    x[129, 0] = gate
+    weight = np.zeros((8, 136), F16)
+    weight[0, 133] = 1
+    layers = (weight, weight), (bias, bias), np.ones((136, 8), F16)
+    out = with_kernels(jax.jit(lambda x: jk.mlp(x, *layers, fp8=True, **SWIGLU)))(x)
+    assert np.isnan(out[129]).all()
+    assert not out[:129].any()
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("size", [1e-30, 1e30])
 def test_any_magnitude(size):
@@ -172,3 +227,5 @@ def test_a_cotangent_is_read_once_for_both_of_its_products(extension):
     # x and each weight in both passes, and the result's cotangent.
     assert calls.count("jaxkern_fp8_quantize") == 2 + 6 + 1
     assert calls.count("jaxkern_fp8_activation_grad") == 1
+    assert calls.count("jaxkern_fp8_gemm_activation") == 1
+    assert "jaxkern_fp8_activation" not in calls

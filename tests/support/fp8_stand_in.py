@@ -103,6 +103,17 @@ def _gemm(buffers, out, transposed, clears_rest):
     out["out"][buffers.get("out_rows", slice(None))] = result
 
 
+def _gemm_activation(buffers, out, rows, columns, half, clears_rest, **activation):
+    shared = {x: buffers[x] for x in ("lhs", "group_sizes", "out_rows") if x in buffers}
+    parts = {}
+    for part in ("", "_up")[: len(parts_of(buffers, "rhs"))]:
+        own = {x: buffers[x + part] for x in ("rhs", "bias") if x + part in buffers}
+        empty = np.empty((rows, columns), np.float16 if half else ml_dtypes.bfloat16)
+        result = parts["preactivation" + part] = out.get("preactivation" + part, empty)
+        _gemm(shared | own, {"out": result}, False, clears_rest)
+    _activation(shared | parts, out, **activation)
+
+
 def _weight_grad(buffers, out, rows):
     out["out"][:], (_, features, columns) = 0, out["out"].shape
     for matrix, _, bands in _groups(buffers, rows):
@@ -111,6 +122,7 @@ def _weight_grad(buffers, out, rows):
 
 
 _KERNELS = {"quantize": _quantize, "gemm": _gemm, "weight_grad": _weight_grad}
+_KERNELS["gemm_activation"] = _gemm_activation
 _KERNELS |= dict.fromkeys(("activation", "activation_grad"), _activation)
 
 
@@ -120,7 +132,7 @@ def _launch(target, attributes, buffers, wanted):
         options = wanted["sizes"].shape[1] if is_sort else GemmOptions("highest")
         return dispatch.in_plain_jax(target, buffers, wanted, options)
 
-    @np.errstate(invalid="ignore")
+    @np.errstate(invalid="ignore", over="ignore")
     def run(buffers):
         # What a kernel does not write must not show.
         out = {

@@ -30,9 +30,16 @@ inline int64_t bands_for(const Groups& groups) {
                       : entries * ceil_div(groups.rows, kBlockSize);
 }
 
+// The activation of a product of 16 bits, as the next GEMM takes it. Beside one, a Store's `out` is
+// optional. For a gate, that and the bias are pairs, like b.
+struct Hidden {
+  Activation activation = Activation::kIdentity;
+  Block* by_rows = nullptr;
+};
+
 // The operands are Blocks, with strides in those. Under kNN `b` is by columns, under kTN both are,
 // and all others are by rows. `type` is the output's.
-void launch_gemm(const Problem& problem, const Store& epilogue, Launch where);
+void launch_gemm(const Problem& problem, const Store& epilogue, Launch where, Hidden hidden = {});
 
 // A block's columns have this many partial sums of a factor's gradient.
 inline constexpr int kDotsPerBlock = 2;

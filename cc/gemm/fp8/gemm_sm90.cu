@@ -5,6 +5,7 @@
 // memory, and the finishers, the three warps beside the producer's, take it from there.
 #include "common/runtime.h"
 #include "gemm/epilogue/deferred.cuh"
+#include "gemm/fp8/activate.cuh"
 #include "gemm/fp8/fp8.h"
 #include "gemm/pipeline_sm90.cuh"
 #include "sm90/tma.cuh"
@@ -22,6 +23,19 @@ struct Params {
   Problem problem;
   TileScheduler scheduler;
   Store options;
+  Hidden hidden;
+};
+
+JK_DEVICE bool is_gated(const Problem& problem) {
+  return problem.layout == Layout::kNN && problem.b.is_pair();
+}
+
+// A tile has two sides, each a block wide: neighbours, or the same columns of the gate and of up.
+struct Side {
+  int part, first_column;
+
+  JK_DEVICE Side(const WorkTile& tile, bool is_gated, int index)
+      : part(is_gated ? index : 0), first_column(tile.first_n + (index - part) * kBlockSize) {}
 };
 
 using Handover = Ring<1, ReadBy::kLanes>;
@@ -45,15 +59,15 @@ class Loader {
     // A pair's second part follows all of its first.
     const bool turns_to_up = kIsWeight && problem.a.is_pair() && step == tile.steps / 2;
     if (step == 0 || turns_to_up) start(problem, tile, turns_to_up);
-    filled.arrive_expecting((side_ ? 3 : 2) * sizeof(Block));
+    filled.arrive_expecting((has_second_side_ ? 3 : 2) * sizeof(Block));
     const auto copy = [&](int index, const Block* block) {
       load_bytes(shared.codes[stage][index], block->codes, filled);
       load_bytes(shared.scales[stage][index], block->scales, filled);
     };
-    copy(0, a_), copy(1, b_);
-    if (side_) copy(2, b_ + side_);
+    copy(0, a_), copy(1, b_[0]);
+    if (has_second_side_) copy(2, b_[1]);
     a_ += kIsWeight ? 1 : problem.a.row_stride;
-    b_ += is_nt(problem) ? 1 : problem.b.row_stride;
+    repeat<2>([&](int i) { b_[i] += is_nt(problem) ? 1 : problem.b.row_stride; });
   }
 
  private:
@@ -65,15 +79,18 @@ class Loader {
     const int band = band_of(problem.groups, tile, kIsWeight ? tile.first_m : tile.first_k);
     const int of_matrix =
         tile.matrix * ceil_div(is_nt(problem) ? problem.n : problem.k, kBlockSize);
-    const int n = tile.first_n / kBlockSize;
     a_ = problem.a.at<Block>(part, band, kIsWeight ? 0 : tile.first_m / kBlockSize);
-    b_ = is_nt(problem) ? problem.b.at<Block>(part, of_matrix + n, 0)
-                        : problem.b.at<Block>(part, kIsWeight ? of_matrix : band, n);
-    side_ = tile.first_n + kBlockSize >= problem.n ? 0 : is_nt(problem) ? problem.b.row_stride : 1;
+    repeat<2>([&](int i) {
+      const Side side(tile, kIsWeight && is_gated(problem), i);
+      if (i == 1) has_second_side_ = side.first_column < problem.n;
+      const int n = side.first_column / kBlockSize;
+      b_[i] = is_nt(problem) ? problem.b.at<Block>(part, of_matrix + n, 0)
+                             : problem.b.at<Block>(side.part, kIsWeight ? of_matrix : band, n);
+    });
   }
 
-  const Block *a_, *b_;
-  int side_;  // From b's first side to its second, or 0 if there is none.
+  const Block *a_, *b_[2];
+  bool has_second_side_;
 };
 
 template <bool kIsWeight>
@@ -180,8 +197,12 @@ JK_DEVICE void consume(const Params& params, Shared& shared, int first_row) {
       const float fill = tile.content == Content::kZeros ? 0 : NAN;
       sums.for_each([=](float& sum, int, int) { sum = fill; });
     } else if (kIsWeight && options.bias.parts[0]) {
-      add_bias<kTileColumns>(sums, 0, options.bias.at<float>(0, tile.matrix, tile.first_n),
-                             params.problem.n - tile.first_n);
+      repeat<2>([&](int i) {
+        const auto [part, column] = Side(tile, is_gated(params.problem), i);
+        add_bias<kBlockSize>(sums, i * kBlockSize,
+                             options.bias.at<float>(part, tile.matrix, column),
+                             params.problem.n - column);
+      });
     }
     if (is_float32(params)) {
       store_floats(options, sums, Patch::of(params.problem, tile, warp_row));
@@ -199,21 +220,56 @@ JK_DEVICE void consume(const Params& params, Shared& shared, int first_row) {
 JK_DEVICE void start_stores(const Params& params, const Shared& shared, Patch patch, int warp) {
   const Store& options = params.options;
   const int rows = min(patch.rows, kTileRows);
-  const int bytes = min(patch.n - patch.first_column, kTileColumns) * sizeof(uint16_t);
+  const int columns = min(patch.n - patch.first_column, params.scheduler.shape.columns);
 #pragma unroll 1
   for (int i = lane_index() * kFinisherWarps + warp; i < rows; i += kWarpSize * kFinisherWarps) {
     const int row = indexed_row(options, patch.first_row + i);
-    store_bytes(options.out.at<uint16_t>(0, row, patch.first_column), shared.results[i], bytes);
+    const auto store_part = [&](int part) {
+      store_bytes(options.out.at<uint16_t>(part, row, patch.first_column),
+                  shared.results[i] + part * kBlockSize, columns * sizeof(uint16_t));
+    };
+    store_part(0);
+    if (options.out.is_pair()) store_part(1);
   }
   __syncwarp();
 }
 
+// A gate makes one block of both sides.
+template <class T>
+JK_DEVICE void activate(const Params& params, const Shared& shared, const WorkTile& tile,
+                        int warp) {
+  const Problem& problem = params.problem;
+  const int columns = min(problem.n - tile.first_n, params.scheduler.shape.columns);
+  const int64_t band = band_of(problem.groups, tile, tile.first_m);
+  Block* block =
+      params.hidden.by_rows + band * ceil_div(problem.n, kBlockSize) + tile.first_n / kBlockSize;
+#pragma unroll 1
+  for (int column = 0; column < columns; column += kBlockSize, ++block) {
+#pragma unroll 1
+    for (int first = warp * kRowsPerWarp; first < kTileRows;
+         first += kFinisherWarps * kRowsPerWarp) {
+      const int row = first + own_row();
+      const uint16_t* gates = shared.results[row] + column;
+      activate_row<T>(params.hidden.activation, gates,
+                      is_gated(problem) ? gates + kBlockSize : nullptr,
+                      row < tile.rows ? columns - column : 0, *block, row);
+    }
+  }
+}
+
+template <bool kIsWeight>
 JK_DEVICE void finish_tiles(const Params& params, Shared& shared, int warp) {
   Handover::Position results_at;
   shared.pipeline.for_each_tile([&](const WorkTile& tile) {
     if (is_float32(params)) return;
     shared.handover.wait(results_at);
-    start_stores(params, shared, Patch::of(params.problem, tile, 0), warp);
+    if (params.options.out.parts[0]) {
+      start_stores(params, shared, Patch::of(params.problem, tile, 0), warp);
+    }
+    if (kIsWeight && params.hidden.by_rows && warp_uniform(tile.content == Content::kProduct)) {
+      with_floating_type<2>(params.problem.type,
+                            [&]<class T>() { activate<T>(params, shared, tile, warp); });
+    }
     wait_for_stores();
     shared.handover.release(results_at);
     results_at.advance();
@@ -233,10 +289,11 @@ __global__ void __launch_bounds__(Team::kThreads, 1) kernel(const __grid_constan
   }
   __syncthreads();
 
-  constexpr int kProducerRegisters = kIsWeight ? 56 : 40;
+  constexpr int kProducerRegisters = kIsWeight ? 72 : 40;
   if (const int warpgroup = warp_uniform(threadIdx.x / kWarpgroupSize); warpgroup == 0) {
     give_registers<kProducerRegisters>();
-    if (const int warp = warp_index(); warp > 0) return finish_tiles(params, shared, warp - 1);
+    const int warp = warp_index();
+    if (warp > 0) return finish_tiles<kIsWeight>(params, shared, warp - 1);
     if (!elect_one()) return;
     Loader<kIsWeight> loader;
     shared.pipeline.produce(params.scheduler,
@@ -251,12 +308,13 @@ __global__ void __launch_bounds__(Team::kThreads, 1) kernel(const __grid_constan
 
 }  // namespace
 
-void launch_gemm(const Problem& problem, const Store& epilogue, Launch where) {
+void launch_gemm(const Problem& problem, const Store& epilogue, Launch where, Hidden hidden) {
   const TileScheduler scheduler(problem, {kTileRows, kTileColumns, kBlockSize}, where.workspace);
   const int tiles = plan_tiles(problem.groups, scheduler, where.stream);
   const unsigned blocks = std::min(tiles, multiprocessor_count());
   launch(problem.layout == Layout::kTN ? kernel<false> : kernel<true>,
-         {blocks, Team::kThreads, sizeof(Shared)}, where.stream, {problem, scheduler, epilogue});
+         {blocks, Team::kThreads, sizeof(Shared)}, where.stream,
+         {problem, scheduler, epilogue, hidden});
 }
 
 }  // namespace jaxkern::gemm::fp8

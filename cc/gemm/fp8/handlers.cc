@@ -109,30 +109,68 @@ Operand read_operand(const Call& call, const std::string& name, int64_t bands, i
        ceil_div(columns, kBlockSize)}};
 }
 
-// lhs by rows @ rhs by columns or, if `transposed`, by rows. Pairs then add their products.
-void matmul(const Call& call) {
+// lhs by rows @ rhs by columns or, under kNT, by rows.
+Problem read_product(const Call& call, const GemmBuffers& buffers, Layout layout, int rows, int n) {
   require_hopper();
-  const GemmBuffers buffers(call, "out");
-  const bool is_transposed = call.attribute<bool>("transposed");
-  const auto [rows, n] = call.sizes<2>("out");
+  const bool is_transposed = layout == Layout::kNT;
   const int k = checked_size(int64_t{call.sizes<4>("lhs")[1]} * kBlockSize);
   const int bands_each = ceil_div(is_transposed ? n : k, kBlockSize);
   Groups groups = buffers.groups(rows);
   groups.share_weights = call.sizes<4>("rhs")[0] == int64_t{groups.count} * bands_each;
-  const Problem problem = {.layout = is_transposed ? Layout::kNT : Layout::kNN,
-                           .type = buffers.type(),
-                           .groups = groups,
-                           .n = n,
-                           .k = k,
-                           .a = read_operand(call, "lhs", fp8::bands_for(groups), k),
-                           .b = read_operand(call, "rhs", int64_t{groups.matrices()} * bands_each,
-                                             is_transposed ? k : n)};
+  return {.layout = layout,
+          .type = buffers.type(),
+          .groups = groups,
+          .n = n,
+          .k = k,
+          .a = read_operand(call, "lhs", fp8::bands_for(groups), k),
+          .b = read_operand(call, "rhs", int64_t{groups.matrices()} * bands_each,
+                            is_transposed ? k : n)};
+}
+
+// With `transposed`, pairs add their products.
+void matmul(const Call& call) {
+  const GemmBuffers buffers(call, "out");
+  const bool is_transposed = call.attribute<bool>("transposed");
+  const auto [rows, n] = call.sizes<2>("out");
+  const Problem problem =
+      read_product(call, buffers, is_transposed ? Layout::kNT : Layout::kNN, rows, n);
+  const Groups& groups = problem.groups;
   require(problem.a.is_pair() == problem.b.is_pair() && (is_transposed || !problem.a.is_pair()),
           "pairs must be on both sides, and transposed");
   const Store store = {.out = buffers.read("out", rows, n),
                        .bias = buffers.bias(groups, n),
                        .row_indices = buffers.integers("out_rows", rows)};
   fp8::launch_gemm(problem, store, buffers.launch_for(groups));
+}
+
+// activation(lhs @ rhs) -> by_rows, and perhaps the preactivation. Without that, no buffer tells
+// the `rows`, the `columns` of each rhs, or whether it is `half`: float16, and not bfloat16.
+void matmul_activation(const Call& call) {
+  const GemmBuffers buffers(
+      call, call.attribute<bool>("half") ? ElementType::kFloat16 : ElementType::kBfloat16);
+  const bool is_gated = call.attribute<bool>("gated");
+  const int rows = checked_size(call.attribute<int64_t>("rows"));
+  const int columns = checked_size(call.attribute<int64_t>("columns"));
+  Problem problem = read_product(call, buffers, Layout::kNN, rows, columns);
+  if (is_gated && !problem.b.is_pair()) {
+    require(columns % (2 * kBlockSize) == 0, "the halves of one matrix must be whole blocks");
+    problem.n = columns / 2;
+    auto& [gate, up] = problem.b.parts;
+    up = problem.b.at<Block>(0, 0, problem.n / kBlockSize);
+    if (!call.attribute<bool>("gate_first")) std::swap(gate, up);
+  }
+  require(!problem.a.is_pair() && problem.b.is_pair() == is_gated, "only a gate takes a pair");
+  require(problem.n % 8 == 0, "the activation must have a multiple of 8 columns, not ", problem.n);
+
+  const Groups& groups = problem.groups;
+  Store store = {.bias = buffers.bias(groups, problem.n, is_gated),
+                 .row_indices = buffers.integers("out_rows", rows)};
+  if (call.find("preactivation")) {
+    store.out = buffers.read("preactivation", rows, problem.n, is_gated);
+  }
+  const fp8::Hidden hidden = {activation_from(call.attribute<int64_t>("activation"), is_gated),
+                              read_blocks(call, "by_rows", fp8::bands_for(groups), problem.n)};
+  fp8::launch_gemm(problem, store, buffers.launch_for(groups), hidden);
 }
 
 // Both by columns, of as many `rows` -> out [matrices, K, N]
@@ -159,7 +197,9 @@ std::vector<Target> fp8_targets() {
   return {target<"jaxkern_fp8_quantize", quantize>(),
           target<"jaxkern_fp8_activation", activation>(),
           target<"jaxkern_fp8_activation_grad", activation_grad>(),
-          target<"jaxkern_fp8_gemm", matmul>(), target<"jaxkern_fp8_weight_grad", weight_grad>()};
+          target<"jaxkern_fp8_gemm", matmul>(),
+          target<"jaxkern_fp8_gemm_activation", matmul_activation>(),
+          target<"jaxkern_fp8_weight_grad", weight_grad>()};
 }
 
 }  // namespace jaxkern::ffi

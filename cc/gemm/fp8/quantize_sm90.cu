@@ -1,15 +1,10 @@
 // A thread block takes one block of the matrix, and writes it both ways from one read. A thread has
 // a square of 8 x 8, so it transposes for free, and a warp's stores still fill whole sectors.
-#include <cfloat>
-
 #include "common/activation.cuh"
 #include "common/divisor.h"
-#include "common/fp8.cuh"
 #include "common/require.h"
 #include "common/runtime.h"
-#include "common/tile.cuh"
-#include "gemm/epilogue/deferred.cuh"
-#include "gemm/fp8/fp8.h"
+#include "gemm/fp8/rounding.cuh"
 #include "sm80/async_copy.cuh"
 
 namespace jaxkern::gemm::fp8 {
@@ -25,22 +20,6 @@ struct Params : Quantize {
   Divisor blocks_across, blocks_down;
 };
 
-// Division by a scale. The correction makes the quotient the one that `/` gives.
-struct Scale {
-  float scale, inverse;
-
-  // An infinity makes NaN of all that share its scale. A scale that would lose bits is 0.
-  static JK_DEVICE Scale for_largest(float magnitude) {
-    const float scale = magnitude < kInfinity ? magnitude / 448 : NAN;
-    return scale < FLT_MIN ? Scale{0, 0} : Scale{scale, __frcp_rn(scale)};
-  }
-
-  JK_DEVICE float divide(float x) const {
-    const float rough = x * inverse;
-    return fmaf(fmaf(-rough, scale, x), inverse, rough);
-  }
-};
-
 // Index 0 is for rows, and 1 for columns.
 template <class T>
 struct Shared {
@@ -48,30 +27,6 @@ struct Shared {
   Scale scales[2][kBlockSize];
   uint32_t of_warps[kThreads / kWarpSize];
   Run<T> squares[1][kSide][kThreads];  // One for each input, and later for each target.
-};
-
-// Magnitudes compare as integers, which puts NaN on top.
-template <class T>
-struct Bits {
-  static constexpr int kWords = sizeof(Run<T>) / sizeof(uint32_t);
-  Vector<uint32_t, kWords> words;
-
-  static JK_DEVICE Bits magnitudes_of(const Run<T>& run) {
-    Bits bits;
-    memcpy(&bits, &run, sizeof bits);
-    repeat<kWords>([&](int i) { bits.words[i] &= sizeof(T) == 2 ? 0x7fff7fff : 0x7fffffff; });
-    return bits;
-  }
-
-  static JK_DEVICE uint32_t larger(uint32_t a, uint32_t b) {
-    return sizeof(T) == 2 ? __vmaxu2(a, b) : max(a, b);
-  }
-
-  JK_DEVICE uint32_t largest_word() const {
-    uint32_t largest = words[0];
-    repeat<kWords - 1>([&](int i) { largest = larger(largest, words[i + 1]); });
-    return largest;
-  }
 };
 
 // For factor * G::value(gate, up): replaces gates and ups by their gradients, and the result's
@@ -87,13 +42,6 @@ JK_DEVICE float pull_back(float (&gates)[kCount], float (&ups)[kCount], float (&
     gates[i] = own.gate, ups[i] = own.up, grads[i] = value * factor;
   });
   return dot;
-}
-
-JK_DEVICE uint2 to_codes(auto value) {
-  const auto pair = [&](int i) -> uint32_t {
-    return __nv_cvt_float2_to_fp8x2({value(i), value(i + 1)}, __NV_SATFINITE, __NV_E4M3);
-  };
-  return {pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
 }
 
 template <class T>
@@ -179,24 +127,18 @@ class Square {
     }
     __syncthreads();
 
-    // Row i of a square that lies `down` and `across` in a block.
-    const auto store = [](Block& block, int down, int across, int i, uint2 codes) {
-      store_unsplit(reinterpret_cast<uint2*>(
-                        &block.codes[down * kSide + i][across * kSide ^ i * kPieceBytes]),
-                    codes);
-    };
     if (target.by_rows) {
       repeat<kSide>([&](int i) {
         const Scale scale = shared_.scales[0][down_ * kSide + i];
-        store(target.by_rows[index], down_, across_, i,
-              to_codes([&](int j) { return scale.divide(widened(runs[i])[j]); }));
+        store_codes(target.by_rows[index], down_ * kSide + i, across_ * kSide,
+                    [&](int j) { return scale.divide(widened(runs[i])[j]); });
       });
     }
     if (target.by_columns) {
       repeat<kSide>([&](int j) {
         const Scale scale = shared_.scales[1][across_ * kSide + j];
-        store(target.by_columns[index], across_, down_, j,
-              to_codes([&](int i) { return scale.divide(widened(runs[i])[j]); }));
+        store_codes(target.by_columns[index], across_ * kSide + j, down_ * kSide,
+                    [&](int i) { return scale.divide(widened(runs[i])[j]); });
       });
     }
   }

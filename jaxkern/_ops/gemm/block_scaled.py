@@ -5,7 +5,7 @@ Any size will do here, since padding outside would move the blocks of a packed g
 """
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -32,15 +32,17 @@ def _of_activation(options: Options) -> Attributes:
     return flags | {"activation": activation_code(options.activation)}
 
 
-KERNELS = _QUANTIZE, _ACTIVATION, _ACTIVATION_GRAD, _MATMUL, _WEIGHT_GRAD = tuple(
-    Kernel(f"jaxkern_fp8_{name}", attributes=attributes, workspace=workspace)
-    for name, attributes in {
-        "quantize": lambda _: {},
-        "activation": _of_activation,
-        "activation_grad": _of_activation,
-        "gemm": lambda x: {"transposed": x.transposed, "clears_rest": x.clears_rest},
-        "weight_grad": lambda rows: {"rows": rows},
-    }.items()
+def _kernel(name: str, attributes: Callable[[Any], Attributes]) -> Kernel:
+    return Kernel(f"jaxkern_fp8_{name}", attributes=attributes, workspace=workspace)
+
+
+KERNELS = _QUANTIZE, _ACTIVATION, _ACTIVATION_GRAD, _MATMUL, _MATMUL_ACTIVATION, _WEIGHT_GRAD = (
+    _kernel("quantize", lambda _: {}),
+    _kernel("activation", _of_activation),
+    _kernel("activation_grad", _of_activation),
+    _kernel("gemm", lambda x: {"transposed": x.transposed, "clears_rest": x.clears_rest}),
+    _kernel("gemm_activation", lambda attributes: attributes),
+    _kernel("weight_grad", lambda rows: {"rows": rows}),
 )
 
 
@@ -105,8 +107,7 @@ class Fp8Gemms(Gemms):
         way, axis = (BY_ROWS, -2) if options.transposed else (BY_COLUMNS, -1)
         operands = named("lhs", [x.blocks[BY_ROWS] for x in rounded])
         operands |= named("rhs", [self._weight(x, way) for x in rhs])
-        if bias is not None:
-            operands["bias"] = aligned(jax.lax.collapse(bias.astype(wide_dtype(bias)), 0, 2))
+        operands |= self._flat_bias(() if bias is None else (bias,))
         operands |= self._groups(out_rows=more.get("out_rows"))
         (entries, rows, _), columns = rounded[0].shape, rhs[0].shape[axis]
         out = self._product(
@@ -133,6 +134,8 @@ class Fp8Gemms(Gemms):
         self, lhs: jax.Array, rhs: Parts, bias: Parts, keeps: bool, **more: Any
     ) -> tuple[Any, Parts]:
         x, rows = self.operand(lhs, more.pop("lhs_rows", None), [BY_ROWS]), more.get("out_rows")
+        if x.dtype.itemsize == 2 and self._can_fuse(rhs):
+            return self._activation_in_epilogue(x, rhs, bias, keeps, more)
         biases = bias or [None] * len(rhs)
         parts = tuple(self.matmul((x,), (w,), b, **more) for w, b in zip(rhs, biases, strict=True))
         kept, width = parts if keeps else (), self._width(parts)
@@ -182,6 +185,27 @@ class Fp8Gemms(Gemms):
         dots = None if factors is None else results["factors_grad"].sum(-1).reshape(factors.shape)
         return grads, hidden, dots
 
+    def _activation_in_epilogue(
+        self, x: Rounded, rhs: Parts, bias: Parts, keeps: bool, more: dict[str, Any]
+    ) -> tuple[Rounded, Parts]:
+        (entries, rows, _), columns, width = x.shape, rhs[0].shape[-1], self._width(rhs)
+        weights = [self._weight(w, BY_COLUMNS) for w in rhs]
+        operands = {"lhs": x.blocks[BY_ROWS]} | named("rhs", weights)
+        operands |= self._flat_bias(bias) | self._groups(out_rows=more.get("out_rows"))
+        part = jax.ShapeDtypeStruct((entries * rows, columns), x.dtype)
+        wanted = {BY_ROWS: self._blocks(rows, width)}
+        wanted |= named("preactivation", [part] * (len(rhs) * keeps))
+        attributes = {
+            **_of_activation(self.options),
+            "rows": entries * rows,
+            "columns": columns,
+            "half": x.dtype == np.float16,
+            "clears_rest": more.get("clears_rest", self.options.clears_rest),
+        }
+        results = self.run(_MATMUL_ACTIVATION, operands, wanted, attributes)
+        kept = tuple(y.reshape(entries, rows, columns) for y in parts_of(results, "preactivation"))
+        return Rounded((entries, rows, width), x.dtype, {BY_ROWS: results[BY_ROWS]}), kept
+
     def _pull_back(
         self, operands: Arrays, grad: jax.Array, preactivation: Parts, keeps_floats: bool
     ) -> Arrays:
@@ -199,13 +223,17 @@ class Fp8Gemms(Gemms):
             wanted["factors_grad"] = jax.ShapeDtypeStruct(shape, np.float32)
         return self.run(_ACTIVATION_GRAD, operands, wanted, self.options)
 
-    def _width(self, preactivation: Parts) -> int:
-        return preactivation[0].shape[-1] * len(preactivation) // (1 + self.options.gated)
+    def _width(self, parts: Parts) -> int:
+        """Of the activation, from the preactivation or its weights."""
+        return parts[0].shape[-1] * len(parts) // (1 + self.options.gated)
 
-    def _can_fuse(self, preactivation: Parts) -> bool:
+    def _can_fuse(self, parts: Parts) -> bool:
         """Whether one kernel can activate and round. No block may span a packed gate's halves."""
-        width = self._width(preactivation)
-        return width % (ALIGNMENT if width == preactivation[0].shape[-1] else RUN) == 0
+        width = self._width(parts)
+        return width % (ALIGNMENT if width == parts[0].shape[-1] else RUN) == 0
+
+    def _flat_bias(self, parts: Parts) -> Arrays:
+        return {name: aligned(jax.lax.collapse(x, 0, 2)) for name, x in self._bias(parts).items()}
 
     def _preactivation(self, parts: Parts, rows: jax.Array | None) -> Arrays:
         flat = [jax.lax.collapse(x, 0, 2) for x in parts]

@@ -227,6 +227,7 @@ ENTRIES = [
         sanitizer=[
             both_paths("mlp_gated", fused_mlp, 150, 72, 136, BF16, **_SWIGLU),
             call("mlp_fp8", fused_mlp, 150, 72, 128, F32, "packed", **_SWIGLU, fp8=True),
+            call("mlp_fp8_epilogue", fused_mlp, 150, 72, 128, F16, "packed", **_SWIGLU, fp8=True),
             call("mlp_ungated", fused_mlp, 70, 24, 264, F16, "ungated", activation="gelu"),
         ],
     ),

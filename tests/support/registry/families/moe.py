@@ -74,6 +74,7 @@ ENTRIES = [
         exports={
             "moe_mlp": Export(gemm_trial.moe_mlp, _STORED, _SWIGLU),
             "moe_mlp_fp8": Export(gemm_trial.moe_mlp, _STORED, _SWIGLU | {"fp8": True}),
+            "moe_mlp_fp8_epilogue": Export(gemm_trial.moe_mlp, _STORED, _SWIGLU | {"fp8": True}),
             "moe_mlp_quantized": forward_only(
                 _quantized, _ROUTING | stored_formats(16) | {"x": bf16(3, 16)}, _SWIGLU
             ),
