@@ -65,6 +65,8 @@ class Reader {
     pipeline_.work_tiles.discard(slot);
   }
 
+  JK_DEVICE uint32_t finished_tiles() const { return tiles_; }
+
   // Waits for the next stage, and gives its number.
   JK_DEVICE int take() {
     const Cursor<kStages> at = position<kStages>(steps_++);

@@ -47,6 +47,13 @@ def test_more_tiles_than_multiprocessors():
     check(jk.linear, oracle.linear, layer(2200, 136, 2312, BF16), ONE_PRODUCT)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [BF16, F32])
+def test_a_weight_gradient_of_more_tiles_than_multiprocessors(dtype):
+    """Its last tiles have one quarter, and the sum goes round the stages."""
+    check(jk.linear, oracle.linear, layer(520, 2200, 2312, dtype), ONE_PRODUCT)
+
+
 @pytest.mark.parametrize(
     ("form", "width", "dtype"),
     [

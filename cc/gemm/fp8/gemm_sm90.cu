@@ -93,42 +93,54 @@ class Loader {
   bool has_second_side_;
 };
 
+// A consumer has two quarters of a tile. Beside a weight they share their rows. In a weight's
+// gradient they share their columns, which have a scale each: that halves the loads of scales.
+template <bool kIsWeight>
+struct Quarter {
+  int row, side;
+
+  JK_DEVICE Quarter(int consumer, int index)
+      : row((kIsWeight ? consumer : index) * kWarpgroupRows), side(kIsWeight ? index : consumer) {}
+
+  JK_DEVICE int column() const { return side * kBlockSize; }
+};
+
 template <bool kIsWeight>
 JK_DEVICE void add_step(Fragment<kTileColumns>& totals, const Shared& shared, int stage,
-                        int first_row, int warp_row, auto release) {
+                        int consumer, int row_in_quarter, auto release) {
   const auto operand = [&](int index, int row) {
     return SharedOperand<float8, /*kSumsRows=*/false, sizeof(Block::codes)>(
         shared_address(&shared.codes[stage][index]) + row * kPanelRowBytes);
   };
-  const float* row_scales = shared.scales[stage][0] + warp_row;
   RowValues of_rows;
-  repeat<2>([&](int side) {
-    const float* column_scales = shared.scales[stage][1 + side];
+  float2 of_columns[kBlockSize / 8];
+  repeat<2>([&](int index) {
+    const Quarter<kIsWeight> quarter(consumer, index);
     Fragment<kBlockSize> sums;
     // In units of two bytes.
-    start_gemm<kBlockSize / 2>(sums, operand(0, first_row), operand(1 + side, 0));
-    if (side == 0) of_rows = {row_scales[fragment_row(0)], row_scales[fragment_row(1)]};
-    float* total = totals.values + side * sums.kSize;
+    start_gemm<kBlockSize / 2>(sums, operand(0, quarter.row), operand(1 + quarter.side, 0));
+
+    // All scales arrive while the tensor cores work.
+    const float* row_scales = shared.scales[stage][0] + quarter.row + row_in_quarter;
+    const float* column_scales = shared.scales[stage][1 + quarter.side];
+    if (index == 0 || !kIsWeight) {
+      of_rows = {row_scales[fragment_row(0)], row_scales[fragment_row(1)]};
+    }
+    float* total = totals.values + index * sums.kSize;
     if constexpr (kIsWeight) {
       const RowValues scales = {of_rows.of[0] * *column_scales, of_rows.of[1] * *column_scales};
       finish<0>(sums);
-      if (side == 1) release();
+      if (index == 1) release();
       repeat<sums.kSize>([&](int i) { total[i] += sums.values[i] * scales.of[i / 2 % 2]; });
     } else {
-      float2 pairs[kBlockSize / 8];
-      const auto load_pair = [&](int i) {
-        pairs[i] =
-            *reinterpret_cast<const float2*>(column_scales + 8 * i + fragment_first_column());
-      };
-      constexpr int kAhead = 6;  // What the registers allow.
-      repeat<kAhead>(load_pair);
+      const auto* pairs = reinterpret_cast<const float2*>(column_scales + fragment_first_column());
+      if (index == 0) repeat<kBlockSize / 8>([&](int i) { of_columns[i] = pairs[4 * i]; });
       finish<0>(sums);
+      if (index == 1) release();
       repeat<sums.kSize>([&](int i) {
-        const float2 pair = pairs[i / 4];
+        const float2 pair = of_columns[i / 4];
         total[i] += sums.values[i] * of_rows.of[i / 2 % 2] * (i % 2 ? pair.y : pair.x);
-        if (i % 4 == 3 && i / 4 + kAhead < kBlockSize / 8) load_pair(i / 4 + kAhead);
       });
-      if (side == 1) release();
     }
   });
 }
@@ -142,8 +154,7 @@ JK_DEVICE int indexed_row(const Store& options, int row) {
   return options.row_indices ? __ldg(options.row_indices + row) : row;
 }
 
-template <int kColumns>
-JK_DEVICE void store_floats(const Store& options, const Fragment<kColumns>& sums, Patch patch) {
+JK_DEVICE void store_floats(const Store& options, const Fragment<kBlockSize>& sums, Patch patch) {
   const auto own = [&](int half) {
     return indexed_row(options, patch.nearest_row(fragment_row(half)));
   };
@@ -154,33 +165,32 @@ JK_DEVICE void store_floats(const Store& options, const Fragment<kColumns>& sums
   store(sums, {1, 1}, MatrixView<float>{origin, stride, patch.rows, patch.n - patch.first_column});
 }
 
-template <class T, int kColumns>
-JK_DEVICE void put_results(Shared& shared, const Fragment<kColumns>& sums, int row, int column) {
+template <class T>
+JK_DEVICE void put_results(Shared& shared, const Fragment<kBlockSize>& sums, int row, int column) {
   const int lane = fresh_thread_index() % kWarpSize;
   const uint32_t own = shared_address(
       &shared.results[row + lane % kFragmentRows][column + lane / kFragmentRows * 8]);
-  repeat<kColumns / 16>([&](int i) {
-    store_matrices(own + 16 * i * sizeof(T),
-                   sums.template part<16>(16 * i).template pack<T>().pairs);
+  repeat<kBlockSize / 16>([&](int i) {
+    store_matrices(own + 16 * i * sizeof(T), sums.part<16>(16 * i).pack<T>().pairs);
   });
 }
 
 template <bool kIsWeight>
-JK_DEVICE void consume(const Params& params, Shared& shared, int first_row) {
-  const int warp_row = first_row + warp_in_group() * kFragmentRows;
+JK_DEVICE void consume(const Params& params, Shared& shared, int consumer) {
+  const int row_in_quarter = warp_in_group() * kFragmentRows;
   const Store& options = params.options;
-  Handover::Position results_at;
+  Reader reader(shared.pipeline);
   const auto hand_over = [&](auto put) {
-    Barrier& filled = shared.handover.acquire(results_at);
+    Barrier& filled = shared.handover.acquire({.lap_parity = reader.finished_tiles() % 2});
     put();
     filled.arrive();
-    results_at.advance();
   };
-  for (Reader reader(shared.pipeline);; reader.finish_tile()) {
+  for (;; reader.finish_tile()) {
     const WorkTile& tile = reader.tile();
     const int steps = warp_uniform(tile.steps);
     if (steps == 0) return;
-    if (warp_uniform(tile.rows) <= first_row) {
+    const Quarter<kIsWeight> first(consumer, 0);
+    if (warp_uniform(tile.rows <= first.row || tile.first_n + first.column() >= params.problem.n)) {
       reader.skip(steps);
       if (!is_float32(params)) hand_over([] {});
       continue;
@@ -189,7 +199,7 @@ JK_DEVICE void consume(const Params& params, Shared& shared, int first_row) {
     sums.clear();
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
-      add_step<kIsWeight>(sums, shared, reader.take(), first_row, warp_row,
+      add_step<kIsWeight>(sums, shared, reader.take(), consumer, row_in_quarter,
                           [&] { reader.release(); });
     }
 
@@ -204,13 +214,27 @@ JK_DEVICE void consume(const Params& params, Shared& shared, int first_row) {
                              params.problem.n - column);
       });
     }
+    const auto for_each_quarter = [&](auto visit) {
+      repeat<2>([&](int i) {
+        const Quarter<kIsWeight> quarter(consumer, i);
+        visit(sums.part<kBlockSize>(i * kBlockSize), quarter.row + row_in_quarter,
+              quarter.column());
+      });
+    };
     if (is_float32(params)) {
-      store_floats(options, sums, Patch::of(params.problem, tile, warp_row));
+      for_each_quarter([&](const Fragment<kBlockSize>& part, int row, int column) {
+        Patch patch = Patch::of(params.problem, tile, row);
+        patch.first_column += column;
+        store_floats(options, part, patch);
+      });
       continue;
     }
     hand_over([&] {
-      with_floating_type<2>(params.problem.type,
-                            [&]<class T>() { put_results<T>(shared, sums, warp_row, 0); });
+      with_floating_type<2>(params.problem.type, [&]<class T>() {
+        for_each_quarter([&](const Fragment<kBlockSize>& part, int row, int column) {
+          put_results<T>(shared, part, row, column);
+        });
+      });
       publish_to_async_units();
     });
   }
@@ -302,7 +326,7 @@ __global__ void __launch_bounds__(Team::kThreads, 1) kernel(const __grid_constan
                             });
   } else {
     Team::become_consumer<kProducerRegisters>();
-    consume<kIsWeight>(params, shared, (warpgroup - 1) * kWarpgroupRows);
+    consume<kIsWeight>(params, shared, warpgroup - 1);
   }
 }
 
