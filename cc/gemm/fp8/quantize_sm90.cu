@@ -26,7 +26,8 @@ struct Shared {
   Run<T> magnitudes[2][kSquares][kSquares + 1];  // The largest in each square. Padded.
   Scale scales[2][kBlockSize];
   uint32_t of_warps[kThreads / kWarpSize];
-  Run<T> squares[1][kSide][kThreads];  // One for each input, and later for each target.
+  // One for each input, and later for each target. A copy of a whole line should fill one.
+  alignas(kPanelRowBytes) Run<T> squares[1][kSide][kThreads];
 };
 
 // For factor * G::value(gate, up): replaces gates and ups by their gradients, and the result's
@@ -57,32 +58,34 @@ class Square {
               lane_index() / kLanesAcross),
         column_(tile.first_n + across_ * kSide) {}
 
-  // Zeros stand for what does not exist.
+  // Zeros stand for what does not exist. Each row is a group of copies, so that work on the first
+  // can start while the others are on their way.
   template <bool kActivates>
-  JK_DEVICE void load() {
+  JK_DEVICE void start_loads() {
     int rows[kSide];
     repeat<kSide>([&](int i) { rows[i] = indexed_row(i); });
-    const auto copy = [&](int slot, const Matrices& source, int part, auto row_of) {
-      repeat<kSide * kPieces>([&](int index) {
-        const int i = index / kPieces, piece = index % kPieces;
-        sm80::copy_or_clear_async(
-            shared_address(&run(slot, i)) + piece * kPieceBytes,
-            source.at<T>(part, row_of(i), column_ + piece * kPieceBytes / sizeof(T)), exists(i));
-      });
-    };
-    copy(0, job_.x, 0, [&](int i) { return rows[i]; });
-    if (!kActivates) return sm80::wait_for_copies();
-    if (job_.x.is_pair()) copy(1, job_.x, 1, [&](int i) { return rows[i]; });
-    if (job_.kind == Kind::kActivationGrad)
-      copy(2, job_.out_grad, 0, [&](int i) { return row(i); });
-    if (job_.factors) factor_ = __ldg(job_.factors + indexed_row(lane_index() % kSide));
-    sm80::wait_for_copies();
+    repeat<kSide>([&](int i) {
+      const auto copy = [&](int slot, const Matrices& source, int part, int row) {
+        repeat<kPieces>([&](int piece) {
+          sm80::copy_or_clear_async(
+              shared_address(&run(slot, i)) + piece * kPieceBytes,
+              source.at<T>(part, row, column_ + piece * kPieceBytes / sizeof(T)), exists(i));
+        });
+      };
+      copy(0, job_.x, 0, rows[i]);
+      if (!kActivates) return;
+      if (job_.x.is_pair()) copy(1, job_.x, 1, rows[i]);
+      if (job_.kind == Kind::kActivationGrad) copy(2, job_.out_grad, 0, row(i));
+      sm80::commit_copies();
+    });
+    if (kActivates && job_.factors) factor_ = __ldg(job_.factors + indexed_row(own_row()));
   }
 
   template <class G>
   JK_DEVICE void activate() {
 #pragma unroll 1
     for (int i = 0; i < kSide; ++i) {
+      wait_for_next_row();
       auto values = widened(run(0, i));
       const auto ups = ups_of(i);
       repeat<kSide>([&](int j) { values[j] = G::value(values[j], ups[j]); });
@@ -92,19 +95,24 @@ class Square {
 
   template <class G>
   JK_DEVICE void differentiate() {
+    float factor_grad = 0;
 #pragma unroll 1
     for (int i = 0; i < kSide; ++i) {
+      wait_for_next_row();
       auto gates = widened(run(0, i)), ups = ups_of(i), values = widened(run(2, i));
       const float factor = __shfl_sync(kAllLanes, factor_, i, kLanesAcross);
       const float dot = pull_back<G>(gates.values, ups.values, values.values, factor);
       put(0, i, gates), put(1, i, ups), put(2, i, values);
       if (!job_.factors_grad) continue;
-      const int dots = ceil_div(job_.columns, kBlockSize) * kDotsPerBlock;
-      store_if(
-          down_ * kSide + i < tile_.rows && across_ % kLanesAcross == 0,
-          job_.factors_grad + int64_t{indexed_row(i)} * dots + column_ / (kLanesAcross * kSide),
-          sum_over_lanes<kLanesAcross>(exists(i) ? dot : 0));
+      const float sum = sum_over_lanes<kLanesAcross>(exists(i) ? dot : 0);
+      if (i == own_row()) factor_grad = sum;
     }
+    if (!job_.factors_grad) return;
+    const int dots = ceil_div(job_.columns, kBlockSize) * kDotsPerBlock;
+    store_if(down_ * kSide + own_row() < tile_.rows,
+             job_.factors_grad + int64_t{indexed_row(own_row())} * dots +
+                 column_ / (kLanesAcross * kSide),
+             factor_grad);
   }
 
   JK_DEVICE void quantize(int slot) {
@@ -147,6 +155,9 @@ class Square {
   using Values = Vector<float, kSide>;
   static constexpr int kPieces = sizeof(Run<T>) / kPieceBytes;
 
+  // Squares side by side share their rows. Each lane keeps the factor of one, and its gradient.
+  static JK_DEVICE int own_row() { return lane_index() % kSide; }
+
   JK_DEVICE Run<T>& run(int slot, int i) const { return shared_.squares[slot][i][threadIdx.x]; }
   JK_DEVICE int row(int i) const { return tile_.first_m + min(down_ * kSide + i, tile_.rows - 1); }
 
@@ -156,6 +167,12 @@ class Square {
 
   JK_DEVICE bool exists(int i) const {
     return down_ * kSide + i < tile_.rows && column_ < job_.columns;
+  }
+
+  // An empty group takes the row's place, since the count must be a constant.
+  static JK_DEVICE void wait_for_next_row() {
+    sm80::wait_for_groups<kSide - 1>();
+    sm80::commit_copies();
   }
 
   JK_DEVICE Values ups_of(int i) const {
@@ -212,7 +229,7 @@ class Square {
   Shared<T>& shared_;
   const WorkTile& tile_;
   const int across_, down_, column_;
-  float factor_ = 1;  // Of the square's row lane % 8.
+  float factor_ = 1;
 };
 
 // Equal groups need no table.
@@ -227,16 +244,19 @@ JK_DEVICE WorkTile locate(const Params& job) {
           .steps = 1};
 }
 
-// Blocks load while others compute, so the more the better.
+// Blocks load while others compute, so the more the better. Of a derivative's, only two fit.
 template <class T, bool kActivates>
-__global__ void __launch_bounds__(kThreads, sizeof(T) == 2 ? 4 - kActivates : 2)
+__global__ void __launch_bounds__(kThreads, sizeof(T) == 2 && !kActivates ? 4 : 2)
     quantize(const __grid_constant__ Params job) {
-  extern __shared__ __align__(kPieceBytes) char bytes[];
+  extern __shared__ __align__(kPanelRowBytes) char bytes[];
   const WorkTile tile = locate(job);
   if (tile.steps == 0) return;
   Square<T> square(job, *reinterpret_cast<Shared<T>*>(bytes), tile);
-  square.template load<kActivates>();
-  if constexpr (!kActivates) return square.quantize(0);
+  square.template start_loads<kActivates>();
+  if constexpr (!kActivates) {
+    sm80::wait_for_copies();
+    return square.quantize(0);
+  }
   with_gate(job.activation, [&]<class G>() {
     job.kind == Kind::kActivate ? square.template activate<G>()
                                 : square.template differentiate<G>();
