@@ -236,3 +236,27 @@ def test_a_cotangent_is_read_once_for_both_of_its_products(extension):
     assert calls.count("jaxkern_fp8_activation_grad") == 1
     assert calls.count("jaxkern_fp8_gemm_activation") == 1
     assert "jaxkern_fp8_activation" not in calls
+
+
+_LAYERS = {
+    "dense": (gemm_trial.mlp, gemm_trial.dense(8, 8, 8, BF16)),
+    "experts": (gemm_trial.moe_mlp, gemm_trial.experts(8, 8, 8, 3, 2, BF16)),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("kind", "reads_of_x"), [("dense", 1), ("experts", 2)])
+def test_both_passes_share_the_rounded_weights(kind, reads_of_x):
+    function, arrays = _LAYERS[kind]
+    text = differentiated(function, **SWIGLU).lower(arrays).compile().as_text()
+    # And the result's cotangent.
+    assert text.count('custom_call_target="jaxkern_fp8_quantize"') == 3 + reads_of_x + 1
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("kind", _LAYERS)
+def test_a_forward_pass_alone_rounds_one_way(extension, kind):
+    function, arrays = _LAYERS[kind]
+    text = lower(lambda x: function(**x, fp8=True, **SWIGLU), arrays)
+    assert "by_columns" in text
+    assert "by_rows,by_columns" not in text

@@ -46,9 +46,12 @@ KERNELS = _QUANTIZE, _ACTIVATION, _ACTIVATION_GRAD, _MATMUL, _MATMUL_ACTIVATION,
 )
 
 
-def gemms_for(run: Runner, options: Options, sizes: jax.Array, is_dense: bool = False) -> Gemms:
-    kind = Fp8Gemms if options.fp8 and run is dispatch.on_gpu else Gemms
-    return kind(run, options, sizes, is_dense)
+def gemms_for(
+    run: Runner, options: Options, sizes: jax.Array, is_dense: bool = False, trains: bool = False
+) -> Gemms:
+    if options.fp8 and run is dispatch.on_gpu:
+        return Fp8Gemms(run, options, sizes, is_dense, trains)
+    return Gemms(run, options, sizes, is_dense)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +83,12 @@ def _from_codes(stack: QuantizedStack, way: str) -> jax.Array:
     return jnp.concatenate([swizzled, scale_bytes], 2)
 
 
+@dataclasses.dataclass(frozen=True)
 class Fp8Gemms(Gemms):
+    trains: bool = False
+    """Whether this is one of a layer's two passes. Each then rounds a weight, or a dense layer's
+    input, both ways. The calls are the same, so XLA makes only one where it sees both."""
+
     def operand(
         self, x: Any, rows: jax.Array | None = None, ways: Collection[str] = BOTH_WAYS
     ) -> Any:
@@ -88,6 +96,7 @@ class Fp8Gemms(Gemms):
             return x
         count = self._rows(x, {} if rows is None else {"lhs_rows": rows})
         operands = {"x": aligned(jax.lax.collapse(x, 0, 2))} | self._groups(x_rows=rows)
+        ways = BOTH_WAYS if self.trains and self.is_dense else ways
         wanted = dict.fromkeys(ways, self._blocks(count, x.shape[-1]))
         blocks = self.run(_QUANTIZE, operands, wanted, None)
         return Rounded((len(self.sizes), count, x.shape[-1]), x.dtype, blocks)
@@ -259,7 +268,8 @@ class Fp8Gemms(Gemms):
             return _from_codes(weight, way)
         stack = aligned(jax.lax.collapse(weight, 0, 2))
         matrices, rows, columns = stack.shape
-        wanted = {way: _blocks(matrices * -(-rows // RUN), columns)}
+        blocks = _blocks(matrices * -(-rows // RUN), columns)
+        wanted = dict.fromkeys(BOTH_WAYS if self.trains else [way], blocks)
         return self.run(_QUANTIZE, {"weight": stack}, wanted, None)[way]
 
     def _product(

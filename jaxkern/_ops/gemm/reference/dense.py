@@ -38,6 +38,10 @@ def narrowed(options: Any, wanted: Collection[str]) -> Any:
     return dataclasses.replace(options, keeps=any(x.startswith("preactivation") for x in wanted))
 
 
+def _as_in_forward(operands: Arrays, options: Options) -> Options:
+    return dataclasses.replace(options, keeps="preactivation" in operands)
+
+
 def tiles(rows: int, columns: int) -> int:
     return -(-rows // _TILE_ROWS) * -(-columns // _TILE_COLUMNS)
 
@@ -45,7 +49,7 @@ def tiles(rows: int, columns: int) -> int:
 def _gemms(run: Runner, x: jax.Array, options: Options, pays: bool = True) -> Gemms:
     sizes = jnp.full((x.shape[0], 1), x.shape[1], jnp.int32)
     run = run if pays or options.fp8 else dispatch.in_plain_jax
-    return gemms_for(run, options.layer, sizes, is_dense=True)
+    return gemms_for(run, options.layer, sizes, is_dense=True, trains=options.keeps)
 
 
 def _fills_gpu(run: Runner, x: jax.Array, columns: int, options: Options) -> bool:
@@ -145,7 +149,7 @@ def linear_from_partial_sums(
 
 
 def linear_backward(run: Runner, operands: Arrays, options: Options) -> Arrays:
-    x, grad = operands["x"], operands["out_grad"]
+    x, grad, options = operands["x"], operands["out_grad"], _as_in_forward(operands, options)
     if "preactivation" in operands:
         activate = functools.partial(kernels.activate, options=options.layer)
         _, pull_back = jax.vjp(activate, (operands["preactivation"].astype(wide_dtype(grad)),))
@@ -166,6 +170,7 @@ def mlp_forward(run: Runner, operands: Arrays, options: Options) -> Arrays:
 
 def mlp_backward(run: Runner, operands: Arrays, options: Options) -> Arrays:
     x, preactivation = operands["x"], parts_of(operands, "preactivation")
+    options = _as_in_forward(operands, options)
     columns = sum(part.shape[-1] for part in preactivation)
     gemms = _gemms(run, x, options, _fills_gpu(run, x, columns, options))
     out_grad, (weight,) = gemms.operand(operands["out_grad"]), _stacks(operands, "weight_out")

@@ -31,9 +31,9 @@ class Options:
 
 
 class _Experts:
-    def __init__(self, run: Runner, operands: Arrays, options: Options) -> None:
+    def __init__(self, run: Runner, operands: Arrays, options: Options, trains: bool) -> None:
         self.operands, self.routing = operands, Routing(run, operands, options.all_experts)
-        self.gemms = gemms_for(run, options.layer, self.routing.sizes)
+        self.gemms = gemms_for(run, options.layer, self.routing.sizes, trains=trains)
         self.rows = {"lhs_rows": self.routing.tokens, "out_rows": self.routing.order}
         weights = operands["weights"].astype(wide_dtype(operands["x"]))
         self.weights = jnp.where(self.routing.is_own, weights, 0)
@@ -46,7 +46,7 @@ class _Experts:
 
 
 def forward(run: Runner, operands: Arrays, options: Options) -> Arrays:
-    experts = _Experts(run, operands, options)
+    experts = _Experts(run, operands, options, trains=options.keeps)
     routing = experts.routing
     hidden, kept = experts.first_layer(options.keeps, clears_rest=options.keeps)
     rows = experts.gemms.matmul(
@@ -57,7 +57,7 @@ def forward(run: Runner, operands: Arrays, options: Options) -> Arrays:
 
 
 def backward(run: Runner, operands: Arrays, options: Options) -> Arrays:
-    experts = _Experts(run, operands, options)
+    experts = _Experts(run, operands, options, trains=True)
     routing, gemms, x = experts.routing, experts.gemms, operands["x"]
     out_grad, weights, unit = operands["out_grad"], experts.weights, None
     if out_grad.dtype == jnp.float16:
