@@ -9,6 +9,7 @@
 //   write(batch, statistics)  the elements' results, given those of the whole rows
 #pragma once
 
+#include "common/divisor.h"
 #include "common/rows/batch.cuh"
 #include "common/rows/plan.h"
 #include "common/rows/team.cuh"
@@ -65,6 +66,7 @@ template <class Op>
 struct EngineParams {
   typename Op::Params params;
   Plan plan;
+  Divisor blocks_per_group;
   Inputs inputs;
   int input_offsets[kMaxInputs], kept_offset;  // In shared memory.
   Phase phase;
@@ -86,7 +88,8 @@ JK_DEVICE Place find_place(const EngineParams<Op>& engine, char* shared) {
   }
   if (plan.pieces > 1) place.piece = place.block % plan.pieces, place.block /= plan.pieces;
   if (Op::kHasGroups && plan.shape.groups > 1) {
-    place.group = place.block / plan.blocks_per_group, place.block %= plan.blocks_per_group;
+    const auto [group, block] = engine.blocks_per_group.divide(place.block);
+    place.group = group, place.block = block;
   }
   // The vectors of a warp's lanes are adjacent, so that they meet no bank conflicts.
   const int slot = (threadIdx.x - lane_index()) * plan.vectors * Op::kRows + lane_index();
@@ -204,7 +207,7 @@ Plan launch_rows(const typename Op::Params& params, Shape shape, Context context
          return leaving_room(resident_blocks(reinterpret_cast<const void*>(kernel), blocks));
        }});
 
-  EngineParams<Op> engine = {params, plan, inputs};
+  EngineParams<Op> engine = {params, plan, Divisor(plan.blocks_per_group), inputs};
   engine.kept_offset = plan.exchange_bytes;
   for (int input = 0; input < kMaxInputs; ++input) {
     engine.input_offsets[input] = engine.kept_offset;
