@@ -1,4 +1,4 @@
-// The statistic of a norm's forward pass, and what both passes make of it.
+// The statistics of a norm's passes, and what they make of them.
 #pragma once
 
 #include "common/vector.cuh"
@@ -24,6 +24,13 @@ JK_DEVICE Real inverse_deviation(Real variance, double epsilon) {
 // exactly its value, so all its sums are 0.
 template <class Real>
 struct Moments {
+  // A row's, as its reciprocal, which a loop over rows then works out once.
+  struct Width {
+    Real reciprocal;
+
+    JK_DEVICE Width(int width) : reciprocal(1 / Real(width)) {}
+  };
+
   Real count = 0, center = 0, first = 0, second = 0;
 
   JK_DEVICE void merge(auto lanes) {
@@ -38,15 +45,15 @@ struct Moments {
     count = total, center = merged;
   }
 
-  JK_DEVICE Real off_center(int width) const { return rough_quotient(first, Real(width)); }
+  JK_DEVICE Real off_center(Width width) const { return first * width.reciprocal; }
 
-  JK_DEVICE Real variance(int width) const {
-    const Real spread = second * (1 / Real(width)) - off_center(width) * off_center(width);
+  JK_DEVICE Real variance(Width width) const {
+    const Real spread = second * width.reciprocal - off_center(width) * off_center(width);
     return spread < 0 ? 0 : spread;
   }
 
   // To those of the two arrays that are present.
-  JK_DEVICE void write(Array means, Array variances, int64_t row, int width) const {
+  JK_DEVICE void write(Array means, Array variances, int64_t row, Width width) const {
     if (means) store_wide(means, row, center + off_center(width));
     if (variances) store_wide(variances, row, variance(width));
   }
@@ -58,12 +65,21 @@ struct Normalizer {
   Real center, factor, shift;
 
   Normalizer() = default;
-  JK_DEVICE Normalizer(const Moments<Real>& row, int width, double epsilon)
+  JK_DEVICE Normalizer(const Moments<Real>& row, typename Moments<Real>::Width width,
+                       double epsilon)
       : center(row.center),
         factor(inverse_deviation(row.variance(width), epsilon)),
         shift(-row.off_center(width) * factor) {}
 
   JK_DEVICE Real operator()(Real x) const { return (x - center) * factor + shift; }
+};
+
+// Of the gradient at the normalized row: its sum, and its dot product with that row.
+template <class Real>
+struct Projections {
+  Real on_ones = 0, on_normalized = 0;
+
+  JK_DEVICE void merge(auto lanes) { lanes.sum(on_ones, on_normalized); }
 };
 
 }  // namespace jaxkern::rowwise

@@ -3,6 +3,7 @@
 #include "common/column_sums.h"
 #include "common/rows/engine.cuh"
 #include "rowwise/moments.cuh"
+#include "rowwise/resident_norms.h"
 #include "rowwise/rowwise.h"
 
 namespace jaxkern::rowwise {
@@ -26,14 +27,6 @@ struct NormGradParams : NormBackward {
     const int64_t row = (weight * plan.shape.groups + group) * plan.blocks_per_group + block;
     return static_cast<Real*>(partial_sums) + row * plan.shape.width;
   }
-};
-
-// Of the gradient at the normalized row: its sum, and its dot product with that row.
-template <class Real>
-struct Projections {
-  Real on_ones = 0, on_normalized = 0;
-
-  JK_DEVICE void merge(auto lanes) { lanes.sum(on_ones, on_normalized); }
 };
 
 // One number for each of a block's columns, in shared memory. Each thread has its own columns.
@@ -233,16 +226,20 @@ struct NormGrad : RowOperation<F, kRows> {
 
 void launch(const NormBackward& p, Shape shape, Context context) {
   const NormGradParams params = {p, static_cast<char*>(context.workspace) + workspace_bytes(shape)};
-  const Plan plan = with_format(
-      {p.x, p.out_grad, p.total_grad, p.x_grad, p.residual_grad}, {p.variance}, shape.is_aligned(),
-      [&]<class F>(F) { return launch_rows<NormGrad<F>>(params, shape, context); });
+  std::optional<int> blocks = launch_resident_norms(p, params.partial_sums, shape, context.stream);
+  if (!blocks) {
+    blocks = with_format({p.x, p.out_grad, p.total_grad, p.x_grad, p.residual_grad}, {p.variance},
+                         shape.is_aligned(), [&]<class F>(F) {
+                           return launch_rows<NormGrad<F>>(params, shape, context).blocks_per_group;
+                         });
+  }
   if (params.wanted_before(kWeights) == 0) return;
 
   // The workspace has no scratch for a second pass: max_summing_blocks_per_group() sees to that.
   launch_column_sums({{params.partial_sums, p.variance.type},
                       kWeights,
                       shape.groups,
-                      plan.blocks_per_group,
+                      *blocks,
                       shape.width,
                       {p.scale_grad, p.bias_grad, p.input_bias_grad}},
                      context.stream);

@@ -3,6 +3,7 @@
 
 #include "common/rows/plan.h"
 #include "expect.h"
+#include "rowwise/resident_plan.h"
 
 using namespace jaxkern;
 using namespace rowwise;
@@ -50,6 +51,23 @@ void check_plan(Shape shape, const Demands& demands, const Device& device) {
   EXPECT(visits == std::vector<int>(rows, 1), rows, width);
 }
 
+void check_resident_plan(Shape shape, ResidentDemands demands, const Device& device) {
+  const auto [groups, rows, width] = shape;
+  const auto plan = make_resident_plan(shape, demands, device);
+  EXPECT(plan || width > 2048 || device.max_shared_bytes < 200 << 10, rows, width);
+  if (!plan) return;
+  const int threads = plan->launch_shape.threads, blocks = plan->blocks_per_group.value();
+  EXPECT(threads % 32 == 0 && threads <= kMaxResidentThreads, rows, width, threads);
+  EXPECT(int(plan->launch_shape.shared_bytes) <= device.max_shared_bytes, rows, width);
+  EXPECT(plan->strip * plan->warps.value() * plan->pieces.value() >= width, width, plan->strip);
+  EXPECT(std::min(plan->strip, width) <=
+             std::min(plan->lanes, 32) * columns_per_thread(shape.is_aligned()),
+         width, plan->strip);
+  EXPECT(plan->pieces.value() == 1 || (plan->lanes > 32 && plan->teams == 1), width);
+  EXPECT((blocks - 1) * plan->teams < rows, groups, rows, width);
+  EXPECT(!demands.sums_columns || blocks <= max_summing_blocks_per_group(shape), rows, width);
+}
+
 void check_broadcast(unsigned kept_axes) {
   const std::vector<int64_t> full = {2, 3, 1, 4, 5};
   std::vector<int64_t> own = full;
@@ -82,6 +100,14 @@ int main() {
         }
         for (int width = 2; width <= 1 << 24; width *= 2) {
           for (int by : {-1, 0, 1}) check_plan({1, rows, width + by}, demands, device);
+        }
+      }
+    }
+    for (ResidentDemands demands : {ResidentDemands{4, false}, ResidentDemands{9, true}}) {
+      for (int64_t rows : {1, 17, 5000}) {
+        for (int width = 1; width < 1 << 18; width += 1 + width / 99) {
+          for (int64_t groups : {1, 50})
+            check_resident_plan({groups, rows, width}, demands, device);
         }
       }
     }

@@ -26,9 +26,12 @@ class Broadcast {
 
   JK_HOST_DEVICE explicit operator bool() const { return bool(array); }
 
+  // Whether offsets grow in equal steps.
+  JK_HOST_DEVICE bool is_even() const { return row_stride_ != kUneven; }
+
   // Where the operand's elements for a row of the larger array start.
   JK_HOST_DEVICE int64_t offset(uint64_t row) const {
-    return row_stride_ == kUneven ? rows_(row) : row * row_stride_;
+    return is_even() ? row * row_stride_ : rows_(row);
   }
 
  private:

@@ -41,14 +41,15 @@ inline bool has_float64(Arrays arrays) {
   return std::ranges::any_of(arrays, [](Array a) { return a && a.type == ElementType::kFloat64; });
 }
 
+inline bool all_are(Arrays arrays, ElementType type) {
+  return std::ranges::all_of(arrays, [=](Array a) { return !a || a.type == type; });
+}
+
 // Calls run(format) with the float format in which the widest array moves 16 bytes at a time.
 template <class Run>
 auto with_float_format(Arrays streamed, Run run) {
-  const auto all_are = [&](ElementType type) {
-    return std::ranges::all_of(streamed, [=](Array a) { return !a || a.type == type; });
-  };
-  if (all_are(ElementType::kBfloat16)) return run(Format<float, 8, bfloat16>());
-  if (all_are(ElementType::kFloat16)) return run(Format<float, 8, float16>());
+  if (all_are(streamed, ElementType::kBfloat16)) return run(Format<float, 8, bfloat16>());
+  if (all_are(streamed, ElementType::kFloat16)) return run(Format<float, 8, float16>());
   return run(Format<float, 4>());
 }
 

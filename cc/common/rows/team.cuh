@@ -64,18 +64,19 @@ struct alignas(16) Exchange {
   char bytes[2 * sizeof(sm90::Barrier) + 2 * kWarpSize * sizeof(Statistic)];
 };
 
-// A team of more than a warp is a whole block. Every thread of a block, and of its cluster, must
-// make the same calls.
+// A team of more than a warp has whole warps from `first_warp` on, and in a cluster whole blocks.
+// Every thread of a block, and of its cluster, must make the same calls.
 template <class Statistic>
 class Team {
  public:
   // `exchange` is shared memory for two barriers, and twice for a statistic from each warp and from
   // each block of a cluster. Reductions alternate between the halves and so need one barrier each.
-  JK_DEVICE Team(char* exchange, int lanes, int cluster_blocks)
+  JK_DEVICE Team(char* exchange, int lanes, int cluster_blocks, int first_warp = 0)
       : arrivals_(reinterpret_cast<sm90::Barrier*>(exchange)),
         slots_(reinterpret_cast<Statistic*>(arrivals_ + 2)),
         lanes_(lanes),
-        blocks_(cluster_blocks) {
+        blocks_(cluster_blocks),
+        first_warp_(first_warp) {
 #if __CUDA_ARCH__ >= 900
     if (blocks_ > 1) {
       if (threadIdx.x == 0) arrivals_[0].init(1), arrivals_[1].init(1);
@@ -88,13 +89,23 @@ class Team {
     __syncwarp();
     if (lanes_ < kWarpSize) return own.merge(Lanes<false>{lanes_});
     own.merge(Lanes<true>{});
-    if (lanes_ == kWarpSize) return;
+    reduce_warps(own);
+  }
 
+  template <class... Reals>
+  JK_DEVICE void sum_within_warp(Reals&... values) const {
+    if (lanes_ < kWarpSize) return Lanes<false>{lanes_}.sum(values...);
+    Lanes<true>{}.sum(values...);
+  }
+
+  // For a statistic that already covers the team's lanes in this warp.
+  JK_DEVICE void reduce_warps(Statistic& own) {
+    if (lanes_ <= kWarpSize) return;
     const int warps = blockDim.x / kWarpSize, half = round_ % 2;
     Statistic* const of_warps = slots_ + half * warps;
     if (lane_index() == 0) of_warps[threadIdx.x / kWarpSize] = own;
     __syncthreads();
-    own = merge(of_warps, warps);
+    own = merge(of_warps + first_warp_, unsigned(lanes_) / kWarpSize);
 
 #if __CUDA_ARCH__ >= 900
     // Unlike a cluster's barrier, these messages do not wait for earlier global stores.
@@ -124,7 +135,7 @@ class Team {
 
   sm90::Barrier* arrivals_;
   Statistic* slots_;
-  int lanes_, blocks_;
+  int lanes_, blocks_, first_warp_;
   unsigned round_ = 0;
 };
 
