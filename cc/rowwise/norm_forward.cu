@@ -28,6 +28,17 @@ struct Norm : RowOperation<F, kRows> {
 
   static Inputs inputs(const Params& p) { return {p.x, p.residual}; }
 
+  // Few blocks share a group's weights, so most would wait for them once for each vector.
+  JK_DEVICE void prepare(const Batch<F, kRows>& batch) const {
+    if (place.plan.shape.groups == 1) return;
+    const auto prefetch = [&](const Broadcast& weight) {
+      if (!weight) return;
+      const int64_t offset = weight.offset(place.group);
+      batch.for_each_spot([&](Spot<F> spot) { spot.prefetch(weight, offset); });
+    };
+    prefetch(p.scale), prefetch(p.bias);
+  }
+
   // The norm is that of the total as the caller gets it, so after rounding.
   JK_DEVICE void add_to_residual(const Batch<F, kRows>& batch) const {
     const int64_t offset = p.input_bias.offset(place.group);

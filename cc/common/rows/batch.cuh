@@ -57,6 +57,12 @@ struct Spot {
     return values;
   }
 
+  // Brings the first of them to the cache.
+  JK_DEVICE void prefetch(const Broadcast& operand, int64_t offset) const {
+    const int64_t byte = (offset + max(column, 0)) * size_of(operand.array.type);
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(static_cast<char*>(operand.array.data) + byte));
+  }
+
   // Calls hide_element(i) wherever a boolean operand is false.
   template <class Hide>
   JK_DEVICE void for_each_masked(const Broadcast& mask, int64_t offset, Hide hide_element) const {
