@@ -152,7 +152,7 @@ bool is_large(Shape shape) { return shape.rows() * shape.width > 1 << 23; }
 
 // The engine's forward pass is near a copy's speed on these.
 bool suits_engine(Shape shape) {
-  return is_large(shape) && shape.is_aligned() && shape.width > 256 && shape.width <= 1 << 16;
+  return is_large(shape) && shape.is_aligned() && shape.width > 256;
 }
 
 template <class Params>
