@@ -26,7 +26,7 @@ SplitKv SplitKv::over(int warps, const DecodeSizes& sizes, int tile_rows) {
   const int parts = std::max(std::min(warps / per_part, most_parts), 1);
   // Taller tiles come with longer steps.
   const int fewest_steps =
-      std::clamp(sizes.group_rows() / 2, 4, kTileRows / 2) * kTileRows / tile_rows;
+      std::clamp(sizes.group_rows() / 2, 2, kTileRows / 2) * kTileRows / tile_rows;
   if (!sizes.is_batch_invariant) return {tiles, per_part, parts, fewest_steps, 0, 0};
 
   // Enough chunks that one long sequence can load the GPU, as far as 64 MB of partials allow.
