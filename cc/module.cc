@@ -33,7 +33,7 @@ NB_MODULE(_kernels, module) {
   module.def("handlers", [] {
     nb::dict handlers;
     const auto add = [&](XLA_FFI_Handler* initialize, const std::vector<ffi::Target>& targets) {
-      for (const auto& [name, execute] : targets) {
+      for (const auto& [name, execute, _] : targets) {
         nb::dict stages;
         stages["initialize"] = nb::capsule(reinterpret_cast<void*>(initialize));
         stages["execute"] = nb::capsule(reinterpret_cast<void*>(execute));
@@ -43,6 +43,7 @@ NB_MODULE(_kernels, module) {
     add(ffi::initialize<"attention">, ffi::attention_targets());
     add(ffi::initialize<"attention">, ffi::merge_targets());
     add(ffi::initialize<"attention">, ffi::prefill_targets());
+    add(ffi::initialize<"chain">, ffi::chain_targets());
     add(ffi::initialize<"gemm">, ffi::fp8_targets());
     add(ffi::initialize<"gemm">, ffi::gemm_targets());
     add(ffi::initialize<"gemm">, ffi::weight_only_targets());

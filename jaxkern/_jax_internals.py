@@ -4,17 +4,25 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Primitive
+from jax.extend.core import Literal, Primitive
 from jax.interpreters import mlir, partial_eval
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxkern._jax_version import NEWEST_TESTED
 
 try:
-    from jax._src.core import add_explicit_mesh_axis_names, auto_insert_reshard, get_axis_env
+    from jax._src.core import (
+        NamedAxisEffect,
+        add_explicit_mesh_axis_names,
+        auto_insert_reshard,
+        get_axis_env,
+        trace_ctx,
+    )
     from jax._src.dispatch import prim_requires_devices_during_lowering
+    from jax._src.interpreters.partial_eval import DynamicJaxprTrace
     from jax._src.lax.lax import canonicalize_precision as canonicalize_precision
-    from jax._src.sharding_impls import parse_flatten_op_sharding
+    from jax._src.sharding_impls import UnspecifiedValue, parse_flatten_op_sharding
+    from jax._src.source_info_util import current_name_stack, user_context
     from jax._src.xla_bridge import register_plugin_callbacks
 except ImportError as error:
     raise ImportError(
@@ -58,6 +66,58 @@ def define_dead_code_rule(primitive: Primitive, rule: Callable[[list[bool], Any]
     """Sets a rule from the used results and the equation to the used operands and a new one."""
     # Newer releases pass one more argument between the two.
     partial_eval.dce_rules[primitive] = lambda *arguments: rule(arguments[0], arguments[-1])
+
+
+def is_staging() -> bool:
+    """Whether a primitive would now go straight into a jaxpr, with no transformation between."""
+    return isinstance(trace_ctx.trace, DynamicJaxprTrace)
+
+
+def has_side_effects(jaxpr: Any) -> bool:
+    return not all(isinstance(effect, NamedAxisEffect) for effect in jaxpr.effects)
+
+
+def without_dead_code(jaxpr: Any, used: Sequence[bool]) -> tuple[Any, list[bool]]:
+    """The jaxpr of the results that are used, and which operands that still takes."""
+    return partial_eval.dce_jaxpr(jaxpr, used)
+
+
+def rebind(equation: Any, *operands: Any) -> Sequence[Any]:
+    primitive = equation.primitive
+    results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+    return results if primitive.multiple_results else [results]
+
+
+def evaluate(jaxpr: Any, operands: Sequence[Any], run: Callable[..., Any] = rebind) -> list[Any]:
+    """`run` gives an equation's results from its operands. The jaxpr's constants come first."""
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], operands, strict=True))
+
+    def read(atoms: Sequence[Any]) -> list[Any]:
+        return [x.val if isinstance(x, Literal) else values[x] for x in atoms]
+
+    for equation in jaxpr.eqns:
+        source = equation.source_info
+        names = current_name_stack() + source.name_stack
+        with user_context(source.traceback, name_stack=names), equation.ctx.manager:
+            results = run(equation, *read(equation.invars))
+        values.update(zip(equation.outvars, results, strict=True))
+    return read(jaxpr.outvars)
+
+
+def callee(equation: Any) -> tuple[Any, Sequence[Any]] | None:
+    """The jaxpr and constants of an equation that, once nothing transforms it, only calls those."""
+    name, params = equation.primitive.name, equation.params
+    if name == "jit":
+        shardings = (*params["in_shardings"], *params["out_shardings"])
+        is_plain = all(isinstance(x, UnspecifiedValue) for x in shardings)
+        return (params["jaxpr"].jaxpr, params["jaxpr"].consts) if is_plain else None
+    if name in ("custom_jvp_call", "custom_vjp_call"):
+        return params["call_jaxpr"].jaxpr, params["call_jaxpr"].consts
+    return (params["jaxpr"], ()) if name == "remat2" and not params["differentiated"] else None
+
+
+def is_export(ctx: mlir.LoweringRuleContext) -> bool:
+    return ctx.module_context.lowering_parameters.for_export
 
 
 def lowering_devices(ctx: mlir.LoweringRuleContext) -> Sequence[Any]:

@@ -16,6 +16,7 @@
 
 #include "common/denominator.h"
 #include "common/divisor.h"
+#include "common/link.cuh"
 #include "common/online_softmax.cuh"
 #include "common/runtime.h"
 #include "common/vector.cuh"
@@ -40,6 +41,7 @@ struct Params {
   Sizes sizes;
   int log2_teams_per_block, log2_teams_per_row;
   Divisor rows;
+  Link link;
 };
 
 // What some keys contribute to a piece. The values are not yet divided by the sum.
@@ -103,9 +105,8 @@ __global__ void __launch_bounds__(kThreads, 4) kernel(const __grid_constant__ Pa
   const int piece = team & (1 << params.log2_teams_per_row) - 1;
   const bool exists = sequence < params.sizes.sequences && piece < params.sizes.pieces;
 
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
+  release_next(params.link);
+  wait_for_previous();
   const Range all = exists ? job.partials_of(sequence) : Range{0, 0};
   Piece total = Piece::none();
 #pragma unroll 1
@@ -149,7 +150,7 @@ void launch_kernel(const Job& job, Sizes sizes, int usual, cudaStream_t stream) 
                              .starts_early = true};
   launch(kernel<Job>, shape, stream,
          {job, sizes, std::countr_zero(teams_per_block), std::countr_zero(teams_per_row),
-          Divisor(sizes.rows)});
+          Divisor(sizes.rows), own_link()});
 }
 
 }  // namespace jaxkern::combine

@@ -19,11 +19,11 @@ std::optional<size_t> position_in(std::string_view list, std::string_view name) 
 std::optional<Buffer> Call::find(std::string_view name) const {
   if (const auto position = position_in(attribute<std::string_view>("operands"), name)) {
     require(*position < operands_.size(), "the operand ", name, " is listed but not passed");
-    return *operands_.get<Buffer>(*position);
+    return operands_[*position];
   }
   if (const auto position = position_in(attribute<std::string_view>("results"), name)) {
     require(*position < results_.size(), "the result ", name, " is listed but not passed");
-    return **results_.get<Buffer>(*position);
+    return results_[*position];
   }
   return std::nullopt;
 }
@@ -66,14 +66,8 @@ Array Call::floats_or_none(std::string_view name, int64_t elements) const {
 }
 
 bool Call::has_float64() const {
-  bool found = false;
-  for (size_t i = 0; i < operands_.size(); ++i) {
-    found |= operands_.get<Buffer>(i)->element_type() == DataType::F64;
-  }
-  for (size_t i = 0; i < results_.size(); ++i) {
-    found |= (*results_.get<Buffer>(i))->element_type() == DataType::F64;
-  }
-  return found;
+  const auto is_wide = [](const Buffer& buffer) { return buffer.element_type() == DataType::F64; };
+  return std::ranges::any_of(operands_, is_wide) || std::ranges::any_of(results_, is_wide);
 }
 
 void* Call::workspace(size_t bytes) const {
@@ -85,10 +79,13 @@ void* Call::workspace(size_t bytes) const {
 
 const xla::ffi::Ffi* make_handler(const char* name, void (*run)(const Call&)) {
   using namespace xla::ffi;
-  const auto handle = [=](cudaStream_t stream, RemainingArgs operands, RemainingRets results,
+  const auto handle = [=](cudaStream_t stream, RemainingArgs args, RemainingRets rets,
                           Dictionary attributes) {
     try {
-      run(Call(stream, operands, results, attributes));
+      std::vector<AnyBuffer> operands, results;
+      for (size_t i = 0; i < args.size(); ++i) operands.push_back(*args.get<AnyBuffer>(i));
+      for (size_t i = 0; i < rets.size(); ++i) results.push_back(**rets.get<AnyBuffer>(i));
+      run(Call(stream, std::move(operands), std::move(results), attributes));
       return Error::Success();
     } catch (const std::exception& error) {
       return Error::Internal(std::string(name) + ": " + error.what());

@@ -15,6 +15,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "common/element.h"
 #include "common/require.h"
@@ -43,11 +44,16 @@ inline int checked_size(int64_t size) {
 // Looks buffers and attributes up by name. What is missing or of the wrong kind is an exception.
 class Call {
  public:
-  Call(cudaStream_t stream, xla::ffi::RemainingArgs operands, xla::ffi::RemainingRets results,
+  Call(cudaStream_t stream, std::vector<Buffer> operands, std::vector<Buffer> results,
        xla::ffi::Dictionary attributes)
-      : stream_(stream), operands_(operands), results_(results), attributes_(attributes) {}
+      : stream_(stream),
+        operands_(std::move(operands)),
+        results_(std::move(results)),
+        attributes_(attributes) {}
 
   cudaStream_t stream() const { return stream_; }
+  const std::vector<Buffer>& operands() const { return operands_; }
+  const std::vector<Buffer>& results() const { return results_; }
 
   // An operand or a result: no name is both.
   std::optional<Buffer> find(std::string_view name) const;
@@ -90,14 +96,14 @@ class Call {
 
  private:
   cudaStream_t stream_;
-  xla::ffi::RemainingArgs operands_;
-  xla::ffi::RemainingRets results_;
+  std::vector<Buffer> operands_, results_;
   xla::ffi::Dictionary attributes_;
 };
 
 struct Target {
   const char* name;
   XLA_FFI_Handler* handler;
+  void (*run)(const Call&);
 };
 
 // Binds `run` to XLA. An exception becomes an error with the name in it, which JAX raises.
@@ -116,10 +122,12 @@ struct Name {
 // XLA takes a bare function pointer, so each target needs a function of its own.
 template <Name kName, void (*kRun)(const Call&)>
 Target target() {
-  return {kName.text, [](XLA_FFI_CallFrame* frame) {
+  return {kName.text,
+          [](XLA_FFI_CallFrame* frame) {
             static const xla::ffi::Ffi* const handler = make_handler(kName.text, kRun);
             return handler->Call(frame);
-          }};
+          },
+          kRun};
 }
 
 template <Name kFamily>

@@ -8,6 +8,7 @@
 namespace jaxkern::ffi {
 
 std::vector<Target> attention_targets();
+std::vector<Target> chain_targets();
 std::vector<Target> fp8_targets();
 std::vector<Target> gemm_targets();
 std::vector<Target> interleaved_targets();

@@ -1,6 +1,7 @@
 // What the decode kernels share: their walk along the line, their scores, and their results.
 #pragma once
 
+#include "common/link.cuh"
 #include "common/online_softmax.cuh"
 #include "common/runtime.h"
 #include "common/scores.cuh"
@@ -13,6 +14,7 @@ struct DecodeParams {
   Decode decode;
   SplitKv split;
   Partials partials;
+  Link link;
 };
 
 // A long call leaves room for a collective. A short one needs every block to load the memory, and a
@@ -77,6 +79,7 @@ JK_DEVICE void for_each_partial(const DecodeParams& params, int part, bool repor
       visit(place.sequence, live, cuts.steps_of(partial), partial);
     }
     if (reports && own.contains(steps.begin) && lane_index() == 0) {
+      wait_for_previous();
       params.partials.of_sequence[place.sequence] = cuts.all();
     }
     place.first_step = steps.end;

@@ -5,6 +5,9 @@
 namespace jaxkern::kv_cache {
 
 void launch_decode_fp8(const Decode& decode, const Partials& partials, cudaStream_t stream) {
+  if (decode.sizes.is_wide()) {
+    return launch_parts<Fp8Gemms, LatentTiles<float16, float8>>(decode, partials, stream);
+  }
   launch_for_head_size<Fp8Gemms, float16, float8>(decode, partials, stream);
 }
 

@@ -76,6 +76,7 @@ JK_DEVICE void attend(const DecodeParams& params, Tiles* all_tiles, OutputTile t
 
   // The memory gets its work before anything else is set up.
   StepLoader<Tiles> loader(decode.caches, tile, {first_slot, live.slots.end});
+  wait_for_previous();
 #pragma unroll 1
   for (int step = 0; step < kStages; ++step) {
     if (step < steps.size()) loader.load_next(tiles, step);
@@ -125,6 +126,7 @@ __global__ void __launch_bounds__(Tiles::kWarps* kWarpSize, Tiles::kFewestBlocks
   const int part = warp / Tiles::kSharers / split.warps_per_part;
   const int within = warp / Tiles::kSharers % split.warps_per_part;
 
+  release_next(params.link);
   for_each_partial<Tiles::kStepSlots>(
       params, part, within == 0, [&](int sequence, const Live& live, Range steps, int partial) {
         const OutputTile tile = {sequence, within / split.tiles, within % split.tiles * kTileRows,
@@ -144,17 +146,18 @@ void launch_parts(const Decode& decode, const Partials& partials, cudaStream_t s
   const SplitKv split = SplitKv::over(warps / Tiles::kSharers, decode.sizes);
   shape.blocks =
       ceil_div(split.parts * split.warps_per_part * unsigned{Tiles::kSharers}, Tiles::kWarps);
-  launch(kernel, shape, stream, {decode, split, partials});
+  const Link link = own_link();
+  shape.starts_early = link.starts_early;
+  launch(kernel, shape, stream, {decode, split, partials, link});
   launch_combine(decode, split, partials, stream);
 }
 
 template <class Gemms, class T, class Cached>
 void launch_for_head_size(const Decode& decode, const Partials& partials, cudaStream_t stream) {
   const int size = std::max(decode.sizes.head_size, decode.sizes.value_size);
-  const auto run = size <= 64             ? launch_parts<Gemms, HeadTiles<T, Cached, 64>>
-                   : size <= 128          ? launch_parts<Gemms, HeadTiles<T, Cached, 128>>
-                   : size <= kMaxHeadSize ? launch_parts<Gemms, HeadTiles<T, Cached, kMaxHeadSize>>
-                                          : launch_parts<Gemms, LatentTiles<T, Cached>>;
+  const auto run = size <= 64    ? launch_parts<Gemms, HeadTiles<T, Cached, 64>>
+                   : size <= 128 ? launch_parts<Gemms, HeadTiles<T, Cached, 128>>
+                                 : launch_parts<Gemms, HeadTiles<T, Cached, kMaxHeadSize>>;
   run(decode, partials, stream);
 }
 

@@ -1,17 +1,14 @@
-// Picks the decode kernel for the caches' type and width.
+// The decode kernels that fill the register file: float32's, and those of a wide latent cache.
 #include "kv_cache/decode_kernel.cuh"
 
 namespace jaxkern::kv_cache {
 
-void launch_decode(const Decode& decode, void* workspace, cudaStream_t stream) {
-  const Partials partials = Partials::in(workspace, decode.sizes);
-  if (suits_latent_sm90(decode)) return launch_latent_sm90(decode, partials, stream);
-  // float16 GEMMs would round float32 queries, so for those fp8 is widened as it is copied.
-  if (decode.caches.is_fp8 && size_of(decode.caches.type) == 2) {
-    return launch_decode_fp8(decode, partials, stream);
+void launch_decode_wide(const Decode& decode, const Partials& partials, cudaStream_t stream) {
+  if (!decode.sizes.is_wide()) {
+    return launch_for_head_size<PlainGemms<float>, float, float>(decode, partials, stream);
   }
   with_floating_type<4>(decode.caches.type, [&]<class T>() {
-    launch_for_head_size<PlainGemms<T>, T, T>(decode, partials, stream);
+    launch_parts<PlainGemms<T>, LatentTiles<T, T>>(decode, partials, stream);
   });
 }
 

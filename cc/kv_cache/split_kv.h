@@ -118,6 +118,8 @@ struct Partials {
 
 // For queries of 16 bits.
 void launch_decode_fp8(const Decode& decode, const Partials& partials, cudaStream_t stream);
+// For float32 queries, or a wide latent cache.
+void launch_decode_wide(const Decode& decode, const Partials& partials, cudaStream_t stream);
 
 bool suits_latent_sm90(const Decode& decode);
 void launch_latent_sm90(const Decode& decode, const Partials& partials, cudaStream_t stream);

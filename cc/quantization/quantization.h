@@ -9,7 +9,8 @@
 
 namespace jaxkern::quantization {
 
-enum class Format { kInt8, kFp8, kInt4, kMxfp4 };
+// A plain weight has numbers of 16 bits and no scales. Only Hopper's weight-only GEMM takes one.
+enum class Format { kInt8, kFp8, kInt4, kMxfp4, kPlain };
 
 // Codes of 8 bits are [rows, columns]. Those of 4 are packed, as [runs, columns, 4] words: word t
 // has row 8j + 2t of its run in nibble j, and the next row in nibble j + 4.
@@ -31,7 +32,7 @@ JK_HOST_DEVICE float e8m0_scale(uint32_t exponent) {
   return power * 0 + power;  // An infinity becomes NaN.
 }
 
-// Calls run<format>().
+// Calls run<format>(), for any but the plain one.
 template <class Run>
 decltype(auto) with_format(Format format, Run run) {
   if (format == Format::kFp8) return run.template operator()<Format::kFp8>();

@@ -58,6 +58,11 @@ JK_DEVICE void prefetch_tile(const CUtensorMap& source, TileOrigin origin) {
   }
 }
 
+// Spares the first copy its wait for the description.
+JK_DEVICE void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
 template <class Object>
 JK_DEVICE void load_bytes(Object& target, const void* source, Barrier& filled) {
   asm volatile(

@@ -82,6 +82,7 @@ struct Wgmma;
   JK_WGMMA_OF(bfloat16, "bf16", __VA_ARGS__) JK_WGMMA_OF(float16, "f16", __VA_ARGS__)
 
 JK_WGMMA(8, 4, 5, 6, 7, 8, 9, 10)
+JK_WGMMA(16, 8, 9, 10, 11, 12, 13, 14)
 JK_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)
 JK_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
 JK_WGMMA(72, 36, 37, 38, 39, 40, 41, 42)

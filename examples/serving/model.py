@@ -170,6 +170,7 @@ def _positions(past_lengths: jax.Array, new_lengths: jax.Array, tokens: jax.Arra
     return index + jnp.repeat(shifts, new_lengths, total_repeat_length=len(tokens))
 
 
+@jk.inference.chain
 def forward(
     model: Model, cache: Cache, tokens: jax.Array, new_lengths: jax.Array
 ) -> tuple[jax.Array, Cache]:

@@ -1,5 +1,6 @@
 """Chooses between the kernel and the reference, and runs either on one device's arrays."""
 
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Sequence
@@ -62,13 +63,18 @@ def run_reference(call: Call, *operands: jax.Array) -> list[jax.Array]:
 def run_kernel(call: Call, *operands: jax.Array) -> list[jax.Array]:
     if call.direction.composite is not None:
         return _run_plain(call, call.direction.composite, operands)
+    return run_through(_launch, call, *operands)
+
+
+def run_through(launch: Callable[..., Arrays], call: Call, *operands: jax.Array) -> list[jax.Array]:
+    """Runs a pass on flat arrays. `launch` takes `custom_call`'s arguments, and makes the call."""
     names = [result.name for result in call.results]
     arrays, wanted = (
         call.named(operands),
         dict(zip(names, call.result_shapes(operands), strict=True)),
     )
     attributes, adapter = call.operation.attributes(call.options), call.direction.adapter
-    launch = functools.partial(_launch, call.direction, attributes)
+    launch = functools.partial(launch, call.direction, attributes)
     results = adapter(launch, arrays, wanted, call.options) if adapter else launch(arrays, wanted)
     return [results[name] for name in names]
 
@@ -90,12 +96,36 @@ def in_plain_jax(kernel: Kernel, operands: Arrays, wanted: Shaped, options: Any)
     return {name: results[name].astype(x.dtype) for name, x in wanted.items()}
 
 
-def _launch(
-    target: Pass | Kernel, attributes: Attributes, operands: Arrays, wanted: Shaped
-) -> Arrays:
+@dataclasses.dataclass(frozen=True, eq=False)
+class CustomCall:
+    """All that a handler is told, but for the contents of its buffers."""
+
+    target: str
+    operands: Shaped
+    results: Shaped
+    """With any workspace."""
+    aliases: dict[int, int] = dataclasses.field(default_factory=dict)
+    """The result that overwrites an operand, by their positions."""
+    options: Attributes = dataclasses.field(default_factory=dict)
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        # Naming the buffers spares absent ones a placeholder, and keeps old exports loadable.
+        names = {"operands": ",".join(self.operands), "results": ",".join(self.results)}
+        return names | {name: _ATTRIBUTE_TYPES[type(x)](x) for name, x in self.options.items()}
+
+    def __call__(self, *operands: jax.Array) -> Sequence[jax.Array]:
+        results = list(self.results.values())
+        call = jax.ffi.ffi_call(self.target, results, input_output_aliases=self.aliases)
+        return call(*operands, **self.attributes)
+
+
+def custom_call(
+    target: Pass | Kernel, attributes: Attributes, operands: Shaped, wanted: Shaped
+) -> CustomCall:
     shapes = dict(wanted)
     if target.workspace is not None:
-        scratch = target.workspace(operands | shapes)
+        scratch = target.workspace({**operands, **shapes})
         shapes["workspace"] = jax.ShapeDtypeStruct((scratch,), np.uint8)
     aliases = {
         list(operands).index(operand): list(shapes).index(result)
@@ -104,12 +134,18 @@ def _launch(
         and operand in operands
         and shapes[result].dtype == operands[operand].dtype
     }
-    typed = {name: _ATTRIBUTE_TYPES[type(value)](value) for name, value in attributes.items()}
-    # Naming the buffers spares absent ones a placeholder, and keeps old exports loadable.
-    results = jax.ffi.ffi_call(target.name, list(shapes.values()), input_output_aliases=aliases)(
-        *operands.values(), operands=",".join(operands), results=",".join(shapes), **typed
-    )
-    return dict(zip(shapes, results, strict=True))
+    return CustomCall(target.name, _shapes(operands), _shapes(shapes), aliases, attributes)
+
+
+def _shapes(arrays: Shaped) -> Shaped:
+    return {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in arrays.items()}
+
+
+def _launch(
+    target: Pass | Kernel, attributes: Attributes, operands: Arrays, wanted: Shaped
+) -> Arrays:
+    call = custom_call(target, attributes, operands, wanted)
+    return dict(zip(call.results, call(*operands.values()), strict=True))
 
 
 def is_empty(operands: Sequence[Any]) -> bool:

@@ -27,6 +27,7 @@ every_case = pytest.mark.parametrize("name", EXPORTS)
 ADVICE = "this breaks exported programs; see docs/internals/architecture.md#exported-programs"
 CC = Path(__file__).parents[2] / "cc"
 HANDLERS = sorted(CC.rglob("*handlers.cc"))
+NEVER_EXPORTED = {"jaxkern_small_matmul"}  # Only a chain has it.
 DTYPES = {
     "i1": jnp.bool_,
     "i8": jnp.int8,
@@ -148,7 +149,8 @@ def test_every_name_that_a_handler_reads_is_stored():
         words = words_of(path)
         if targets := words & set(names):
             seen |= targets
-            missing[path.relative_to(CC)] = words - targets.union(*(names[x] for x in targets))
+            stored_words = targets.union(NEVER_EXPORTED, *(names[x] for x in targets))
+            missing[path.relative_to(CC)] = words - stored_words
     assert seen == set(names)
     missing = {file: words for file, words in missing.items() if words}
     assert missing == {}, "add a case that uses these to the registry"

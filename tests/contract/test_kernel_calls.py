@@ -7,7 +7,7 @@ import jax
 import pytest
 
 from jaxkern._mechanism import primitive
-from lowering import custom_calls
+from lowering import custom_calls, steps_of
 from registry import CALLS
 
 pytestmark = [pytest.mark.host, pytest.mark.usefixtures("extension")]
@@ -18,7 +18,8 @@ def test_every_custom_call_is_reached():
 
     def lower(step):
         traced = jax.jit(step.function).trace(*step.arguments)
-        targets = custom_calls(traced.lower(lowering_platforms=("cuda",)).as_text())
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+        targets = custom_calls(text) + steps_of(text)
         assert targets or step.name == "backward"
         reached.update(targets)
         return traced.out_info

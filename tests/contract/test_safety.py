@@ -55,6 +55,8 @@ REPEATED = (
     "moe_pair",
     "moe_many_chunks",
     "log_probs",
+    "chain_plain_16",
+    "chain_int4",
 )
 EAGER = ("attention_reproducible_64", "norm_cluster", "decode_64", "int8_1_token")
 

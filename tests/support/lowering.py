@@ -14,6 +14,15 @@ def custom_calls(text):
     return re.findall(r"stablehlo\.custom_call @(jaxkern_\w+)", text)
 
 
+def steps_of(text):
+    """The targets within chains. The text has their attributes in alphabetical order."""
+    steps = []
+    for line in text.splitlines():
+        found = re.findall(r'step(\d+) = \{[^}]*target = "(\w+)"', line)
+        steps += [target for _, target in sorted(found, key=lambda x: int(x[0]))]
+    return steps
+
+
 def parse(text, name):
     """The first such call's attributes as text, and its operands' and results' types by name."""
     line = next(x for x in text.splitlines() if f"custom_call @{name}" in x)

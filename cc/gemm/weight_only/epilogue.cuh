@@ -13,8 +13,9 @@
 
 namespace jaxkern::gemm::weight_only {
 
+// Seven blocks each send a quarter of the tokens. Rows are padded against bank conflicts.
 template <int kTokens>
-using Sums = float[kTokens][kBlockColumns + 4];  // Padded against bank conflicts.
+using Sums = float[kTokens <= kMostTokensOfAnyTeam ? kTokens * 7 / 4 : kTokens][kBlockColumns + 4];
 
 // From `column` on. Columns past the edge repeat the last.
 template <int kLength>
@@ -37,13 +38,14 @@ JK_DEVICE void store_four(const Vector<float, 4>& numbers, T* target, int count,
   stored.store_part(target, {0, count});
 }
 
-// The blocks of one cluster, or a block alone. Each finishes a run of the tile's tokens.
+// The blocks of one cluster, or a block alone. A power of two of them each finish a run of the
+// tile's tokens.
 struct Team {
   int size, rank;
   int log2_run;
 
   static JK_DEVICE Team of(int size, int rank, int tile_tokens) {
-    return {size, rank, __ffs(tile_tokens) - __ffs(size)};
+    return {size, rank, __clz(size) - __clz(tile_tokens)};
   }
 
   JK_DEVICE int run() const { return 1 << log2_run; }

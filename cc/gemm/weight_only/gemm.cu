@@ -47,10 +47,10 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<Mma>)
   auto& shared = sm80::dynamic_shared<Shared<kFormat, T, kTokens>>();
   constexpr int kAhead = kStages - 1;
   const WeightShape& shape = params.problem.shape;
-  const Place place(params, kTokens);
+  const Place place(params, kTokens, kStepRows);
   if (place.tokens == 0) return;
   const Sources<T> sources = sources_of<kFormat, T>(params.problem, place);
-  const Range steps = place.steps(params, kStepRows);
+  const Range steps = place.steps;
   StageReader<kFormat, T, kTokens, Mma::kIsRegular> reader(sources, shape, steps.begin * kStepRows);
   Mma mma(sources, shape, steps.begin * kStepRows);
   WarpSums<kTokens> accumulators;

@@ -1,5 +1,5 @@
-// activation(x @ weight + bias) for few tokens. It reads a quantized weight once and writes no
-// copy.
+// activation(x @ weight + bias) for few tokens. It reads the weight once, and writes no copy of
+// one that is quantized.
 #pragma once
 
 #include <cstddef>

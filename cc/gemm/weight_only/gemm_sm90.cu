@@ -1,5 +1,6 @@
 // The kernel on Hopper: one thread drives TMA, for two consumers.
 #include "common/divisor.h"
+#include "common/link.cuh"
 #include "gemm/weight_only/epilogue.cuh"
 #include "gemm/weight_only/mma_sm90.cuh"
 
@@ -13,6 +14,7 @@ constexpr int kFewestStages = 3, kMostStages = 8;
 template <class Stage>
 constexpr int kResidentBlocks = [] {
   if (Stage::kTokens > 64) return 1;
+  if (Stage::kFormat == Format::kPlain) return 2;
   return Stage::kTokens == 32 || (Stage::kTokens == 8 && Stage::kFormat != Format::kInt4) ? 3 : 2;
 }();
 
@@ -20,6 +22,7 @@ struct Arguments : Params {
   TensorMaps maps;
   Divisor group_size;
   int stages, step_bytes;
+  Link link;
 };
 
 template <class Stage>
@@ -61,13 +64,24 @@ template <class Stage>
 JK_DEVICE void produce(const Arguments& arguments, Shared<Stage>& shared, int warp) {
   const Place place = shared.place.uniform();
   if (warp != 0 || !sm90::elect_one()) return;
-  for_each_step<Stage>(arguments, place.steps(arguments, Stage::kRows), 0,
-                       [&](int row, int stage, int lap_parity) {
-                         shared.drained[stage].wait(lap_parity ^ 1);
-                         shared.filled[stage].arrive_expecting(arguments.step_bytes);
-                         load(shared.ring[stage], arguments, arguments.maps, place, row,
-                              arguments.group_size.divide(row).quotient, shared.filled[stage]);
-                       });
+  const auto start_step = [&](int row, int stage, int lap_parity) {
+    shared.drained[stage].wait(lap_parity ^ 1);
+    shared.filled[stage].arrive_expecting(arguments.step_bytes);
+    load_weights(shared.ring[stage], arguments, arguments.maps, place, row,
+                 arguments.group_size.divide(row).quotient, shared.filled[stage]);
+  };
+  // In a chain, the ring fills with weights while the tokens are still being made.
+  const Range steps = place.steps;
+  const int early = arguments.link.starts_early ? min(steps.size(), arguments.stages) : 0;
+  sm90::prefetch_map(arguments.maps.x);
+  for_each_step<Stage>(arguments, {steps.begin, steps.begin + early}, 0, start_step);
+  wait_for_previous();
+  release_next(arguments.link);
+  for_each_step<Stage>(arguments, steps, 0, [&](int row, int stage, int lap_parity) {
+    if (row >= (steps.begin + early) * Stage::kRows) start_step(row, stage, lap_parity);
+    sm90::load_tile(shared.ring[stage].x, arguments.maps.x, {int(place.first_row), 0, 0, row},
+                    shared.filled[stage]);
+  });
 }
 
 template <class Stage, class Mma>
@@ -76,14 +90,16 @@ JK_DEVICE void consume(const Arguments& arguments, Shared<Stage>& shared) {
   const WeightShape& shape = arguments.problem.shape;
   const Epilogue<typename Stage::Element, Stage::kTokens, kConsumerThreads, shared.kHasInbox>
       epilogue(arguments, place, shared.sums(), shared.sums_arrived);
-  const Range steps = place.uniform().steps(arguments, Stage::kRows);
+  const Range steps = place.uniform().steps;
   Mma mma;
   const auto run = [&]<int kGroupRuns>() {
     const int first = Mma::kTurns == 1 ? 0 : warp_uniform(threadIdx.x / kWarpgroupSize);
     for_each_step<Stage, Mma::kTurns>(arguments, steps, first, [&](int, int stage, int lap_parity) {
       shared.filled[stage].wait(lap_parity);
       const Stage& step = shared.ring[stage];
-      if (kScalesExactly<Stage::kFormat, typename Stage::Element> && has_small_scales(step)) {
+      if constexpr (!kScalesExactly<Stage::kFormat, typename Stage::Element>) {
+        mma.template add_step<kGroupRuns>(step, shape);
+      } else if (has_small_scales(step)) {
         mma.template add_step<kGroupRuns, /*kHasSmallScales=*/true>(step, shape);
       } else {
         mma.template add_step<kGroupRuns>(step, shape);
@@ -113,7 +129,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<Stage>)
     sm90::publish_to_async_units();
   }
   if (threadIdx.x < kWarpSize) {
-    const Place place(arguments, Stage::kTokens);
+    const Place place(arguments, Stage::kTokens, Stage::kRows);
     if (threadIdx.x == 0) shared.place = place;
   }
   __syncthreads();
@@ -133,7 +149,8 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<Stage>)
 template <Format kFormat, class T, int kTokens>
 void launch_tiles(const Gemm& problem, cudaStream_t stream) {
   using S = Stage<kFormat, T, kTokens>;
-  using Mma = std::conditional_t<kTokens <= 16, WarpMma<S>, WarpgroupMma<S>>;
+  using Mma = std::conditional_t<kFormat == Format::kPlain, PlainMma<S>,
+                                 std::conditional_t<kTokens <= 16, WarpMma<S>, WarpgroupMma<S>>>;
   constexpr int kFixedBytes = offsetof(Shared<S>, ring), kReservedBytes = 1024;
   // Large stages leave room for fewer blocks. A stage always goes to the same consumer, which could
   // otherwise take an earlier lap's phase for its own.
@@ -147,9 +164,12 @@ void launch_tiles(const Gemm& problem, cudaStream_t stream) {
   const Kernel kernel = {reinterpret_cast<const void*>(function), kTokens, S::kRows, kThreads,
                          unsigned(std::max(kFixedBytes + stages * sizeof(S), sizeof(Shared<S>)))};
   const Params params = plan(problem, kernel, /*workspace=*/{});
-  launch(function, kernel.shape_for(params), stream,
+  const Link link = own_link();
+  LaunchShape shape = kernel.shape_for(params);
+  shape.starts_early = link.starts_early;
+  launch(function, shape, stream,
          {params, TensorMaps(problem, kTokens, S::kRows), Divisor(problem.shape.group_size), stages,
-          step_bytes<S>(problem.shape)});
+          step_bytes<S>(problem.shape), link});
 }
 
 }  // namespace
@@ -165,17 +185,22 @@ bool suits(const Gemm& problem) {
 
 void launch_kernel(const Gemm& problem, cudaStream_t stream) {
   const int tokens = typical_tokens(problem);
-  quantization::with_format(problem.shape.format, [&]<Format kFormat>() {
+  const auto launch_format = [&]<Format kFormat>() {
+    // A plain weight comes with few tokens, and so is spared the wide tiles.
+    constexpr bool kIsPlain = kFormat == Format::kPlain;
+    constexpr int kWide = kIsPlain ? 64 : 128, kWidest = kIsPlain ? 64 : 256;
     with_floating_type<2>(problem.x.type, [&]<class T>() {
       const auto run = tokens <= 8                             ? launch_tiles<kFormat, T, 8>
                        : tokens <= 16                          ? launch_tiles<kFormat, T, 16>
                        : tokens <= 32                          ? launch_tiles<kFormat, T, 32>
                        : tokens <= 64                          ? launch_tiles<kFormat, T, 64>
-                       : tokens <= 128 || problem.groups.sizes ? launch_tiles<kFormat, T, 128>
-                                                               : launch_tiles<kFormat, T, 256>;
+                       : tokens <= 128 || problem.groups.sizes ? launch_tiles<kFormat, T, kWide>
+                                                               : launch_tiles<kFormat, T, kWidest>;
       run(problem, stream);
     });
-  });
+  };
+  if (problem.shape.format == Format::kPlain) return launch_format.operator()<Format::kPlain>();
+  quantization::with_format(problem.shape.format, launch_format);
 }
 
 }  // namespace jaxkern::gemm::weight_only::hopper

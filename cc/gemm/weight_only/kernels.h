@@ -11,6 +11,8 @@ namespace jaxkern::gemm::weight_only {
 // width of 4,096.
 inline constexpr int kBlockColumns = 128;
 inline constexpr int kMaxSplits = 8;  // The largest cluster that every GPU with clusters has.
+// Up to here a team may have any size. Else a few multiprocessors would often have twice the work.
+inline constexpr int kMostTokensOfAnyTeam = 64;
 
 struct Params {
   Gemm problem;

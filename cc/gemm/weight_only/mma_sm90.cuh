@@ -157,6 +157,17 @@ class WarpMma {
   Accumulators<kTokens, kSlabs> sums_;
 };
 
+// In a cluster an address's high bits number the block, and a descriptor has no room for them.
+JK_DEVICE uint32_t own_address(const void* data) { return shared_address(data) & 0x3ffff; }
+
+// wgmma's right operand, from a run on.
+template <class Stage>
+JK_DEVICE auto tokens(const Stage& stage, int run) {
+  using T = typename Stage::Element;
+  return sm90::SharedOperand<T, /*kSumsRows=*/false, Stage::kTokens * kPanelRowBytes>(
+      own_address(&stage.x) + run / 2 * stage.x.kPanelBytes + run % 2 * kRunRows * sizeof(T));
+}
+
 // Each consumer has half of the columns. It widens a run in its registers while wgmma multiplies
 // the last, and reads the tokens from shared memory by itself.
 template <class Stage>
@@ -208,15 +219,41 @@ class WarpgroupMma {
   JK_DEVICE const auto& sums(void*, auto) const { return sums_; }
 
  private:
-  // In a cluster an address's high bits number the block, and a descriptor has no room for them.
-  static JK_DEVICE uint32_t own_address(const void* data) { return shared_address(data) & 0x3ffff; }
+  Accumulators<kTokens, /*kSlabs=*/1> sums_;
+};
 
-  static JK_DEVICE auto tokens(const Stage& stage, int run) {
-    return sm90::SharedOperand<T, /*kSumsRows=*/false, kTokens * kPanelRowBytes>(
-        own_address(&stage.x) + run / 2 * stage.x.kPanelBytes + run % 2 * kRunRows * sizeof(T));
+// A plain weight needs no registers: wgmma reads a consumer's half of the columns where they lie.
+template <class Stage>
+class PlainMma {
+ public:
+  static constexpr int kTurns = 1;
+
+  template <int kGroupRuns>
+  JK_DEVICE void add_step(const Stage& stage, const WeightShape&) {
+    const sm90::SharedOperand<typename Stage::Element, /*kSumsRows=*/true,
+                              Stage::kRows * kPanelRowBytes>
+        weight(own_address(stage.values.panels[warp_index() / sm90::kWarpsPerGroup]));
+    sm90::start_accumulating_gemm<Stage::kRows>(sums_.slabs[0], weight, tokens(stage, 0));
+    sm90::finish<0>(sums_.slabs[0]);
   }
 
-  Accumulators<kTokens, /*kSlabs=*/1> sums_;
+  // wgmma left quad q the columns q and q + 8, where the epilogue expects 2q and 2q + 1.
+  JK_DEVICE const auto& sums(void*, auto) {
+    repeat<Stage::kTokens / 4>([&](int i) {
+      float* own = sums_.slabs[0].values + i / 2 * 4 + i % 2;
+      const float upper = own[0], lower = own[2];
+      repeat<2>([&](int odd) {
+        const int holder = (2 * quad_index() + odd) % 8 * 4 + lane_index() % 4;
+        const float first = __shfl_sync(kAllLanes, upper, holder);
+        const float second = __shfl_sync(kAllLanes, lower, holder);
+        own[2 * odd] = quad_index() < 4 ? first : second;
+      });
+    });
+    return sums_;
+  }
+
+ private:
+  Accumulators<Stage::kTokens, /*kSlabs=*/1> sums_;
 };
 
 }  // namespace jaxkern::gemm::weight_only::hopper

@@ -16,12 +16,12 @@ struct Place {
   int tokens;         // None in a spare block.
   int matrix;
   Content content = Content::kProduct;
+  Range steps;
 
-  JK_DEVICE Place(const Params& params, int tile_tokens) {
+  JK_DEVICE Place(const Params& params, int tile_tokens, int step_rows) {
     const Gemm& problem = params.problem;
     unsigned block = blockIdx.x;
-    // Both sizes are powers of two.
-    rank = block & params.team_size() - 1, block >>= __ffs(params.team_size()) - 1;
+    rank = block % params.team_size(), block /= params.team_size();
     const int tile = block % params.token_tiles;
     block /= params.token_tiles;
     first_column = block % params.strips * kBlockColumns;
@@ -34,22 +34,18 @@ struct Place {
       first_row = int64_t{matrix} * problem.tokens + tile * tile_tokens;
       tokens = min(problem.tokens - tile * tile_tokens, tile_tokens);
     }
+    const unsigned all = content == Content::kProduct ? ceil_div(problem.shape.rows, step_rows) : 0;
+    const unsigned split = rank < params.splits ? rank : rank - params.splits;
+    steps = {int(all * split / params.splits), int(all * (split + 1) / params.splits)};
   }
 
   // For a whole warp, whose loop then runs on the uniform registers.
   JK_DEVICE Place uniform() const {
     Place place = *this;
-    for (int* field : {&place.rank, &place.weight_column, &place.matrix})
+    for (int* field : {&place.weight_column, &place.matrix, &place.steps.begin, &place.steps.end})
       *field = warp_uniform(*field);
-    place.first_row = warp_uniform(first_row), place.content = Content(warp_uniform(int(content)));
+    place.first_row = warp_uniform(first_row);
     return place;
-  }
-
-  JK_DEVICE Range steps(const Params& params, int step_rows) const {
-    const int all =
-        content == Content::kProduct ? ceil_div(params.problem.shape.rows, step_rows) : 0;
-    const int shift = __ffs(params.splits) - 1, split = rank & params.splits - 1;
-    return {all * split >> shift, all * (split + 1) >> shift};
   }
 
  private:

@@ -12,7 +12,8 @@ struct StageShape {
   using Element = T;
   static constexpr Format kFormat = kWeights;
   static constexpr int kTokens = kTileTokens;
-  static constexpr int kRows = kTokens > 128 ? 64 : 128, kRuns = kRows / kRunRows;
+  static constexpr int kRows = kTokens > 128 || kFormat == Format::kPlain ? 64 : 128;
+  static constexpr int kRuns = kRows / kRunRows;
 };
 
 // Scales and zero points have a row for each of the step's groups, as they are stored.
@@ -32,6 +33,12 @@ struct Stage<kFormat, T, kTokens, Shape> : Shape {
   sm90::Tile<T, kTokens, Shape::kRows> x;
   char scales[Shape::kRuns * kBlockColumns * (kFormat == Format::kMxfp4 ? 1 : sizeof(float))];
   char zero_points[Shape::kRuns * kBlockColumns];
+};
+
+template <class T, int kTokens, class Shape>
+struct Stage<Format::kPlain, T, kTokens, Shape> : Shape {
+  sm90::Tile<T, Shape::kRows, kBlockColumns> values;
+  sm90::Tile<T, kTokens, Shape::kRows> x;
 };
 
 // A step has whole groups of 32 or 64 rows, or lies within one.
@@ -55,8 +62,12 @@ struct TensorMaps {
     x = describe({static_cast<char*>(problem.x.data), 0}, int64_t{problem.entries} * problem.tokens,
                  shape.rows, sm90::Box::panel(tile_tokens));
 
-    // A box is at most 256 elements wide, so each takes two words.
     const quantization::Leaves& leaves = problem.leaves;
+    if (shape.format == Format::kPlain) {
+      values = describe(leaves.values, shape.rows, shape.columns, sm90::Box::panel(step_rows));
+      return;
+    }
+    // A box is at most 256 elements wide, so each takes two words.
     values = is_packed(shape.format) ? describe(leaves.values, ceil_div(shape.rows, kRunRows),
                                                 2 * int64_t{shape.columns},
                                                 {8, 2 * kBlockColumns, step_rows / kRunRows})
@@ -73,29 +84,34 @@ struct TensorMaps {
 
 template <class Stage>
 int step_bytes(const WeightShape& shape) {
+  if (Stage::kFormat == Format::kPlain) return sizeof(Stage::values) + sizeof(Stage::x);
   const int column_bytes = shape.scale_bytes() + (Stage::kFormat == Format::kInt4);
   return sizeof(Stage::values) + sizeof(Stage::x) +
          groups_per_step(shape, Stage::kRows) * kBlockColumns * column_bytes;
 }
 
 template <class Stage>
-JK_DEVICE void load(Stage& stage, const Params& params, const TensorMaps& maps, const Place& place,
-                    int row, int group, sm90::Barrier& filled) {
+JK_DEVICE void load_weights(Stage& stage, const Params& params, const TensorMaps& maps,
+                            const Place& place, int row, int group, sm90::Barrier& filled) {
   // Weights that are read once must not push the next kernels' code and inputs out of the cache.
   const auto copy = [&](void* target, const CUtensorMap& map, const quantization::Leaf& leaf,
-                        int row, int per_column = 1) {
-    const sm90::TileOrigin origin = {row, leaf.stride ? place.matrix : 0, 0,
-                                     per_column * place.weight_column};
+                        int row, int column) {
+    const sm90::TileOrigin origin = {row, leaf.stride ? place.matrix : 0, 0, column};
     sm90::load_box(target, map, origin, filled, sm90::cache_policy(params.streams));
   };
   const auto& [values, scales, zero_points] = params.problem.leaves;
-  constexpr bool kIsPacked = is_packed(Stage::kFormat);
-  copy(&stage.values, maps.values, values, kIsPacked ? row / kRunRows : row, 1 + kIsPacked);
-  copy(stage.scales, maps.scales, scales, group);
-  if constexpr (Stage::kFormat == Format::kInt4) {
-    copy(stage.zero_points, maps.zero_points, zero_points, group);
+  const int column = place.weight_column;
+  if constexpr (Stage::kFormat == Format::kPlain) {
+    copy(stage.values.panels[0], maps.values, values, row, column);
+    copy(stage.values.panels[1], maps.values, values, row, column + sm90::kPanelColumns);
+  } else {
+    constexpr bool kIsPacked = is_packed(Stage::kFormat);
+    copy(&stage.values, maps.values, values, kIsPacked ? row / kRunRows : row, column << kIsPacked);
+    copy(stage.scales, maps.scales, scales, group, column);
   }
-  sm90::load_tile(stage.x, maps.x, {int(place.first_row), 0, 0, row}, filled);
+  if constexpr (Stage::kFormat == Format::kInt4) {
+    copy(stage.zero_points, maps.zero_points, zero_points, group, column);
+  }
 }
 
 }  // namespace jaxkern::gemm::weight_only::hopper

@@ -2,6 +2,7 @@
 //
 // So few bytes take no time. What does is each wait for memory, and that includes the code, which a
 // model's weights have pushed out of the cache. So all loads start at once, in a short program.
+#include "common/link.cuh"
 #include "common/rows/format.cuh"
 #include "common/rows/team.cuh"
 #include "rowwise/few_norms.h"
@@ -19,6 +20,7 @@ struct Params {
   int width;
   Array x, residual, scale, bias, input_bias;
   Array out, total, mean, variance;
+  Link link;
 };
 
 // A vector of any type. Nothing waits for it until it is converted. One that is absent has zeros.
@@ -28,7 +30,7 @@ class Fetched {
     const int pieces = array.type == ElementType::kFloat32 ? 2 : 1;
     repeat<2>([&](int i) {
       const uint4* source = static_cast<const uint4*>(array.data) + index * pieces + i;
-      pieces_[i] = array && exists && i < pieces ? __ldg(source) : uint4{};
+      pieces_[i] = array && exists && i < pieces ? load_late<uint4>(source) : uint4{};
     });
   }
 
@@ -42,9 +44,11 @@ class Fetched {
 __global__ void __launch_bounds__(kMaxThreads) few_norms(const __grid_constant__ Params p) {
   const int vectors = p.width / kLength, own = threadIdx.x, index = blockIdx.x * vectors + own;
   const bool exists = own < vectors;
-  const Fetched update(p.x, index, exists), residual(p.residual, index, exists);
+  release_next(p.link);
   const Fetched input_bias(p.input_bias, own, exists);
   const Fetched scale(p.scale, own, exists), bias(p.bias, own, exists);
+  if (p.link.starts_early) wait_for_previous();
+  const Fetched update(p.x, index, exists), residual(p.residual, index, exists);
 
   Values x = update.values();
   if (p.residual && exists) {
@@ -82,9 +86,13 @@ bool are_few_norms(const NormForward& p, Shape shape) {
 
 void launch_few_norms(const NormForward& p, Shape shape, cudaStream_t stream) {
   const unsigned threads = round_up(shape.width / kLength, kWarpSize);
-  jaxkern::launch(few_norms, {unsigned(shape.rows()), threads}, stream,
-                  {p, shape.width, p.x, p.residual, p.scale.array, p.bias.array, p.input_bias.array,
-                   p.out, p.total, p.mean, p.variance});
+  const Link link = own_link();
+  jaxkern::launch(
+      few_norms,
+      {.blocks = unsigned(shape.rows()), .threads = threads, .starts_early = link.starts_early},
+      stream,
+      {p, shape.width, p.x, p.residual, p.scale.array, p.bias.array, p.input_bias.array, p.out,
+       p.total, p.mean, p.variance, link});
 }
 
 }  // namespace jaxkern::rowwise

@@ -1,8 +1,10 @@
 // A block takes some heads of one token. It starts its loads, works out the token's angles while
-// they travel, and then sends each head to the queries or to its slot of a cache.
+// they travel, and then sends each head to the queries or to its slot of a cache. In a chain, the
+// angles come first, while the projection is still being made.
 #include <climits>
 
 #include "common/fp8.cuh"
+#include "common/link.cuh"
 #include "common/rotation.cuh"
 #include "kv_cache/append.h"
 
@@ -10,11 +12,11 @@ namespace jaxkern::kv_cache {
 namespace {
 
 constexpr int kThreads = kMaxHeadSize / 2;  // Enough for every pair of a head.
-constexpr int kHeadsPerThread = 4;
 
 struct Params {
   RopeAppend problem;
   int threads_per_head, blocks_per_token;
+  Link link;
 };
 
 // A thread's two vectors of each head. If they are rotated, they hold both halves of all their
@@ -126,7 +128,7 @@ struct Destination {
   }
 };
 
-template <class T, int kLength>
+template <class T, int kLength, int kHeadsPerThread>
 __global__ void __launch_bounds__(kThreads, 4) rope_append(const __grid_constant__ Params params) {
   using Piece = Stored<T, kLength>;
   const RopeAppend& problem = params.problem;
@@ -148,12 +150,14 @@ __global__ void __launch_bounds__(kThreads, 4) rope_append(const __grid_constant
   };
 
   Piece first[kHeadsPerThread] = {}, second[kHeadsPerThread] = {};
-  for_each_head([&](int i, int head) {
+  const auto load = [&](int i, int head) {
     const T* source = static_cast<const T*>(problem.qkv) +
                       (int64_t{token} * all_heads + packed_head(problem, head)) * head_size;
-    first[i] = Piece::load_global(source + couple.first);
-    if (couple.second < head_size) second[i] = Piece::load_global(source + couple.second);
-  });
+    first[i] = load_late<Piece>(source + couple.first);
+    if (couple.second < head_size) second[i] = load_late<Piece>(source + couple.second);
+  };
+  release_next(params.link);
+  if (!params.link.starts_early) for_each_head(load);
 
   const int64_t slot = int64_t{problem.placement.past_lengths[sequence]} + index;
   const bool is_real = index < problem.placement.real_tokens(sequence);
@@ -162,6 +166,10 @@ __global__ void __launch_bounds__(kThreads, 4) rope_append(const __grid_constant
   __shared__ Angle angles[kThreads];
   if (threadIdx.x < problem.rotation.pairs) {
     angles[threadIdx.x] = angle_of(problem, sequence, token, slot, threadIdx.x);
+  }
+  if (params.link.starts_early) {
+    wait_for_previous();
+    for_each_head(load);
   }
   __shared__ float squares[kHeadsPerThread][kThreads];
   if (problem.query_norm || problem.key_norm) {
@@ -195,11 +203,18 @@ __global__ void __launch_bounds__(kThreads, 4) rope_append(const __grid_constant
 template <class T, int kLength>
 void launch_with(const RopeAppend& problem, cudaStream_t stream) {
   const int threads_per_head = ceil_div(problem.caches.keys.head_size / kLength, 2);
-  const int blocks_per_token = ceil_div(problem.heads + 2 * problem.caches.key_heads,
-                                        kThreads / threads_per_head * kHeadsPerThread);
   const int64_t tokens = int64_t{problem.placement.batch} * problem.placement.tokens;
-  launch(rope_append<T, kLength>, {unsigned(tokens * blocks_per_token), kThreads}, stream,
-         {problem, threads_per_head, blocks_per_token});
+  // Few tokens take as long as the program is, and many as long as their angles.
+  constexpr int kMostHeads = 4;
+  const bool are_few = tokens <= multiprocessor_count();
+  const int blocks_per_token = ceil_div(problem.heads + 2 * problem.caches.key_heads,
+                                        kThreads / threads_per_head * (are_few ? 1 : kMostHeads));
+  const Link link = own_link();
+  const LaunchShape shape = {.blocks = unsigned(tokens * blocks_per_token),
+                             .threads = kThreads,
+                             .starts_early = link.starts_early};
+  launch(are_few ? rope_append<T, kLength, 1> : rope_append<T, kLength, kMostHeads>, shape, stream,
+         {problem, threads_per_head, blocks_per_token, link});
 }
 
 }  // namespace
