@@ -8,10 +8,12 @@ python examples/train.py --experts 4          # a mixture of experts, two for ea
 python examples/train.py --fp8                # the projections and MLPs in fp8
 python examples/train.py --ops both           # jaxkern, then plain JAX, on the same batches
 python examples/train.py --spread 5           # the same, beside plain JAX's spread over 5 seeds
+python examples/train.py --fp8 --spread 5     # fp8 beside the spread of jaxkern in bfloat16
 python examples/train.py --coordinator first-host:8476 --processes 2 --process-id 0
 """
 
 import argparse
+import dataclasses
 import functools
 import re
 import sys
@@ -173,14 +175,27 @@ def report(losses: dict[str, np.ndarray], options: argparse.Namespace) -> None:
     if options.losses:
         curves.save(losses, options.losses)
     if options.ops == "both":
-        gap = np.abs(losses["jaxkern"] - losses["jax"])
+        ours, *others = losses.values()
+        gap = np.abs(ours - others[0])
         print(f"Loss gap   {gap.mean():.4f} on average, {gap.max():.4f} at most")
     if options.spread:
-        ours, *plain = losses.values()
-        parts = curves.parts(ours, plain)
-        print(f"\n{curves.spread_table(parts)}")
+        names = ("fp8", "bfloat16") if options.fp8 else ("jaxkern", "plain JAX")
+        parts = curves.parts(ours, others)
+        print(f"\n{curves.spread_table(parts, *names)}")
         if not all(part.is_within_spread for part in parts):
-            sys.exit(f"error: the gap exceeds plain JAX's spread over {options.spread} seeds")
+            sys.exit(f"error: the gap exceeds {names[1]}'s spread over {options.spread} seeds")
+
+
+def runs(config: Config, options: argparse.Namespace) -> dict[str, tuple[Config, str, int]]:
+    """The config, ops and seed of each curve."""
+    chosen = {ops: (config, ops) for ops in (OPS if options.ops == "both" else [options.ops])}
+    if options.fp8 and options.spread:
+        unrounded = dataclasses.replace(config, fp8=False)
+        chosen = {"fp8": (config, "jaxkern"), "bfloat16": (unrounded, "jaxkern")}
+    *_, last = chosen
+    seeds = range(options.seed + 1, options.seed + (options.spread or 1))
+    further = {f"{last}, seed {seed}": (*chosen[last], seed) for seed in seeds}
+    return {name: (*run, options.seed) for name, run in chosen.items()} | further
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -196,13 +211,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     print(f"Devices    {mesh.size} x {mesh.devices[0].device_kind}, {len(mesh.local_devices)} here")
     print(f"Batch      {config.batch} windows, {config.batch // mesh.size} a device")
 
-    first, *others = list(OPS) if options.ops == "both" else [options.ops]
+    (first, run), *others = runs(config, options).items()
     losses = {}
-    model, losses[first] = train(text, config, first, options.seed, mesh)
-    for name in others:
-        losses[name] = train(text, config, name, options.seed, mesh)[1]
-    for seed in range(options.seed + 1, options.seed + (options.spread or 1)):
-        losses[f"jax, seed {seed}"] = train(text, config, "jax", seed, mesh)[1]
+    model, losses[first] = train(text, *run, mesh)
+    losses |= {name: train(text, *run, mesh)[1] for name, run in others}
     if jax.process_index() != 0:
         return
 

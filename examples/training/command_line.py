@@ -44,7 +44,10 @@ def parse_arguments(
         "--ops", choices=[*OPS, "both"], help="whose layers and loss; default: jaxkern"
     )
     parser.add_argument(
-        "--spread", type=int, metavar="SEEDS", help="compare with plain JAX on this many seeds"
+        "--spread",
+        type=int,
+        metavar="SEEDS",
+        help="compare with plain JAX, or fp8 with bfloat16, on this many seeds",
     )
     parser.add_argument(
         "--experts", type=int, metavar="N", help="make each MLP a mixture of N; default: dense"

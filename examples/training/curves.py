@@ -40,8 +40,8 @@ def parts(ours: np.ndarray, plain: Sequence[np.ndarray]) -> list[Part]:
     ]
 
 
-def spread_table(compared: Sequence[Part]) -> str:
-    lines = [f"{'Steps':<11}{'jaxkern':>9}{'plain JAX':>11}{'Gap':>9}{'Spread':>9}"]
+def spread_table(compared: Sequence[Part], ours: str, plain: str) -> str:
+    lines = [f"{'Steps':<11}{ours:>9}{plain:>11}{'Gap':>9}{'Spread':>9}"]
     for part in compared:
         steps = f"{part.first_step}-{part.last_step}"
         figures = f"{part.ours:9.4f}{part.plain[0]:11.4f}{part.gap:9.4f}{part.spread:9.4f}"
@@ -60,5 +60,5 @@ def plot(curves: dict[str, np.ndarray], path: Path) -> None:
         axes.plot(np.arange(len(losses)) + 1, losses, label=name, linewidth=1, alpha=0.8)
     axes.set(xlabel="Step", ylabel="Loss, in nats a byte", title="Training loss")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(title="Attention, norms and loss", frameon=False)
+    axes.legend(frameon=False)
     figure.savefig(path, dpi=150)

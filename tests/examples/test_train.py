@@ -235,6 +235,16 @@ def test_the_spread_is_that_of_plain_jax_on_further_seeds(mesh, tmp_path, capsys
     np.testing.assert_allclose(np.float64(printed), expected, atol=1e-4)
 
 
+def test_the_spread_beside_fp8_is_that_of_the_same_ops_in_bfloat16():
+    options = train.parse_arguments(["--fp8", "--spread", "2", "--seed", "4"])
+    runs = train.runs(train.configure(options, 1), options)
+    assert {name: (config.fp8, *rest) for name, (config, *rest) in runs.items()} == {
+        "fp8": (True, "jaxkern", 4),
+        "bfloat16": (False, "jaxkern", 4),
+        "bfloat16, seed 5": (False, "jaxkern", 5),
+    }
+
+
 @pytest.mark.parametrize("late_loss", [3.2, 2.8, np.nan])
 def test_a_curve_that_leaves_the_spread_fails_the_run(late_loss, tmp_path, capsys):
     options = train.parse_arguments(["--spread", "2", "--plot", str(tmp_path / "loss.svg")])
