@@ -1,21 +1,10 @@
-// What both passes' kernels share that find a strip: a block for each tile, and its GEMM.
+// What the portable kernels share that find a strip: a block for each tile, and its GEMM.
 #pragma once
 
-#include "attention/options/patch.cuh"
 #include "attention/portable_sm80.cuh"
+#include "attention/wide/strip_tile.cuh"
 
 namespace jaxkern::attention::wide {
-
-struct Params {
-  Problem problem;
-  Workspace workspace;
-  BlockMap map;
-  Strip strip;
-
-  JK_DEVICE Coverage coverage(TileIndex at, int block) const {
-    return map.at(tiling(), Band::of(problem, at.batch), at.batch, at.head, at.tile, block);
-  }
-};
 
 // Of one step of any GEMM.
 template <class T>
@@ -24,29 +13,12 @@ inline constexpr int kDepth = kPanelRowBytes / sizeof(T);
 inline constexpr int kSlabs = 2, kWarpRows = kSlabs * kSlabRows;
 
 // A thread block's tile of scores. Each warp has two patches of it, one above the other.
-struct ScoreTile {
+struct ScoreTile : StripTile {
   static constexpr int kWarpsAcross = kSide / kPatchColumns;
   static constexpr int kThreads = kTilePatches / kSlabs * kWarpSize, kStages = 3;
   using Products = Fragment<kPatchColumns>[kSlabs];
 
-  // The grid takes a few blocks of keys for all rows, so that both stay in the L2 cache.
-  static JK_HOST_DEVICE int blocks_at_once(const Sizes& sizes) {
-    return std::min(tiling().blocks(sizes), 8);
-  }
-  static unsigned count(const Sizes& sizes, const Strip& strip) {
-    return strip.rows(sizes) * round_up(tiling().blocks(sizes), blocks_at_once(sizes));
-  }
-
-  JK_DEVICE explicit ScoreTile(const Params& params) {
-    const Sizes& sizes = params.problem.sizes;
-    const int width = blocks_at_once(sizes), rows = params.strip.rows(sizes);
-    const int row = blockIdx.x / width % rows;
-    block = blockIdx.x / width / rows * width + blockIdx.x % width;
-    at = params.strip.locate(sizes, row);
-    band = Band::of(params.problem, at.batch);
-    coverage = params.coverage(at, block);
-    index = Strip::index(sizes, row, block);
-  }
+  JK_DEVICE explicit ScoreTile(const Params& params) : StripTile(of(params, blockIdx.x)) {}
 
   // Within the tile.
   JK_DEVICE int row_of(int slab) const {
@@ -54,15 +26,6 @@ struct ScoreTile {
   }
   JK_DEVICE int column() const { return warp % kWarpsAcross * kPatchColumns; }
 
-  JK_DEVICE Patch<Rows::kQueries> patch(int slab) const {
-    return {at.batch, at.head, at.tile * kSide + row_of(slab), block * kSide + column()};
-  }
-
-  TileIndex at;
-  int block;
-  Band band;
-  Coverage coverage;
-  int64_t index;
   unsigned warp = warp_index();
 };
 

@@ -1,5 +1,5 @@
-// The forward pass for wide heads. A strip holds float32 scores, in the order of their registers:
-// each tile is [8 columns, slab, lane].
+// The portable forward pass for wide heads. A strip holds float32 scores, in the order of their
+// registers: each tile is [8 columns, slab, lane].
 #include "attention/forward/epilogue.cuh"
 #include "attention/forward/softmax_sm80.cuh"
 #include "attention/options/dropout.cuh"
@@ -45,7 +45,8 @@ __global__ void __launch_bounds__(ScoreTile::kThreads, sizeof(T) == 2 ? 2 : 1)
 
   const Scoring<T> scoring(problem, params.workspace.mask_bits, tile.band, tile.at.batch);
   repeat<kSlabs>([&](int slab) {
-    scoring.run(tile.patch(slab), tile.coverage == kSome, scores[slab]);
+    scoring.run(tile.patch_at(tile.row_of(slab), tile.column()), tile.coverage == kSome,
+                scores[slab]);
     float4* target = stored_tile(params, tile.index) + own_vector(tile.row_of(slab), tile.column());
     repeat<kPatchColumns / 8>(
         [&](int i) { target[i * kVectorsPer8Columns] = scores[slab].vector(i); });
