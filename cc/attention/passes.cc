@@ -5,8 +5,11 @@ namespace jaxkern::attention {
 namespace {
 
 // wgmma cannot transpose float32 operands, so those take the portable kernels everywhere.
+bool uses_wgmma(const Problem& problem) { return size_of(problem.type) == 2 && is_hopper(); }
+
+// Wide heads have main kernels of their own, and take the portable ones for all else.
 bool runs_on_hopper(const Problem& problem) {
-  return size_of(problem.type) == 2 && !problem.sizes.is_wide() && is_hopper();
+  return uses_wgmma(problem) && !problem.sizes.is_wide();
 }
 
 // Where nothing ties a query to a place, the keys there would only pull its typical key away from
@@ -25,7 +28,9 @@ void launch_forward(const Problem& problem, void* memory, cudaStream_t stream) {
   const Workspace workspace(Footprint::of(problem), on_hopper, memory);
   const Pass pass = {problem, workspace, stream};
   pack_mask(pass);
-  if (problem.sizes.is_wide()) return wide_forward_sm80(pass);
+  if (problem.sizes.is_wide()) {
+    return (uses_wgmma(problem) ? wide_forward_sm90 : wide_forward_sm80)(pass);
+  }
   (on_hopper ? forward_sm90 : forward_sm80)(pass);
 }
 
@@ -38,7 +43,7 @@ void launch_backward(const Problem& problem, Gradients gradients, void* memory,
   pack_mask(pass);
   preprocess_backward(pass, gradients);
   if (problem.sizes.is_wide()) {
-    wide_backward_sm80(pass, gradients);
+    (uses_wgmma(problem) ? wide_backward_sm90 : wide_backward_sm80)(pass, gradients);
   } else if (on_hopper) {
     backward_sm90(pass, gradients);
   } else {

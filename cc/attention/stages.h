@@ -40,8 +40,10 @@ void backward_sm80(const Pass& pass, const Gradients& gradients);  // Needs the 
 void postprocess_key_sums(const Pass& pass, const Gradients& gradients);
 void postprocess_query_sums(const Pass& pass, const Gradients& gradients);
 
-// For heads wider than 256. The backward one leaves the query gradient in the query sums.
+// For heads wider than 256. The backward ones leave the query gradient in the query sums.
+void wide_forward_sm90(const Pass& pass);
 void wide_forward_sm80(const Pass& pass);
+void wide_backward_sm90(const Pass& pass, const Gradients& gradients);
 void wide_backward_sm80(const Pass& pass, const Gradients& gradients);
 
 // Reads the values' gradient, and comes before the queries'.

@@ -1,4 +1,4 @@
-"""Heads wider than 256, whose scores pass through the workspace a strip at a time."""
+"""Heads wider than 256, most of whose kernels take the scores a strip at a time."""
 
 import jax
 import jax.numpy as jnp
@@ -59,6 +59,22 @@ def test_several_strips_of_one_group(implementation, window):
 @on_both_paths
 def test_several_strips_of_whole_groups(implementation):
     few, copies = inputs(3, H=6, K=3, D=264, E=16, batch=(7,)), np.arange(400) % 7
+    expected = {name: x[copies] for name, x in check(few, implementation).items()}
+    many = {name: x[copies] for name, x in few.items()}
+    assert_same(run(many, implementation=implementation), expected, jnp.bfloat16)
+
+
+@gpu
+@on_both_paths
+def test_more_ragged_tiles_than_multiprocessors(implementation):
+    # A persistent block then meets long, short and empty tiles in turn, with NaN past each.
+    few, copies = inputs(200, 300, H=2, K=1, D=320, E=448, batch=(5,)), np.arange(100) % 5
+    query_lengths, key_lengths = np.array([[70, 128, 0, 199, 200], [129, 3, 99, 0, 300]], np.int32)
+    past_queries = np.arange(200) >= query_lengths[:, None]
+    past_keys = np.arange(300) >= key_lengths[:, None]
+    few["query"][past_queries] = few["out_grad"][past_queries] = np.nan
+    few["key"][past_keys] = few["value"][past_keys] = np.nan
+    few |= {"query_seq_lengths": query_lengths, "key_value_seq_lengths": key_lengths}
     expected = {name: x[copies] for name, x in check(few, implementation).items()}
     many = {name: x[copies] for name, x in few.items()}
     assert_same(run(many, implementation=implementation), expected, jnp.bfloat16)

@@ -2,7 +2,7 @@
 // kernel would wait for its loads, or find each score several times. But each score then takes so
 // much arithmetic that a trip through global memory costs little. So a pass works through strips of
 // the scores: one kernel finds a strip, and another multiplies by it, both as GEMMs on square
-// tiles.
+// tiles. Only Hopper's forward pass does without.
 #pragma once
 
 #include <algorithm>
