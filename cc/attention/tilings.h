@@ -53,10 +53,14 @@ constexpr PortableShape single_pass_shape(int head_size, bool is_roomy) {
   return {Rows::kKeys, 8, 1, 64, 2, head_size <= 64 || is_roomy ? 1 : 4};
 }
 
-// Hopper's kernels come without the code of the options that change or hide single scores, with
-// it, and with it and a bias that passes through shared memory. The soft cap's derivative takes so
-// many registers that the main backward kernel leaves it to a tier of its own.
-enum class Tier { kPlain, kGeneral, kStagedBias, kCapped };
+// Which of the options that change or hide single scores one of Hopper's kernels has code for.
+enum class Tier {
+  kPlain,       // None.
+  kLight,       // Those that take few registers: all but a bias and a soft cap.
+  kGeneral,     // A bias too, and in the forward pass a soft cap.
+  kStagedBias,  // The same, with a bias that passes through shared memory.
+  kCapped,      // A soft cap.
+};
 
 struct HopperBackwardShape {
   int keys;     // That a thread block owns.

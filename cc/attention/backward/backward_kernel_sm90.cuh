@@ -227,14 +227,18 @@ class Consumer {
         excess_slab_ = -1;
 #pragma unroll 1
         do {
-          const Block block = work_.walk[work_.step];
-          Step step = is_plain(block) ? score_plainly(block.index) : score_with_options(block);
+          Step step;
+          if constexpr (kIsLight) {
+            step = score();
+          } else {
+            step = score_in_parts(work_.walk[work_.step]);
+          }
           excess_slab_ >= 0 ? add_up<Whole>(step) : add_up<Nothing>(step);
         } while (work_.steps > 0);
       } else {
-        add_up<Nothing>(score_plainly(work_.step));
+        add_up<Nothing>(score());
 #pragma unroll 1
-        while (work_.steps > 0) add_up<Late>(score_plainly<Early>(work_.step));
+        while (work_.steps > 0) add_up<Late>(score<Early>());
       }
 
       Whole query_grad;
@@ -255,6 +259,7 @@ class Consumer {
   using Scores = Fragment<D::kScoreColumns>;
   using PackedScores = PackedFragment<T, D::kScoreColumns>;
   static constexpr bool kHasCap = Config::kTier == Tier::kCapped;
+  static constexpr bool kIsLight = Config::kTier == Tier::kLight;
 
   // Some columns of this consumer's part of the previous step's query gradient. With the first come
   // the sums of the score gradients.
@@ -296,6 +301,11 @@ class Consumer {
   struct Step {
     int first_query;
     PackedScores weights, score_grads;
+
+    JK_DEVICE void pack(const Scores& new_weights, const Scores& new_score_grads) {
+      weights = new_weights.template pack<T>();
+      score_grads = new_score_grads.template pack<T>();
+    }
   };
 
   JK_DEVICE Patch<Rows::kKeys> patch_at(int first_query) const {
@@ -349,13 +359,8 @@ class Consumer {
         shared_.out_grads[query_at_.stage].rows(score_column()), adds_to_grads);
   }
 
-  // With 128 columns of scores, the registers do not suffice for both kinds of step.
-  JK_DEVICE bool is_plain(Block block) const {
-    return !Config::kStagesBias && !kHasCap && D::kScoreColumns <= 64 && !block.is_mixed &&
-           !params_.problem.changes_scores();
-  }
-
-  JK_DEVICE Step score_with_options(Block block) {
+  // For the options that take many registers.
+  JK_DEVICE Step score_in_parts(Block block) {
     const Problem& problem = params_.problem;
     Step step;
     step.first_query = block.index * D::kQueries;
@@ -394,9 +399,11 @@ class Consumer {
     return step;
   }
 
-  // The same without options, which lets the exponentials overlap the second GEMM.
+  // The same at once, which lets the exponentials overlap the second GEMM.
   template <class Previous = Nothing>
-  JK_DEVICE Step score_plainly(int block) {
+  JK_DEVICE Step score() {
+    const Problem& problem = params_.problem;
+    const bool drops = kIsLight && problem.dropout.seeds;
     shared_.query_ring.wait(query_at_);
     const auto each_query = [&](Statistic which) {
       return spread<Rows::kKeys, D::kScoreColumns>(statistics(), which);
@@ -409,32 +416,63 @@ class Consumer {
       log_sums = each_query(&SlabStatistics::log_sum);
       score_grads = each_query(&SlabStatistics::minus_delta);
     }
-    start_scores(weights, score_grads, /*adds_to_grads=*/kPreloads);
+    start_scores(weights, score_grads, /*adds_to_grads=*/kPreloads && !drops);
 
     Previous query_grad;
     if constexpr (Previous::kGemms) start_query_grad(query_grad);
     if constexpr (kDefersSum) send_sum();
 
+    // Whatever does not need the scores hides behind their GEMM.
+    const Block block = kIsLight ? work_.walk[work_.step] : Block{work_.step, false};
+    Step step;
+    step.first_query = block.index * D::kQueries;
+    Patch<Rows::kKeys> patch = patch_at(step.first_query);
+    if constexpr (kIsLight)
+      patch.batch = fresh(patch.batch), patch.first_row = fresh(patch.first_row);
+    const float slope = kIsLight ? alibi_slope(problem, patch) : 0;
+    Selection<D::kScoreColumns> foreign, dropped;
+    if (block.is_mixed) {
+      for_each_across_segments<D::kScoreColumns>(problem, patch, [&](int i) { foreign.add(i); });
+    }
+    if (drops) for_each_dropped<D::kScoreColumns>(problem, patch, [&](int i) { dropped.add(i); });
+
     finish<1 + Previous::kGemms>(weights);
-    if (is_shifted_) subtract_shifts<Rows::kKeys>(statistics(), work_.scale, weights);
+    float scale = work_.scale;
+    if (kIsLight && problem.alibi_slopes) {
+      add_alibi(problem, scale, slope, patch, weights);
+      scale = 1;
+    }
+    if (is_shifted_) subtract_shifts<Rows::kKeys>(statistics(), scale, weights);
     if constexpr (!kPreloads) log_sums = each_query(&SlabStatistics::log_sum);
-    const float factor = (is_shifted_ ? 1 : work_.scale) * kLog2E;
+    const float factor = (is_shifted_ ? 1 : scale) * kLog2E;
     weights.combine(log_sums, [=](float score, float log_sum) {
       return fast_exp2(fmaf(score, factor, -log_sum));
     });
-    Step step;
-    step.first_query = block * D::kQueries;
-    const Patch<Rows::kKeys> patch = patch_at(step.first_query);
     apply_band_mask(work_.band, patch, weights, 0);
+    if (block.is_mixed) {
+      foreign.clear_in(weights);
+      if (problem.mask) apply_mask_bits(problem, params_.workspace.mask_bits, patch, weights, 0);
+    }
 
     finish<Previous::kGemms>(score_grads);
-    if (is_on_edge<D::kScoreColumns>(work_.band, patch)) clear_masked(score_grads, weights);
-    if constexpr (!kPreloads) {
-      score_grads.combine(each_query(&SlabStatistics::minus_delta), std::plus());
+    const bool hides = is_on_edge<D::kScoreColumns>(work_.band, patch) || block.is_mixed;
+    if (hides) clear_masked(score_grads, weights);
+    if (drops) {
+      dropped.clear_in(score_grads);
+      score_grads.combine(each_query(&SlabStatistics::minus_delta),
+                          [&](float grad, float minus_delta) {
+                            return fmaf(grad, problem.dropout.gain, minus_delta);
+                          });
+      score_grads.combine(weights, std::multiplies());
+      dropped.clear_in(weights);
+      step.pack(weights, score_grads);
+    } else {
+      if constexpr (!kPreloads) {
+        score_grads.combine(each_query(&SlabStatistics::minus_delta), std::plus());
+      }
+      score_grads.combine(weights, std::multiplies());
+      step.pack(weights, score_grads);
     }
-    score_grads.combine(weights, std::multiplies());
-    step.weights = weights.template pack<T>();
-    step.score_grads = score_grads.template pack<T>();
     if constexpr (Previous::kGemms) {
       finish_query_grad<0>(query_grad);
       send_query_grad(query_grad);

@@ -27,10 +27,15 @@ void launch_for(const Pass& pass, const Gradients& gradients) {
     if (size <= 64) return run(Shape<T, 64, Tier::kStagedBias>());
     return run(Shape<T, 128, Tier::kStagedBias>());
   }
-  if (!pass.problem.is_plain()) {
-    if (size <= 64) return run(Shape<T, 64, Tier::kGeneral>());
+  // With 128 columns of scores, the registers suffice for any option only part by part.
+  if (!pass.problem.is_plain() && size <= 64) return run(Shape<T, 64, Tier::kGeneral>());
+  if (pass.problem.bias) {
     if (size <= 128) return run(Shape<T, 128, Tier::kGeneral>());
     return run(Shape<T, 256, Tier::kGeneral>());
+  }
+  if (!pass.problem.is_plain()) {
+    if (size <= 128) return run(Shape<T, 128, Tier::kLight>());
+    return run(Shape<T, 256, Tier::kLight>());
   }
   if (size <= 64) return run(Shape<T, 64>());
   if (size <= 96) return run(Shape<T, 96>());

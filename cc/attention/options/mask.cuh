@@ -90,18 +90,19 @@ JK_DEVICE void apply_mask_bits(const Problem& problem, const MaskBits& packed, P
   });
 }
 
-template <Rows kRows, int kColumns>
-JK_DEVICE void apply_segment_mask(const Problem& problem, Patch<kRows> patch,
-                                  Fragment<kColumns>& scores, float filler) {
+// Calls visit(index in the Fragment) where the query's and the key's ids differ.
+template <int kColumns, Rows kRows, class Visit>
+JK_DEVICE void for_each_across_segments(const Problem& problem, Patch<kRows> patch, Visit visit) {
+  if (!problem.query_segments) return;
   const auto ids = [&](const int* segments, int length) {
     const int* own = segments + int64_t{patch.batch} * length;
     return [=](int token) -> uint32_t { return __ldg(own + min(token, length - 1)); };
   };
-  patch.for_each_with_words(scores, ids(problem.query_segments, problem.sizes.queries),
-                            ids(problem.key_segments, problem.sizes.keys),
-                            [=](float& score, uint32_t a, uint32_t b) {
-                              if (a != b) score = filler;
-                            });
+  patch.template for_each_with_words<kColumns>(ids(problem.query_segments, problem.sizes.queries),
+                                               ids(problem.key_segments, problem.sizes.keys),
+                                               [&](int i, uint32_t a, uint32_t b) {
+                                                 if (a != b) visit(i);
+                                               });
 }
 
 // For a Block that is mixed.
@@ -109,7 +110,7 @@ template <Rows kRows, int kColumns>
 JK_DEVICE void apply_sparse_masks(const Problem& problem, const MaskBits& bits, Patch<kRows> patch,
                                   Fragment<kColumns>& scores, float filler) {
   if (problem.mask) apply_mask_bits(problem, bits, patch, scores, filler);
-  if (problem.query_segments) apply_segment_mask(problem, patch, scores, filler);
+  for_each_across_segments<kColumns>(problem, patch, [&](int i) { scores.values[i] = filler; });
 }
 
 }  // namespace jaxkern::attention

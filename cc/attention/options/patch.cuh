@@ -25,11 +25,10 @@ struct Patch {
     return first_column + fragment_first_column() + offset;
   }
 
-  // Calls visit(score, word of its query, word of its key), or with the words swapped. Each lane
-  // works out only a 32nd of the columns' words.
+  // Calls visit(index in the Fragment, word of its query, word of its key), or with the words
+  // swapped. Each lane works out only a 32nd of the columns' words.
   template <int kColumns, class OfQuery, class OfKey, class Visit>
-  JK_DEVICE void for_each_with_words(Fragment<kColumns>& scores, OfQuery of_query, OfKey of_key,
-                                     Visit visit) const {
+  JK_DEVICE void for_each_with_words(OfQuery of_query, OfKey of_key, Visit visit) const {
     const auto of_row = [&](int i) { return kIsTransposed ? of_key(i) : of_query(i); };
     const auto of_column = [&](int i) { return kIsTransposed ? of_query(i) : of_key(i); };
     const uint32_t row_words[2] = {of_row(row(0)), of_row(row(1))};
@@ -43,10 +42,27 @@ struct Patch {
       const int column = i / 2 * 8 + i % 2;
       const uint32_t word = __shfl_sync(kAllLanes, held[column / kWarpSize],
                                         column % kWarpSize + fragment_first_column());
-      visit(scores.values[i / 2 * 4 + i % 2], row_words[0], word);
-      visit(scores.values[i / 2 * 4 + i % 2 + 2], row_words[1], word);
+      visit(i / 2 * 4 + i % 2, row_words[0], word);
+      visit(i / 2 * 4 + i % 2 + 2, row_words[1], word);
     }
   }
+};
+
+// Some elements of a Fragment, which a kernel can pick out while it waits for their values.
+template <int kColumns>
+class Selection {
+ public:
+  JK_DEVICE void add(int index) { bits_[index / 32] |= 1u << index % 32; }
+
+  JK_DEVICE void clear_in(Fragment<kColumns>& fragment) const {
+#pragma unroll
+    for (int i = 0; i < fragment.kSize; ++i) {
+      if (bits_[i / 32] & 1u << i % 32) fragment.values[i] = 0;
+    }
+  }
+
+ private:
+  uint32_t bits_[ceil_div(Fragment<kColumns>::kSize, 32)] = {};
 };
 
 }  // namespace jaxkern::attention

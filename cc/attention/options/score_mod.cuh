@@ -31,6 +31,21 @@ JK_DEVICE void for_each_with_distance(const Problem& problem, Patch<kRows> patch
   });
 }
 
+// Zero without ALiBi.
+template <Rows kRows>
+JK_DEVICE float alibi_slope(const Problem& problem, Patch<kRows> patch) {
+  const float* slopes = problem.alibi_slopes;
+  return slopes ? __ldg(slopes + problem.sequence(patch.batch, patch.head)) : 0;
+}
+
+template <Rows kRows, int kColumns>
+JK_DEVICE void add_alibi(const Problem& problem, float factor, float slope, Patch<kRows> patch,
+                         Fragment<kColumns>& scores) {
+  for_each_with_distance(problem, patch, scores, [=](float& score, float distance) {
+    score = with_alibi(score, factor, slope, distance);
+  });
+}
+
 // Takes products, or what saturate() made of them.
 template <class T, Rows kRows, int kColumns, class Bias>
 JK_DEVICE void add_biases(const Problem& problem, float scale, Patch<kRows> patch,
@@ -43,12 +58,7 @@ JK_DEVICE void add_biases(const Problem& problem, float scale, Patch<kRows> patc
     });
     factor = 1;
   }
-  if (problem.alibi_slopes) {
-    const float slope = __ldg(problem.alibi_slopes + problem.sequence(patch.batch, patch.head));
-    for_each_with_distance(problem, patch, scores, [=](float& score, float distance) {
-      score = with_alibi(score, factor, slope, distance);
-    });
-  }
+  if (problem.alibi_slopes) add_alibi(problem, factor, alibi_slope(problem, patch), patch, scores);
 }
 
 // Leaves scores that lack only the scale of exponents_of().
