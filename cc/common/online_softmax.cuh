@@ -136,6 +136,8 @@ class OnlineSoftmax {
     lane_sum_[1] += added.of[1];
   }
 
+  JK_DEVICE float maximum(int half) const { return maximum_[half]; }
+
   JK_DEVICE Denominators denominators() const {
     return {{maximum_[0], maximum_[1]}, {quad_sum(lane_sum_[0]), quad_sum(lane_sum_[1])}};
   }

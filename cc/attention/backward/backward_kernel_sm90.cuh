@@ -434,7 +434,10 @@ class Consumer {
     if (block.is_mixed) {
       for_each_across_segments<D::kScoreColumns>(problem, patch, [&](int i) { foreign.add(i); });
     }
-    if (drops) for_each_dropped<D::kScoreColumns>(problem, patch, [&](int i) { dropped.add(i); });
+    if (drops) {
+      for_each_dropped(problem.dropout, dropout_words<D::kScoreColumns>(problem, patch),
+                       [&](int i) { dropped.add(i); });
+    }
 
     finish<1 + Previous::kGemms>(weights);
     float scale = work_.scale;

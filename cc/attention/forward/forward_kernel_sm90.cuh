@@ -69,8 +69,11 @@ class Consumer {
   static constexpr int kHeadSize = Config::kHeadSize;
   static constexpr int kBlockKeys = Config::kBlockKeys;
   using Scores = Fragment<kBlockKeys>;
+  using Words = TokenWords<kBlockKeys>;
   // Prefill has no bias, masks or dropout, and no registers to spare for their code.
   static constexpr bool kIsDense = std::is_same_v<Params, kv_producer::Params>;
+  static constexpr Tier kTier = Config::kTier;
+  static constexpr bool kIsLight = kTier == Tier::kLight;
   using Bias = std::conditional_t<kIsDense, GlobalBias, NoBias>;
 
   // The 16 queries of this warp.
@@ -80,6 +83,10 @@ class Consumer {
 
   JK_DEVICE Queries rows() const {
     return {work_.batch, work_.head, work_.first_query_of(index_) + warp_row_, work_.split};
+  }
+
+  JK_DEVICE Patch<Rows::kQueries> patch_of(Block block) const {
+    return {work_.batch, work_.head, rows().first, block.index * kBlockKeys};
   }
 
   JK_DEVICE void receive_work() {
@@ -92,6 +99,10 @@ class Consumer {
   JK_DEVICE bool is_done() const { return work_.walk.steps.size() == 0; }
 
   JK_DEVICE Exponents signed_exponents() const {
+    if constexpr (kIsLight) {
+      if (!problem_.alibi_slopes) return {work_.scale};
+      return {.scale = 1, .exact_above = 0};
+    }
     return Config::kIsGeneral ? exponents_of<T>(problem_, work_.scale) : Exponents{work_.scale};
   }
 
@@ -109,12 +120,20 @@ class Consumer {
     shared_.key_ring.wait(key_at_);
     ping_pong_.wait();
     start_scores(scores);
+    // What the options read hides behind that GEMM.
+    float slope;
+    Words words;
+    if constexpr (kIsLight) {
+      const Patch<Rows::kQueries> patch = patch_of(block);
+      if (block.is_mixed) prefetch_segments(problem_, patch);
+      slope = alibi_slope(problem_, patch);
+      if (problem_.dropout.seeds) words = dropout_words<kBlockKeys>(problem_, patch);
+    }
     if constexpr (kHasPrevious) start_values();
     ping_pong_.pass();
 
-    const Patch<Rows::kQueries> patch = {work_.batch, work_.head, rows().first,
-                                         block.index * kBlockKeys};
-    if constexpr (Config::kIsGeneral && !Config::kStagesBias && kIsDense) {
+    const Patch<Rows::kQueries> patch = patch_of(block);
+    if constexpr (kTier == Tier::kGeneral && kIsDense) {
       GlobalBias::prefetch<T, kBlockKeys>(problem_, patch);
     }
     Denominators previous;
@@ -137,22 +156,51 @@ class Consumer {
     if constexpr (Config::kStagesBias) {
       apply_score_mod<T>(problem_, work_.scale, patch, scores, shared_.bias_ring.wait(block_at));
       shared_.bias_ring.release(block_at);
-    } else if constexpr (Config::kIsGeneral) {
+    } else if constexpr (kTier == Tier::kGeneral) {
       apply_score_mod<T>(problem_, work_.scale, patch, scores, Bias());
+    } else if constexpr (kIsLight) {
+      if (problem_.alibi_slopes) add_alibi(problem_, work_.scale, slope, patch, scores);
     }
     if (!ready_blocks_.contains(block.index) || block.is_mixed) adjust(patch, block, scores);
     const Exponents exponents = OnlineSoftmax::positive(signed_exponents());
     correction_ = softmax_.raise_maximum(scores, exponents);
 
-    // The branch in here keeps ptxas from hoisting the wait for the values above the maximum.
-    softmax_.shift(scores, exponents);
-    if constexpr (kHasPrevious) finish_values();
-    softmax_.exponentiate(scores);
-    if constexpr (Config::kIsGeneral && kIsDense) drop(problem_, patch, scores);
-    weights_ = scores.template pack<T>();
+    if (kIsLight && problem_.dropout.seeds) {
+      weigh_with_dropout<kHasPrevious>(scores, exponents, words);
+    } else if (kIsLight && problem_.alibi_slopes) {
+      weigh_exactly<kHasPrevious>(scores);
+    } else {
+      // The branch in here keeps ptxas from hoisting the wait for the values above the maximum.
+      softmax_.shift(scores, exponents);
+      if constexpr (kHasPrevious) finish_values();
+      softmax_.exponentiate(scores);
+      if constexpr (Config::kIsGeneral && kIsDense && !kIsLight) drop(problem_, patch, scores);
+      weights_ = scores.template pack<T>();
+    }
     if (starts_tile) correction_.of[0] = -1;
 
     if (kHasPrevious && starts_tile) write_results(previous);
+  }
+
+  // The exponentials leave most issue slots free. An option's code can fill them only if no branch
+  // comes between, so each of these has its own.
+  template <bool kHasPrevious>
+  JK_DEVICE void weigh_with_dropout(Scores& scores, Exponents exponents, const Words& words) {
+    softmax_.shift(scores, exponents);
+    if constexpr (kHasPrevious) finish_values();
+    softmax_.exponentiate(scores);
+    for_each_dropped(problem_.dropout, words, [&](int i) { scores.values[i] = 0; });
+    weights_ = scores.template pack<T>();
+  }
+
+  // What shift() comes to where the maximum is always subtracted first.
+  template <bool kHasPrevious>
+  JK_DEVICE void weigh_exactly(Scores& scores) {
+    if constexpr (kHasPrevious) finish_values();
+    scores.for_each(
+        [&](float& score, int half, int) { score = (score - softmax_.maximum(half)) * kLog2E; });
+    softmax_.exponentiate(scores);
+    weights_ = scores.template pack<T>();
   }
 
   JK_DEVICE void start_scores(Scores& scores) {
@@ -168,8 +216,11 @@ class Consumer {
     OnlineSoftmax::take_sign(signed_exponents(), scores);
     apply_band_mask(work_.band, patch, scores, -kInfinity);
     if constexpr (kIsDense) {
-      if (block.is_mixed)
-        apply_sparse_masks(problem_, params_.mask_bits, patch, scores, -kInfinity);
+      if (!block.is_mixed) return;
+      if (Config::kTakesMask && problem_.mask) {
+        apply_mask_bits(problem_, params_.mask_bits, patch, scores, -kInfinity);
+      }
+      apply_segment_mask(problem_, patch, scores, -kInfinity);
     }
   }
 

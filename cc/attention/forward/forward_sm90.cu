@@ -4,18 +4,22 @@
 namespace jaxkern::attention {
 namespace {
 
-template <class T, int kHead, int kGroups, int kKeys, int kBuffers, Tier kTier = Tier::kPlain>
+template <class T, int kHead, int kGroups, int kKeys, int kBuffers, Tier kOptions = Tier::kPlain>
 struct Shape {
   using Element = T;
   static constexpr int kHeadSize = kHead;  // Narrower heads are padded with zeros.
   static constexpr int kConsumers = kGroups;
   static constexpr int kBlockKeys = kKeys;
   static constexpr int kStages = kBuffers;
+  static constexpr Tier kTier = kOptions;
   static constexpr bool kIsGeneral = kTier != Tier::kPlain;
   static constexpr bool kStagesBias = kTier == Tier::kStagedBias;
-  static constexpr bool kSplitsKv = kGroups == 2;  // Three are chosen only for many tiles.
+  static constexpr bool kIsLean = kTier != Tier::kGeneral && !kStagesBias;
+  // The others are chosen only for many tiles.
+  static constexpr bool kSplitsKv = kGroups == 2 && (!kIsGeneral || !kIsLean);
   // Frees the queries' buffer for the next tile at once.
-  static constexpr bool kQueriesInRegisters = kGroups == 2 && kHead <= (kIsGeneral ? 64 : 128);
+  static constexpr bool kQueriesInRegisters = kGroups == 2 && kHead <= (kIsLean ? 128 : 64);
+  static constexpr bool kTakesMask = !kQueriesInRegisters || kHead <= 64;  // Both would spill.
   // Two consumers with narrow heads leave the tensor cores idle anyway.
   static constexpr bool kUsesPingPong = kGroups == 3 || kHead > 64;
 };
@@ -46,13 +50,18 @@ template <class T>
 void launch_for(const Pass& pass) {
   const auto run = [&]<class Config>(Config) { forward::launch_kernel<Config>(pass); };
   const int size = pass.problem.sizes.widest_head();
+  const bool may_split = pass.workspace.split_kv.count > 1;
   if (can_stage_bias(pass.problem)) {
     using Narrow = Shape<T, 64, 2, 128, 3, Tier::kStagedBias>;
-    if (size <= 64 && pass.workspace.split_kv.count == 1) return run(Unsplit<Narrow>());
+    if (size <= 64 && !may_split) return run(Unsplit<Narrow>());
     if (size <= 64) return run(Narrow());
     return run(Shape<T, 128, 2, 128, 2, Tier::kStagedBias>());
   }
   if (!pass.problem.is_plain()) {
+    if (pass.problem.is_light() && !may_split) {
+      if (size <= 64) return run(Shape<T, 64, 2, 128, 4, Tier::kLight>());
+      if (size <= 128 && !pass.problem.mask) return run(Shape<T, 128, 2, 128, 3, Tier::kLight>());
+    }
     if (size <= 64) return run(Shape<T, 64, 2, 128, 3, Tier::kGeneral>());
     if (size <= 128) return run(Shape<T, 128, 2, 128, 2, Tier::kGeneral>());
     return run(Shape<T, 256, 2, 64, 2, Tier::kGeneral>());

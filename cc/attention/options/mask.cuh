@@ -90,19 +90,42 @@ JK_DEVICE void apply_mask_bits(const Problem& problem, const MaskBits& packed, P
   });
 }
 
-// Calls visit(index in the Fragment) where the query's and the key's ids differ.
-template <int kColumns, Rows kRows, class Visit>
-JK_DEVICE void for_each_across_segments(const Problem& problem, Patch<kRows> patch, Visit visit) {
-  if (!problem.query_segments) return;
+// For a problem with segments.
+template <int kColumns, Rows kRows>
+JK_DEVICE TokenWords<kColumns> segment_ids(const Problem& problem, Patch<kRows> patch) {
   const auto ids = [&](const int* segments, int length) {
     const int* own = segments + int64_t{patch.batch} * length;
     return [=](int token) -> uint32_t { return __ldg(own + min(token, length - 1)); };
   };
-  patch.template for_each_with_words<kColumns>(ids(problem.query_segments, problem.sizes.queries),
-                                               ids(problem.key_segments, problem.sizes.keys),
-                                               [&](int i, uint32_t a, uint32_t b) {
-                                                 if (a != b) visit(i);
-                                               });
+  return patch.template words<kColumns>(ids(problem.query_segments, problem.sizes.queries),
+                                        ids(problem.key_segments, problem.sizes.keys));
+}
+
+// Calls visit(index in the Fragment) where the query's and the key's ids differ.
+template <int kColumns, Rows kRows, class Visit>
+JK_DEVICE void for_each_across_segments(const Problem& problem, Patch<kRows> patch, Visit visit) {
+  if (!problem.query_segments) return;
+  segment_ids<kColumns>(problem, patch).for_each([&](int i, uint32_t a, uint32_t b) {
+    if (a != b) visit(i);
+  });
+}
+
+template <Rows kRows, int kColumns>
+JK_DEVICE void apply_segment_mask(const Problem& problem, Patch<kRows> patch,
+                                  Fragment<kColumns>& scores, float filler) {
+  for_each_across_segments<kColumns>(problem, patch, [&](int i) { scores.values[i] = filler; });
+}
+
+// Touches the ids of a patch, so that they are near by the time that the scores are ready.
+JK_DEVICE void prefetch_segments(const Problem& problem, Patch<Rows::kQueries> patch) {
+  if (!problem.query_segments) return;
+  const auto touch = [&](const int* segments, int length, int token) {
+    const int* id = segments + int64_t{patch.batch} * length + min(token, length - 1);
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(id));
+  };
+  const int lane = fresh_thread_index() % kWarpSize;
+  touch(problem.query_segments, problem.sizes.queries, patch.first_row + lane / 2);
+  touch(problem.key_segments, problem.sizes.keys, patch.first_column + 4 * lane);
 }
 
 // For a Block that is mixed.
@@ -110,7 +133,7 @@ template <Rows kRows, int kColumns>
 JK_DEVICE void apply_sparse_masks(const Problem& problem, const MaskBits& bits, Patch<kRows> patch,
                                   Fragment<kColumns>& scores, float filler) {
   if (problem.mask) apply_mask_bits(problem, bits, patch, scores, filler);
-  for_each_across_segments<kColumns>(problem, patch, [&](int i) { scores.values[i] = filler; });
+  apply_segment_mask(problem, patch, scores, filler);
 }
 
 }  // namespace jaxkern::attention

@@ -8,6 +8,26 @@ namespace jaxkern::attention {
 
 static_assert(kSlabRows == kFragmentRows);
 
+// A word for each row and each column of a Fragment. A lane holds only a 32nd of the columns'.
+template <int kColumns>
+struct TokenWords {
+  uint32_t of_rows[2];
+  uint32_t of_columns[ceil_div(kColumns, kWarpSize)];
+
+  // Calls visit(index in the Fragment, word of its row, word of its column).
+  template <class Visit>
+  JK_DEVICE void for_each(Visit visit) const {
+#pragma unroll
+    for (int i = 0; i < kColumns / 4; ++i) {
+      const int column = i / 2 * 8 + i % 2;
+      const uint32_t word = __shfl_sync(kAllLanes, of_columns[column / kWarpSize],
+                                        column % kWarpSize + fragment_first_column());
+      visit(i / 2 * 4 + i % 2, of_rows[0], word);
+      visit(i / 2 * 4 + i % 2 + 2, of_rows[1], word);
+    }
+  }
+};
+
 // Where a Fragment of scores lies. Both coordinates are multiples of 16.
 template <Rows kRows>
 struct Patch {
@@ -25,26 +45,17 @@ struct Patch {
     return first_column + fragment_first_column() + offset;
   }
 
-  // Calls visit(index in the Fragment, word of its query, word of its key), or with the words
-  // swapped. Each lane works out only a 32nd of the columns' words.
-  template <int kColumns, class OfQuery, class OfKey, class Visit>
-  JK_DEVICE void for_each_with_words(OfQuery of_query, OfKey of_key, Visit visit) const {
+  // Takes the words from of_query(query) and of_key(key).
+  template <int kColumns, class OfQuery, class OfKey>
+  JK_DEVICE TokenWords<kColumns> words(OfQuery of_query, OfKey of_key) const {
     const auto of_row = [&](int i) { return kIsTransposed ? of_key(i) : of_query(i); };
     const auto of_column = [&](int i) { return kIsTransposed ? of_query(i) : of_key(i); };
-    const uint32_t row_words[2] = {of_row(row(0)), of_row(row(1))};
-    uint32_t held[ceil_div(kColumns, kWarpSize)];
+    TokenWords<kColumns> words = {{of_row(row(0)), of_row(row(1))}};
 #pragma unroll
     for (int column = 0; column < kColumns; column += kWarpSize) {
-      held[column / kWarpSize] = of_column(first_column + column + lane_index());
+      words.of_columns[column / kWarpSize] = of_column(first_column + column + lane_index());
     }
-#pragma unroll
-    for (int i = 0; i < kColumns / 4; ++i) {
-      const int column = i / 2 * 8 + i % 2;
-      const uint32_t word = __shfl_sync(kAllLanes, held[column / kWarpSize],
-                                        column % kWarpSize + fragment_first_column());
-      visit(i / 2 * 4 + i % 2, row_words[0], word);
-      visit(i / 2 * 4 + i % 2 + 2, row_words[1], word);
-    }
+    return words;
   }
 };
 

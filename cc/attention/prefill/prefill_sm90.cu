@@ -23,6 +23,7 @@ template <class T, int kHead, int kKeys, int kBuffers, bool kChangesScores>
 struct Shape {
   using Element = T;
   static constexpr int kHeadSize = kHead, kConsumers = 2, kBlockKeys = kKeys, kStages = kBuffers;
+  static constexpr Tier kTier = kChangesScores ? Tier::kGeneral : Tier::kPlain;
   static constexpr bool kIsGeneral = kChangesScores, kStagesBias = false;
   static constexpr bool kQueriesInRegisters = kHead <= 64, kUsesPingPong = kHead > 64;
 };
