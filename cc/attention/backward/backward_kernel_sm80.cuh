@@ -45,8 +45,8 @@ struct Shared {
   Side<T, kShape.tile_rows(), kHeadSize> own;
   Side<T, kColumns, kHeadSize> streamed[kShape.stages];
   struct Nothing {};
-  std::conditional_t<Config::kIsSinglePass, ScoreGradTile<T, kShape.tile_rows(), kColumns>, Nothing>
-      score_grads;
+  std::conditional_t<Config::kIsSinglePass, ScoreBuffers<T, kShape.tile_rows(), kColumns>, Nothing>
+      scores;
   SlabStatistics statistics[kOwnsKeys ? kShape.stages : 1]
                            [(kOwnsKeys ? kColumns : kShape.tile_rows()) / kSlabRows];
 };
@@ -131,12 +131,15 @@ __global__ void __launch_bounds__(Shared<Config>::kThreads, 1)
   };
 
   // This sums over all warps' keys, and so runs behind the barrier that starts the next step.
+  // Steps take turns with the buffers, so that a warp may store one's while others read the last's.
   const auto add_query_sums = [&](int index) {
     if constexpr (Config::kIsSinglePass) {
       const Step step = step_at(index);
-      shared.score_grads.template add_to_query_sums<S::kShape.warps>(
-          index, shared.own.scored, workspace, problem.sequence(at.batch, step.head),
-          step.first_column, problem.sizes.head_size);
+      const QuerySums<S::kShape.warps, kColumns, kHeadSize> sums(
+          shared.scores, index & 1, shared.own.scored, problem.sequence(at.batch, step.head),
+          step.first_column);
+      if (!sums.is_padding(problem.sizes.head_size)) sums.add_to(workspace.query_sums);
+      sums.add_to(workspace.excess);
     }
   };
 
@@ -170,7 +173,7 @@ __global__ void __launch_bounds__(Shared<Config>::kThreads, 1)
             weights[slab].set_part(column, own_weights);
             grads[slab].set_part(column, score_grads);
           });
-      if constexpr (Config::kIsSinglePass) shared.score_grads.store(index, row, grads[slab]);
+      if constexpr (Config::kIsSinglePass) shared.scores.store(index & 1, row, 0, grads[slab]);
     });
 
     if constexpr (!S::kOwnsKeys) {

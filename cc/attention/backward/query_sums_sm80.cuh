@@ -8,63 +8,96 @@
 
 namespace jaxkern::attention {
 
-// The score gradients of two steps side by side, a row for each key, so that a warp may store one
-// step's while others still read those of the step before.
+// Two buffers for a step's score gradients or weights, side by side, with a row for each key.
 template <class T, int kKeys, int kQueries>
-class ScoreGradTile {
+class ScoreBuffers {
  public:
-  JK_DEVICE void store(int step, int first_key, const Fragment<kQueries>& score_grads) {
-    const auto packed = score_grads.template pack<T>();
+  template <int kColumns>
+  JK_DEVICE void store(unsigned buffer, int key, unsigned query, const Fragment<kColumns>& scores) {
+    const auto packed = scores.template pack<T>();
     const uint32_t lane = fresh_thread_index() % kWarpSize;
-    repeat<kQueries / 4>([&](int i) {
-      const uint32_t address = tile_.address(first_key + i % 2 * 8, first_column(step) + i / 2 * 8,
+    repeat<kColumns / 4>([&](int i) {
+      const uint32_t address = tile_.address(key + i % 2 * 8, buffer * kQueries + query + i / 2 * 8,
                                              lane / 4, lane % 4 * 2);
       *static_cast<uint32_t*>(shared_pointer(address)) = packed.pairs[i];
     });
   }
 
-  // Each warp takes up to 32 queries, and a stripe of their features. It also adds up their score
-  // gradients over a share of the keys, for the correction in query_grad_epilogue.cuh.
-  template <int kWarps, int kHeadSize>
-  JK_DEVICE void add_to_query_sums(int step, const Tile<T, kKeys, kHeadSize>& keys,
-                                   const Workspace& workspace, int sequence, int first_query,
-                                   int head_size) const {
-    using Math = sm80::Native<T>;
-    constexpr int kRows = std::min(kQueries, 32), kSlabs = kRows / kSlabRows;
-    constexpr int kStripes = kWarps * kRows / kQueries;
-    constexpr int kFeatures = kHeadSize / kStripes, kOwnKeys = kKeys / kStripes;
-    const unsigned warp = warp_uniform(fresh_thread_index() / kWarpSize);
-    const int stripe = warp % kStripes, first_row = warp / kStripes * kRows;
-    const auto query_of = [&](int slab) { return first_query + first_row + slab * kSlabRows; };
-    const auto left_of = [&](int slab, int key) {
-      return sm80::left_words</*kTransposes=*/true>(
-          tile_, first_column(step) + first_row + slab * kSlabRows, key);
-    };
-
-    if (const int feature = stripe * kFeatures; feature < head_size) {
-      Fragment<kFeatures> sums[kSlabs];
-      clear(sums);
-      sm80::gemm_nn(Math(), sums, left_of, keys, feature);
-      repeat<kSlabs>([&](int slab) {
-        add_atomically(workspace.query_sums.at(sequence, query_of(slab), feature), sums[slab]);
-      });
-    }
-
-    if (!workspace.excess.data) return;
-    repeat<kSlabs>([&](int slab) {
-      Fragment<8> row_sums;
-      row_sums.clear();
-      repeat<kOwnKeys / 16>([&](int i) {
-        sm80::add_row_sums(Math(), row_sums, left_of(slab, stripe * kOwnKeys + 16 * i));
-      });
-      add_to_excess(*workspace.excess.at(sequence, query_of(slab)), row_sums);
-    });
+  // The lanes name the quarters in the MMA's order. Any other would take a move for each register.
+  JK_DEVICE uint4 transposed_left_words(unsigned buffer, unsigned query, int key) const {
+    const uint32_t lane = lane_index();
+    return load_matrices</*kTransposes=*/true>(
+        tile_.address(key, buffer * kQueries + query, lane / 16 * 8 + lane % 8, lane & 8));
   }
 
  private:
-  static JK_DEVICE int first_column(unsigned step) { return step % 2 * kQueries; }
-
   Tile<T, kKeys, 2 * kQueries> tile_;
+};
+
+// A warp's share of one step: up to 32 queries, and a stripe of their features. It also adds up
+// their score gradients over a share of the keys, for the correction in query_grad_epilogue.cuh.
+template <int kWarps, int kQueries, int kHeadSize>
+class QuerySums {
+ public:
+  template <class T, int kKeys>
+  JK_DEVICE QuerySums(const ScoreBuffers<T, kKeys, kQueries>& score_grads, unsigned buffer,
+                      const Tile<T, kKeys, kHeadSize>& keys, int sequence, int first_query)
+      : sequence_(sequence) {
+    using Math = sm80::Native<T>;
+    constexpr int kOwnKeys = kKeys / kStripes;
+    const unsigned warp = unsigned(warp_uniform(fresh_thread_index() / kWarpSize)) % kWarps;
+    const int stripe = warp % kStripes, first_row = warp / kStripes * kRows;
+    query_ = first_query + first_row, feature_ = stripe * kFeatures;
+    const auto left_of = [&](int slab, int key) {
+      return score_grads.transposed_left_words(buffer, first_row + slab * kSlabRows, key);
+    };
+
+    clear(sums_);
+    sm80::gemm_nn(Math(), sums_, left_of, keys, feature_);
+    clear(row_sums_);
+    repeat<kOwnKeys / 16>([&](int i) {
+      repeat<kSlabs>([&](int slab) {
+        sm80::add_row_sums(Math(), row_sums_[slab], left_of(slab, stripe * kOwnKeys + 16 * i));
+      });
+    });
+  }
+
+  JK_DEVICE bool is_padding(int head_size) const { return feature_ >= head_size; }
+
+  // Adds one of kParts equal parts.
+  template <int kParts = 1>
+  JK_DEVICE void add_to(const Sums& target, int part = 0) const {
+    constexpr int kSize = Fragment<kFeatures>::kSize, kCount = kSlabs * kSize / kParts;
+    repeat<kCount>([&](int own) {
+      const int slab = (part * kCount + own) / kSize, i = (part * kCount + own) % kSize;
+      float* planes = reinterpret_cast<float*>(slab_of(target, slab));
+      atomicAdd(planes + lane_index() + i * kWarpSize, sums_[slab].values[i]);
+    });
+  }
+
+  JK_DEVICE void add_to(const Excess& excess) const {
+    if (!excess.data) return;
+    repeat<kSlabs>([&](int slab) {
+      add_to_excess(*excess.at(sequence_, query_ + slab * kSlabRows), row_sums_[slab]);
+    });
+    __syncwarp();  // Or the loop would count as divergent.
+  }
+
+ private:
+  static constexpr int kRows = std::min(kQueries, 32), kSlabs = kRows / kSlabRows;
+  static constexpr int kStripes = kWarps * kRows / kQueries, kFeatures = kHeadSize / kStripes;
+
+  // Sums::at(), but slabs past the last add their zeros to that one: ptxas would make a branch of
+  // each predicate on an atomic.
+  JK_DEVICE float4* slab_of(const Sums& sums, int slab) const {
+    const int own = min(unsigned(query_) / kSlabRows + slab, sums.slabs - 1);
+    const int64_t index = int64_t{sequence_} * sums.slabs + own;
+    return sums.data + (index * sums.columns + feature_) * (kSlabRows / 4);
+  }
+
+  Fragment<kFeatures> sums_[kSlabs];
+  Fragment<8> row_sums_[kSlabs];
+  int sequence_, query_, feature_;
 };
 
 }  // namespace jaxkern::attention
