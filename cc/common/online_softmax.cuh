@@ -78,7 +78,16 @@ class OnlineSoftmax {
   // bring sums over earlier blocks to the new maximum.
   template <int kColumns>
   JK_DEVICE RowValues raise_maximum(const Fragment<kColumns>& scores, Exponents exponents) {
-    RowValues correction, largest = reduce(scores, [](float a, float b) { return fmaxf(a, b); });
+    return raise_maximum(lane_maximum(scores), exponents);
+  }
+
+  template <int kColumns>
+  static JK_DEVICE RowValues lane_maximum(const Fragment<kColumns>& scores) {
+    return reduce(scores, [](float a, float b) { return fmaxf(a, b); });
+  }
+
+  JK_DEVICE RowValues raise_maximum(RowValues largest, Exponents exponents) {
+    RowValues correction;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       largest.of[half] = fmaxf(maximum_[half], largest.of[half] * exponents.scale);

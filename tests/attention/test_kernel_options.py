@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from attention_options import EVERY_OPTION, NARROW, OPTIONS, with_options
-from attention_trial import EDGES, both_passes, check, inputs
+from attention_trial import EDGES, both_passes, check, inputs, run
 
 pytestmark = pytest.mark.usefixtures("kernel_path")
 
@@ -106,10 +106,37 @@ def test_saturated_softcap(implementation, D, dtype):
 
 
 @gpu
+@pytest.mark.parametrize("D", [64, 128], ids="D{}".format)
 @pytest.mark.parametrize("softcap", [2.0, 30.0])
-def test_softcap_keeps_the_residual_as_accurate_as_float32(implementation, softcap):
+def test_softcap_keeps_the_residual_as_accurate_as_float32(implementation, softcap, D):
     # With one key, the residual is the capped score, and no sum averages an error in tanh away.
-    check(inputs(300, 1, dtype=jnp.float16), implementation, softcap=softcap)
+    check(inputs(300, 1, D=D, dtype=jnp.float16), implementation, softcap=softcap)
+
+
+@gpu
+@pytest.mark.parametrize(
+    ("softcap", "names"),
+    [
+        (30.0, ("causal",)),
+        (128.0, ("segments", "window")),
+        (5.0, ("offset", "query_lengths", "key_lengths", "sinks")),
+    ],
+)
+def test_softcap_with_small_and_large_scores_side_by_side(implementation, softcap, names):
+    arrays, options = with_options(inputs(300, 400, D=128, dtype=jnp.float16), names)
+    arrays["query"][:, 100:110] *= 40
+    # These rows' scores are large only below zero.
+    arrays["key"][..., 0] = abs(arrays["key"][..., 0])
+    arrays["query"][:, 200:210, :, 0] = -20 * softcap
+    check(arrays, implementation, softcap=softcap, **options)
+
+
+@gpu
+def test_softcap_bounds_products_that_overflow(implementation):
+    arrays = inputs(20, 150, D=128)
+    arrays["query"][..., 0], arrays["key"][..., 0] = 1e30, -1e30
+    residual = run(arrays, implementation=implementation, softcap=30.0)["residual"]
+    np.testing.assert_allclose(residual, np.log(150) - 30, rtol=1e-6)
 
 
 @gpu

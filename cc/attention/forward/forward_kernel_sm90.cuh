@@ -5,6 +5,7 @@
 // on across tiles, so a tile's start and end leave the tensor cores no gap.
 #pragma once
 
+#include "attention/forward/soft_cap.cuh"
 #include "attention/forward/split_kv_partials.cuh"
 #include "attention/kv_producer_sm90.cuh"
 #include "attention/options/dropout.cuh"
@@ -20,6 +21,13 @@ struct Shared : Buffers<Config> {
   QueryTile<Config> queries[Config::kConsumers];
 };
 
+struct CappedParams : Params {
+  SoftCap cap;
+};
+
+template <class Config>
+using ParamsOf = std::conditional_t<Config::kTier == Tier::kCapped, CappedParams, Params>;
+
 template <class Config>
 JK_DEVICE void produce(const Params& params, Shared<Config>& shared) {
   // Queries past the length may hold anything: all their scores are hidden.
@@ -31,7 +39,7 @@ JK_DEVICE void produce(const Params& params, Shared<Config>& shared) {
 }
 
 // `Params` may also be those of prefill, which has a producer of its own.
-template <class Config, class Params = kv_producer::Params>
+template <class Config, class Params = ParamsOf<Config>>
 class Consumer {
  public:
   JK_DEVICE Consumer(const Params& params, Shared<Config>& shared, int index)
@@ -71,9 +79,9 @@ class Consumer {
   using Scores = Fragment<kBlockKeys>;
   using Words = TokenWords<kBlockKeys>;
   // Prefill has no bias, masks or dropout, and no registers to spare for their code.
-  static constexpr bool kIsDense = std::is_same_v<Params, kv_producer::Params>;
+  static constexpr bool kIsDense = std::is_base_of_v<kv_producer::Params, Params>;
   static constexpr Tier kTier = Config::kTier;
-  static constexpr bool kIsLight = kTier == Tier::kLight;
+  static constexpr bool kIsLight = kTier == Tier::kLight, kIsCapped = kTier == Tier::kCapped;
   using Bias = std::conditional_t<kIsDense, GlobalBias, NoBias>;
 
   // The 16 queries of this warp.
@@ -99,6 +107,7 @@ class Consumer {
   JK_DEVICE bool is_done() const { return work_.walk.steps.size() == 0; }
 
   JK_DEVICE Exponents signed_exponents() const {
+    if constexpr (kIsCapped) return {1};
     if constexpr (kIsLight) {
       if (!problem_.alibi_slopes) return {work_.scale};
       return {.scale = 1, .exact_above = 0};
@@ -123,9 +132,11 @@ class Consumer {
     // What the options read hides behind that GEMM.
     float slope;
     Words words;
+    if constexpr (kIsLight || kIsCapped) {
+      if (block.is_mixed) prefetch_segments(problem_, patch_of(block));
+    }
     if constexpr (kIsLight) {
       const Patch<Rows::kQueries> patch = patch_of(block);
-      if (block.is_mixed) prefetch_segments(problem_, patch);
       slope = alibi_slope(problem_, patch);
       if (problem_.dropout.seeds) words = dropout_words<kBlockKeys>(problem_, patch);
     }
@@ -153,7 +164,10 @@ class Consumer {
       shared_.query_rings[index_].release(query_at_);
     }
 
-    if constexpr (Config::kStagesBias) {
+    bool is_small;
+    if constexpr (kIsCapped) {
+      is_small = params_.cap.check_lowest(scores);
+    } else if constexpr (Config::kStagesBias) {
       apply_score_mod<T>(problem_, work_.scale, patch, scores, shared_.bias_ring.wait(block_at));
       shared_.bias_ring.release(block_at);
     } else if constexpr (kTier == Tier::kGeneral) {
@@ -163,9 +177,11 @@ class Consumer {
     }
     if (!ready_blocks_.contains(block.index) || block.is_mixed) adjust(patch, block, scores);
     const Exponents exponents = OnlineSoftmax::positive(signed_exponents());
-    correction_ = softmax_.raise_maximum(scores, exponents);
+    if constexpr (!kIsCapped) correction_ = softmax_.raise_maximum(scores, exponents);
 
-    if (kIsLight && problem_.dropout.seeds) {
+    if constexpr (kIsCapped) {
+      weigh_under_cap<kHasPrevious>(scores, is_small);
+    } else if (kIsLight && problem_.dropout.seeds) {
       weigh_with_dropout<kHasPrevious>(scores, exponents, words);
     } else if (kIsLight && problem_.alibi_slopes) {
       weigh_exactly<kHasPrevious>(scores);
@@ -183,7 +199,7 @@ class Consumer {
   }
 
   // The exponentials leave most issue slots free. An option's code can fill them only if no branch
-  // comes between, so each of these has its own.
+  // comes between, so each of these three has exponentials of its own.
   template <bool kHasPrevious>
   JK_DEVICE void weigh_with_dropout(Scores& scores, Exponents exponents, const Words& words) {
     softmax_.shift(scores, exponents);
@@ -201,6 +217,36 @@ class Consumer {
         [&](float& score, int half, int) { score = (score - softmax_.maximum(half)) * kLog2E; });
     softmax_.exponentiate(scores);
     weights_ = scores.template pack<T>();
+  }
+
+  template <bool kHasPrevious>
+  JK_DEVICE void weigh_under_cap(Scores& products, bool is_small) {
+    const SoftCap& cap = params_.cap;
+    const RowValues largest = OnlineSoftmax::lane_maximum(products);
+    // As a rule, scores stay well below their cap.
+    is_small &= cap.check_largest(largest);
+    correction_ = softmax_.raise_maximum(cap.scores(largest, is_small), {1});
+    // Before the branch, which each warp takes for itself.
+    if constexpr (kHasPrevious) finish_values();
+
+    const auto exponentiate = [&](auto exponent) {
+      // In parts, or ptxas puts all polynomials before the first exponential.
+      constexpr int kPart = 16;
+#pragma unroll
+      for (int column = 0; column < kBlockKeys; column += kPart) {
+        auto part = products.template part<kPart>(column);
+        part.for_each([&](float& product, int half, int) {
+          product = exponent(product, cap.shift(softmax_.maximum(half)));
+        });
+        softmax_.exponentiate(part);
+        weights_.set_part(column, part);
+      }
+    };
+    if (is_small) {
+      exponentiate([&](float product, float shift) { return cap.small_exponent(product, shift); });
+    } else {
+      exponentiate([&](float product, float shift) { return cap.any_exponent(product, shift); });
+    }
   }
 
   JK_DEVICE void start_scores(Scores& scores) {
@@ -275,7 +321,7 @@ class Consumer {
 
 template <class Config>
 __global__ void __launch_bounds__(Roles<Config::kConsumers>::kThreads, 1)
-    kernel(const __grid_constant__ Params params) {
+    kernel(const __grid_constant__ ParamsOf<Config> params) {
   Roles<Config::kConsumers>::template run<Shared<Config>>(
       params.problem.has_lengths(), [&](auto& shared) { produce(params, shared); },
       [&](auto& shared, int index) { Consumer<Config>(params, shared, index).run(); });
@@ -283,7 +329,8 @@ __global__ void __launch_bounds__(Roles<Config::kConsumers>::kThreads, 1)
 
 template <class Config>
 void launch_kernel(const Pass& pass) {
-  const Params params = make_params<Config>(pass);
+  ParamsOf<Config> params = {make_params<Config>(pass)};
+  if constexpr (Config::kTier == Tier::kCapped) params.cap = SoftCap(pass.problem);
   launch(kernel<Config>, launch_shape<Config>(params, sizeof(Shared<Config>)), pass.stream, params);
   if (params.split.count > 1) combine_splits(pass, params.split);
 }

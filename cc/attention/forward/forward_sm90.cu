@@ -14,11 +14,11 @@ struct Shape {
   static constexpr Tier kTier = kOptions;
   static constexpr bool kIsGeneral = kTier != Tier::kPlain;
   static constexpr bool kStagesBias = kTier == Tier::kStagedBias;
-  static constexpr bool kIsLean = kTier != Tier::kGeneral && !kStagesBias;
+  static constexpr bool kTakesBias = kTier == Tier::kGeneral || kStagesBias;
   // The others are chosen only for many tiles.
-  static constexpr bool kSplitsKv = kGroups == 2 && (!kIsGeneral || !kIsLean);
+  static constexpr bool kSplitsKv = kGroups == 2 && (kTier == Tier::kPlain || kTakesBias);
   // Frees the queries' buffer for the next tile at once.
-  static constexpr bool kQueriesInRegisters = kGroups == 2 && kHead <= (kIsLean ? 128 : 64);
+  static constexpr bool kQueriesInRegisters = kGroups == 2 && kHead <= (kTakesBias ? 64 : 128);
   static constexpr bool kTakesMask = !kQueriesInRegisters || kHead <= 64;  // Both would spill.
   // Two consumers with narrow heads leave the tensor cores idle anyway.
   static constexpr bool kUsesPingPong = kGroups == 3 || kHead > 64;
@@ -63,6 +63,9 @@ void launch_for(const Pass& pass) {
       if (size <= 128 && !pass.problem.mask) return run(Shape<T, 128, 2, 128, 3, Tier::kLight>());
     }
     if (size <= 64) return run(Shape<T, 64, 2, 128, 3, Tier::kGeneral>());
+    if (size <= 128 && SoftCap::serves(pass.problem) && !pass.problem.mask && !may_split) {
+      return run(Shape<T, 128, 2, 128, 3, Tier::kCapped>());
+    }
     if (size <= 128) return run(Shape<T, 128, 2, 128, 2, Tier::kGeneral>());
     return run(Shape<T, 256, 2, 64, 2, Tier::kGeneral>());
   }

@@ -1,6 +1,6 @@
 // Score modification, which makes scores of the products of queries and keys: scale, soft cap, bias
 // and ALiBi. Both passes run this same code, so the backward pass finds the forward pass's scores
-// to the last bit.
+// to the last bit. forward/soft_cap.cuh is the exception, for scores that are small enough.
 #pragma once
 
 #include <cfloat>
