@@ -48,6 +48,30 @@ def test_all_options_together(implementation, D, E, dtype):
 
 
 @gpu
+@pytest.mark.parametrize(
+    ("D", "names"),
+    [
+        pytest.param(D, names.split(), id=f"D{D}-{names.replace(' ', '+')}")
+        for D, names in [
+            (64, "segments mask alibi dropout causal"),
+            (64, "alibi scale window"),
+            (128, "segments alibi dropout query_lengths key_lengths sinks"),
+            (128, "segments causal"),
+            (128, "alibi offset"),
+            (128, "dropout scale reproducible"),
+            (128, "mask segments dropout"),
+            (104, "softcap segments causal"),
+            (256, "segments mask alibi dropout causal"),
+        ]
+    ],
+)
+def test_options_without_a_bias_over_many_tiles(implementation, D, names):
+    # More tiles than multiprocessors, so that some thread blocks go on to a second.
+    arrays, options = with_options(inputs(270, 290, 8, 8, D, batch=(6,)), names)
+    check(arrays, implementation, **options)
+
+
+@gpu
 @each_kernel
 def test_lengths_around_tile_edges(implementation, D):
     lengths = np.array([-5, 0, 1, *EDGES, 200, 2**31 - 1], np.int32)
@@ -172,6 +196,8 @@ def test_sinks_from_absent_to_dominant(implementation, D):
             (128, ("bias", "sinks", "causal", "reproducible"), gpu),
             (64, ("bias", "dropout", "segments"), gpu),
             (256, ("bias", "dropout", "mask"), gpu),
+            (128, ("dropout", "segments", "alibi"), gpu),
+            (128, ("softcap", "segments"), gpu),
             (512, ("bias", "sinks", "softcap", "segments"), gpu),
         ]
     ],
