@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "attention/options/visibility.h"
+#include "attention/tilings.h"
 
 namespace jaxkern::attention {
 
@@ -70,9 +70,17 @@ inline TileScheduler make_scheduler(const Problem& problem, const Tiling& tiling
   const Sizes& sizes = problem.sizes;
   const bool is_transposed = tiling.rows == Rows::kKeys;
   const int64_t bytes = int64_t{bytes_per_column} * (is_transposed ? sizes.queries : sizes.keys);
-  const int64_t key_heads = problem.has_uneven_tiles() ? TileScheduler::section_for(bytes) : 1;
-  return {sizes.batch * tiling.heads(sizes), splits * tiling.tiles(sizes),
-          key_heads * (is_transposed ? 1 : sizes.gqa_group_size())};
+  const int tiles = splits * tiling.tiles(sizes),
+            group = is_transposed ? 1 : sizes.gqa_group_size();
+  int64_t key_heads = problem.has_uneven_tiles() ? TileScheduler::section_for(bytes) : 1;
+  // With segments a long tile may have any rank, and a tile reads only a part of its sequence. In a
+  // section of several waves, the last one has only tiles from the sequences' ends, which are
+  // short.
+  if (problem.query_segments) {
+    key_heads =
+        std::max(key_heads, ceil_div(int64_t{4} * kPlannedMultiprocessors, int64_t{tiles} * group));
+  }
+  return {sizes.batch * tiling.heads(sizes), tiles, key_heads * group};
 }
 
 // How the blocks of a persistent kernel share its tiles. With a counter, which starts at zero,
