@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/arrays.cuh"
+#include "attention/options/mask.cuh"
 #include "attention/stages.h"
 #include "attention/tile_scheduler.h"
 #include "sm80/mma.cuh"
@@ -25,6 +26,38 @@ void with_math_and_head_size(const Problem& problem, Run run) {
 template <class Math>
 constexpr PortableShape fit_to(PortableShape shape) {
   return std::is_same_v<Math, sm80::SplitTf32> ? shape.spread_out() : shape;
+}
+
+// Like sm80::for_each_step<2>(), but compute(step, stage, load_next) starts the next step's copies
+// itself, and no branch surrounds them, so that their addresses are found between its MMAs. Past
+// the last step, load(step, stage, exists) must read nothing out of bounds.
+template <class Load, class Compute>
+JK_DEVICE void for_each_step_loading_within(int steps, Load load, Compute compute) {
+  load(0, 0, true);
+#pragma unroll 1
+  for (int step = 0; step < steps; ++step) {
+    sm80::wait_for_copies();
+    __syncthreads();
+    compute(step, step & 1, [&] { load(min(step + 1, steps - 1), ~step & 1, step + 1 < steps); });
+  }
+  sm80::wait_for_copies();
+}
+
+// Whether the band hides anything of a warp's slabs, of which `patch` is the first.
+template <int kSlabs, int kColumns, Rows kRows>
+JK_DEVICE bool reaches_edge(const Band& band, Patch<kRows> patch) {
+  const Range common = band.common_columns({patch.first_row, patch.first_row + kSlabs * kSlabRows});
+  return patch.first_column < common.begin || patch.first_column + kColumns > common.end;
+}
+
+template <int kSlabs, int kColumns, Rows kRows>
+JK_DEVICE void mask_slabs(const Band& band, Patch<kRows> patch, Fragment<kColumns> (&slabs)[kSlabs],
+                          float filler) {
+  patch.first_row = fresh(patch.first_row);
+  repeat<kSlabs>([&](int slab) {
+    apply_band_mask(band, patch, slabs[slab], filler);
+    patch.first_row += kSlabRows;
+  });
 }
 
 template <int kThreads, int kCount>

@@ -9,10 +9,12 @@
 //   sums             score_grads @ keys             score_grads @ queries, weights @ out_grads
 #pragma once
 
+#include "attention/backward/plain_score_grads_sm80.cuh"
 #include "attention/backward/query_grad_epilogue.cuh"
 #include "attention/backward/query_sums_sm80.cuh"
 #include "attention/backward/score_grads.cuh"
 #include "attention/portable_sm80.cuh"
+#include "common/divisor.h"
 
 namespace jaxkern::attention::portable_backward {
 
@@ -24,6 +26,7 @@ struct Params {
   Workspace workspace;
   BlockLists lists;
   TileScheduler scheduler;
+  Divisor gqa_group;
 };
 
 // Some tokens of one side: queries with out_grads, or keys with values.
@@ -69,7 +72,8 @@ __global__ void __launch_bounds__(Shared<Config>::kThreads, 1)
   const TileIndex at = locate(params.scheduler[blockIdx.x / S::kParts / splits], tiling,
                               problem.sizes, takes_batch_first(problem));
   const Band band = Band::of(problem, at.batch, kRows);
-  const Walk walk = tiling.walk(band, params.lists, at.batch, at.head, at.tile);
+  const Walk walk =
+      tiling.walk(band, Config::kIsPlain ? BlockLists{} : params.lists, at.batch, at.head, at.tile);
   const int first_row = at.tile * tiling.tile_rows, warp_row = warp_index() * kSlabs * kSlabRows;
   // Found anew each time, or the addresses of all its columns would take registers.
   const auto first_feature = [] {
@@ -93,9 +97,9 @@ __global__ void __launch_bounds__(Shared<Config>::kThreads, 1)
   };
 
   // Keys meet each block of queries once for every head in their group.
-  const int gqa_group_size = problem.sizes.gqa_group_size(),
-            heads = S::kOwnsKeys ? gqa_group_size : 1;
-  const int key_head = S::kOwnsKeys ? at.head : at.head / gqa_group_size;
+  const Divisor& group = params.gqa_group;
+  const int heads = S::kOwnsKeys ? group.value() : 1;
+  const int key_head = S::kOwnsKeys ? at.head : group.divide(at.head).quotient;
   constexpr int kStepsPerBlock = S::kShape.steps_per_block;
   const int all_steps = walk.steps.size() * kStepsPerBlock * heads;
   const int share = ceil_div(all_steps, splits), first_step = blockIdx.x % splits * share;
@@ -107,9 +111,10 @@ __global__ void __launch_bounds__(Shared<Config>::kThreads, 1)
     bool is_mixed;
   };
   const auto step_at = [&](int index) {
-    const unsigned step = first_step + index, part = step / heads;
+    const int step = first_step + index;
+    const unsigned part = S::kOwnsKeys ? group.divide(step).quotient : step;
     const Block block = walk[walk.steps.begin + part / kStepsPerBlock];
-    return Step{at.head * heads + int(step % heads),
+    return Step{at.head * heads + int(step - part * heads),
                 block.index * tiling.block_columns + int(part % kStepsPerBlock) * kColumns,
                 block.is_mixed};
   };
@@ -120,13 +125,14 @@ __global__ void __launch_bounds__(Shared<Config>::kThreads, 1)
   clear(scored_grad);
   clear(weighted_grad);
 
-  const auto load = [&](int index, int stage) {
+  const auto load = [&](int index, int stage, bool exists = true) {
     const Step step = step_at(index);
+    const int length = exists ? band.columns : 0;
     if constexpr (S::kOwnsKeys) {
-      load_queries(shared.streamed[stage], shared.statistics[stage], band.columns, step.head,
+      load_queries(shared.streamed[stage], shared.statistics[stage], length, step.head,
                    step.first_column);
     } else {
-      load_keys(shared.streamed[stage], band.columns, key_head, step.first_column);
+      load_keys(shared.streamed[stage], length, key_head, step.first_column);
     }
   };
 
@@ -143,46 +149,67 @@ __global__ void __launch_bounds__(Shared<Config>::kThreads, 1)
     }
   };
 
-  const auto compute = [&](int index, int stage) {
-    if (index > 0) add_query_sums(index - 1);
+  // Leaves the weights, less the dropped ones, and the score gradients.
+  const auto differentiate = [&](int index, int stage, auto load_next, auto& weights, auto& grads) {
     const auto& streamed = shared.streamed[stage];
-    Fragment<kColumns> weights[kSlabs], grads[kSlabs];
     clear(weights);
     clear(grads);
     // Huge scores must come out as in the forward pass, to the last bit.
     using ScoreMath = std::conditional_t<S::kOwnsKeys, Mirrored<Math>, Math>;
     gemm_nt(ScoreMath(), weights, shared.own.scored, warp_row, streamed.scored);
+    load_next();
     gemm_nt(Math(), grads, shared.own.weighted, warp_row, streamed.weighted);
 
     const Step step = step_at(index);
-    constexpr Cap kCap = S::kOwnsKeys && !Config::kIsSinglePass ? Cap::kApplies : Cap::kSumsExcess;
-    const Differentiation<kCap> differentiation = {problem, workspace.mask_bits, band,
-                                                   scale,   is_shifted,          workspace.excess};
-    repeat<kSlabs>([&](int slab) {
-      const int row = warp_row + slab * kSlabRows;
-      const Patch<kRows> patch = {fresh(at.batch), step.head, fresh(first_row) + row,
-                                  step.first_column};
-      const SlabStatistics* statistics =
-          S::kOwnsKeys ? shared.statistics[stage] : shared.statistics[0] + row / kSlabRows;
-      // The widest that does not spill.
-      constexpr int kPart = Config::kIsSinglePass ? 32 : kColumns;
-      differentiation.template run_in_parts<T, kPart>(
-          patch, step.is_mixed, statistics, weights[slab], grads[slab], GlobalBias(),
-          [&](int column, auto part, auto& own_weights, auto& score_grads) {
-            if constexpr (S::kOwnsKeys) drop(problem, part, own_weights);
-            weights[slab].set_part(column, own_weights);
-            grads[slab].set_part(column, score_grads);
-          });
-      if constexpr (Config::kIsSinglePass) shared.scores.store(index & 1, row, 0, grads[slab]);
-    });
-
-    if constexpr (!S::kOwnsKeys) {
-      repeat<kSlabs>([&](int slab) { add_row_sums(Math(), row_sums[slab], grads[slab]); });
+    if constexpr (Config::kIsPlain) {
+      const PlainDifferentiation<kSlabs, kColumns> plain(
+          band, {at.batch, step.head, first_row + warp_row, step.first_column},
+          shared.statistics[stage]);
+      plain.subtract_deltas(grads);
+      plain.find_powers(scale, is_shifted, weights);
+      plain.exponentiate(weights);
+      plain.weigh(grads, weights);
+    } else {
+      constexpr Cap kCap =
+          S::kOwnsKeys && !Config::kIsSinglePass ? Cap::kApplies : Cap::kSumsExcess;
+      const Differentiation<kCap> differentiation = {problem,    workspace.mask_bits, band, scale,
+                                                     is_shifted, workspace.excess};
+      repeat<kSlabs>([&](int slab) {
+        const int row = warp_row + slab * kSlabRows;
+        const Patch<kRows> patch = {fresh(at.batch), step.head, fresh(first_row) + row,
+                                    step.first_column};
+        const SlabStatistics* statistics =
+            S::kOwnsKeys ? shared.statistics[stage] : shared.statistics[0] + row / kSlabRows;
+        // The widest that does not spill.
+        constexpr int kPart = Config::kIsSinglePass ? 32 : kColumns;
+        differentiation.template run_in_parts<T, kPart>(
+            patch, step.is_mixed, statistics, weights[slab], grads[slab], GlobalBias(),
+            [&](int column, auto part, auto& own_weights, auto& score_grads) {
+              if constexpr (S::kOwnsKeys) drop(problem, part, own_weights);
+              weights[slab].set_part(column, own_weights);
+              grads[slab].set_part(column, score_grads);
+            });
+      });
     }
-    add_weighted_rows(Math(), scored_grad, grads, streamed.scored, first_feature());
+  };
+
+  const auto compute = [&](int index, int stage, auto load_next) {
+    if (index > 0) add_query_sums(index - 1);
+    const auto& streamed = shared.streamed[stage];
+    Fragment<kColumns> weights[kSlabs], grads[kSlabs];
+    differentiate(index, stage, load_next, weights, grads);
+
     if constexpr (S::kOwnsKeys) {
       add_weighted_rows(Math(), weighted_grad, weights, streamed.weighted, first_feature());
+    } else {
+      repeat<kSlabs>([&](int slab) { add_row_sums(Math(), row_sums[slab], grads[slab]); });
     }
+    if constexpr (Config::kIsSinglePass) {
+      repeat<kSlabs>([&](int slab) {
+        shared.scores.store(index & 1, warp_row + slab * kSlabRows, 0, grads[slab]);
+      });
+    }
+    add_weighted_rows(Math(), scored_grad, grads, streamed.scored, first_feature());
   };
 
   if constexpr (S::kOwnsKeys) {
@@ -190,7 +217,12 @@ __global__ void __launch_bounds__(Shared<Config>::kThreads, 1)
   } else {
     load_queries(shared.own, shared.statistics[0], band.rows, at.head, first_row);
   }
-  for_each_step<S::kShape.stages>(steps, load, compute);
+  if constexpr (Config::kIsPlain) {
+    for_each_step_loading_within(steps, load, compute);
+  } else {
+    for_each_step<S::kShape.stages>(steps, load,
+                                    [&](int index, int stage) { compute(index, stage, [] {}); });
+  }
   if constexpr (Config::kIsSinglePass) {
     __syncthreads();
     add_query_sums(steps - 1);
@@ -230,7 +262,9 @@ void launch_kernel(const Pass& pass, const Gradients& gradients) {
   const TileScheduler scheduler = make_scheduler(problem, tiling, bytes_per_feature * S::kHeadSize);
   const int splits = Config::kIsSinglePass ? workspace.query_splits : 1;
   launch(kernel<Config>, {unsigned(scheduler.size()) * S::kParts * splits, S::kThreads, sizeof(S)},
-         stream, {problem, gradients, workspace, list_blocks(pass, tiling), scheduler});
+         stream,
+         {problem, gradients, workspace, list_blocks(pass, tiling), scheduler,
+          Divisor(problem.sizes.gqa_group_size())});
 }
 
 template <Rows kRows, class Arithmetic, int kHead>
@@ -239,7 +273,7 @@ struct OneOfTwoPasses {
   static constexpr int kHeadSize = kHead, kSharedBytes = kLeastSharedBytes;
   static constexpr PortableShape kShape =
       fit_to<Math>(portable_backward_shape(kRows, sizeof(typename Math::Element), kHead));
-  static constexpr bool kIsSinglePass = false;
+  static constexpr bool kIsSinglePass = false, kIsPlain = false;
 };
 
 template <Rows kRows>

@@ -4,21 +4,28 @@
 namespace jaxkern::attention {
 namespace {
 
-template <class T, int kHead, bool kIsRoomy>
+template <class T, int kHead, bool kIsRoomy, bool kLacksOptions>
 struct SinglePass {
   using Math = sm80::Native<T>;
   static constexpr int kHeadSize = kHead;
   static constexpr int kSharedBytes = kIsRoomy ? sm80::kRoomySharedBytes : sm80::kLeastSharedBytes;
   static constexpr PortableShape kShape = single_pass_shape(kHead, kIsRoomy);
-  static constexpr bool kIsSinglePass = true;
+  static constexpr bool kIsSinglePass = true, kIsPlain = kLacksOptions;
 };
+
+template <class T, int kHeadSize, bool kIsPlain>
+void launch_tier(const Pass& pass, const Gradients& gradients) {
+  using portable_backward::launch_kernel;
+  if (max_shared_bytes() >= sm80::kRoomySharedBytes) {
+    return launch_kernel<SinglePass<T, kHeadSize, true, kIsPlain>>(pass, gradients);
+  }
+  launch_kernel<SinglePass<T, kHeadSize, false, kIsPlain>>(pass, gradients);
+}
 
 template <class T, int kHeadSize>
 void launch_for(const Pass& pass, const Gradients& gradients) {
-  if (max_shared_bytes() >= sm80::kRoomySharedBytes) {
-    return portable_backward::launch_kernel<SinglePass<T, kHeadSize, true>>(pass, gradients);
-  }
-  portable_backward::launch_kernel<SinglePass<T, kHeadSize, false>>(pass, gradients);
+  if (pass.problem.is_plain()) return launch_tier<T, kHeadSize, true>(pass, gradients);
+  launch_tier<T, kHeadSize, false>(pass, gradients);
 }
 
 }  // namespace

@@ -68,10 +68,11 @@ class QuerySums {
   template <int kParts = 1>
   JK_DEVICE void add_to(const Sums& target, int part = 0) const {
     constexpr int kSize = Fragment<kFeatures>::kSize, kCount = kSlabs * kSize / kParts;
-    repeat<kCount>([&](int own) {
-      const int slab = (part * kCount + own) / kSize, i = (part * kCount + own) % kSize;
-      float* planes = reinterpret_cast<float*>(slab_of(target, slab));
-      atomicAdd(planes + lane_index() + i * kWarpSize, sums_[slab].values[i]);
+    float* own[kSlabs];
+    repeat<kSlabs>([&](int slab) { own[slab] = first_sum(target, slab); });
+    repeat<kCount>([&](int j) {
+      const int slab = (part * kCount + j) / kSize, i = (part * kCount + j) % kSize;
+      atomicAdd(own[slab] + i * kWarpSize, sums_[slab].values[i]);
     });
   }
 
@@ -87,12 +88,13 @@ class QuerySums {
   static constexpr int kRows = std::min(kQueries, 32), kSlabs = kRows / kSlabRows;
   static constexpr int kStripes = kWarps * kRows / kQueries, kFeatures = kHeadSize / kStripes;
 
-  // Sums::at(), but slabs past the last add their zeros to that one: ptxas would make a branch of
-  // each predicate on an atomic.
-  JK_DEVICE float4* slab_of(const Sums& sums, int slab) const {
+  // This lane's. Slabs past the last add their zeros to that one, since ptxas would make a branch
+  // of each predicate on an atomic.
+  JK_DEVICE float* first_sum(const Sums& sums, int slab) const {
     const int own = min(unsigned(query_) / kSlabRows + slab, sums.slabs - 1);
     const int64_t index = int64_t{sequence_} * sums.slabs + own;
-    return sums.data + (index * sums.columns + feature_) * (kSlabRows / 4);
+    return reinterpret_cast<float*>(sums.data) + index * (sums.columns * kSlabRows) +
+           (feature_ * kSlabRows + lane_index());
   }
 
   Fragment<kFeatures> sums_[kSlabs];
