@@ -72,6 +72,15 @@ def test_options_without_a_bias_over_many_tiles(implementation, D, names):
 
 
 @gpu
+@pytest.mark.parametrize(
+    ("S", "names"), [(64, ()), (64, ("causal",)), (63, ("key_lengths", "scale")), (65, ())]
+)
+def test_many_short_sequences(implementation, S, names):
+    arrays, options = with_options(inputs(70, S, H=8, D=32, batch=(70,)), names)
+    check(arrays, implementation, **options)
+
+
+@gpu
 @each_kernel
 def test_lengths_around_tile_edges(implementation, D):
     lengths = np.array([-5, 0, 1, *EDGES, 200, 2**31 - 1], np.int32)

@@ -70,6 +70,7 @@ void launch_for(const Pass& pass) {
     return run(Shape<T, 256, 2, 64, 2, Tier::kGeneral>());
   }
   if (size <= 64 && prefers_three_consumers(pass.problem)) return run(Shape<T, 64, 3, 128, 4>());
+  if (size <= 64 && pass.problem.sizes.keys <= 64) return run(Shape<T, 64, 2, 64, 4>());
   if (size <= 64) return run(Shape<T, 64, 2, 128, 4>());
   if (size <= 96) return run(Shape<T, 96, 2, 128, 3>());
   if (size <= 128) return run(Shape<T, 128, 2, 128, 3>());

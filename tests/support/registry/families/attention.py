@@ -196,6 +196,7 @@ ENTRIES = [
             both_paths("attention_block_mask_64", by_rule, 131, 395, 64),
             both_paths("attention_block_mask_128", by_rule, 261, 259, 128),
             both_paths("attention_segments", attention, 261, 261, 64, "segments causal", H=1),
+            call("attention_few_keys", attention, 67, 61, 40, "key_lengths", B=67),
             call("attention_light_128", attention, 131, 261, 128, "segments alibi dropout"),
             call("attention_light_256", attention, 67, 133, 256, "segments mask alibi dropout"),
             call("attention_capped", attention, 131, 261, 128, "softcap segments key_lengths"),
