@@ -98,6 +98,27 @@ JK_DEVICE void add_to_excess(SlabExcess& excess, const Fragment<8>& row_sums) {
                     row_sums.first_column().select(half));
 }
 
+// Some rows and columns of a Tile, as an operand of sm80::gemm_nt().
+template <class Whole, int kRowCount, int kColumnCount>
+struct TilePart {
+  static constexpr int kRows = kRowCount, kColumns = kColumnCount;
+
+  const Whole& whole;
+  int first_row, first_column;
+
+  JK_DEVICE uint32_t address(int row, int column, uint32_t lane_row, uint32_t lane_column) const {
+    return whole.address(first_row + row, first_column + column, lane_row, lane_column);
+  }
+  JK_DEVICE uint32_t square_address(int row, int column) const {
+    return whole.square_address(first_row + row, first_column + column);
+  }
+};
+
+template <int kRows, int kColumns, class Whole>
+JK_DEVICE TilePart<Whole, kRows, kColumns> part_of(const Whole& tile, int row, int column) {
+  return {tile, row, column};
+}
+
 // d += a @ b[:, first_column:]
 template <class Math, int kSlabs, int kColumns, int kK, class B>
 JK_DEVICE void add_weighted_rows(Math math, Fragment<kColumns> (&d)[kSlabs],

@@ -20,14 +20,15 @@ struct PortableShape {
   int block_columns;
   int stages = 2;
   int steps_per_block = 1;  // Shorter steps take less shared memory, and no longer lists of blocks.
+  int warps_per_row = 1;    // They divide a step's columns among them.
 
-  constexpr int tile_rows() const { return warps * slabs * kSlabRows; }
+  constexpr int tile_rows() const { return warps / warps_per_row * slabs * kSlabRows; }
   constexpr int step_columns() const { return block_columns / steps_per_block; }
   constexpr Tiling tiling() const { return {rows, tile_rows(), block_columns}; }
 
   // The same tiles with half the registers a thread, where there is a choice.
   constexpr PortableShape spread_out() const {
-    return {rows, warps * slabs, 1, block_columns, stages, steps_per_block};
+    return {rows, warps * slabs, 1, block_columns, stages, steps_per_block, warps_per_row};
   }
 };
 
@@ -49,8 +50,9 @@ constexpr PortableShape portable_backward_shape(Rows rows, int element_bytes, in
 // For 16 bits and heads of up to 128. All own 128 keys, since fewer would mean more atomics. The
 // roomy ones need an A100's 163 KB to put eight warps on a multiprocessor.
 constexpr PortableShape single_pass_shape(int head_size, bool is_roomy) {
-  if (head_size <= 64 && is_roomy) return {Rows::kKeys, 4, 2, 32};
-  return {Rows::kKeys, 8, 1, 64, 2, head_size <= 64 || is_roomy ? 1 : 4};
+  if (!is_roomy) return {Rows::kKeys, 8, 1, 64, 2, head_size <= 64 ? 1 : 4};
+  if (head_size <= 64) return {Rows::kKeys, 4, 2, 32};
+  return {Rows::kKeys, 8, 2, 64, 2, 1, 2};
 }
 
 // Which of the options that change or hide single scores one of Hopper's kernels has code for.

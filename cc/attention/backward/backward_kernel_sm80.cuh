@@ -9,6 +9,7 @@
 //   sums             score_grads @ keys             score_grads @ queries, weights @ out_grads
 #pragma once
 
+#include "attention/backward/gradient_square_sm80.cuh"
 #include "attention/backward/plain_score_grads_sm80.cuh"
 #include "attention/backward/query_grad_epilogue.cuh"
 #include "attention/backward/query_sums_sm80.cuh"
@@ -42,6 +43,8 @@ struct Shared {
   static constexpr int kHeadSize = Config::kHeadSize, kColumns = kShape.step_columns();
   static constexpr int kThreads = kShape.warps * kWarpSize;
   static constexpr bool kOwnsKeys = kShape.rows == Rows::kKeys;
+  // Warps that share their keys cannot sum the gradients from their own scores.
+  static constexpr bool kSumsInSquares = kShape.warps_per_row > 1;
   // Two gradients of wide heads do not fit the registers, so two blocks take half of each.
   static constexpr int kParts = kOwnsKeys && kHeadSize > 128 ? 2 : 1;
 
@@ -63,6 +66,7 @@ __global__ void __launch_bounds__(Shared<Config>::kThreads, 1)
   constexpr Tiling tiling = S::kShape.tiling();
   constexpr Rows kRows = tiling.rows;
   constexpr int kHeadSize = S::kHeadSize, kSlabs = S::kShape.slabs, kColumns = S::kColumns;
+  constexpr int kWarpColumns = kColumns / S::kShape.warps_per_row;
   S& shared = dynamic_shared<S, Config::kSharedBytes>();
   const Workspace& workspace = params.workspace;
   const Problem& problem = params.problem;
@@ -74,7 +78,10 @@ __global__ void __launch_bounds__(Shared<Config>::kThreads, 1)
   const Band band = Band::of(problem, at.batch, kRows);
   const Walk walk =
       tiling.walk(band, Config::kIsPlain ? BlockLists{} : params.lists, at.batch, at.head, at.tile);
-  const int first_row = at.tile * tiling.tile_rows, warp_row = warp_index() * kSlabs * kSlabRows;
+  const unsigned warp = warp_index();
+  const int first_row = at.tile * tiling.tile_rows;
+  const int warp_row = warp / S::kShape.warps_per_row * kSlabs * kSlabRows;
+  const int warp_column = warp % S::kShape.warps_per_row * kWarpColumns;
   // Found anew each time, or the addresses of all its columns would take registers.
   const auto first_feature = [] {
     return fresh(blockIdx.x) % unsigned{S::kParts} * (kHeadSize / S::kParts);
@@ -124,6 +131,7 @@ __global__ void __launch_bounds__(Shared<Config>::kThreads, 1)
   clear(row_sums);
   clear(scored_grad);
   clear(weighted_grad);
+  GradientSquare square(warp);
 
   const auto load = [&](int index, int stage, bool exists = true) {
     const Step step = step_at(index);
@@ -136,40 +144,72 @@ __global__ void __launch_bounds__(Shared<Config>::kThreads, 1)
     }
   };
 
-  // This sums over all warps' keys, and so runs behind the barrier that starts the next step.
-  // Steps take turns with the buffers, so that a warp may store one's while others read the last's.
+  // These sum over all warps' keys, and so must follow a barrier.
+  const auto find_query_sums = [&](int index, auto buffer) {
+    const Step step = step_at(index);
+    return QuerySums<S::kShape.warps, kColumns, kHeadSize>(shared.scores, buffer, shared.own.scored,
+                                                           problem.sequence(at.batch, step.head),
+                                                           step.first_column);
+  };
+  // Without squares, that is the one which starts the next step. Steps take turns with the buffers,
+  // so that a warp may store one's while others read the last's.
   const auto add_query_sums = [&](int index) {
-    if constexpr (Config::kIsSinglePass) {
-      const Step step = step_at(index);
-      const QuerySums<S::kShape.warps, kColumns, kHeadSize> sums(
-          shared.scores, index & 1, shared.own.scored, problem.sequence(at.batch, step.head),
-          step.first_column);
+    if constexpr (Config::kIsSinglePass && !S::kSumsInSquares) {
+      const auto sums = find_query_sums(index, index & 1);
       if (!sums.is_padding(problem.sizes.head_size)) sums.add_to(workspace.query_sums);
       sums.add_to(workspace.excess);
     }
   };
+  const auto store_scores = [&](unsigned buffer, const auto& scores) {
+    if constexpr (Config::kIsSinglePass) {
+      repeat<kSlabs>([&](int slab) {
+        shared.scores.store(buffer, warp_row + slab * kSlabRows, warp_column, scores[slab]);
+      });
+    }
+  };
 
-  // Leaves the weights, less the dropped ones, and the score gradients.
+  // Leaves the weights, less the dropped ones, and the score gradients. For squares, it also stores
+  // both.
   const auto differentiate = [&](int index, int stage, auto load_next, auto& weights, auto& grads) {
     const auto& streamed = shared.streamed[stage];
+    // Over one of kShares shares of the features.
+    const auto add_weight_grads = [&]<int kShares>(int share) {
+      constexpr int kWidth = kHeadSize / kShares;
+      gemm_nt(Math(), grads,
+              part_of<tiling.tile_rows, kWidth>(shared.own.weighted, 0, share * kWidth), warp_row,
+              part_of<kWarpColumns, kWidth>(streamed.weighted, warp_column, share * kWidth));
+    };
     clear(weights);
     clear(grads);
     // Huge scores must come out as in the forward pass, to the last bit.
     using ScoreMath = std::conditional_t<S::kOwnsKeys, Mirrored<Math>, Math>;
-    gemm_nt(ScoreMath(), weights, shared.own.scored, warp_row, streamed.scored);
+    gemm_nt(ScoreMath(), weights, shared.own.scored, warp_row,
+            part_of<kWarpColumns, kHeadSize>(streamed.scored, warp_column, 0));
     load_next();
-    gemm_nt(Math(), grads, shared.own.weighted, warp_row, streamed.weighted);
 
-    const Step step = step_at(index);
     if constexpr (Config::kIsPlain) {
-      const PlainDifferentiation<kSlabs, kColumns> plain(
-          band, {at.batch, step.head, first_row + warp_row, step.first_column},
-          shared.statistics[stage]);
-      plain.subtract_deltas(grads);
-      plain.find_powers(scale, is_shifted, weights);
-      plain.exponentiate(weights);
+      const Step step = step_at(index);
+      const PlainDifferentiation<kSlabs, kWarpColumns> plain(
+          band, {at.batch, step.head, first_row + warp_row, step.first_column + warp_column},
+          shared.statistics[stage] + warp_column / kSlabRows);
+      if constexpr (S::kSumsInSquares) {
+        // ptxas would leave the exponentials until after the GEMM, but moves no load past a store.
+        plain.find_powers(scale, is_shifted, weights);
+        add_weight_grads.template operator()<2>(0);
+        plain.exponentiate(weights);
+        store_scores(kWeightBuffer, weights);
+        add_weight_grads.template operator()<2>(1);
+        plain.subtract_deltas(grads);
+      } else {
+        add_weight_grads.template operator()<1>(0);
+        plain.subtract_deltas(grads);
+        plain.find_powers(scale, is_shifted, weights);
+        plain.exponentiate(weights);
+      }
       plain.weigh(grads, weights);
     } else {
+      add_weight_grads.template operator()<1>(0);
+      const Step step = step_at(index);
       constexpr Cap kCap =
           S::kOwnsKeys && !Config::kIsSinglePass ? Cap::kApplies : Cap::kSumsExcess;
       const Differentiation<kCap> differentiation = {problem,    workspace.mask_bits, band, scale,
@@ -177,9 +217,10 @@ __global__ void __launch_bounds__(Shared<Config>::kThreads, 1)
       repeat<kSlabs>([&](int slab) {
         const int row = warp_row + slab * kSlabRows;
         const Patch<kRows> patch = {fresh(at.batch), step.head, fresh(first_row) + row,
-                                    step.first_column};
-        const SlabStatistics* statistics =
-            S::kOwnsKeys ? shared.statistics[stage] : shared.statistics[0] + row / kSlabRows;
+                                    step.first_column + warp_column};
+        const SlabStatistics* statistics = S::kOwnsKeys
+                                               ? shared.statistics[stage] + warp_column / kSlabRows
+                                               : shared.statistics[0] + row / kSlabRows;
         // The widest that does not spill.
         constexpr int kPart = Config::kIsSinglePass ? 32 : kColumns;
         differentiation.template run_in_parts<T, kPart>(
@@ -190,26 +231,34 @@ __global__ void __launch_bounds__(Shared<Config>::kThreads, 1)
               grads[slab].set_part(column, score_grads);
             });
       });
+      if constexpr (S::kSumsInSquares) store_scores(kWeightBuffer, weights);
     }
+    if constexpr (S::kSumsInSquares) store_scores(kScoreGradBuffer, grads);
   };
 
   const auto compute = [&](int index, int stage, auto load_next) {
     if (index > 0) add_query_sums(index - 1);
     const auto& streamed = shared.streamed[stage];
-    Fragment<kColumns> weights[kSlabs], grads[kSlabs];
+    Fragment<kWarpColumns> weights[kSlabs], grads[kSlabs];
     differentiate(index, stage, load_next, weights, grads);
 
-    if constexpr (S::kOwnsKeys) {
-      add_weighted_rows(Math(), weighted_grad, weights, streamed.weighted, first_feature());
-    } else {
-      repeat<kSlabs>([&](int slab) { add_row_sums(Math(), row_sums[slab], grads[slab]); });
-    }
-    if constexpr (Config::kIsSinglePass) {
-      repeat<kSlabs>([&](int slab) {
-        shared.scores.store(index & 1, warp_row + slab * kSlabRows, 0, grads[slab]);
+    if constexpr (S::kSumsInSquares) {
+      __syncthreads();
+      const auto sums = find_query_sums(index, kScoreGradBuffer);
+      square.add(shared.scores, streamed.scored, streamed.weighted, [&](int part) {
+        __syncwarp();  // Or ptxas gathers the atomics in a burst, behind which loads would queue.
+        sums.template add_to<kColumns / 16>(workspace.query_sums, part);
       });
+      sums.add_to(workspace.excess);
+    } else {
+      if constexpr (S::kOwnsKeys) {
+        add_weighted_rows(Math(), weighted_grad, weights, streamed.weighted, first_feature());
+      } else {
+        repeat<kSlabs>([&](int slab) { add_row_sums(Math(), row_sums[slab], grads[slab]); });
+      }
+      store_scores(index & 1, grads);
+      add_weighted_rows(Math(), scored_grad, grads, streamed.scored, first_feature());
     }
-    add_weighted_rows(Math(), scored_grad, grads, streamed.scored, first_feature());
   };
 
   if constexpr (S::kOwnsKeys) {
@@ -222,6 +271,23 @@ __global__ void __launch_bounds__(Shared<Config>::kThreads, 1)
   } else {
     for_each_step<S::kShape.stages>(steps, load,
                                     [&](int index, int stage) { compute(index, stage, [] {}); });
+  }
+
+  if constexpr (S::kSumsInSquares) {
+    const bool is_of_values = square.is_of_values();
+    const float factor = is_of_values ? problem.dropout.gain : scale;
+    return repeat<square.kSlabs>([&](int slab) {
+      const int row = first_row + square.first_key() + slab * kSlabRows;
+      if (splits > 1) {
+        const Sums& sums = is_of_values ? workspace.value_sums : workspace.key_sums;
+        const int sequence = at.batch * problem.sizes.key_heads + at.head;
+        add_atomically(sums.at(sequence, row, square.first_feature()), square.sums[slab]);
+      } else {
+        store(square.sums[slab], {factor, factor},
+              view<T>(is_of_values ? gradients.value : gradients.key, at.batch, at.head, row,
+                      square.first_feature()));
+      }
+    });
   }
   if constexpr (Config::kIsSinglePass) {
     __syncthreads();

@@ -23,6 +23,10 @@ class ScoreBuffers {
     });
   }
 
+  JK_DEVICE uint4 left_words(unsigned buffer, int key, int query) const {
+    return load_matrices(tile_.square_address(key, buffer * kQueries + query));
+  }
+
   // The lanes name the quarters in the MMA's order. Any other would take a move for each register.
   JK_DEVICE uint4 transposed_left_words(unsigned buffer, unsigned query, int key) const {
     const uint32_t lane = lane_index();
