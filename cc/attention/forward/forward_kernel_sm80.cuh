@@ -10,11 +10,12 @@
 
 namespace jaxkern::attention {
 
-template <class Arithmetic, int kHead, int kBuffers = 2>
+template <class Arithmetic, int kHead, int kBuffers = 2, bool kLacksOptions = false>
 struct ForwardTiles {
   using Math = Arithmetic;
   using T = typename Math::Element;
   static constexpr int kHeadSize = kHead, kStages = kBuffers;
+  static constexpr bool kIsPlain = kLacksOptions;
   static constexpr PortableShape kShape =
       fit_to<Math>(portable_forward_shape(sizeof(T), kHeadSize));
   static constexpr int kThreads = kShape.warps * kWarpSize;
@@ -37,6 +38,7 @@ JK_DEVICE void attend_tile(const Problem& problem, const MaskBits& mask_bits, Ti
   S& shared = dynamic_shared<S>();
   const int first_query = at.tile * tiling.tile_rows, warp_row = warp_index() * kSlabs * kSlabRows;
   const Scoring<T> scoring(problem, mask_bits, band, at.batch);
+  const PlainScoring plain_scoring(problem, band, at.batch);
 
   OnlineSoftmax softmax[kSlabs];
   Fragment<S::kHeadSize> out[kSlabs];
@@ -54,9 +56,14 @@ JK_DEVICE void attend_tile(const Problem& problem, const MaskBits& mask_bits, Ti
       return Patch<Rows::kQueries>{fresh(at.batch), at.head, fresh(first_row),
                                    block.index * kBlockKeys};
     };
-    repeat<kSlabs>([&](int slab) { scoring.run(patch(slab), block.is_mixed, weights[slab]); });
-    advance_softmax(softmax, scoring.exponents(), weights, out);
-    repeat<kSlabs>([&](int slab) { drop(problem, patch(slab), weights[slab]); });
+    if constexpr (S::kIsPlain) {
+      plain_scoring.run(patch(0), weights);
+      advance_softmax(softmax, plain_scoring.exponents(), weights, out);
+    } else {
+      repeat<kSlabs>([&](int slab) { scoring.run(patch(slab), block.is_mixed, weights[slab]); });
+      advance_softmax(softmax, scoring.exponents(), weights, out);
+      repeat<kSlabs>([&](int slab) { drop(problem, patch(slab), weights[slab]); });
+    }
     add_weighted_rows(Math(), out, weights, shared.values[stage]);
   };
 

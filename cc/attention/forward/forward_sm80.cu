@@ -31,8 +31,10 @@ struct DenseKv {
   JK_DEVICE void finish(Tiles&, int) const {}
 
   JK_DEVICE void copy(auto& tile, const HeadArray& array, int first_key) const {
+    // The plain kernels would spill the head's address.
+    const auto own = [](int i) { return Tiles::kIsPlain ? fresh(i) : i; };
     sm80::copy_tile<Tiles::kThreads>(
-        tile, view_up_to<typename Tiles::T>(keys, array, batch, key_head, first_key));
+        tile, view_up_to<typename Tiles::T>(keys, array, own(batch), own(key_head), first_key));
   }
 };
 
@@ -48,7 +50,8 @@ __global__ void __launch_bounds__(Tiles::kThreads, 1)
   const TileIndex at = locate(params.scheduler[blockIdx.x / splits], tiling, problem.sizes,
                               takes_batch_first(problem));
   Band band = Band::of(problem, at.batch);
-  Walk walk = tiling.walk(band, params.lists, at.batch, at.head, at.tile);
+  Walk walk =
+      tiling.walk(band, Tiles::kIsPlain ? BlockLists{} : params.lists, at.batch, at.head, at.tile);
   if (splits > 1) params.split.narrow(walk, band, split());
 
   const int key_head = at.head / problem.sizes.gqa_group_size();
@@ -84,19 +87,27 @@ void launch_kernel(const Pass& pass) {
   if (split.count > 1) combine_splits(pass, split);
 }
 
+template <class Math, int kHeadSize, bool kIsPlain>
+void launch_tier(const Pass& pass) {
+  using TwoStages = ForwardTiles<Math, kHeadSize, 2, kIsPlain>;
+  if constexpr (sizeof(typename Math::Element) == 2 && kHeadSize > 64) {
+    // One stage takes twice the barriers, but on an A100 it makes room for the second block.
+    using OneStage = ForwardTiles<Math, kHeadSize, 1, kIsPlain>;
+    if (blocks_per_multiprocessor<OneStage>() > blocks_per_multiprocessor<TwoStages>()) {
+      return launch_kernel<OneStage>(pass);
+    }
+  }
+  launch_kernel<TwoStages>(pass);
+}
+
 }  // namespace
 
 void forward_sm80(const Pass& pass) {
   with_math_and_head_size(pass.problem, [&]<class Math, int kHeadSize>() {
-    using TwoStages = ForwardTiles<Math, kHeadSize>;
-    if constexpr (sizeof(typename Math::Element) == 2 && kHeadSize > 64) {
-      // One stage takes twice the barriers, but on an A100 it makes room for the second block.
-      using OneStage = ForwardTiles<Math, kHeadSize, 1>;
-      if (blocks_per_multiprocessor<OneStage>() > blocks_per_multiprocessor<TwoStages>()) {
-        return launch_kernel<OneStage>(pass);
-      }
+    if constexpr (sizeof(typename Math::Element) == 2 && kHeadSize <= 128) {
+      if (pass.problem.is_plain()) return launch_tier<Math, kHeadSize, true>(pass);
     }
-    launch_kernel<TwoStages>(pass);
+    launch_tier<Math, kHeadSize, false>(pass);
   });
 }
 

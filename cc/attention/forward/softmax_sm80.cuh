@@ -3,6 +3,7 @@
 
 #include "attention/options/mask.cuh"
 #include "attention/options/score_mod.cuh"
+#include "attention/portable_sm80.cuh"
 
 namespace jaxkern::attention {
 
@@ -30,6 +31,27 @@ class Scoring {
   const Band band_;
   const float scale_;
   const Exponents signed_exponents_ = exponents_of<T>(problem_, scale_);
+};
+
+// The same for a plain problem in 16 bits, with one branch for all of a warp's slabs.
+class PlainScoring {
+ public:
+  JK_DEVICE PlainScoring(const Problem& problem, Band band, int batch)
+      : band_(band), signed_exponents_{problem.scale[batch]} {}
+
+  // `patch` is that of the first slab.
+  template <int kSlabs, int kColumns>
+  JK_DEVICE void run(Patch<Rows::kQueries> patch, Fragment<kColumns> (&products)[kSlabs]) const {
+    if (signed_exponents_.scale >= 0 && !reaches_edge<kSlabs, kColumns>(band_, patch)) return;
+    repeat<kSlabs>([&](int slab) { OnlineSoftmax::take_sign(signed_exponents_, products[slab]); });
+    mask_slabs(band_, patch, products, -kInfinity);
+  }
+
+  JK_DEVICE Exponents exponents() const { return OnlineSoftmax::positive(signed_exponents_); }
+
+ private:
+  const Band band_;
+  const Exponents signed_exponents_;
 };
 
 // Turns a block's scores into weights, and brings the sums over earlier blocks to their maximum.
