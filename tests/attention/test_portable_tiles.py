@@ -32,6 +32,14 @@ def test_all_options_together(implementation, other_gpu, D):
 
 
 @on_other_gpus
+@pytest.mark.parametrize("scale", [0.1, -0.1, 4.0])
+@pytest.mark.parametrize(("D", "E"), [(64, 64), (128, 128), (128, 40)])
+def test_plain_kernels_within_a_band_and_on_its_edges(implementation, other_gpu, D, E, scale):
+    arrays = inputs(420, 401, 4, 2, D, E, dtype=jnp.float16)
+    check(arrays, implementation, local_window_size=(200, 30), scale=scale)
+
+
+@on_other_gpus
 @pytest.mark.parametrize(("T", "S", "D"), [(17, 3001, 128), (1000, 50, 56), (1000, 50, 104)])
 def test_splits_of_either_side(implementation, other_gpu, T, S, D):
     check(inputs(T, S, 4, 1, D, batch=(1,)), implementation, is_causal=T > S)
