@@ -415,6 +415,8 @@ class Consumer {
     if constexpr (kPreloads) {
       log_sums = each_query(&SlabStatistics::log_sum);
       score_grads = each_query(&SlabStatistics::minus_delta);
+      // Copies made once the first GEMM runs would have ptxas wait for it before the second.
+      if constexpr (kIsLight) pin(score_grads);
     }
     start_scores(weights, score_grads, /*adds_to_grads=*/kPreloads && !drops);
 
@@ -424,25 +426,26 @@ class Consumer {
 
     // Whatever does not need the scores hides behind their GEMM.
     const Block block = kIsLight ? work_.walk[work_.step] : Block{work_.step, false};
-    Step step;
-    step.first_query = block.index * D::kQueries;
-    Patch<Rows::kKeys> patch = patch_at(step.first_query);
-    if constexpr (kIsLight)
-      patch.batch = fresh(patch.batch), patch.first_row = fresh(patch.first_row);
-    const float slope = kIsLight ? alibi_slope(problem, patch) : 0;
+    const auto own_patch = [&] {
+      Patch<Rows::kKeys> patch = patch_at(block.index * D::kQueries);
+      if (kIsLight) patch.batch = fresh(patch.batch), patch.first_row = fresh(patch.first_row);
+      return patch;
+    };
+    const float slope = kIsLight ? alibi_slope(problem, own_patch()) : 0;
     Selection<D::kScoreColumns> foreign, dropped;
     if (block.is_mixed) {
-      for_each_across_segments<D::kScoreColumns>(problem, patch, [&](int i) { foreign.add(i); });
+      for_each_across_segments<D::kScoreColumns>(problem, own_patch(),
+                                                 [&](int i) { foreign.add(i); });
     }
     if (drops) {
-      for_each_dropped(problem.dropout, dropout_words<D::kScoreColumns>(problem, patch),
+      for_each_dropped(problem.dropout, dropout_words<D::kScoreColumns>(problem, own_patch()),
                        [&](int i) { dropped.add(i); });
     }
 
     finish<1 + Previous::kGemms>(weights);
     float scale = work_.scale;
     if (kIsLight && problem.alibi_slopes) {
-      add_alibi(problem, scale, slope, patch, weights);
+      add_alibi(problem, scale, slope, own_patch(), weights);
       scale = 1;
     }
     if (is_shifted_) subtract_shifts<Rows::kKeys>(statistics(), scale, weights);
@@ -451,6 +454,9 @@ class Consumer {
     weights.combine(log_sums, [=](float score, float log_sum) {
       return fast_exp2(fmaf(score, factor, -log_sum));
     });
+    Step step;
+    step.first_query = block.index * D::kQueries;
+    const Patch<Rows::kKeys> patch = own_patch();
     apply_band_mask(work_.band, patch, weights, 0);
     if (block.is_mixed) {
       foreign.clear_in(weights);
