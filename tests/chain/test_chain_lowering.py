@@ -74,6 +74,13 @@ def test_only_an_operation_on_a_result_ends_a_chain():
     assert chained(lambda x: jk.rms_norm(jk.rms_norm(x).T), bf16(8, 8)) == [NORM] * 2
 
 
+def test_a_broadcast_that_transposes_is_no_reshape():
+    def function(x):
+        return jk.rms_norm(jax.lax.broadcast_in_dim(jk.rms_norm(x), (64, 4), (1, 0)))
+
+    assert chained(function, bf16(4, 64)) == [NORM] * 2
+
+
 def test_a_weight_never_comes_from_the_chain_that_reads_it_early():
     def scaled(x, scale):
         return jk.rms_norm(x, jk.rms_norm(scale))

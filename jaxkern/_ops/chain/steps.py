@@ -85,11 +85,14 @@ def _launch(target: Pass, attributes: Attributes, operands: Arrays, wanted: Shap
 
 def is_reshape(equation: Any) -> bool:
     """Whether the result has the operand's bytes, in the same order."""
+    name, params = equation.primitive.name, equation.params
+    order = params.get("broadcast_dimensions", ())
     return (
-        equation.primitive.name in _RESHAPES
+        name in _RESHAPES
         and len(equation.invars) == 1
         and equation.invars[0].aval.size == equation.outvars[0].aval.size
-        and (equation.primitive.name != "reshape" or equation.params["dimensions"] is None)
+        and (name != "reshape" or params["dimensions"] is None)
+        and list(order) == sorted(order)
     )
 
 
