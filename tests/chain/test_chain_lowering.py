@@ -165,6 +165,21 @@ def test_other_gpus_have_no_chain(monkeypatch):
     assert chained(_two_norms, bf16(4, 64)) == [NORM] * 2
 
 
+def test_asking_for_the_reference_gives_no_kernel():
+    def function(x, weight):
+        with jk.default_implementation("xla"):
+            return jk.linear(jk.linear(x, weight), weight)
+
+    assert chained(function, bf16(4, 64), bf16(64, 64)) == ["dot_general"] * 2
+
+
+def test_a_machine_that_cannot_run_the_kernels_gets_no_chain(monkeypatch):
+    monkeypatch.setattr(_extension, "obstacle", lambda gpus: "the driver is too old")
+    with pytest.warns(jk.FallbackWarning, match="too old"):
+        found = chained(lambda x, w: jk.rms_norm(x) @ w @ w, bf16(4, 64), bf16(64, 64))
+    assert found == ["dot_general"] * 2
+
+
 def test_a_chain_inside_shard_map_ends_at_a_collective():
     def layer(x, weight):
         return _two_norms(jax.lax.psum(jk.rms_norm(x) @ weight, "model"))

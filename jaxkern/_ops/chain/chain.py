@@ -83,12 +83,14 @@ def chain(function: Callable[_Arguments, _Results]) -> Callable[_Arguments, _Res
 
     The kernels are those of the norms, `cached_attention`, `decode_attention`, `linear`, `mlp` and
     `quantized_matmul`. A 16-bit product of up to 64 tokens with a weight that `function` is given
-    joins them too, and so may round differently. Any other operation on a kernel's result, except a
-    reshape, ends a chain, and the next kernel starts another. So add the residual with
-    `add_rms_norm` or `add_layer_norm`. Inside `scan`, wrap the body.
+    joins them too, even one with `implementation="xla"`, and so may round differently. Any other
+    operation on a kernel's result, except a reshape, ends a chain, and the next kernel starts
+    another. So add the residual with `add_rms_norm` or `add_layer_norm`. Inside `scan`, wrap the
+    body.
 
     `function` runs as it is outside `jit`, under `vmap` or a derivative, in an export, on other
-    GPUs and on the CPU, and if it has side effects. On several devices, call it inside `shard_map`.
+    GPUs and on the CPU, if it has side effects, and if it runs none of those kernels, as under
+    `default_implementation("xla")`. On several devices, call it inside `shard_map`.
 
     Args:
         function: Takes any arguments, and returns a pytree of arrays.

@@ -12,7 +12,7 @@ from jax.extend.core import Primitive, Var
 from jax.interpreters import mlir
 from jax.sharding import PartitionSpec
 
-from jaxkern import _extension, _jax_internals
+from jaxkern import _jax_internals
 from jaxkern._mechanism import dispatch, flattening
 from jaxkern._mechanism.declaration import Arrays, Attributes, Call, Pass, Shaped
 from jaxkern._mechanism.dispatch import CustomCall
@@ -106,6 +106,9 @@ def find(jaxpr: Any) -> list[Any]:
     uses = collections.Counter(
         variables([*(x for equation in jaxpr.eqns for x in equation.invars), *jaxpr.outvars])
     )
+    # With no kernel, the caller has asked for the reference, or the machine can run nothing else.
+    if not any(equation.primitive is opaque for equation in jaxpr.eqns):
+        return list(jaxpr.eqns)
     given = {*jaxpr.constvars, *jaxpr.invars}
     found: dict[int, Any] = {}
     # For a value that is a small matmul's result and has one use: the places of what made it.
@@ -133,7 +136,7 @@ def find(jaxpr: Any) -> list[Any]:
 
 def _small_matmul(equation: Any, given: set[Var]) -> Step | None:
     """A weight that the function computes stays with XLA, which may not have to write it out."""
-    if equation.primitive.name != "dot_general" or _extension.kernels is None:
+    if equation.primitive.name != "dot_general":
         return None
     x, weight, out = (atom.aval for atom in (*equation.invars, *equation.outvars))
     (x_axes, weight_axes), (batch_axes, _) = equation.params["dimension_numbers"]
