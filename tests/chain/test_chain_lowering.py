@@ -180,6 +180,12 @@ def test_a_machine_that_cannot_run_the_kernels_gets_no_chain(monkeypatch):
     assert found == ["dot_general"] * 2
 
 
+def test_a_weight_that_all_devices_share_joins_inside_shard_map():
+    specs = {"in_specs": (jax.P("model"), jax.P()), "out_specs": jax.P("model")}
+    function = jax.shard_map(chain(lambda x, w: jk.rms_norm(x) @ w), mesh=make_mesh(AUTO), **specs)
+    assert calls(lower(function, bf16(4, 64), bf16(64, 64))) == [[NORM, PLAIN]]
+
+
 def test_a_chain_inside_shard_map_ends_at_a_collective():
     def layer(x, weight):
         return _two_norms(jax.lax.psum(jk.rms_norm(x) @ weight, "model"))

@@ -117,6 +117,9 @@ def find(jaxpr: Any) -> list[Any]:
         first, call = variables(equation.invars[:1]), equation.params.get("run")
         before = makers.get(first[0], []) if first else []
         found[place], made_by = equation, []
+        # Still the given bytes, as where `shard_map` makes a shared weight vary.
+        if first and first[0] in given and is_reshape(equation):
+            given.add(equation.outvars[0])
         if product := _small_matmul(equation, given):
             found[place], made_by = product, [place]
         elif before and is_reshape(equation):
