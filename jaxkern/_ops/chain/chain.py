@@ -93,7 +93,8 @@ def chain(function: Callable[_Arguments, _Results]) -> Callable[_Arguments, _Res
     `default_implementation("xla")`. On several devices, call it inside `shard_map`.
 
     Args:
-        function: Takes any arguments, and returns a pytree of arrays.
+        function: Takes any arguments, and returns a pytree of arrays. As for `jax.jit`, it may not
+            change outer state, such as a Flax module's cache: return the new values.
 
     Returns:
         A function of the same arguments.
