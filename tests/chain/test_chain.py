@@ -75,7 +75,12 @@ def test_a_decoder_with_plain_weights_is_as_accurate(implementation, dtype, batc
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 @pytest.mark.parametrize(
     ("tokens", "rows", "columns"),
-    [(1, 4096, 4096), (8, 8, 32), (9, 200, 352), (16, 3080, 1056), (31, 72, 160), (64, 1000, 288)],
+    [
+        *[(1, 4096, 4096), (8, 8, 32), (9, 200, 352), (16, 3080, 1056), (31, 72, 160)],
+        (64, 1000, 288),
+        # A block takes at least 128 rows, so 3, 5, 6 and 7 of them split these sums.
+        *[(16, 384, 160), (32, 640, 160), (8, 768, 160), (16, 896, 160), (64, 896, 160)],
+    ],
 )
 def test_each_form_of_the_small_matmul(implementation, dtype, tokens, rows, columns):
     rng = np.random.default_rng(0)
