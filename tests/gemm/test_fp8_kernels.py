@@ -152,6 +152,26 @@ def test_a_quantized_weight_keeps_its_codes():
     check(gemm_trial.moe_mlp, oracle.moe_mlp, arrays, CHAINED, **SWIGLU)
 
 
+def test_the_epilogue_takes_the_halves_of_a_quantized_weight():
+    arrays = gemm_trial.dense(1, 150, 128, BF16, "packed", bias=True, N=8)
+    arrays["weight_in"] = weight_in("fp8", (150, 256))
+    check(gemm_trial.mlp, oracle.moe_mlp, arrays, CHAINED, **SWIGLU)
+
+
+@pytest.mark.parametrize("mapped", ["x", "weight_up", "bias_in"])
+def test_vmap_of_the_epilogue(mapped):
+    first, second = (gemm_trial.dense(130, 24, 8, BF16, bias=True, seed=i) for i in range(2))
+    entries = np.stack([first[mapped], second[mapped]])
+
+    def run(entry):
+        return gemm_trial.mlp(**first | {mapped: entry}, fp8=True, **SWIGLU)
+
+    actual = with_kernels(jax.jit(jax.vmap(run), compiler_options=EXACT_ROUNDING))(entries)
+    for out, entry in zip(actual, entries, strict=True):
+        expected, _ = exact(oracle.moe_mlp, first | {mapped: entry}, out, **SWIGLU)
+        assert error(out, expected.astype(float)) < CHAINED
+
+
 @pytest.mark.parametrize("shares_weights", [False, True])
 def test_vmap(shares_weights):
     entries = [gemm_trial.ragged(x, 20, 16, F32, seed=x[0]) for x in ([140, 3], [13, 130])]
