@@ -1,6 +1,7 @@
 """`QuantizedWeight`: the pytree, and the ways to make and to store one."""
 
 import json
+import operator
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -14,6 +15,10 @@ from jaxkern._ops.quantization import blocks, importers, leaves, storage
 from jaxkern._ops.quantization.reference.formats import FORMATS
 
 FormatName = Literal["int8", "int4", "mxfp4", "fp8"]
+
+_LEAVES = {name: operator.attrgetter(*x.leaves) for name, x in FORMATS.items()}
+# NumPy takes microseconds to find a dtype's name.
+_DTYPE_NAMES = {dtype: name for name, dtype in arguments.FLOATS.items()}
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -313,11 +318,15 @@ class QuantizedWeight:
         storage.check_contents(weight)
         return jax.tree.map(jnp.asarray, weight)
 
+    def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        # Each call of a compiled model runs this for every weight, and may wait for it.
+        static = self.group_size, _DTYPE_NAMES[self.dtype], self.format, self.padding
+        return _LEAVES[self.format](self), static[:2] if self.format == "int8" else static
+
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
-        names = FORMATS[self.format].leaves
-        static = self.group_size, self.dtype.name, self.format, self.padding
-        children = [(jax.tree_util.GetAttrKey(x), getattr(self, x)) for x in names]
-        return children, static[:2] if self.format == "int8" else static
+        children, static = self.tree_flatten()
+        keys = map(jax.tree_util.GetAttrKey, FORMATS[self.format].leaves)
+        return list(zip(keys, children, strict=True)), static
 
     @classmethod
     def tree_unflatten(cls, static: tuple[Any, ...], children: Any) -> "QuantizedWeight":
