@@ -182,7 +182,19 @@ def _serving(k: int) -> list[Case]:
         options: dict[str, Any] = {"heads": 32, "rotary_dim": 128, "page_table": table}
         return jk.inference.cached_attention(qkv, keys, values, k, **options)[0]
 
+    def chained(x: jax.Array, weight_in: jax.Array, weight_out: jax.Array) -> jax.Array:
+        return jk.mlp(jk.rms_norm(x), weight_in, None, weight_out, activation="silu", gated=True)
+
     return [
+        Case(
+            f"chain, a norm and an mlp 4 x {4 * k} x {8 * k}",
+            lambda draw: [
+                draw.normal((4, 4 * k)),
+                draw.weight(4 * k, 16 * k),
+                draw.weight(8 * k, 4 * k),
+            ],
+            jk.inference.chain(chained),
+        ),
         Case(
             f"cached_attention, paged 4 x {k // 4}",
             lambda draw: [draw.normal((4, k // 4, 48 * 128)), *pages(draw, jnp.bfloat16)],

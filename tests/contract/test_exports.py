@@ -18,7 +18,7 @@ from jaxkern import _extension
 from jaxkern._mechanism import primitive
 from jaxkern._ops.attention import attention_buffers
 from jaxkern._ops.kv_cache import decode_buffers
-from lowering import custom_calls, lower, parse
+from lowering import NEVER_EXPORTED, custom_calls, lower, parse
 from registry import EXPORTS
 from registry.export_case import FOLDER
 from rounding import assert_same
@@ -27,7 +27,6 @@ every_case = pytest.mark.parametrize("name", EXPORTS)
 ADVICE = "this breaks exported programs; see docs/internals/architecture.md#exported-programs"
 CC = Path(__file__).parents[2] / "cc"
 HANDLERS = sorted(CC.rglob("*handlers.cc"))
-NEVER_EXPORTED = {"jaxkern_small_matmul"}  # Only a chain has it.
 DTYPES = {
     "i1": jnp.bool_,
     "i8": jnp.int8,

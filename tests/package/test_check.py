@@ -56,7 +56,7 @@ def test_every_family_runs_a_kernel(extension, monkeypatch, portable):
     handlers = {path: path.read_text() for path in (ROOT / "cc").glob("*/*.cc")}
     checked = {path.parent.name for path, text in handlers.items() if any(x in text for x in names)}
     families = {x.parent.name for x in (ROOT / "jaxkern/_ops").glob("*/__init__.py")} - {"common"}
-    assert checked == families
+    assert checked == families - ({"chain"} if portable == "1" else set())
     assert ('"jaxkern_fp8_gemm"' in names) == (portable == "0")
 
 

@@ -9,6 +9,7 @@ import pytest
 
 import jaxkern as jk
 from jaxkern import _extension
+from lowering import NEVER_EXPORTED
 
 
 def python(*arguments, cwd, **environment):
@@ -38,7 +39,7 @@ def test_every_custom_call_has_a_handler():
     if _extension.kernels is None:
         pytest.skip("built without CUDA")
     declared = {check.is_custom_call() for check in jk.export_checks()}
-    assert declared == set(_extension.kernels.handlers())
+    assert declared | NEVER_EXPORTED == set(_extension.kernels.handlers())
 
 
 def test_command_says_whether_kernels_run(tmp_path, implementation):

@@ -4,6 +4,8 @@ import re
 
 import jax
 
+NEVER_EXPORTED = {"jaxkern_chain", "jaxkern_small_matmul"}
+
 
 def lower(function, *arguments):
     traced = jax.jit(lambda *xs: function(*xs)).trace(*arguments)
