@@ -1,5 +1,5 @@
 """Running the kernels of a decode step as one custom call, so that they can overlap."""
 
-from jaxkern._ops.chain.chain import chain
+from jaxkern._ops.chain.chaining import chain
 
 __all__ = ["chain"]
