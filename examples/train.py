@@ -174,8 +174,8 @@ def report(losses: dict[str, np.ndarray], options: argparse.Namespace) -> None:
     print(f"\nLoss plot  {options.plot}")
     if options.losses:
         curves.save(losses, options.losses)
+    ours, *others = losses.values()
     if options.ops == "both":
-        ours, *others = losses.values()
         gap = np.abs(ours - others[0])
         print(f"Loss gap   {gap.mean():.4f} on average, {gap.max():.4f} at most")
     if options.spread:

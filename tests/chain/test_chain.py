@@ -11,12 +11,11 @@ import jaxkern as jk
 from chain_trial import chained_decoder, decoder, draw
 from gemm_oracle import gate_with_slopes
 from gemm_trial import like_activations, normal
-from kernel_paths import WITHOUT_GRAPHS, for_kernels
+from kernel_paths import IN_GRAPHS, WITHOUT_GRAPHS, for_kernels
 from rounding import assert_as_accurate, assert_same
 
 chain = jk.inference.chain
 FP8 = jnp.float8_e4m3fn
-IN_GRAPHS = {"xla_gpu_graph_min_graph_size": 1}
 
 
 def assert_equal(actual, expected):

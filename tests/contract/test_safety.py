@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from dirty_memory import compile_over_dirt
-from kernel_paths import WITHOUT_GRAPHS, on_path
+from kernel_paths import IN_GRAPHS, WITHOUT_GRAPHS, on_path
 from registry import CALLS
 from rounding import assert_same
 
@@ -19,7 +19,6 @@ pytestmark = pytest.mark.gpu
 # In every floating type these are 0, NaN, and a huge number, which a maximum does not drop.
 DIRT = (0x00, 0xFF, 0x7B)
 REPEATS, THREADS = 1000, 4
-IN_GRAPHS = {"xla_gpu_graph_min_graph_size": 1}
 # From each family, the calls in which the most threads and blocks work together.
 REPEATED = (
     "attention_192",

@@ -7,6 +7,8 @@ import pytest
 
 # Compiler options under which each kernel is launched by itself, and so reads JAXKERN_PORTABLE.
 WITHOUT_GRAPHS = {"xla_gpu_enable_command_buffer": ""}
+# Under these, even a single kernel is launched from a CUDA graph.
+IN_GRAPHS = {"xla_gpu_graph_min_graph_size": 1}
 _PORTABLE = {"JAXKERN_PORTABLE": "1"}
 # The portable kernels with another GPU's shared memory, and so with its tiles.
 OTHER_GPUS = {

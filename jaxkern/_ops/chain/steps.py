@@ -103,12 +103,12 @@ def variables(atoms: Sequence[Any]) -> list[Var]:
 
 def find(jaxpr: Any) -> list[Any]:
     """The equations of a flattened jaxpr, with a `Step` in the place of all that can be one."""
-    uses = collections.Counter(
-        variables([*(x for equation in jaxpr.eqns for x in equation.invars), *jaxpr.outvars])
-    )
     # With no kernel, the caller has asked for the reference, or the machine can run nothing else.
     if not any(equation.primitive is opaque for equation in jaxpr.eqns):
         return list(jaxpr.eqns)
+    uses = collections.Counter(
+        variables([*(x for equation in jaxpr.eqns for x in equation.invars), *jaxpr.outvars])
+    )
     given = {*jaxpr.constvars, *jaxpr.invars}
     found: dict[int, Any] = {}
     # For a value that is a small matmul's result and has one use: the places of what made it.
