@@ -1,7 +1,5 @@
 """Runs one case: how far the kernels are from the reference, and how long each contender takes."""
 
-import statistics
-import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxkern as jk
+from jaxkern._check import timing
 from jaxkern._check.cases import Case, Draw, Function
 from jaxkern._mechanism.declaration import Implementation
 
 # Both sides round to bfloat16 a few times, each worth up to 0.4% of the largest value.
 TOLERANCE = 0.02
-_ROUNDS, _CALLS_IN_A_ROW = 3, 10
 
 
 class Trial:
@@ -37,6 +35,8 @@ class Trial:
             if not count:
                 return [function(*arguments)]
             out, vjp = jax.vjp(lambda *xs: function(*xs, *arguments[count:]), *arguments[:count])
+            # As in a model, the cotangent follows the result. XLA would fuse both passes.
+            out, out_grad = jax.lax.optimization_barrier((out, out_grad))
             return [out, *vjp(out_grad)]
 
         with jk.default_implementation(implementation):
@@ -54,17 +54,7 @@ class Trial:
         return jax.device_get(program(self.arguments, self.out_grad))
 
     def milliseconds(self, program: jax.stages.Compiled) -> float:
-        """By the host's clock, with calls queued so that the GPU need not wait for each."""
-
-        def timed(calls: int) -> float:
-            start = time.perf_counter()
-            for _ in range(calls - 1):
-                program(self.arguments, self.out_grad)
-            jax.block_until_ready(program(self.arguments, self.out_grad))
-            return (time.perf_counter() - start) * 1000 / calls
-
-        timed(1)
-        return statistics.median(timed(_CALLS_IN_A_ROW) for _ in range(_ROUNDS))
+        return timing.gpu_milliseconds(lambda: program(self.arguments, self.out_grad))
 
 
 def errors(actual: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> np.ndarray:

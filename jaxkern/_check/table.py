@@ -1,6 +1,8 @@
 """Prints a Markdown table a row at a time, so that a crash or a hang shows its case."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+
+import jax
 
 from jaxkern._check.cases import Case, Draw, Function
 from jaxkern._check.measure import TOLERANCE, Trial, errors
@@ -10,7 +12,8 @@ _HEADINGS = ("Gradients", "Verdict", "Error", "jaxkern, ms", "XLA, ms", "cuDNN, 
 _WIDTH = max(map(len, _HEADINGS))
 _LEGEND = (
     f"Inputs are bfloat16. Error is relative to the reference, and may be {TOLERANCE:.0%}. Times "
-    "include any gradients.\nXLA runs plain JAX, with bfloat16 in place of fp8 and 4 bits."
+    "are the GPU's, with any gradients.\n"
+    "XLA runs plain JAX, with bfloat16 in place of fp8 and 4 bits."
 )
 
 
@@ -45,26 +48,26 @@ def _row(case: Case, implementation: Implementation, notes: list[str]) -> list[s
         who = "jaxkern"
         ours = trial.compiled(case.ours, implementation)
         distances = errors(trial.results(ours), expected)
-        own_time = trial.milliseconds(ours)
     except Exception as cause:
         note(who, cause)
         return ["FAILED", "", "", "", ""]
 
-    def peer(name: str, function: Function | None) -> str:
-        if function is None:
-            return ""
+    def timed(name: str, program: Callable[[], jax.stages.Compiled]) -> str:
         try:
-            return f"{trial.milliseconds(trial.compiled(function, None)):.3f}"
+            return f"{trial.milliseconds(program()):.3f}"
         except Exception as cause:
             note(name, cause)
             return "see below"
+
+    def peer(name: str, function: Function | None) -> str:
+        return timed(name, lambda: trial.compiled(function, None)) if function else ""
 
     is_right = distances.max() <= TOLERANCE
     if not is_right and case.gradients:
         each = ", ".join(f"{x:.2%}" for x in distances)
         notes.append(f"- {case.name}, errors of the result and each gradient: {each}")
-    peers = peer("XLA", case.xla), peer("cuDNN", case.cudnn)
-    return ["ok" if is_right else "WRONG", f"{distances.max():.2%}", f"{own_time:.3f}", *peers]
+    times = timed("jaxkern", lambda: ours), peer("XLA", case.xla), peer("cuDNN", case.cudnn)
+    return ["ok" if is_right else "WRONG", f"{distances.max():.2%}", *times]
 
 
 def _cells(texts: Sequence[str]) -> str:

@@ -13,7 +13,7 @@ import pytest
 import jaxkern as jk
 from jaxkern import __main__ as command
 from jaxkern import _extension
-from jaxkern._check import measure, plain
+from jaxkern._check import measure, plain, timing
 from jaxkern._check.cases import Case, Draw, cases
 from jaxkern._check.table import check
 from jaxkern._mechanism.default import resolved
@@ -94,6 +94,12 @@ def refuse(*arguments):
 RIGHT = faulty("right", lambda x: x)
 
 
+@pytest.fixture
+def stopwatch(monkeypatch):
+    """In place of the GPU's: an eighth of a millisecond for each result."""
+    monkeypatch.setattr(timing, "gpu_milliseconds", lambda call: len(call()) / 8)
+
+
 def rows(text):
     lines = [line.split("|")[1:-1] for line in text.splitlines() if line.startswith("| ")]
     headings, *others = ([cell.strip() for cell in line] for line in lines)
@@ -125,7 +131,7 @@ def test_integers_are_compared_exactly():
 
 
 @host
-def test_an_exception_fails_its_case_alone(capsys):
+def test_an_exception_fails_its_case_alone(capsys, stopwatch):
     assert not check([faulty("broken", refuse), RIGHT], None)
     text = capsys.readouterr().out
     assert [row["Verdict"] for row in rows(text).values()] == ["FAILED", "ok"]
@@ -140,14 +146,26 @@ def test_an_exception_in_the_reference_is_not_laid_on_the_kernel(capsys, monkeyp
 
 
 @host
-def test_a_peer_that_cannot_run_fails_nothing(capsys):
+def test_a_peer_that_cannot_run_fails_nothing(capsys, stopwatch):
     assert check([dataclasses.replace(RIGHT, cudnn=refuse)], None)
     text = capsys.readouterr().out
     row = rows(text)["right"]
-    assert float(row["jaxkern, ms"]) > 0
-    assert float(row["XLA, ms"]) > 0
+    assert row["jaxkern, ms"] == row["XLA, ms"] == "0.250"
     assert row["cuDNN, ms"] == "see below"
     assert "- right, cuDNN: RuntimeError: out of memory" in text
+
+
+@host
+def test_a_profile_without_kernels_costs_only_the_times(capsys):
+    assert check([RIGHT], None)
+    text = capsys.readouterr().out
+    row = rows(text)["right"]
+    assert (row["Verdict"], row["jaxkern, ms"]) == ("ok", "see below")
+    assert "- right, jaxkern: RuntimeError: JAX's profiler saw no kernel" in text
+
+
+def test_kernels_that_overlap_count_once():
+    assert timing.covered([(20, 25), (0, 10), (2, 4), (8, 12), (25, 26)]) == 18
 
 
 @host
@@ -169,3 +187,4 @@ def test_the_command(tmp_path, implementation):
     else:
         assert done.returncode == 0, done.stdout
         assert list(rows(done.stdout)) == [case.name for case in cases()]
+        assert "see below" not in done.stdout
