@@ -1,11 +1,12 @@
 """Prints a Markdown table a row at a time, so that a crash or a hang shows its case."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 
 from jaxkern._check.cases import Case, Draw, Function
 from jaxkern._check.measure import TOLERANCE, Trial, errors
+from jaxkern._check.timing import NoProfileError
 from jaxkern._mechanism.declaration import Implementation
 
 _HEADINGS = ("Gradients", "Verdict", "Error", "jaxkern, ms", "XLA, ms", "cuDNN, ms")
@@ -41,6 +42,13 @@ def _row(case: Case, implementation: Implementation, notes: list[str]) -> list[s
         first_line = str(cause).strip().partition("\n")[0]
         notes.append(f"- {case.name}, {who}: {type(cause).__name__}: {first_line}")
 
+    def timed(name: str, program: jax.stages.Compiled) -> str:
+        try:
+            return f"{trial.milliseconds(program):.3f}"
+        except NoProfileError as cause:
+            note(name, cause)
+            return "see below"
+
     who = "the reference"
     try:
         trial = Trial(case, Draw())
@@ -48,25 +56,25 @@ def _row(case: Case, implementation: Implementation, notes: list[str]) -> list[s
         who = "jaxkern"
         ours = trial.compiled(case.ours, implementation)
         distances = errors(trial.results(ours), expected)
+        own_time = timed(who, ours)
     except Exception as cause:
         note(who, cause)
         return ["FAILED", "", "", "", ""]
 
-    def timed(name: str, program: Callable[[], jax.stages.Compiled]) -> str:
+    def peer(name: str, function: Function | None) -> str:
+        if function is None:
+            return ""
         try:
-            return f"{trial.milliseconds(program()):.3f}"
+            return timed(name, trial.compiled(function, None))
         except Exception as cause:
             note(name, cause)
             return "see below"
-
-    def peer(name: str, function: Function | None) -> str:
-        return timed(name, lambda: trial.compiled(function, None)) if function else ""
 
     is_right = distances.max() <= TOLERANCE
     if not is_right and case.gradients:
         each = ", ".join(f"{x:.2%}" for x in distances)
         notes.append(f"- {case.name}, errors of the result and each gradient: {each}")
-    times = timed("jaxkern", lambda: ours), peer("XLA", case.xla), peer("cuDNN", case.cudnn)
+    times = own_time, peer("XLA", case.xla), peer("cuDNN", case.cudnn)
     return ["ok" if is_right else "WRONG", f"{distances.max():.2%}", *times]
 
 

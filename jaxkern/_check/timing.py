@@ -9,6 +9,10 @@ import jax
 _CALLS = 10
 
 
+class NoProfileError(RuntimeError):
+    """The calls ran, but their times are unknown."""
+
+
 def gpu_milliseconds(call: Callable[[], object]) -> float:
     """The mean of a few calls, by JAX's profiler."""
     options = jax.profiler.ProfileOptions()
@@ -30,11 +34,11 @@ def gpu_milliseconds(call: Callable[[], object]) -> float:
         for event in line.events
     ]
     if not spans:
-        raise RuntimeError("JAX's profiler saw no kernel: CUPTI is missing, or in use elsewhere")
-    return covered(spans) / _CALLS / 1e6
+        raise NoProfileError("JAX's profiler saw no kernel: CUPTI is missing, or in use elsewhere")
+    return _covered(spans) / _CALLS / 1e6
 
 
-def covered(spans: Iterable[tuple[float, float]]) -> float:
+def _covered(spans: Iterable[tuple[float, float]]) -> float:
     """The length of their union, since a kernel may start before the one before it ends."""
     total, reached = 0.0, float("-inf")
     for start, end in sorted(spans):

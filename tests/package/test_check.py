@@ -4,6 +4,7 @@ import dataclasses
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace as Fields
 
 import jax
 import jax.numpy as jnp
@@ -161,11 +162,31 @@ def test_a_profile_without_kernels_costs_only_the_times(capsys):
     text = capsys.readouterr().out
     row = rows(text)["right"]
     assert (row["Verdict"], row["jaxkern, ms"]) == ("ok", "see below")
-    assert "- right, jaxkern: RuntimeError: JAX's profiler saw no kernel" in text
+    assert "- right, jaxkern: NoProfileError: JAX's profiler saw no kernel" in text
 
 
-def test_kernels_that_overlap_count_once():
-    assert timing.covered([(20, 25), (0, 10), (2, 4), (8, 12), (25, 26)]) == 18
+@host
+def test_a_fault_while_timing_fails_the_case(capsys, monkeypatch):
+    monkeypatch.setattr(timing, "gpu_milliseconds", refuse)
+    assert not check([RIGHT], None)
+    assert rows(capsys.readouterr().out)["right"]["Verdict"] == "FAILED"
+
+
+@host
+def test_the_time_is_the_mean_for_which_any_stream_is_busy(monkeypatch):
+    def line(name, *milliseconds):
+        events = [Fields(start_ns=a * 1e6, end_ns=b * 1e6) for a, b in milliseconds]
+        return Fields(name=name, events=events)
+
+    streams = [line("Stream #7", (20, 25), (0, 10), (2, 4)), line("Stream #9", (8, 12), (25, 26))]
+    planes = [
+        Fields(name="/device:GPU:0", lines=[*streams, line("XLA Modules", (0, 26))]),
+        Fields(name="/host:CPU", lines=[line("Stream #7", (0, 99))]),
+    ]
+    profiles, calls = Fields(from_file=lambda path: Fields(planes=planes)), []
+    monkeypatch.setattr(jax.profiler, "ProfileData", profiles)
+    milliseconds = timing.gpu_milliseconds(lambda: calls.append(1))
+    assert milliseconds * len(calls[1:]) == pytest.approx(18)  # The first call warms up.
 
 
 @host
