@@ -202,3 +202,12 @@ def test_products_per_chunk(reduction, differentiated, products):
     function = jax.value_and_grad(loss, differentiated) if differentiated else loss
     # Each appears once in the loop and once for the last chunk.
     assert jax.jit(function).lower(*shapes).compile().as_text().count(" dot(") == 2 * products
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("head", [jk.linear_cross_entropy, jk.linear_log_probs])
+def test_too_many_tokens(head):
+    x = jax.ShapeDtypeStruct((2**16, 2**15, 2), F32)
+    labels = jax.ShapeDtypeStruct(x.shape[:2], np.int32)
+    with pytest.raises(ValueError, match=r"fewer than 2\*\*31 tokens, but got 2147483648"):
+        jax.jit(head).lower(x, np.ones((8, 2), F32), labels)

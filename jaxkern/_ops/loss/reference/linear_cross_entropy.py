@@ -206,6 +206,8 @@ def _over_chunks(
     axis, count = tokens["labels"].ndim - 1, tokens["labels"].shape[-1]
     if jax.export.is_symbolic_dim(count):
         return step(tokens)
+    if count >= 2**31:  # A chunk's start is an int32.
+        raise ValueError(f"the LM head takes fewer than 2**31 tokens, but got {count}")
     if size is None:
         quarter = math.ceil(count / (4 * _CHUNK_STEP)) * _CHUNK_STEP
         size = min(max(quarter, _SMALLEST_CHUNK), largest)
