@@ -12,7 +12,7 @@ from jax.sharding import AxisType, NamedSharding
 
 import jaxkern as jk
 from registry.contract_row import both_passes, plain
-from registry.marks import every_row, every_row_few_on_gpu
+from registry.marks import every_row, every_row_few_on_gpu, rows_with_float64
 from rounding import ENOUGH_ELEMENTS, EXACT_ROUNDING, assert_as_accurate, assert_same
 
 
@@ -159,7 +159,7 @@ def test_checkpoint_inside_scan(row, implementation):
     assert_same(actual, stack([plain(row, implementation)(*x) for x in entries]), row.dtype)
 
 
-@every_row_few_on_gpu
+@rows_with_float64
 def test_gradient_of_a_gradient(row, implementation):
     every = tuple(range(len(row.shapes)))
     check_second_derivative(
@@ -167,7 +167,7 @@ def test_gradient_of_a_gradient(row, implementation):
     )
 
 
-@every_row_few_on_gpu
+@rows_with_float64
 def test_hessian(row, implementation):
     last = len(row.shapes) - 1
     check_second_derivative(row, implementation, lambda loss: jax.hessian(loss, last))

@@ -30,6 +30,8 @@ class Row:
     """The shape that the first custom call reads under `specs`, if not the first argument's."""
     backward_shard: tuple[int, ...] | None = None
     """The same for the backward call, where that differs."""
+    is_fp8: bool = False
+    """Then it has no float64, and runs on the CPU: a kernel's last bit may change a code."""
 
     @property
     def calls_with_known_shards(self):

@@ -94,6 +94,10 @@ def _fused_mlp(x, weight_in, weight_out, bias_in, *, implementation):
         return (jk.mlp(x, *layers, **options, implementation=implementation),)
 
 
+def _fp8_linear(x, weight, bias, *, implementation):
+    return (jk.linear(x, weight / 3, bias, fp8=True, implementation=implementation),)
+
+
 def ragged(*arguments, bias=True, **options):
     return trained(jk.ragged_dot, gemm_trial.ragged(*arguments, bias=bias), options)
 
@@ -171,7 +175,20 @@ ENTRIES = [
                 specs=(_BY_TOKEN, P(), P()),
                 result_specs=(_BY_TOKEN,),
                 custom_calls=("jaxkern_quantized_matmul",),
-            )
+            ),
+            Row(
+                "fp8_linear",
+                _fp8_linear,
+                # Each shard has whole runs of 128 tokens, and so rounds as one device does.
+                shapes=((2, 512, 8), (8, 8), (8,)),
+                dtypes=(jnp.float32,) * 3,
+                specs=(_BY_TOKEN, P(), P()),
+                result_specs=(_BY_TOKEN,),
+                custom_calls=("jaxkern_fp8_quantize", "jaxkern_fp8_gemm"),
+                backward_calls=("jaxkern_fp8_weight_grad",),
+                kernel_shard=(256, 8),
+                is_fp8=True,
+            ),
         ],
         exports={
             "quantized_matmul": forward_only(
