@@ -1,6 +1,7 @@
 """How much each kind of kernel slows down beside a collective, for which a spinner stands in."""
 
 import argparse
+import dataclasses
 import re
 import statistics
 import time
@@ -22,9 +23,9 @@ def cases() -> list[Case]:
         attention.case("attention", "16k", (1, 16 * K, 16, 128), causal=False),
         attention.case("attention", "16k", (1, 16 * K, 16, 128), causal=True),
         attention.case("attention", "8 waves", (3, 44 * 128, 8, 128), causal=False),
-        attention_options.learned_bias("attention", (8, 2 * K, 16, 64), shared=True),
-        gemm.ragged_dot("8 waves", 44 * K, 2048, 768, 1),
-        kv_cache.decode("batch 64, 4k", [4 * K] * 64, 4 * K),
+        attention_options.learned_bias("attention with a bias", (8, 2 * K, 16, 64), shared=True),
+        dataclasses.replace(gemm.ragged_dot("", 44 * K, 2048, 768, 1), label="8 waves"),
+        dataclasses.replace(kv_cache.decode("batch 64, 4k", [4 * K] * 64, 4 * K), group="decoding"),
         rowwise.layer_norm((64 * K, 4 * K)),
         rowwise.cross_entropy((4 * K, 128 * K)),
     ]
