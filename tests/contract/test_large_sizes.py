@@ -1,47 +1,34 @@
 """Copies of a small problem, side by side, past the sizes at which an index or a grid overflows.
 
-The other tests past 2**31 elements are in their families' files.
+The other tests past 2**31 elements are in `test_large_pools.py` and their families' files.
 """
 
 import functools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jaxkern as jk
 from kernel_paths import on_path
+from large_trial import ELEMENTS, ENTRIES, both_passes, repeated
+from quantized_oracle import weight_in
 from registry.families import (
     attention,
     gemm,
     interleaved,
     kv_cache,
     loss,
+    moe,
     pointwise,
     quantization,
     rowwise,
+    sampling,
 )
-from registry.kernel_call import BF16, F32
+from registry.kernel_call import BF16, F32, Problem, normal
 from rounding import assert_same
 
 pytestmark = pytest.mark.gpu
-
-# A tenth lies past the limit, so a sum that stopped there would show.
-ENTRIES, ELEMENTS = 72_000, 2**31 * 11 // 10
-
-
-def both_passes(problem, arrays, implementation):
-    # The results serve as their own cotangents, which saves memory.
-    results, vjp = problem.forward(arrays, implementation)
-    return jax.tree.leaves((results, vjp and vjp(results)))
-
-
-def repeated(x, copies, axis):
-    before, after = x.shape[:axis], x.shape[axis + 1 :]
-    spread = jnp.broadcast_to(
-        x.reshape(*before, 1, -1, *after), (*before, copies, x.shape[axis], *after)
-    )
-    return spread.reshape(*before, -1, *after)
 
 
 def extremes(result, one, copies):
@@ -100,9 +87,50 @@ def masked_attention(T, S):
     return attention.attention(T, S, 8, "mask", B=3, H=1, bias=("BHTS", BF16))
 
 
+def mlp(D, W, form, **options):
+    # In fp8, a weight's gradient rounds runs of 128 tokens, which must not straddle copies.
+    gated = form != "ungated"
+    return gemm.fused_mlp(384, D, W, BF16, form, activation="silu", gated=gated, **options)
+
+
+def experts(D, W, choices, form, **options):
+    """Each expert gets whole runs of 128 tokens."""
+    problem = moe.experts(384, D, W, 3, choices, BF16, form=form, **options)
+    problem.arrays["experts"][:] = (np.arange(384)[:, None] + np.arange(choices)) % 3
+    return problem
+
+
+def quantized_experts(kind):
+    problem = gemm.quantized_ragged(kind, [5, 0, 2], 2080, 2064, BF16)
+    problem.arrays["group_sizes"][1] = 3  # The spare rows, which would shift the next copy.
+    return problem
+
+
+def quantized_product(kind, M, K, N):
+    arrays = {"x": normal((M, K), BF16), "weight": weight_in(kind, (K, N), 128)}
+    return Problem(jk.linear, arrays, {})
+
+
+def chained_product(K, N):
+    def step(x, weight, implementation):
+        with jk.default_implementation(implementation):
+            return jk.linear(jk.rms_norm(x), weight)
+
+    arrays = {"x": normal((3, K), BF16), "weight": normal((K, N), BF16, seed=1)}
+    return Problem(jk.inference.chain(step), arrays, {})
+
+
+def log_probs(D, V, **options):
+    problem = loss.head(jk.linear_log_probs, 131, D, V, BF16, temperature=D**0.5, **options)
+    problem.arrays["labels"] %= V
+    return problem
+
+
+ROUTED, STACKED = "x experts weights", "lhs rhs bias group_sizes"
 MERGED, PROMPT = "out_a residual_a out_b residual_b", "query lengths page_table"
 MASKED = "query key value mask bias"
-TWO_PATHS = ("masked_attention", "interleaved_attention", "mapped_product")
+TWO_PATHS = {"masked_attention", "interleaved_attention", "mapped_product", "block_mask", "sample"}
+TWO_PATHS |= {"mlp", "ragged_dot", "moe_mlp", "log_probs", "int4_weight", "mxfp4_experts"}
 # No period is a power of two, so an index that wraps lands on other numbers.
 MANY_ENTRIES = {
     "masked_attention": entry(MASKED, masked_attention, 3, 5),
@@ -124,6 +152,9 @@ MANY_ENTRIES = {
     "quantize": entry("weight", quantization.quantize, (3, 9, 8), F32, 4),
     "dequantize": entry("weight", quantization.dequantize, (3, 9, 8), BF16, 4),
     "mapped_product": entry("x weight", gemm.mapped_matmul, 3, 2, 9, 8),
+    "moe_mlp": entry(ROUTED, experts, 72, 136, 2, "pair"),
+    "log_probs": entry("x labels", log_probs, 72, 1001),
+    "sample": entry("logits keys top_k", sampling.sample, 7, 1031, BF16),
 }
 
 
@@ -150,6 +181,21 @@ MANY_ELEMENTS = {
         "residual mlp_output residual_weight", pointwise.mix, (7, 4099), BF16, (True, False)
     ),
     "mapped_product": entry("x weight", gemm.mapped_matmul, 3, 131, 128, 136),
+    "short_attention": entry("query key value", attention.attention, 125, 33, 64, B=3),
+    "wide_heads": entry("query key value", attention.attention, 125, 33, 512, B=3),
+    "block_mask": entry("query key value", attention.by_rule, 381, 150, 128),
+    "mlp": entry("x", mlp, 4104, 72, "pair"),
+    "mlp_fp8": entry("x", mlp, 4104, 72, "pair", fp8=True),
+    "ragged_dot": entry(STACKED, gemm.ragged, [130, 0, 3], 1032, 2056, BF16),
+    "ragged_dot_fp8": entry(STACKED, gemm.ragged, [130, 0, 3], 1032, 2056, BF16, fp8=True),
+    "moe_mlp": entry(ROUTED, experts, 4104, 72, 1, "pair"),
+    "moe_mlp_fp8": entry(ROUTED, experts, 4104, 72, 1, "pair", fp8=True),
+    "log_probs": entry("x labels", log_probs, 4104, 264),
+    "sample": entry("logits keys top_k", sampling.sample, 7, 50_257, BF16),
+    "int4_weight": entry("weight", quantized_product, "int4", 3, 4224, 384, axis=1),
+    "fp8_weight": entry("weight", quantized_product, "fp8", 100, 4224, 384, axis=1),
+    "mxfp4_experts": entry(STACKED, quantized_experts, "mxfp4"),
+    "chained_product": entry("weight", chained_product, 4104, 384, axis=1),
 }
 
 
@@ -167,3 +213,22 @@ def test_more_than_2_to_the_31_gathered_elements(implementation):
     problem = prompt(1040, 128)
     # The pool holds about what one copy gathers.
     check(problem, PROMPT, 0, ELEMENTS // problem.arrays["key_cache"].size, implementation)
+
+
+# What passes the limit is no argument: a hidden layer, or the logits. Each token has about 4,100.
+MANY_HIDDEN = {
+    "mlp": entry("x", mlp, 72, 4104, "ungated"),
+    "mlp_packed": entry("x", mlp, 72, 2056, "packed"),
+    "mlp_fp8": entry("x", mlp, 72, 4104, "ungated", fp8=True),
+    "moe_mlp": entry(ROUTED, experts, 72, 2056, 2, "ungated"),
+    "moe_mlp_fp8": entry(ROUTED, experts, 72, 2056, 2, "ungated", fp8=True),
+    "log_probs": entry("x labels", log_probs, 72, 4099, chunk_size=2**20),
+}
+
+
+@pytest.mark.large
+@cases(MANY_HIDDEN)
+def test_more_than_2_to_the_31_hidden_elements(implementation, draw, names, axis, path):
+    problem = draw()
+    with on_path(path):
+        check(problem, names, axis, ELEMENTS // 4100 // len(problem.arrays["x"]), implementation)
