@@ -1,8 +1,8 @@
 """Prints a Markdown table a row at a time, so that a crash or a hang shows its case."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-import jax
+from jax.stages import Compiled
 
 from jaxkern._check.cases import Case, Draw, Function
 from jaxkern._check.measure import TOLERANCE, Trial, errors
@@ -42,10 +42,10 @@ def _row(case: Case, implementation: Implementation, notes: list[str]) -> list[s
         first_line = str(cause).strip().partition("\n")[0]
         notes.append(f"- {case.name}, {who}: {type(cause).__name__}: {first_line}")
 
-    def timed(name: str, program: jax.stages.Compiled) -> str:
+    def timed(name: str, program: Callable[[], Compiled], forgiven: type[Exception]) -> str:
         try:
-            return f"{trial.milliseconds(program):.3f}"
-        except NoProfileError as cause:
+            return f"{trial.milliseconds(program()):.3f}"
+        except forgiven as cause:
             note(name, cause)
             return "see below"
 
@@ -56,19 +56,13 @@ def _row(case: Case, implementation: Implementation, notes: list[str]) -> list[s
         who = "jaxkern"
         ours = trial.compiled(case.ours, implementation)
         distances = errors(trial.results(ours), expected)
-        own_time = timed(who, ours)
+        own_time = timed(who, lambda: ours, NoProfileError)
     except Exception as cause:
         note(who, cause)
         return ["FAILED", "", "", "", ""]
 
     def peer(name: str, function: Function | None) -> str:
-        if function is None:
-            return ""
-        try:
-            return timed(name, trial.compiled(function, None))
-        except Exception as cause:
-            note(name, cause)
-            return "see below"
+        return timed(name, lambda: trial.compiled(function, None), Exception) if function else ""
 
     is_right = distances.max() <= TOLERANCE
     if not is_right and case.gradients:

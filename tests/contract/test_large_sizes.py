@@ -12,7 +12,6 @@ import pytest
 import jaxkern as jk
 from kernel_paths import on_path
 from large_trial import ELEMENTS, ENTRIES, both_passes, repeated
-from quantized_oracle import weight_in
 from registry.families import (
     attention,
     gemm,
@@ -107,8 +106,9 @@ def quantized_experts(kind):
 
 
 def quantized_product(kind, M, K, N):
-    arrays = {"x": normal((M, K), BF16), "weight": weight_in(kind, (K, N), 128)}
-    return Problem(jk.linear, arrays, {})
+    problem = gemm.matmul(M, K, N, 128, BF16, kind)
+    del problem.arrays["bias"]  # Its columns lie on another axis than the weight's.
+    return problem
 
 
 def chained_product(K, N):
