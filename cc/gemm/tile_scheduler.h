@@ -79,7 +79,7 @@ struct TileScheduler {
     int low = 0, high = table_size;
     JK_NO_UNROLL
     while (low < high) {
-      const int middle = (low + high + 1) / 2;
+      const int middle = high - (high - low) / 2;
       table[middle].first_tile <= tile ? low = middle : high = middle - 1;
     }
     if (low == table_size) return {};

@@ -1,4 +1,6 @@
 // Checks that the grouped GEMM's scheduler hands out every tile of every group exactly once.
+#include <sys/mman.h>
+
 #include <map>
 #include <random>
 #include <tuple>
@@ -111,9 +113,27 @@ void check_worst_case(int count, int whole_tiles) {
   EXPECT(check_tiles(problem, {128, 128, 64}, -1) == 0, count, whole_tiles);
 }
 
+// The sum of two indices into this table would overflow. Only its last entry has any tiles.
+void check_longest_table() {
+  const Groups groups = {.entries = (1 << 30) - 1, .count = 1, .rows = 1};
+  const Problem problem = {.layout = Layout::kNN, .groups = groups, .n = 8, .k = 8};
+  // Pages that are only read take no memory.
+  const size_t bytes = TileScheduler::bytes(2 * int64_t{groups.entries});
+  void* zeros = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
+                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  EXPECT(zeros != MAP_FAILED, bytes);
+  const TileScheduler scheduler(problem, {128, 128, 64}, zeros);
+  const int last = scheduler.table_size - 2;
+  scheduler.table[last].rows = 1;
+  scheduler.table[last + 1].first_tile = scheduler.table[last + 2].first_tile = 1;
+  EXPECT(scheduler.locate(0).group == last && scheduler.locate(1).steps == 0, last);
+  munmap(zeros, bytes);
+}
+
 }  // namespace
 
 int main() {
+  check_longest_table();
   for (int count : {1, 7, 127}) {
     for (int whole_tiles : {0, 1, 16, 17}) check_worst_case(count, whole_tiles);
   }

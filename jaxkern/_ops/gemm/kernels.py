@@ -29,12 +29,6 @@ _TOO_MANY = 2**30
 def workspace(buffers: Shaped) -> int:
     matrices = buffers["weight"].shape[0] if "weight" in buffers else 1
     entries, groups = buffers["group_sizes"].shape if "group_sizes" in buffers else (matrices, 1)
-    # The scheduler's table has a row for each group and for each entry's remaining rows.
-    if entries * (groups + 1) >= _TOO_MANY:
-        raise ValueError(
-            f"the kernels take fewer than 2**30 groups in all, but vmap makes {entries} calls with "
-            f"{groups} groups and a remainder each. Map over fewer at a time."
-        )
     return _extension.kernels.gemm_workspace(entries, groups)
 
 
