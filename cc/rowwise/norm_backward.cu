@@ -3,6 +3,7 @@
 #include "common/column_sums.h"
 #include "common/rows/engine.cuh"
 #include "rowwise/moments.cuh"
+#include "rowwise/norm_choice.h"
 #include "rowwise/resident_norms.h"
 #include "rowwise/rowwise.h"
 #include "rowwise/short_norms.h"
@@ -229,7 +230,9 @@ struct NormGrad : RowOperation<F, kRows> {
 void launch(const NormBackward& p, Shape shape, Context context) {
   const NormGradParams params = {p, static_cast<char*>(context.workspace) + workspace_bytes(shape)};
   std::optional<int> blocks = launch_short_norms(p, params.partial_sums, shape, context.stream);
-  if (!blocks) blocks = launch_wide_norms(p, params.partial_sums, shape, context.stream);
+  if (!blocks && prefers_wide(p, shape)) {
+    blocks = launch_wide_norms(p, params.partial_sums, shape, context.stream);
+  }
   if (!blocks) blocks = launch_resident_norms(p, params.partial_sums, shape, context.stream);
   if (!blocks) {
     blocks = with_format({p.x, p.out_grad, p.total_grad, p.x_grad, p.residual_grad}, {p.variance},

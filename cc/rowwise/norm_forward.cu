@@ -2,6 +2,7 @@
 #include "common/rows/engine.cuh"
 #include "rowwise/few_norms.h"
 #include "rowwise/moments.cuh"
+#include "rowwise/norm_choice.h"
 #include "rowwise/resident_norms.h"
 #include "rowwise/rowwise.h"
 #include "rowwise/short_norms.h"
@@ -124,9 +125,9 @@ struct Norm : RowOperation<F, kRows> {
 
 void launch(const NormForward& p, Shape shape, Context context) {
   if (launch_short_norms(p, shape, context.stream)) return;
-  if (launch_wide_norms(p, shape, context.stream)) return;
+  if (prefers_wide(p, shape) && launch_wide_norms(p, shape, context.stream)) return;
   if (are_few_norms(p, shape)) return launch_few_norms(p, shape, context.stream);
-  if (launch_resident_norms(p, shape, context.stream)) return;
+  if (prefers_resident(p, shape) && launch_resident_norms(p, shape, context.stream)) return;
   with_format({p.x, p.residual, p.out},
               {p.scale.array, p.bias.array, p.input_bias.array, p.variance, p.mean},
               shape.is_aligned(), [&]<class F>(F) { launch_rows<Norm<F>>(p, shape, context); });

@@ -48,12 +48,16 @@ JK_DEVICE float common_center(const Rows& rows, const auto& team, const typename
   return origin + distance * fast_reciprocal(kSamples * rows.lanes());
 }
 
-// So few registers leave room for 20 warps, which hide each other's reductions.
-template <class T, bool kIsAligned>
-__global__ void __maxnreg__(96) resident_norm(const __grid_constant__ Forward p) {
+// So few leave room for 20, 16 or 12 warps, which hide each other's reductions.
+constexpr int forward_registers(int columns) {
+  return columns <= 20 ? 96 : are_vectors(columns) && columns <= 32 ? 128 : 168;
+}
+
+template <class T, int kColumns>
+__global__ void __maxnreg__(forward_registers(kColumns))
+    resident_norm(const __grid_constant__ Forward p) {
   extern __shared__ __align__(128) char resident_shared[];
-  ResidentRows<T, kIsAligned, Forward::kStages, 2> rows(p.plan, p.inputs, resident_shared);
-  constexpr int kColumns = decltype(rows)::kColumns;
+  ResidentRows<T, kColumns, Forward::kStages, 2> rows(p.plan, p.inputs, resident_shared);
   const auto scale = rows.load(p.scale, 1), bias = rows.load(p.bias, 0);
   auto team = rows.template team<Moments<float>>();
   const Moments<float>::Width width = p.plan.width;
@@ -86,12 +90,11 @@ __global__ void __maxnreg__(96) resident_norm(const __grid_constant__ Forward p)
   });
 }
 
-template <class T, bool kIsAligned>
-__global__ void __launch_bounds__(kMaxResidentThreads, 1)
+template <class T, int kColumns>
+__global__ void __launch_bounds__(max_resident_threads(kColumns), 1)
     resident_norm_grad(const __grid_constant__ Backward p) {
   extern __shared__ __align__(128) char resident_shared[];
-  ResidentRows<T, kIsAligned, Backward::kStages, 3> rows(p.plan, p.inputs, resident_shared);
-  constexpr int kColumns = decltype(rows)::kColumns;
+  ResidentRows<T, kColumns, Backward::kStages, 3> rows(p.plan, p.inputs, resident_shared);
   float next_mean = 0, next_variance = 1;
   const auto load_statistics = [&](int ahead) {
     if (!rows.has_row(ahead)) return;
@@ -135,29 +138,31 @@ struct Kernels {
   void (*backward)(Backward);
 };
 
-template <class T>
-Kernels kernels_of(Shape shape) {
-  if (shape.is_aligned()) return {resident_norm<T, true>, resident_norm_grad<T, true>};
-  return {resident_norm<T, false>, resident_norm_grad<T, false>};
+template <class T, int kColumns = kFewestColumns>
+Kernels kernels_of(int columns) {
+  if constexpr (kColumns < kMostColumns) {
+    if (columns > kColumns) return kernels_of<T, kColumns + 4>(columns);
+  }
+  return {resident_norm<T, kColumns>, resident_norm_grad<T, kColumns>};
 }
 
 // Null unless all these arrays have one 16-bit type.
-Kernels kernels_for(Arrays streamed, Shape shape) {
-  if (all_are(streamed, ElementType::kBfloat16)) return kernels_of<bfloat16>(shape);
-  if (all_are(streamed, ElementType::kFloat16)) return kernels_of<float16>(shape);
+Kernels kernels_for(Arrays streamed, int columns) {
+  if (all_are(streamed, ElementType::kBfloat16)) return kernels_of<bfloat16>(columns);
+  if (all_are(streamed, ElementType::kFloat16)) return kernels_of<float16>(columns);
   return {};
 }
 
-bool is_large(Shape shape) { return shape.rows() * shape.width > 1 << 23; }
-
-// The engine's forward pass is near a copy's speed on these.
-bool suits_engine(Shape shape) {
-  return is_large(shape) && shape.is_aligned() && shape.width > 256;
+template <class Params>
+ResidentDemands demands_of(Shape shape, int inputs) {
+  const int strips = inputs * Params::kStages;
+  return {.columns = choose_resident_columns(shape, strips, max_shared_bytes()),
+          .strips = strips,
+          .sums_columns = std::is_same_v<Params, Backward>};
 }
 
 template <class Params>
-std::optional<ResidentPlan> plan_for(void (*kernel)(Params), Shape shape, int inputs,
-                                     bool sums_columns) {
+std::optional<ResidentPlan> plan_for(void (*kernel)(Params), Shape shape, ResidentDemands demands) {
   if (!kernel) return {};
   const auto count_blocks = [=](LaunchShape blocks) {
     const int resident = resident_blocks(reinterpret_cast<const void*>(kernel), blocks);
@@ -165,8 +170,7 @@ std::optional<ResidentPlan> plan_for(void (*kernel)(Params), Shape shape, int in
     return is_large(shape) ? leaving_room(resident) : resident;
   };
   return make_resident_plan(
-      shape, {inputs * Params::kStages, sums_columns},
-      {multiprocessor_count(), max_shared_bytes(), has_clusters(), count_blocks});
+      shape, demands, {multiprocessor_count(), max_shared_bytes(), has_clusters(), count_blocks});
 }
 
 Weight weight_of(const Broadcast& weight) { return {weight.array, weight.offset(1)}; }
@@ -174,11 +178,12 @@ Weight weight_of(const Broadcast& weight) { return {weight.array, weight.offset(
 }  // namespace
 
 bool launch_resident_norms(const NormForward& p, Shape shape, cudaStream_t stream) {
-  if (suits_engine(shape) || p.input_bias || !p.scale.is_even() || !p.bias.is_even()) return false;
+  if (p.input_bias || !p.scale.is_even() || !p.bias.is_even()) return false;
   if (has_float64({p.scale.array, p.bias.array, p.mean, p.variance})) return false;
-  const auto kernel = kernels_for({p.x, p.residual, p.out}, shape).forward;
   const Streams<2> inputs = {{p.x.data, p.residual.data}, p.residual ? 2 : 1};
-  const auto plan = plan_for(kernel, shape, inputs.count, /*sums_columns=*/false);
+  const ResidentDemands demands = demands_of<Forward>(shape, inputs.count);
+  const auto kernel = kernels_for({p.x, p.residual, p.out}, demands.columns).forward;
+  const auto plan = plan_for(kernel, shape, demands);
   if (!plan) return false;
   jaxkern::launch(kernel, plan->launch_shape, stream,
                   {*plan, inputs, weight_of(p.scale), weight_of(p.bias), p, p.out.data,
@@ -190,9 +195,11 @@ std::optional<int> launch_resident_norms(const NormBackward& p, void* partial_su
                                          cudaStream_t stream) {
   if (p.input_bias_grad || p.residual_grad || p.mean_grad || p.variance_grad) return {};
   if (!p.scale.is_even() || has_float64({p.variance})) return {};
-  const auto kernel = kernels_for({p.x, p.out_grad, p.total_grad, p.x_grad}, shape).backward;
   const Streams<3> inputs = {{p.x.data, p.out_grad.data, p.total_grad.data}, p.total_grad ? 3 : 2};
-  const auto plan = plan_for(kernel, shape, inputs.count, /*sums_columns=*/true);
+  const ResidentDemands demands = demands_of<Backward>(shape, inputs.count);
+  const auto kernel =
+      kernels_for({p.x, p.out_grad, p.total_grad, p.x_grad}, demands.columns).backward;
+  const auto plan = plan_for(kernel, shape, demands);
   if (!plan) return {};
   const int blocks = plan->blocks_per_group.value();
   float* const scale_sums = static_cast<float*>(partial_sums);

@@ -29,10 +29,9 @@ JK_DEVICE void store_low_half(void* shared, uint32_t pair) {
   asm volatile("st.shared.b16 [%0], %1;" ::"r"(shared_address(shared)), "r"(pair) : "memory");
 }
 
-template <class T, bool kIsAligned, int kStages, int kInputs>
+template <class T, int kColumns, int kStages, int kInputs>
 class ResidentRows {
  public:
-  static constexpr int kColumns = columns_per_thread(kIsAligned);
   using Values = Vector<float, kColumns>;
 
   // The first rows are under way when it returns.
@@ -109,9 +108,9 @@ class ResidentRows {
   // Values that stand for no element are arbitrary until this sets them to 0.
   template <int kCount, class... Others>
   JK_DEVICE void clear_absent(Vector<float, kCount>& values, Others&... others) const {
-    const unsigned mask = elements();
+    const auto is_element = elements();
     repeat<kCount>([&](int i) {
-      const bool exists = mask & 1u << i / kRun * kRun;
+      const bool exists = is_element(i);
       values[i] = exists ? values[i] : 0;
       ((others[i] = exists ? others[i] : 0), ...);
     });
@@ -130,16 +129,16 @@ class ResidentRows {
   // This uses up what was fetched of `input`.
   JK_DEVICE void write(void* array, const Values& values, int input) const {
     const Strip at = strip(0);
-    const unsigned mask = elements();
+    const auto is_element = elements();
     if constexpr (kIsAligned) {
       T* const target = element<T>(array, at.start + place_in(at));
       for_each_run([&](int i) {
-        if (mask & 1u << i) Run::from(&values[i]).store_global(target + unsigned(i * lanes()));
+        if (is_element(i)) Run::from(&values[i]).store_global(target + unsigned(i * lanes()));
       });
     } else {
       __syncwarp();
       for_each_own_run(input, [&](int i, T* run) {
-        if (mask & 1u << i) store_low_half(run, pack_pair<T>(values[i], 0));
+        if (is_element(i)) store_low_half(run, pack_pair<T>(values[i], 0));
       });
       __syncwarp();
       const int own = lane_index() * kVectorLength;
@@ -200,7 +199,8 @@ class ResidentRows {
   }
 
  private:
-  static constexpr int kVectorLength = 8, kStripBytes = strip_bytes(kIsAligned);
+  static constexpr bool kIsAligned = are_vectors(kColumns);
+  static constexpr int kVectorLength = 8, kStripBytes = strip_bytes(kColumns);
   // Adjacent columns of a thread. The lanes' runs take turns.
   static constexpr int kRun = kIsAligned ? kVectorLength : 1;
   using Run = Stored<T, kRun>;
@@ -240,8 +240,14 @@ class ResidentRows {
         [&](int i) { visit(i * kWarpSize * kVectorLength); });
   }
 
-  // A bit for each value that is an element. Fresh, or the compiler would hold on to predicates.
-  JK_DEVICE unsigned elements() const { return fresh(has_row() ? (1 << columns_) - 1 : 0); }
+  // Tells whether value i is an element. Fresh, or the compiler would hold on to predicates.
+  JK_DEVICE auto elements() const {
+    constexpr int kBits = 28;  // One instruction turns seven into predicates.
+    const int runs = has_row() ? columns_ / kRun : 0;
+    const int mask = fresh((1 << min(runs, kBits)) - 1),
+              rest = kColumns / kRun > kBits ? fresh(runs) : 0;
+    return [=](int i) -> bool { return i / kRun < kBits ? mask & 1 << i / kRun : i / kRun < rest; };
+  }
 
   JK_DEVICE int rows_left(int ahead) const { return rows_left_ - ahead * plan_.row_step; }
 

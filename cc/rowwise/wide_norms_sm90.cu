@@ -37,8 +37,9 @@ struct Backward {
 
 // As many workers as the registers hold. Only the last reaches 2^18 columns with three numbers for
 // each, but its few warps hide less of each other's latency.
+template <bool kIsAligned>
 using ForwardLayout =
-    WideLayout<Moments<float>, 1, /*kColumns=*/32, /*kWorkers=*/16, /*kStages=*/4>;
+    WideLayout<Moments<float>, 1, /*kColumns=*/32, /*kWorkers=*/16, /*kStages=*/kIsAligned ? 4 : 6>;
 using BackwardLayout = WideLayout<Projections<float>, 2, 32, 14, 4>;
 using WidestBackwardLayout = WideLayout<Projections<float>, 2, 64, 8, 3>;
 
@@ -58,9 +59,9 @@ JK_DEVICE float common_center(const auto& share) {
 }
 
 template <class T, bool kIsAligned>
-__global__ void __launch_bounds__(ForwardLayout::kMaxThreads, 1)
+__global__ void __launch_bounds__(ForwardLayout<kIsAligned>::kMaxThreads, 1)
     wide_norm(const __grid_constant__ Forward p) {
-  using Rows = WideRows<ForwardLayout, T, kIsAligned>;
+  using Rows = WideRows<ForwardLayout<kIsAligned>, T, kIsAligned>;
   const Rows rows(p.plan);
   const auto write_row = [&](int row, const Moments<float>& moments) {
     moments.write(p.mean, p.variance, row, p.constants.width);
@@ -142,11 +143,7 @@ __global__ void __launch_bounds__(Layout::kMaxThreads, 1)
   });
 }
 
-// Narrower rows suit the other kernels, and few rows would not repay a block's start.
-bool suits(Shape shape, Arrays streamed) {
-  constexpr int kFewestElements = 1 << 22;
-  const int narrowest = shape.is_aligned() ? 8192 : 2560;
-  if (shape.width <= narrowest || shape.rows() * shape.width <= kFewestElements) return false;
+bool can_take(Shape shape, Arrays streamed) {
   const ElementType type = streamed.begin()->type;
   return shape.groups == 1 && size_of(type) == 2 && all_are(streamed, type) && is_hopper();
 }
@@ -187,13 +184,14 @@ std::optional<int> launch_backward(const NormBackward& p, float* partial_sums, S
 }  // namespace
 
 bool launch_wide_norms(const NormForward& p, Shape shape, cudaStream_t stream) {
-  if (p.residual || p.input_bias || !suits(shape, {p.x, p.out})) return false;
+  if (p.residual || p.input_bias || !can_take(shape, {p.x, p.out})) return false;
   if (has_float64({p.scale.array, p.bias.array, p.mean, p.variance})) return false;
   void (*kernel)(Forward);
   with_floating_type<2>(p.x.type, [&]<class T>() {
     kernel = shape.is_aligned() ? wide_norm<T, true> : wide_norm<T, false>;
   });
-  const auto plan = plan_for<ForwardLayout>(kernel, shape, INT_MAX);
+  const auto plan = shape.is_aligned() ? plan_for<ForwardLayout<true>>(kernel, shape, INT_MAX)
+                                       : plan_for<ForwardLayout<false>>(kernel, shape, INT_MAX);
   if (!plan) return false;
   const WideArrays arrays = {.inputs = {p.x.data}, .out = p.out.data};
   jaxkern::launch(
@@ -206,7 +204,7 @@ std::optional<int> launch_wide_norms(const NormBackward& p, void* partial_sums, 
                                      cudaStream_t stream) {
   if (p.total_grad || p.mean_grad || p.variance_grad) return {};
   if (p.input_bias_grad || p.residual_grad || has_float64({p.mean, p.variance})) return {};
-  if (!suits(shape, {p.x, p.out_grad, p.x_grad})) return {};
+  if (!can_take(shape, {p.x, p.out_grad, p.x_grad})) return {};
   float* const sums = static_cast<float*>(partial_sums);
   const auto clusters = launch_backward<BackwardLayout>(p, sums, shape, stream);
   return clusters ? clusters : launch_backward<WidestBackwardLayout>(p, sums, shape, stream);

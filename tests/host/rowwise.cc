@@ -52,21 +52,31 @@ void check_plan(Shape shape, const Demands& demands, const Device& device) {
   EXPECT(visits == std::vector<int>(rows, 1), rows, width);
 }
 
-void check_resident_plan(Shape shape, ResidentDemands demands, const Device& device) {
+void check_resident_plan(Shape shape, int strips, bool sums_columns, const Device& device) {
   const auto [groups, rows, width] = shape;
-  const auto plan = make_resident_plan(shape, demands, device);
+  const int columns = choose_resident_columns(shape, strips, device.max_shared_bytes);
+  EXPECT(are_vectors(columns) == shape.is_aligned() && columns <= kMostColumns, width, columns);
+  const auto plan = make_resident_plan(shape, {columns, strips, sums_columns}, device);
+  EXPECT(plan || columns < kFewestColumns + 8, rows, width, columns);
   EXPECT(plan || width > 2048 || device.max_shared_bytes < 200 << 10, rows, width);
   if (!plan) return;
   const int threads = plan->launch_shape.threads, blocks = plan->blocks_per_group.value();
-  EXPECT(threads % 32 == 0 && threads <= kMaxResidentThreads, rows, width, threads);
+  EXPECT(threads % 32 == 0 && threads <= max_resident_threads(columns), rows, width, threads);
   EXPECT(int(plan->launch_shape.shared_bytes) <= device.max_shared_bytes, rows, width);
   EXPECT(plan->strip * plan->warps.value() * plan->pieces.value() >= width, width, plan->strip);
-  EXPECT(std::min(plan->strip, width) <=
-             std::min(plan->lanes, 32) * columns_per_thread(shape.is_aligned()),
-         width, plan->strip);
+  EXPECT(std::min(plan->strip, width) <= std::min(plan->lanes, 32) * columns, width, plan->strip);
   EXPECT(plan->pieces.value() == 1 || (plan->lanes > 32 && plan->teams == 1), width);
   EXPECT((blocks - 1) * plan->teams < rows, groups, rows, width);
-  EXPECT(!demands.sums_columns || blocks <= max_summing_blocks_per_group(shape), rows, width);
+  EXPECT(!sums_columns || blocks <= max_summing_blocks_per_group(shape), rows, width);
+}
+
+// The tests of the kernels count on these.
+void check_resident_columns() {
+  const int pairs[][2] = {{512, 16}, {768, 24}, {4096, 32}, {5120, 40}, {8192, 16},
+                          {639, 20}, {777, 28}, {1025, 36}, {648, 24},  {2049, 36}};
+  for (const auto [width, columns] : pairs) {
+    EXPECT(choose_resident_columns({1, 1 << 16, width}) == columns, width, columns);
+  }
 }
 
 void check_wide_plan(Shape shape, const WideDemands& demands, const Device& device) {
@@ -101,6 +111,7 @@ void check_broadcast(unsigned kept_axes) {
 }
 
 int main() {
+  check_resident_columns();
   // An H100, a slice of one, an A100 and a consumer card.
   const Device devices[] = {make_device(132, 227, 16), make_device(14, 227, 8),
                             make_device(108, 163, 1), make_device(28, 99, 1)};
@@ -120,18 +131,18 @@ int main() {
         }
       }
     }
-    for (ResidentDemands demands : {ResidentDemands{4, false}, ResidentDemands{9, true}}) {
+    for (int strips : {4, 6, 9}) {
       for (int64_t rows : {1, 17, 5000}) {
         for (int width = 1; width < 1 << 18; width += 1 + width / 99) {
           for (int64_t groups : {1, 50})
-            check_resident_plan({groups, rows, width}, demands, device);
+            check_resident_plan({groups, rows, width}, strips, strips > 4, device);
         }
       }
     }
     for (WideDemands demands :
          {WideDemands{1024, 16, 2, 1, 4, 2432}, WideDemands{2048, 8, 4, 4, 6, 896}}) {
       for (int64_t rows : {17, 5000}) {
-        for (int width = 2561; width < 1 << 19; width += 1 + width / 999) {
+        for (int width = 1537; width < 1 << 19; width += 1 + width / 999) {
           check_wide_plan({1, rows, width}, demands, device);
         }
       }

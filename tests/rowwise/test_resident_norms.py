@@ -9,7 +9,7 @@ BF16, F16, F32, _ = FLOATS
 
 pytestmark = pytest.mark.gpu
 
-# A warp holds 512 columns if the width is a multiple of 8, and else 640.
+# In a small array, a warp holds 512 columns if the width is a multiple of 8, and else 640.
 WIDTHS = {
     "lanes": (1, 7, 8, 40, 41, 64, 77, 257, 264),
     "warps": (512, 520, 639, 641, 1025, 3072, 8192, 10_239),
@@ -42,6 +42,26 @@ def test_more_steps_than_stages(implementation, turn, shape):
     check([taking_turns(turn, shape)], implementation)
 
 
+# Large arrays give a thread more columns: 24, 24, 32, 40, 28, 36 and 36.
+LONGER = (648, 768, 4096, 5120, 777, 1025, 2049)
+
+
+def large_shape(width):
+    return 2**23 // width + 3, width
+
+
+@pytest.mark.parametrize("width", LONGER)
+@pytest.mark.parametrize("turn", [0, 1, 2, 4])
+def test_more_columns_for_a_thread(implementation, turn, width):
+    check([taking_turns(turn, large_shape(width))], implementation)
+
+
+@pytest.mark.parametrize("width", [768, 1025])
+def test_more_columns_in_groups(implementation, width):
+    shape, weights = (37, 2**18 // width + 1, width), (37, 1, width)
+    check([broadcast_norm("layer_norm", shape, BF16, BF16, weights, weights)], implementation)
+
+
 def test_groups_that_start_anywhere_in_a_vector(implementation):
     shapes = [(3, 701, 77), (5, 67, 3072), (300, 3, 641), (3, 5, 10_241)]
     cases = [
@@ -53,20 +73,29 @@ def test_groups_that_start_anywhere_in_a_vector(implementation):
 
 # With float32 weights, the short norms take the aligned width.
 @pytest.mark.parametrize(
-    ("width", "weights"), [(77, F32), (1025, F32), (4096, F32), (4096, BF16), (20_001, F32)]
+    ("shape", "weights"),
+    [
+        *(((203, width), F32) for width in (77, 1025, 4096, 20_001)),
+        ((203, 4096), BF16),
+        *((large_shape(width), BF16) for width in (1025, 4096)),
+    ],
+    ids=str,
 )
 @pytest.mark.parametrize("return_stats", [False, True])  # Their cotangents need the general kernel.
-def test_large_means_and_outliers(implementation, width, weights, return_stats):
-    case = norm("layer_norm", (203, width), F16, weights, mean=300, return_stats=return_stats)
+def test_large_means_and_outliers(implementation, shape, weights, return_stats):
+    case = norm("layer_norm", shape, F16, weights, mean=300, return_stats=return_stats)
     # Each warp looks for a center near its first element.
     case.arrays["x"][::2, 0] = 30_000
-    case.arrays["x"][::3, width // 2] = -30_000
+    case.arrays["x"][::3, shape[1] // 2] = -30_000
     check([case], implementation)
 
 
-@pytest.mark.parametrize("width", [77, 1025, 20_001])
-def test_a_row_has_the_same_gradient_wherever_it_stands(implementation, width):
-    case = norm("layer_norm", (139, width), BF16)
-    case = case.given(**{x: case.arrays[x][:1].repeat(139, 0) for x in ("x", "out_grad")})
+@pytest.mark.parametrize(
+    "shape", [(139, 77), (139, 1025), (139, 20_001), large_shape(777), large_shape(2049)], ids=str
+)
+def test_a_row_has_the_same_gradient_wherever_it_stands(implementation, shape):
+    case = norm("layer_norm", shape, BF16)
+    case = case.given(**{x: case.arrays[x][:1].repeat(shape[0], 0) for x in ("x", "out_grad")})
     (results,) = run([case], implementation)
-    assert len(np.unique(results["x_grad"].view(np.uint16), axis=0)) == 1
+    bits = results["x_grad"].view(np.uint16)
+    assert (bits == bits[0]).all()

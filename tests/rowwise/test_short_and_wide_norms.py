@@ -41,6 +41,13 @@ def test_wide_rows(implementation, turn, width):
     check([norm(function, wide_shape(width), dtype, weights)], implementation)
 
 
+@pytest.mark.parametrize(("turn", "width"), list(enumerate((1792, 2056, 3584, 5128, 7168, 8192))))
+def test_large_arrays_of_rows_that_fill_no_resident_block(implementation, turn, width):
+    # Past the short norms' forward pass.
+    function, dtype = ("layer_norm", "layer_norm", "rms_norm")[turn % 3], (BF16, F16)[turn % 2]
+    check([norm(function, (2**24 // width + 3, width), dtype)], implementation)
+
+
 SHAPES = [(67, 72), (67, 1000), (67, 8184), wide_shape(20_001), wide_shape(32_776)]
 
 

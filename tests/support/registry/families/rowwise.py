@@ -101,6 +101,8 @@ ENTRIES = [
             call("norm_wide_block", norm, "layer_norm", (513, 8200), BF16, stores_by_tma=True),
             call("norm_wide_pair", norm, "layer_norm", (311, 20_001), BF16, stores_by_tma=True),
             call("norm_wide", norm, "layer_norm", (33, 229_377), BF16, stores_by_tma=True),
+            call("norm_more_columns", norm, "layer_norm", (8187, 1025), BF16),
+            call("norm_more_vectors", norm, "layer_norm", (3279, 2560), BF16, weights=F16),
             both_paths("norm_cluster", norm, "layer_norm", (5, 12_289), BF16),
         ],
     ),
