@@ -39,12 +39,20 @@ struct Sample {
   float weight = 0;  // The size of the largest gradient.
 
   template <class T>
-  JK_DEVICE Sample(Range stretch, MatrixView<T> value_grads) : first(stretch.begin - kWarpSize) {
-    while (!keys && (first += kWarpSize) < stretch.end) {
+  JK_DEVICE Sample(Range stretch, MatrixView<T> value_grads) : first(stretch.begin) {
+    const auto probe = [&](int count) {
       const int key = first + lane_index();
-      const float size = key < stretch.end ? fmaxf(size_of_gradient(value_grads, key), 0) : 0;
+      const bool is_probed = key < min(first + count, stretch.end);
+      const float size = is_probed ? fmaxf(size_of_gradient(value_grads, key), 0) : 0;
       keys = __ballot_sync(kAllLanes, size > 0);
       weight = __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(size)));
+    };
+    // These scattered reads are most of the kernel's time, and as a rule the first keys all count.
+    probe(kMostKeysPerWarp);
+    if (__popc(keys) == kMostKeysPerWarp) return;
+    for (; first < stretch.end; first += kWarpSize) {
+      probe(kWarpSize);
+      if (keys) return;
     }
   }
 };

@@ -32,6 +32,7 @@ struct Params {
   Divisor key_heads;
 };
 
+// The producer finds it for a team. One with a negative batch entry ends the kernel.
 struct Sequence {
   int batch, key_head;
   Band band;
@@ -72,32 +73,35 @@ struct Buffers {
   Tokens keys[kStages][kTeams], values[kStages][kTeams];
   Tokens queries[kStages][kTeams][kPerQuery];
   Ring<kStages> key_ring, query_ring;
-  Mailbox<int> work_indices;
+  Mailbox<Sequence> sequences[kTeams];
   Trimmer trimmer;
 
   JK_DEVICE void init() {
     key_ring.init(kTeams, Warpgroups::kConsumerWarps);
     query_ring.init(kTeams, Warpgroups::kConsumerWarps);
-    work_indices.init(Warpgroups::kConsumerWarps);
+    for (auto& mailbox : sequences) mailbox.init(Warpgroups::kConsumerWarps / kTeams);
   }
 };
 
 template <class T, int kKeys, int kStages, int kPerQuery>
 JK_DEVICE void produce(const Params& params, Buffers<T, kKeys, kStages, kPerQuery>& shared) {
   const Problem& problem = params.problem;
-  Mailbox<int>::Position work_at;
+  Mailbox<Sequence>::Position work_at;
+  const auto send = [&](int team, const Sequence& sequence) {
+    auto at = work_at;  // The teams' mailboxes advance together.
+    shared.sequences[team].send(at, sequence);
+  };
   Cursor<kStages> key_at, query_at;
   prefetch_map(params.key), prefetch_map(params.value), prefetch_map(params.query);
   if constexpr (kPerQuery == 2) prefetch_map(params.out_grad);
 
-  for (int index = params.queue.first();; index = params.queue.next(index)) {
-    shared.work_indices.send(work_at, index);
-    if (index >= params.work_tiles) return;
-
+  for (int index = params.queue.first(); index < params.work_tiles;
+       index = params.queue.next(index)) {
     Barrier& keys_filled = shared.key_ring.acquire(key_at);
 #pragma unroll 1
     for (int team = 0; team < shared.kTeams; ++team) {
       const auto [batch, key_head, band] = Sequence::of<kKeys>(params, index, team);
+      send(team, {batch, key_head, band});
       const auto [origin, kept_rows] =
           TileSource::of(problem.key_lengths, band.columns, batch, key_head, 0);
       auto &keys = shared.keys[key_at.stage][team], &values = shared.values[key_at.stage][team];
@@ -106,7 +110,7 @@ JK_DEVICE void produce(const Params& params, Buffers<T, kKeys, kStages, kPerQuer
       load_tile(keys, params.key, origin, arrival);
       load_tile(values, params.value, origin, arrival);
     }
-    key_at.advance();
+    key_at.advance(), work_at.advance();
 
     for_each_step<kKeys>(params, [&](int head, int first_query) {
       Barrier& filled = shared.query_ring.acquire(query_at);
@@ -124,7 +128,10 @@ JK_DEVICE void produce(const Params& params, Buffers<T, kKeys, kStages, kPerQuer
       }
       query_at.advance();
     });
+    // Adjacent tiles share pages of memory, so the next is claimed only once it can be loaded.
+    if constexpr (count_teams(kKeys) == 1) shared.key_ring.acquire(key_at);
   }
+  repeat<count_teams(kKeys)>([&](int team) { send(team, {.batch = -1}); });
 }
 
 // A consumer's team, and where its 64 rows start in the team's tiles.
@@ -139,13 +146,15 @@ struct Place {
 };
 
 // Turns whole rows of products into weights that have yet to be divided by their sums.
-template <int kKeys>
+template <bool kIsPlain, int kKeys>
 JK_DEVICE Denominators weigh(const Params& params, const Band& band, Patch<Rows::kQueries> patch,
                              Fragment<kKeys>& products) {
   const Exponents given = {params.problem.scale[patch.batch]};
   OnlineSoftmax::take_sign(given, products);
   apply_band_mask(band, patch, products, -kInfinity);
-  apply_sparse_masks(params.problem, params.mask_bits, patch, products, -kInfinity);
+  if constexpr (!kIsPlain) {
+    apply_sparse_masks(params.problem, params.mask_bits, patch, products, -kInfinity);
+  }
 
   const Exponents exponents = OnlineSoftmax::positive(given);
   OnlineSoftmax softmax;

@@ -30,9 +30,9 @@ class Consumer {
       : params_(params), problem_(params.problem), shared_(shared), place_(index) {}
 
   JK_DEVICE void run() {
-    Mailbox<int>::Position work_at;
-    for (int index; (index = shared_.work_indices.receive(work_at)) < params_.work_tiles;) {
-      const Sequence sequence = Sequence::of<kKeys>(params_, index, place_.team);
+    Mailbox<Sequence>::Position work_at;
+    for (Sequence sequence;
+         (sequence = shared_.sequences[place_.team].receive(work_at)).batch >= 0;) {
       key_grad_.clear(), value_grad_.clear();
       shared_.key_ring.wait(key_at_);
       for_each_step<kKeys>(params_, [&](int head, int first_query) {
@@ -67,7 +67,7 @@ class Consumer {
                           shared_.values[key_at_.stage][place_.team].rows());
 
     finish<1>(weights);
-    const RowValues sums = weigh(params_, band, patch, weights).sum;
+    const RowValues sums = weigh</*kIsPlain=*/false>(params_, band, patch, weights).sum;
     const auto inverse = [](float sum) { return sum == 0 ? 0 : fast_reciprocal(sum); };
     weights.scale_rows({inverse(sums.of[0]), inverse(sums.of[1])});
     const RowValues lse_grad = read_lse_grad(patch, sums);

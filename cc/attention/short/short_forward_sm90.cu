@@ -23,13 +23,12 @@ JK_DEVICE void multiply(Queries queries, const Keys& keys, Fragment<kKeys>& prod
   });
 }
 
-template <class T, int kKeys>
+template <class T, int kKeys, bool kIsPlain>
 JK_DEVICE void consume(const Params& params, Shared<T, kKeys>& shared, Place<kKeys> place) {
-  Mailbox<int>::Position work_at;
+  Mailbox<Sequence>::Position work_at;
   Cursor<Shared<T, kKeys>::kStages> key_at, query_at;
 
-  for (int index; (index = shared.work_indices.receive(work_at)) < params.work_tiles;) {
-    const Sequence sequence = Sequence::of<kKeys>(params, index, place.team);
+  for (Sequence sequence; (sequence = shared.sequences[place.team].receive(work_at)).batch >= 0;) {
     shared.key_ring.wait(key_at);
     for_each_step<kKeys>(params, [&](int head, int first_query) {
       const Patch<Rows::kQueries> patch = {sequence.batch, sequence.head(params, head),
@@ -41,8 +40,8 @@ JK_DEVICE void consume(const Params& params, Shared<T, kKeys>& shared, Place<kKe
       shared.query_ring.release(query_at);
       query_at.advance();
 
-      const Denominators denominators = weigh(params, sequence.band, patch, weights);
-      drop(params.problem, patch, weights);
+      const Denominators denominators = weigh<kIsPlain>(params, sequence.band, patch, weights);
+      if constexpr (!kIsPlain) drop(params.problem, patch, weights);
       auto rounded = weights.template pack<T>();
       Fragment<kHeadSize> out;
       start_gemm<kKeys>(out, rounded, shared.values[key_at.stage][place.team].columns());
@@ -54,12 +53,20 @@ JK_DEVICE void consume(const Params& params, Shared<T, kKeys>& shared, Place<kKe
   }
 }
 
-template <class T, int kKeys>
+template <class T, int kKeys, bool kIsPlain>
 __global__ void __launch_bounds__(Warpgroups::kThreads, kForwardBlocks)
     forward(const __grid_constant__ Params params) {
   Roles<2, kForwardBlocks>::run<Shared<T, kKeys>>(
       params.problem.has_lengths(), [&](auto& shared) { produce(params, shared); },
-      [&](auto& shared, int index) { consume<T>(params, shared, Place<kKeys>(index)); });
+      [&](auto& shared, int index) {
+        consume<T, kKeys, kIsPlain>(params, shared, Place<kKeys>(index));
+      });
+}
+
+template <class T, int kKeys>
+void launch_for(const Pass& pass) {
+  const auto kernel = pass.problem.is_plain() ? forward<T, kKeys, true> : forward<T, kKeys, false>;
+  launch_kernel<Shared<T, kKeys>, kForwardBlocks>(kernel, pass);
 }
 
 }  // namespace
@@ -68,11 +75,7 @@ __global__ void __launch_bounds__(Warpgroups::kThreads, kForwardBlocks)
 void short_forward_sm90(const Pass& pass) {
   using namespace short_keys;
   with_floating_type<2>(pass.problem.type, [&]<class T>() {
-    if (padded_keys(pass.problem.sizes) == 64) {
-      launch_kernel<Shared<T, 64>, kForwardBlocks>(forward<T, 64>, pass);
-    } else {
-      launch_kernel<Shared<T, 128>, kForwardBlocks>(forward<T, 128>, pass);
-    }
+    (padded_keys(pass.problem.sizes) == 64 ? launch_for<T, 64> : launch_for<T, 128>)(pass);
   });
 }
 
