@@ -40,10 +40,10 @@ template <class Rows>
 JK_DEVICE float common_center(const Rows& rows, const auto& team, const typename Rows::Values& x) {
   constexpr int kSamples = 4;
   const float origin = __shfl_sync(kAllLanes, rows.strip_columns() > 0 ? x[0] : 0, 0, rows.lanes());
-  Vector<float, kSamples> distances;
-  repeat<kSamples>([&](int i) { distances[i] = x[i] - origin; });
-  rows.clear_absent(distances);
-  float distance = distances.sum();
+  float distance = 0;
+  rows.for_each_element([&](int i) {
+    if (i < kSamples) distance += x[i] - origin;
+  });
   team.sum_within_warp(distance);
   return origin + distance * fast_reciprocal(kSamples * rows.lanes());
 }
@@ -75,9 +75,10 @@ __global__ void __maxnreg__(forward_registers(kColumns))
     Moments<float> moments = {.count = float(rows.strip_columns())};
     if (p.options.centers) moments.center = common_center(rows, team, x);
     const float center = moments.center;
-    repeat<kColumns>([&](int i) { x[i] -= center; });
-    rows.clear_absent(x);
-    repeat<kColumns>([&](int i) { moments.first += x[i], moments.second += x[i] * x[i]; });
+    rows.for_each_element([&](int i) {
+      x[i] -= center;
+      moments.first += x[i], moments.second += x[i] * x[i];
+    });
     if (!p.options.centers) moments.first = 0;
     team.sum_within_warp(moments.first, moments.second);
     team.reduce_warps(moments);
@@ -113,8 +114,7 @@ __global__ void __launch_bounds__(max_resident_threads(kColumns), 1)
     auto x = rows.read(0), grad = rows.read(1);
     Projections<float> projections;
     repeat<kColumns>([&](int i) { x[i] = (x[i] - mean) * factor; });
-    rows.clear_absent(x, grad);
-    repeat<kColumns>([&](int i) {
+    rows.for_each_element([&](int i) {
       sums[0][i] += grad[i] * x[i], sums[1][i] += grad[i];
       grad[i] *= scale[i];
       projections.on_ones += grad[i], projections.on_normalized += grad[i] * x[i];

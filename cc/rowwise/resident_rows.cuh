@@ -105,14 +105,12 @@ class ResidentRows {
   }
   JK_DEVICE bool leads_row() const { return strip_column_ + column_ == 0 && has_row(); }
 
-  // Values that stand for no element are arbitrary until this sets them to 0.
-  template <int kCount, class... Others>
-  JK_DEVICE void clear_absent(Vector<float, kCount>& values, Others&... others) const {
+  // Calls visit(i) for the values that are elements. The others are arbitrary.
+  template <class Visit>
+  JK_DEVICE void for_each_element(Visit visit) const {
     const auto is_element = elements();
-    repeat<kCount>([&](int i) {
-      const bool exists = is_element(i);
-      values[i] = exists ? values[i] : 0;
-      ((others[i] = exists ? others[i] : 0), ...);
+    repeat<kColumns>([&](int i) {
+      if (is_element(i)) visit(i);
     });
   }
 
@@ -243,10 +241,13 @@ class ResidentRows {
   // Tells whether value i is an element. Fresh, or the compiler would hold on to predicates.
   JK_DEVICE auto elements() const {
     constexpr int kBits = 28;  // One instruction turns seven into predicates.
-    const int runs = has_row() ? columns_ / kRun : 0;
-    const int mask = fresh((1 << min(runs, kBits)) - 1),
-              rest = kColumns / kRun > kBits ? fresh(runs) : 0;
-    return [=](int i) -> bool { return i / kRun < kBits ? mask & 1 << i / kRun : i / kRun < rest; };
+    const int runs = columns_ / kRun;
+    const int mask = fresh(has_row() ? (1 << min(runs, kBits)) - 1 : 0);
+    const int count = kColumns / kRun > kBits ? fresh(has_row() ? runs : 0) : 0;
+    return [=](int i) -> bool {
+      const int run = i / kRun;
+      return run < kBits ? mask & 1 << run : run < count;
+    };
   }
 
   JK_DEVICE int rows_left(int ahead) const { return rows_left_ - ahead * plan_.row_step; }
