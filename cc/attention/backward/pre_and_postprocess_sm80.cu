@@ -174,7 +174,7 @@ JK_DEVICE void read_sums(const Sums& sums, SlabGrid::Slab slab, int columns, Wri
 }
 
 template <class T>
-__global__ void __launch_bounds__(kWarpsPerPassBlock* kWarpSize, sizeof(T) == 2 ? 6 : 4)
+__global__ void __launch_bounds__(kWarpsPerPassBlock* kWarpSize, sizeof(T) == 2 ? 5 : 4)
     postprocess_queries(const __grid_constant__ Params params) {
   const auto& [grid, problem, gradients, workspace] = params;
   SlabGrid::Slab slab;
