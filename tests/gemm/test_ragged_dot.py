@@ -210,3 +210,15 @@ LHS, RHS, SIZES = ragged([2, 3], 8, 4, F32).values()
 def test_bad_arguments(call, kind, message):
     with pytest.raises(kind, match=re.escape(message)):
         call()
+
+
+@pytest.mark.host
+def test_too_many_groups_over_all_entries(extension):
+    each = jax.vmap(lambda x, sizes: jk.ragged_dot(x, RHS, sizes, implementation="cuda"))
+    entries = 2**29
+    arguments = (
+        jax.ShapeDtypeStruct((entries, 1, 8), F32),
+        jax.ShapeDtypeStruct((entries, 2), np.int32),
+    )
+    with pytest.raises(ValueError, match=re.escape("fewer than 2**30 groups in all")):
+        jax.jit(each).trace(*arguments).lower(lowering_platforms=("cuda",))

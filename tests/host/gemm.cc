@@ -119,9 +119,11 @@ void check_longest_table() {
   const Problem problem = {.layout = Layout::kNN, .groups = groups, .n = 8, .k = 8};
   // Pages that are only read take no memory.
   const size_t bytes = TileScheduler::bytes(2 * int64_t{groups.entries});
-  void* zeros = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
-                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  void* zeros = mmap(nullptr, bytes, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   EXPECT(zeros != MAP_FAILED, bytes);
+  constexpr size_t kWritten = 1 << 20;
+  char* const last_pages = static_cast<char*>(zeros) + (bytes / kWritten - 1) * kWritten;
+  EXPECT(mprotect(last_pages, kWritten + bytes % kWritten, PROT_READ | PROT_WRITE) == 0, bytes);
   const TileScheduler scheduler(problem, {128, 128, 64}, zeros);
   const int last = scheduler.table_size - 2;
   scheduler.table[last].rows = 1;

@@ -29,6 +29,11 @@ _TOO_MANY = 2**30
 def workspace(buffers: Shaped) -> int:
     matrices = buffers["weight"].shape[0] if "weight" in buffers else 1
     entries, groups = buffers["group_sizes"].shape if "group_sizes" in buffers else (matrices, 1)
+    if entries * groups >= _TOO_MANY:
+        raise ValueError(
+            f"the kernels take fewer than 2**30 groups in all, but vmap makes {entries} calls with "
+            f"{groups} groups each. Map over fewer at a time."
+        )
     return _extension.kernels.gemm_workspace(entries, groups)
 
 
