@@ -48,7 +48,7 @@ JK_DEVICE float common_center(const Rows& rows, const auto& team, const typename
   return origin + distance * fast_reciprocal(kSamples * rows.lanes());
 }
 
-// So few leave room for 20, 16 or 12 warps, which hide each other's reductions.
+// So few registers leave room for 20, 16 or 12 warps, which hide each other's reductions.
 constexpr int forward_registers(int columns) {
   return columns <= 20 ? 96 : are_vectors(columns) && columns <= 32 ? 128 : 168;
 }

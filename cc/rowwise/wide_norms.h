@@ -1,5 +1,5 @@
-// The norms on Hopper over rows of more than 1,536 elements of one 16-bit type, with one set of
-// weights and no residual. These launch nothing for any other call.
+// The norms on Hopper over rows of one 16-bit type, with one set of weights and no residual. These
+// launch nothing for any other call. Rows must be as wide as prefers_wide() asks.
 #pragma once
 
 #include <optional>

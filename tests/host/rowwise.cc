@@ -3,7 +3,7 @@
 
 #include "common/rows/plan.h"
 #include "expect.h"
-#include "rowwise/resident_plan.h"
+#include "rowwise/norm_choice.h"
 #include "rowwise/wide_plan.h"
 
 using namespace jaxkern;
@@ -79,6 +79,21 @@ void check_resident_columns() {
   }
 }
 
+void check_norm_choice() {
+  const NormForward layer_norm = {{.centers = true}}, rms_norm = {{.centers = false}};
+  const auto large = [](int width) { return Shape{1, (1 << 24) / width + 3, width}; };
+  for (int width : {648, 768, 4096, 5120, 777, 1025, 2049}) {
+    EXPECT(prefers_resident(layer_norm, large(width)) && prefers_resident(rms_norm, large(width)),
+           width);
+    EXPECT(!prefers_wide(layer_norm, large(width)) && !prefers_wide(NormBackward{}, large(width)),
+           width);
+  }
+  for (int width : {1544, 1792, 3584, 5128, 7168, 8192}) {
+    EXPECT(prefers_wide(layer_norm, large(width)) == (width > 5120), width);
+    EXPECT(prefers_wide(NormBackward{}, large(width)) == (width < 8192), width);
+  }
+}
+
 void check_wide_plan(Shape shape, const WideDemands& demands, const Device& device) {
   const auto [groups, rows, width] = shape;
   const int max_clusters = max_summing_blocks_per_group(shape);
@@ -112,6 +127,7 @@ void check_broadcast(unsigned kept_axes) {
 
 int main() {
   check_resident_columns();
+  check_norm_choice();
   // An H100, a slice of one, an A100 and a consumer card.
   const Device devices[] = {make_device(132, 227, 16), make_device(14, 227, 8),
                             make_device(108, 163, 1), make_device(28, 99, 1)};
@@ -131,16 +147,17 @@ int main() {
         }
       }
     }
-    for (int strips : {4, 6, 9}) {
+    for (int strips : {4, 6, 8, 9}) {
       for (int64_t rows : {1, 17, 5000}) {
         for (int width = 1; width < 1 << 18; width += 1 + width / 99) {
           for (int64_t groups : {1, 50})
-            check_resident_plan({groups, rows, width}, strips, strips > 4, device);
+            check_resident_plan({groups, rows, width}, strips, strips % 3 == 0, device);
         }
       }
     }
     for (WideDemands demands :
-         {WideDemands{1024, 16, 2, 1, 4, 2432}, WideDemands{2048, 8, 4, 4, 6, 896}}) {
+         {WideDemands{1024, 16, 2, 1, 4, 2432}, WideDemands{1024, 16, 2, 1, 6, 3072},
+          WideDemands{2048, 8, 4, 4, 6, 896}}) {
       for (int64_t rows : {17, 5000}) {
         for (int width = 1537; width < 1 << 19; width += 1 + width / 999) {
           check_wide_plan({1, rows, width}, demands, device);

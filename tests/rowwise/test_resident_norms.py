@@ -51,7 +51,7 @@ def large_shape(width):
 
 
 @pytest.mark.parametrize("width", LONGER)
-@pytest.mark.parametrize("turn", [0, 1, 2, 4])
+@pytest.mark.parametrize("turn", range(5))
 def test_more_columns_for_a_thread(implementation, turn, width):
     check([taking_turns(turn, large_shape(width))], implementation)
 

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.gpu
 SHORT_WIDTHS = (8, 64, 72, 128, 256, 264, 512, 768, 1024, 1032, 2048, 2056, 4096, 5120, 8192)
 # One block, clusters of each size, and the backward pass with 64 columns for a thread.
 WIDE_WIDTHS = (2561, 8200, 14_337, 16_384, 20_001, 50_257, 100_003, 131_072, 229_377, 262_144)
-WIDE_ELEMENTS = 9 * 2**20
+WIDE_ELEMENTS = 12 * 2**20
 
 
 def wide_shape(width):
@@ -41,9 +41,9 @@ def test_wide_rows(implementation, turn, width):
     check([norm(function, wide_shape(width), dtype, weights)], implementation)
 
 
-@pytest.mark.parametrize(("turn", "width"), list(enumerate((1792, 2056, 3584, 5128, 7168, 8192))))
-def test_large_arrays_of_rows_that_fill_no_resident_block(implementation, turn, width):
-    # Past the short norms' forward pass.
+@pytest.mark.parametrize(("turn", "width"), list(enumerate((1544, 1792, 3584, 5128, 7168, 8192))))
+def test_narrower_rows_in_large_arrays(implementation, turn, width):
+    # Past the short norms' forward pass. `tests/host/rowwise.cc` has the kernels that these take.
     function, dtype = ("layer_norm", "layer_norm", "rms_norm")[turn % 3], (BF16, F16)[turn % 2]
     check([norm(function, (2**24 // width + 3, width), dtype)], implementation)
 

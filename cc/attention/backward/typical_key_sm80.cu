@@ -49,7 +49,7 @@ struct Sample {
     };
     // These scattered reads are most of the kernel's time, and as a rule the first keys all count.
     probe(kMostKeysPerWarp);
-    if (__popc(keys) == kMostKeysPerWarp) return;
+    if (__popc(keys) >= min(stretch.size(), kMostKeysPerWarp)) return;
     for (; first < stretch.end; first += kWarpSize) {
       probe(kWarpSize);
       if (keys) return;

@@ -99,7 +99,7 @@ ENTRIES = [
             call("norm_short_broad", norm, "layer_norm", (33, 4104), BF16),
             call("norm_short_broad_pairs", norm, "layer_norm", (133, 4104), BF16),
             call("norm_wide_block", norm, "layer_norm", (513, 8200), BF16, stores_by_tma=True),
-            call("norm_wide_pair", norm, "layer_norm", (311, 20_001), BF16, stores_by_tma=True),
+            call("norm_wide_pair", norm, "layer_norm", (441, 20_001), BF16, stores_by_tma=True),
             call("norm_wide", norm, "layer_norm", (33, 229_377), BF16, stores_by_tma=True),
             call("norm_more_columns", norm, "layer_norm", (8187, 1025), BF16),
             call("norm_more_vectors", norm, "layer_norm", (3279, 2560), BF16, weights=F16),
