@@ -43,7 +43,7 @@ def pytest_xdist_auto_num_workers(config):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "optimized: compiled for the CPU with LLVM's optimizations")
-    config.addinivalue_line("markers", "large: takes up to 30 GB of the GPU, so runs best alone")
+    config.addinivalue_line("markers", "large: takes about 30 GB of the GPU, so runs best alone")
     config.addinivalue_line("markers", "gpu: needs the kernels, and is skipped without them")
     config.addinivalue_line("markers", "host: runs on the CPU even where there is a GPU")
     config.addinivalue_line("markers", "random(cases): draws that many cases from its seed")
