@@ -1,4 +1,5 @@
 // Plans for GPUs that the other tests never meet, and broadcast offsets against brute force.
+#include <utility>
 #include <vector>
 
 #include "common/rows/plan.h"
@@ -147,11 +148,13 @@ int main() {
         }
       }
     }
-    for (int strips : {4, 6, 8, 9}) {
+    // Each pass without and with a residual.
+    const std::pair<int, bool> passes[] = {{4, false}, {8, false}, {6, true}, {9, true}};
+    for (const auto& [strips, sums_columns] : passes) {
       for (int64_t rows : {1, 17, 5000}) {
         for (int width = 1; width < 1 << 18; width += 1 + width / 99) {
           for (int64_t groups : {1, 50})
-            check_resident_plan({groups, rows, width}, strips, strips % 3 == 0, device);
+            check_resident_plan({groups, rows, width}, strips, sums_columns, device);
         }
       }
     }

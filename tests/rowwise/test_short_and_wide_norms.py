@@ -23,6 +23,10 @@ def wide_shape(width):
     return WIDE_ELEMENTS // width | 1, width
 
 
+def function_and_dtype(turn):
+    return ("layer_norm", "layer_norm", "rms_norm")[turn % 3], (BF16, F16)[turn % 2]
+
+
 @pytest.mark.parametrize("function", ["layer_norm", "rms_norm"])
 @pytest.mark.parametrize(("dtype", "weights"), [(BF16, F32), (BF16, BF16), (F16, F32), (F16, F16)])
 def test_short_rows(implementation, function, dtype, weights):
@@ -36,7 +40,7 @@ def test_short_rows_in_several_steps(implementation, shape):
 
 @pytest.mark.parametrize(("turn", "width"), list(enumerate(WIDE_WIDTHS)))
 def test_wide_rows(implementation, turn, width):
-    function, dtype = ("layer_norm", "layer_norm", "rms_norm")[turn % 3], (BF16, F16)[turn % 2]
+    function, dtype = function_and_dtype(turn)
     weights = dtype if turn % 4 > 1 else F32
     check([norm(function, wide_shape(width), dtype, weights)], implementation)
 
@@ -44,7 +48,7 @@ def test_wide_rows(implementation, turn, width):
 @pytest.mark.parametrize(("turn", "width"), list(enumerate((1544, 1792, 3584, 5128, 7168, 8192))))
 def test_narrower_rows_in_large_arrays(implementation, turn, width):
     # Past the short norms' forward pass. `tests/host/rowwise.cc` has the kernels that these take.
-    function, dtype = ("layer_norm", "layer_norm", "rms_norm")[turn % 3], (BF16, F16)[turn % 2]
+    function, dtype = function_and_dtype(turn)
     check([norm(function, (2**24 // width + 3, width), dtype)], implementation)
 
 
